@@ -1,0 +1,131 @@
+// The engine's memory layout and the kernels' arguments. `src/cuda/abi.rs` has the same
+// structures, and its test compares every `constexpr` and size here with the Rust side.
+#pragma once
+#include "prelude.cuh"
+
+constexpr u64 ARENA_FAILURE = 0;
+constexpr u64 ARENA_SLAB_LOCK = 8;
+constexpr u64 ARENA_FINISHED_COUNT = 16;
+constexpr u64 ARENA_FINISHED_BITS = 32;
+constexpr u64 ARENA_PEERS = 128;
+constexpr u64 PEER_BYTES = 32;
+constexpr u64 MAILBOX_BYTES = 128;
+constexpr u64 MAILBOX_FLAGS = 64;
+constexpr u64 TAG_SHIFT = 56;
+constexpr u64 EXPOSED = 0x1000000000000;
+constexpr u64 RETRACTED = 0x2000000000000;
+constexpr u64 IN_POOL = 0x1000000000000;
+constexpr u64 POOL_UNIT = 262144;
+constexpr u64 STATUS_FAILURE = 0;
+constexpr u64 STATUS_REQUEST = 8;
+constexpr u64 STATUS_TAG = 16;
+constexpr u64 STATUS_SIGNATURES = 24;
+constexpr u32 RANK_BITS = 28;
+constexpr u32 WINDOW = 2;
+constexpr u32 FAREWELL = 0;
+constexpr u32 MAX_FAN = 128;
+constexpr u32 MAX_PACKET_RANKS = 8;
+constexpr u32 INBOX_BYTES = 4096;
+constexpr u32 THREADS = 512;
+constexpr u32 GREETERS = 64;
+constexpr u32 LAUNCH_WORDS = 496;
+constexpr u32 NOWHERE = 0xffffffff;
+
+enum Cause { MISMATCH = 1, TIMEOUT, ABORTED, LEFT };
+enum DataType { I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2 };
+enum Fold { SUM, PROD, MIN, MAX };
+enum Form { LINEAR, POWER, FLIP, HALF, OTHER_HALF, PARTNER };
+enum Storage { INPUT, OUTPUT, WINDOW_SLOT, SINGLE_SLOT, FLAG };
+enum Kind { REDUCE, COPY, FLAGS };
+enum Mark { COMPLETES = 1, ENDS_LOOP = 2, ENDS_PHASE = 4 };
+
+struct Seat {
+  u64 arena, pool, status, timeout, tag;
+  // Offsets into any rank's arena.
+  u64 sequences, mailboxes, inboxes, slab;
+  u32 rank, ranks, pool_slabs, slab_units, channels;
+  u32 words;  // of the launch that are in use
+};
+static_assert(sizeof(Seat) == 96, "");
+
+struct Reduction {
+  u64 scale;
+  double divisor;  // 0 for none
+  u16 data_type, fold;
+  u32 scales;
+};
+static_assert(sizeof(Reduction) == 24, "");
+
+struct Index {
+  u32 base, start, modulus;
+  short per_round, per_member;
+  u32 form;
+};
+static_assert(sizeof(Index) == 20, "");
+
+struct Peers {
+  Index rank;
+  u32 count;
+};
+static_assert(sizeof(Peers) == 24, "");
+
+struct Term {
+  Peers peers;
+  Index at;
+  u32 first, per_tile;
+  u16 storage, flag;
+};
+static_assert(sizeof(Term) == 56, "");
+
+// Followed by its terms. A wait is a step with only a source, and a signal has only a destination.
+struct Step {
+  Index part, span;
+  u32 rounds;
+  u8 kind, marks, sources, destinations;
+};
+static_assert(sizeof(Step) == 48, "");
+
+// Followed by the sets of ranks to greet, then by the steps.
+struct Program {
+  u16 greets, steps;
+  u32 needs_slab;
+};
+static_assert(sizeof(Program) == 8, "");
+
+struct Plan {
+  u64 chunk, tiles, part_stride, tile_stride, part_end, end;
+  u16 programs[2];  // for even and odd channels, in words from the first job
+  u16 channels_per_stripe, direct;
+};
+static_assert(sizeof(Plan) == 56, "");
+
+struct Job {
+  u64 input, output, signature[2];
+  Reduction reduction;
+  Plan plans[2];  // the second is the fallback
+  u32 partner;
+  // The first channel of this rank's set of mailboxes, and of the set in which peers hear from it.
+  u16 own_set, peer_set;
+  u16 first_block, blocks, channels;
+  u8 has_fallback, is_collective;
+};
+static_assert(sizeof(Job) == 184, "");
+
+// Jobs, then the programs that they share.
+struct Launch {
+  Seat seat;
+  u64 words[LAUNCH_WORDS];
+};
+static_assert(sizeof(Launch) == 4064, "");
+
+// A packet plan, flattened. `pushes` and `pulls` are offsets into the input and the output.
+struct Packets {
+  Seat seat;
+  u64 input, output, signature[2];
+  Reduction reduction;
+  u32 chunk, bytes;
+  u32 folds_to, unused;  // where the fold of all pulled words goes, or NOWHERE
+  u64 arenas[MAX_PACKET_RANKS];
+  u32 pushes[MAX_PACKET_RANKS], pulls[MAX_PACKET_RANKS];
+};
+static_assert(sizeof(Packets) == 296, "");

@@ -1,0 +1,255 @@
+// Runs direct and staged plans. A block is a lane; in each step a thread serves one operand,
+// waiting for its flag and locating it, and then all threads move the bytes.
+#pragma once
+#include "moves.cuh"
+#include "slab.cuh"
+
+__shared__ Launch launch;
+__shared__ u64 own_slab;
+
+INLINE Channel channel_of(const Job& job, u32 number) { return {launch.seat, job.own_set + number, job.peer_set + number}; }
+
+// Where a channel is in its loops.
+struct Position {
+  u64 tile, turn, turns;
+  u32 round;
+};
+
+INLINE u64 part_offset(const Plan& plan, u32 part, u64 tile) { return part * plan.part_stride + tile * plan.tile_stride; }
+
+INLINE u32 part_length(const Plan& plan, u32 part, u32 span, u64 tile) {
+  u64 start = tile * plan.tile_stride, offset = part_offset(plan, part, tile);
+  if (start >= plan.part_end || offset >= plan.end) return 0;
+  return least_of(plan.chunk * span, least_of(plan.part_end - start, plan.end - offset));
+}
+
+// A word of the greeting that `peer` opened the channel with.
+INLINE u64 announced(const Channel& channel, u32 peer, u32 word) {
+  u64 mailbox = channel.own_mailbox(peer) + 8 * word;
+  u64 even = load_relaxed(mailbox), odd = load_relaxed(mailbox + 32);
+  return (channel.sequence(peer) % 2 ? odd : even) & PAYLOAD;
+}
+
+INLINE bool take_flag(const Channel& channel, u32 peer, u32 flag) {
+  u64 at = channel.own_mailbox(peer) + MAILBOX_FLAGS + 8 * flag;
+  if (!wait_for(channel.seat, peer, [&] { return load_acquire(at) != 0; })) return false;
+  store_relaxed(at, 0);
+  return true;
+}
+
+INLINE u64 peer_flag(const Channel& channel, u32 peer, u32 flag) {
+  return channel.peer_mailbox(peer_field(channel.seat, peer, PEER_ARENA)) + MAILBOX_FLAGS + 8 * flag;
+}
+
+struct Operand {
+  u64 address;  // 0 for a message to oneself
+  u64 signal;   // the flag to raise after the move, or 0
+  bool is_own_input, failed;
+};
+
+INLINE Operand prepare(const Channel& channel, const Job& job, const Plan& plan, const Position& at,
+                       const Term& term, u32 member, bool incoming) {
+  const Seat& seat = channel.seat;
+  u32 peer = evaluate(term.peers.rank, at.round, member, job.partner);
+  u32 index = evaluate(term.at, at.round, member, job.partner);
+  Operand operand = {};
+  if (term.storage == INPUT || term.storage == OUTPUT) {
+    u64 own = term.storage == INPUT ? job.input : job.output;
+    operand.address = (peer == seat.rank ? own : announced(channel, peer, 2 + term.storage)) + part_offset(plan, index, at.tile);
+    operand.is_own_input = peer == seat.rank && term.storage == INPUT;
+    return operand;
+  }
+  if (peer == seat.rank) return operand;
+
+  u32 filled = term.flag;
+  bool waits = incoming, signals = !incoming;
+  if (term.storage == WINDOW_SLOT) {
+    u64 number = at.turn * term.per_tile + term.first + at.round;
+    filled += number % WINDOW, index = index * WINDOW + number % WINDOW;
+    waits |= number >= WINDOW, signals |= number + WINDOW < at.turns * term.per_tile;
+  }
+  u64 slab = slab_address(own_slab, seat.arena, seat.pool);
+  if (!incoming) slab = slab_address(announced(channel, peer, 2), peer_field(seat, peer, PEER_ARENA), peer_field(seat, peer, PEER_POOL));
+  operand.address = slab + index * plan.chunk;
+  if (signals) operand.signal = peer_flag(channel, peer, incoming ? filled + WINDOW : filled);
+  operand.failed = waits && !take_flag(channel, peer, incoming ? filled : filled + WINDOW);
+  return operand;
+}
+
+INLINE u32 operand_count(const Term* terms, u32 count) {
+  u32 total = 0;
+#pragma unroll 1
+  for (u32 i = 0; i < count; i++) total += terms[i].peers.count;
+  return total;
+}
+
+INLINE void move(const Job& job, const Step& step, u32 longest) {
+  u32 sources = operands.source_count, destinations = operands.destination_count;
+  const Reduction& reduction = job.reduction;
+  bool separate = step.kind == COPY;
+  Recipe recipe = {reduction.scale, step.marks & COMPLETES ? reduction.divisor : 0, reduction.fold, 0,
+                   separate ? 1 : sources, separate ? 1 : destinations, NOWHERE};
+  u32 moves = separate ? sources : 1;
+  if (reduction.scales && operands.own_input != NOWHERE) recipe.own_input = separate ? 0 : operands.own_input;
+  if (recipe.sources == 1 && recipe.own_input == NOWHERE && recipe.divisor == 0) return copy(moves, recipe.destinations, longest);
+#pragma unroll 1
+  for (; recipe.first < moves; recipe.first++) reduce(reduction.data_type, recipe, operands.bytes[recipe.first]);
+}
+
+// Waits for this thread's operand, if it has one, and lists it. Returns the flag to raise after
+// the move, 0 for none, or `GAVE_UP`. Outlined, so that the moves get the registers.
+constexpr u64 GAVE_UP = 1;
+OUTLINED u64 list_operand(const Job& job, const Plan& plan, u32 channel_number, const Position at, const Step& step) {
+  const Channel channel = channel_of(job, channel_number);
+  const Term *from = (const Term*)(&step + 1), *to = from + step.sources;
+  u32 sources = operand_count(from, step.sources), destinations = operand_count(to, step.destinations);
+  if (step.kind == COPY) sources = destinations = sources < destinations ? destinations : sources;
+  if (threadIdx.x == 0) operands.source_count = sources, operands.destination_count = destinations;
+  bool incoming = threadIdx.x < MAX_FAN;
+  u32 number = threadIdx.x - (incoming ? 0 : MAX_FAN), member = number;
+  if (number >= (incoming ? sources : destinations)) return 0;
+  const Term* term = incoming ? from : to;
+  while (step.kind == REDUCE && member >= term->peers.count) member -= term++->peers.count;
+  Operand operand = prepare(channel, job, plan, at, *term, member, incoming);
+
+  u32 part = evaluate(step.part, at.round, step.kind == COPY ? member : 0, job.partner);
+  u32 bytes = part_length(plan, part, evaluate(step.span, at.round, 0, job.partner), at.tile);
+  if (step.kind == COPY) {
+    // A copy leaves out the member whose message would be to itself.
+    const Term& message = from->storage >= WINDOW_SLOT ? *from : *to;
+    if (message.storage >= WINDOW_SLOT && evaluate(message.peers.rank, at.round, member, job.partner) == channel.seat.rank) bytes = 0;
+  } else if (operand.address == 0 && term->storage >= WINDOW_SLOT) {
+    operand.address = (incoming ? job.input : job.output) + part_offset(plan, part, at.tile);
+    operand.is_own_input = incoming;
+  }
+  (incoming ? operands.sources : operands.destinations)[number] = operand.address;
+  if (incoming) operands.bytes[number] = bytes;
+  if (operand.is_own_input) operands.own_input = number;
+  return operand.failed ? GAVE_UP : operand.signal;
+}
+
+// Returns false on failure.
+INLINE bool run_step(const Job& job, const Plan& plan, u32 number, const Position& at, const Step& step) {
+  u64 signal = threadIdx.x < 2 * MAX_FAN ? list_operand(job, plan, number, at, step) : 0;
+  if (__syncthreads_or(signal == GAVE_UP)) return false;
+  if (step.kind != FLAGS) move(job, step, step.kind == COPY ? plan.chunk : operands.bytes[0]);
+  __syncthreads();
+  if (signal != 0) store_release(signal, 1);
+  if (job.reduction.scales) {
+    if (threadIdx.x == 0) operands.own_input = NOWHERE;
+    __syncthreads();
+  }
+  return true;
+}
+
+// Runs each phase for all of the channel's tiles. Returns false on failure.
+INLINE bool run_steps(const Job& job, const Plan& plan, u32 number, const Program& program) {
+  const Step* step = (const Step*)((const Peers*)(&program + 1) + program.greets);
+  u32 stripe = number / plan.channels_per_stripe, stripes = job.channels / plan.channels_per_stripe;
+  if (stripe >= plan.tiles) return true;
+  u64 turns = plan.tiles <= stripes ? 1 : (plan.tiles - stripe + stripes - 1) / stripes;
+  Position at = {stripe, 0, turns, 0};
+  const Step *loop = step, *phase = step;
+  u32 index = 0, loop_index = 0, phase_index = 0;
+#pragma unroll 1
+  while (index < program.steps) {
+    if (!run_step(job, plan, number, at, *step)) return false;
+    const Step& done = *step;
+    step = (const Step*)((const Term*)(step + 1) + done.sources + done.destinations), index++;
+    if (!(done.marks & ENDS_LOOP)) continue;
+    if (++at.round < done.rounds) {
+      step = loop, index = loop_index;
+      continue;
+    }
+    at.round = 0;
+    if (done.marks & ENDS_PHASE) {
+      if (++at.turn < turns) step = phase, index = phase_index;
+      else at.turn = 0, phase = step, phase_index = index;
+      at.tile = stripe + at.turn * stripes;
+    }
+    loop = step, loop_index = index;
+  }
+  return true;
+}
+
+enum Outcome { GOES_ON, FALLS_BACK, FAILED_EARLIER, FAILED };
+
+INLINE const Program& program_of(const Plan& plan, u32 number) { return *(const Program*)(launch.words + plan.programs[number % 2]); }
+
+INLINE Contacts contacts_of(const Job& job, const Program& program) { return {(const Peers*)(&program + 1), program.greets, job.partner}; }
+
+// Claims a slab and exchanges greetings.
+OUTLINED Outcome open_channel(const Job& job, const Plan& plan, u32 number) {
+  const Seat& seat = launch.seat;
+  const Channel channel = channel_of(job, number);
+  const Program& program = program_of(plan, number);
+  const Contacts contacts = contacts_of(job, program);
+  bool failed = false;
+  if (threadIdx.x == 0) {
+    own_slab = program.needs_slab && trouble.failure == 0 ? claim_slab(seat, number, job.is_collective) : 0;
+    failed = trouble.failure != 0;
+  }
+  if (__syncthreads_or(failed)) return FAILED_EARLIER;
+
+  contacts.each(seat.rank, [&](u32 peer) {
+    u64 mailbox = channel.peer_mailbox(peer_field(seat, peer, PEER_ARENA));
+    send_greeting(mailbox, channel.sequence(peer), job.signature[0], job.signature[1], plan.direct ? job.input : own_slab, job.output);
+  });
+  bool hidden = !(job.signature[0] & EXPOSED);
+  contacts.each(seat.rank, [&](u32 peer) {
+    u64 kind = take_greeting(channel, peer, channel.sequence(peer), job.signature);
+    failed |= kind == 0, hidden |= !(kind & EXPOSED);
+    // Orders this block's reads of the peer's buffers after its greeting.
+    load_acquire(channel.own_mailbox(peer));
+  });
+  if (__syncthreads_or(failed)) return FAILED;
+  return __syncthreads_or(hidden) && plan.direct && job.has_fallback ? FALLS_BACK : GOES_ON;
+}
+
+// Exchanges farewells and lets go of the slab. Returns false on failure.
+OUTLINED bool close_channel(const Job& job, const Plan& plan, u32 number, Outcome outcome) {
+  const Seat& seat = launch.seat;
+  const Channel channel = channel_of(job, number);
+  Contacts contacts = contacts_of(job, program_of(plan, number));
+  bool failed = outcome >= FAILED_EARLIER;
+  if (outcome == GOES_ON && plan.direct) {
+    contacts.each(seat.rank, [&](u32 peer) { store_release(peer_flag(channel, peer, FAREWELL), 1); });
+    contacts.each(seat.rank, [&](u32 peer) { failed |= !take_flag(channel, peer, FAREWELL); });
+    failed = __syncthreads_or(failed);
+  }
+  if (outcome == FAILED_EARLIER) contacts.count = 0;
+  // A slab that a peer may still write to stays claimed.
+  if (failed && !abandon(channel, contacts, job.signature)) return false;
+  if (!failed) contacts.each(seat.rank, [&](u32 peer) { store_relaxed(channel.own_sequence(peer), channel.sequence(peer)); });
+  if (threadIdx.x == 0) {
+    release_slab(seat, own_slab);
+    if (!failed && !plan.direct && job.is_collective) mark_finished(seat, number, job.channels);
+  }
+  return !failed;
+}
+
+INLINE void run_lane() {
+  const Job* job = (const Job*)launch.words;
+  while (blockIdx.x >= job->first_block + job->blocks) job++;
+  u32 number = blockIdx.x - job->first_block, attempt = 0;
+#pragma unroll 1
+  while (number < job->channels) {
+    const Plan& plan = job->plans[attempt];
+    Outcome outcome = open_channel(*job, plan, number);
+    if (outcome == GOES_ON && !run_steps(*job, plan, number, program_of(plan, number))) outcome = FAILED;
+    if (!close_channel(*job, plan, number, outcome)) return;
+    attempt = outcome == FALLS_BACK;
+    if (outcome == GOES_ON) number += job->blocks;
+  }
+}
+
+INLINE void interpret(const Launch& arguments) {
+  static_assert(sizeof(arguments) / 8 <= THREADS, "a thread copies one word");
+  if (threadIdx.x < sizeof(Seat) / 8 + arguments.seat.words) ((u64*)&launch)[threadIdx.x] = ((const u64*)&arguments)[threadIdx.x];
+  if (threadIdx.x == THREADS - 1) {
+    trouble.failure = arguments.seat.arena != 0 ? load_relaxed(arguments.seat.arena + ARENA_FAILURE) : 0;
+    operands.own_input = NOWHERE;
+  }
+  __syncthreads();
+  run_lane();
+}

@@ -1,0 +1,31 @@
+// The entry points. `build_ptx.py` compiles this file into the embedded `kernels.ptx`.
+#include "interpreter.cuh"
+#include "packets.cuh"
+
+#ifndef BLOCKS_PER_MULTIPROCESSOR
+#define BLOCKS_PER_MULTIPROCESSOR 1
+#endif
+#define KERNEL extern "C" __global__ void
+#define LANES __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
+
+KERNEL LANES run_plans(BY_VALUE Launch arguments) { interpret(arguments); }
+KERNEL __launch_bounds__(GREETERS + INBOX_BYTES / 8) run_packets(BY_VALUE Packets plan) { exchange(plan); }
+
+KERNEL delay(u64 duration) {
+  for (u64 start = nanoseconds(); nanoseconds() - start < duration;) back_off();
+}
+
+KERNEL add_time(u64* total, u64 sign) { atomicAdd(total, sign * nanoseconds()); }
+
+KERNEL verify(u8* actual, const u8* expected, u64 elements, u64 element_bytes, u64* wrong) {
+  u64 found = 0;
+  for (u64 element = (u64)blockIdx.x * blockDim.x + threadIdx.x; element < elements; element += (u64)gridDim.x * blockDim.x) {
+    bool differs = false;
+    for (u64 at = element * element_bytes; at < (element + 1) * element_bytes; at++) {
+      differs |= actual[at] != expected[at];
+      actual[at] = ~expected[at];
+    }
+    found += differs;
+  }
+  if (found != 0) atomicAdd(wrong, found);
+}

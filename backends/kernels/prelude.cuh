@@ -1,0 +1,86 @@
+// All that differs between NVRTC and hiprtc. No vendor header is needed.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ inline __attribute__((always_inline))
+#define OUTLINED __device__ __attribute__((noinline))
+
+#ifdef __HIPCC_RTC__
+
+#define BY_VALUE const
+typedef u32 Vector __attribute__((ext_vector_type(4)));
+#define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
+
+INLINE u64 load_relaxed(u64 at) { return __hip_atomic_load((u64*)at, __ATOMIC_RELAXED, SYSTEM); }
+INLINE u64 load_acquire(u64 at) { return __hip_atomic_load((u64*)at, __ATOMIC_ACQUIRE, SYSTEM); }
+INLINE void store_relaxed(u64 at, u64 word) { __hip_atomic_store((u64*)at, word, __ATOMIC_RELAXED, SYSTEM); }
+INLINE void store_release(u64 at, u64 word) { __hip_atomic_store((u64*)at, word, __ATOMIC_RELEASE, SYSTEM); }
+INLINE void load_pair(u64 at, u64& first, u64& second) { first = load_relaxed(at), second = load_relaxed(at + 8); }
+INLINE void store_pair(u64 at, u64 first, u64 second) { store_relaxed(at, first), store_relaxed(at + 8, second); }
+INLINE Vector load_vector(u64 at) { return *(const Vector*)at; }
+INLINE void store_vector(u64 at, Vector value) { *(Vector*)at = value; }
+INLINE float widen_half(u32 code) { return __builtin_bit_cast(_Float16, (u16)code); }
+INLINE u32 narrow_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
+INLINE u64 nanoseconds() { return wall_clock64() * 10; }
+INLINE void back_off() { __builtin_amdgcn_s_sleep(1); }
+
+#else
+
+#define BY_VALUE const __grid_constant__
+struct __align__(16) Vector { u32 x, y, z, w; };
+
+INLINE u64 load_relaxed(u64 at) {
+  u64 word;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(at) : "memory");
+  return word;
+}
+INLINE u64 load_acquire(u64 at) {
+  u64 word;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(at) : "memory");
+  return word;
+}
+INLINE void store_relaxed(u64 at, u64 word) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(word) : "memory");
+}
+INLINE void store_release(u64 at, u64 word) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(word) : "memory");
+}
+// Each word of a pair is atomic; the pair is not.
+INLINE void load_pair(u64 at, u64& first, u64& second) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(at) : "memory");
+}
+INLINE void store_pair(u64 at, u64 first, u64 second) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second) : "memory");
+}
+INLINE Vector load_vector(u64 at) {
+  Vector v;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(at));
+  return v;
+}
+INLINE void store_vector(u64 at, Vector v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+INLINE float widen_half(u32 code) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)code));
+  return value;
+}
+INLINE u32 narrow_half(float value) {
+  u16 code;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(value));
+  return code;
+}
+INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+INLINE void back_off() { __nanosleep(200); }
+
+#endif
+
+template <class T> INLINE constexpr T least_of(T a, T b) { return a < b ? a : b; }

@@ -1,0 +1,155 @@
+//! The kernels' arguments, as `kernels/abi.cuh` declares them.
+
+use bytemuck::{Pod, Zeroable};
+use ringwright_engine::policy::MAX_PACKET_RANKS;
+
+pub const THREADS: u32 = 512;
+pub const GREETERS: u32 = 64;
+pub const LAUNCH_WORDS: usize = 496;
+pub const NOWHERE: u32 = u32::MAX;
+const PACKET_RANKS: usize = MAX_PACKET_RANKS as usize;
+
+pub enum Storage {
+    Input,
+    Output,
+    WindowSlot,
+    SingleSlot,
+    Flag,
+}
+
+pub enum Kind {
+    Reduce,
+    Copy,
+    Flags,
+}
+
+pub enum Mark {
+    Completes = 1,
+    EndsLoop = 2,
+    EndsPhase = 4,
+}
+
+macro_rules! structures {
+    ($($name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {
+        $(
+            #[repr(C)]
+            #[derive(Clone, Copy, Pod, Zeroable)]
+            pub struct $name { $(pub $field: $type),+ }
+        )+
+
+        /// Each structure's name, size and fields.
+        #[cfg(test)]
+        const STRUCTURES: &[(&str, usize, &[&str])] =
+            &[$((stringify!($name), size_of::<$name>(), &[$(stringify!($field)),+])),+];
+    };
+}
+
+structures! {
+    Seat {
+        arena: u64, pool: u64, status: u64, timeout: u64, tag: u64,
+        sequences: u64, mailboxes: u64, inboxes: u64, slab: u64,
+        rank: u32, ranks: u32, pool_slabs: u32, slab_units: u32, channels: u32, words: u32,
+    }
+    Reduction { scale: u64, divisor: f64, data_type: u16, fold: u16, scales: u32 }
+    Index { base: u32, start: u32, modulus: u32, per_round: i16, per_member: i16, form: u32 }
+    Peers { rank: Index, count: u32 }
+    Term { peers: Peers, at: Index, first: u32, per_tile: u32, storage: u16, flag: u16 }
+    Step { part: Index, span: Index, rounds: u32, kind: u8, marks: u8, sources: u8, destinations: u8 }
+    Program { greets: u16, steps: u16, needs_slab: u32 }
+    Plan {
+        chunk: u64, tiles: u64, part_stride: u64, tile_stride: u64, part_end: u64, end: u64,
+        programs: [u16; 2], channels_per_stripe: u16, direct: u16,
+    }
+    Job {
+        input: u64, output: u64, signature: [u64; 2], reduction: Reduction, plans: [Plan; 2],
+        partner: u32, own_set: u16, peer_set: u16,
+        first_block: u16, blocks: u16, channels: u16, has_fallback: u8, is_collective: u8,
+    }
+    Launch { seat: Seat, words: [u64; LAUNCH_WORDS] }
+    Packets {
+        seat: Seat, input: u64, output: u64, signature: [u64; 2], reduction: Reduction,
+        chunk: u32, bytes: u32, folds_to: u32, unused: u32,
+        arenas: [u64; PACKET_RANKS], pushes: [u32; PACKET_RANKS], pulls: [u32; PACKET_RANKS],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ringwright_engine::arena::{self, status};
+    use ringwright_engine::operation::DataType;
+    use ringwright_engine::{lane, plan, policy};
+
+    use super::*;
+
+    const HEADER: &str = include_str!("../../kernels/abi.cuh");
+
+    #[test]
+    fn the_header_has_the_engines_constants() {
+        let expected = [
+            ("ARENA_FAILURE", arena::FAILURE),
+            ("ARENA_SLAB_LOCK", arena::SLAB_LOCK),
+            ("ARENA_FINISHED_COUNT", arena::FINISHED_COUNT),
+            ("ARENA_FINISHED_BITS", arena::FINISHED_BITS),
+            ("ARENA_PEERS", arena::PEERS),
+            ("PEER_BYTES", arena::PEER_BYTES),
+            ("MAILBOX_BYTES", arena::MAILBOX_BYTES),
+            ("MAILBOX_FLAGS", arena::MAILBOX_FLAGS),
+            ("TAG_SHIFT", arena::TAG_SHIFT.into()),
+            ("EXPOSED", arena::EXPOSED),
+            ("RETRACTED", arena::RETRACTED),
+            ("IN_POOL", arena::IN_POOL),
+            ("POOL_UNIT", arena::POOL_UNIT),
+            ("STATUS_FAILURE", status::FAILURE),
+            ("STATUS_REQUEST", status::REQUEST),
+            ("STATUS_TAG", status::TAG),
+            ("STATUS_SIGNATURES", status::SIGNATURES),
+            ("RANK_BITS", lane::Failure::RANK_BITS.into()),
+            ("WINDOW", plan::WINDOW),
+            ("FAREWELL", lane::FAREWELL.into()),
+            ("MAX_FAN", plan::MAX_FAN.into()),
+            ("MAX_PACKET_RANKS", MAX_PACKET_RANKS.into()),
+            ("INBOX_BYTES", policy::INBOX_BYTES),
+            ("THREADS", THREADS.into()),
+            ("GREETERS", GREETERS.into()),
+            ("LAUNCH_WORDS", LAUNCH_WORDS as u64),
+            ("NOWHERE", NOWHERE.into()),
+        ];
+        let declared = HEADER.lines().filter(|line| line.starts_with("constexpr")).map(|line| {
+            let words: Vec<_> = line.trim_end_matches(';').split(' ').collect();
+            let value = words[4]
+                .strip_prefix("0x")
+                .map_or_else(|| words[4].parse(), |hex| u64::from_str_radix(hex, 16));
+            (words[2], value.unwrap())
+        });
+        assert_eq!(declared.collect::<Vec<_>>(), expected);
+        let types: Vec<_> = DataType::ALL.iter().map(|each| each.name().to_uppercase()).collect();
+        assert!(HEADER.contains(&format!("enum DataType {{ {} }}", types.join(", "))));
+    }
+
+    #[test]
+    fn the_header_has_the_same_structures() {
+        for (name, size, fields) in STRUCTURES {
+            assert!(
+                HEADER.contains(&format!("sizeof({name}) == {size},")),
+                "{name} is {size} bytes"
+            );
+            let body = HEADER
+                .split(&format!("struct {name} {{"))
+                .nth(1)
+                .unwrap()
+                .split("};")
+                .next()
+                .unwrap();
+            let code =
+                body.lines().filter_map(|line| line.split("//").next()?.trim().split_once(' '));
+            let declared = code
+                .flat_map(|(_, names)| names.split([',', ';']))
+                .filter_map(|field| field.trim().split('[').next());
+            assert_eq!(
+                declared.filter(|field| !field.is_empty()).collect::<Vec<_>>(),
+                *fields,
+                "{name}"
+            );
+        }
+    }
+}

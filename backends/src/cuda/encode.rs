@@ -1,0 +1,291 @@
+//! Turns a launch into kernel arguments. Plans are encoded once and kept with their routine.
+
+use bytemuck::{Pod, Zeroable};
+use ringwright_engine::arena::{EXPOSED, Mailboxes};
+use ringwright_engine::arithmetic::Reduction;
+use ringwright_engine::launch::{Job, Launch, Routine};
+use ringwright_engine::plan::{
+    Actions, Cursor, Index, Pace, Path, Peers, Plan, Program, Space, Step, Storage, Term,
+};
+use ringwright_engine::{Result, require};
+
+use super::abi::{self, Kind, Mark, NOWHERE};
+
+enum Compiled {
+    Packets(Box<abi::Packets>),
+    /// The programs of the plan and of its fallback.
+    Programs([Vec<Vec<u64>>; 2]),
+}
+
+fn compiled(routine: &Routine) -> &Compiled {
+    let compile = || match routine.plan.path {
+        Path::Packet => Compiled::Packets(Box::new(flatten(&routine.plan))),
+        _ => Compiled::Programs(
+            [Some(&routine.plan), routine.fallback.as_ref()]
+                .map(|plan| plan.iter().flat_map(|plan| &plan.programs).map(program).collect()),
+        ),
+    };
+    let compiled = routine.compiled.get_or_init(|| Box::new(compile()));
+    compiled.downcast_ref().expect("a routine belongs to one device")
+}
+
+/// A packet plan is one exchange: pushes from the input, then pulls that are stored or folded.
+fn flatten(plan: &Plan) -> abi::Packets {
+    let mut packets = abi::Packets {
+        chunk: plan.tiling.chunk as u32,
+        bytes: plan.tiling.part_end as u32,
+        folds_to: NOWHERE,
+        pushes: [NOWHERE; _],
+        pulls: [NOWHERE; _],
+        ..Zeroable::zeroed()
+    };
+    let (mut cursor, mut actions) = (Cursor::new(plan, 0, 0), Actions::default());
+    while cursor.next(plan, &mut actions) {
+        for each in &actions.moves {
+            let (sources, destinations) = (actions.sources(each), actions.destinations(each));
+            for (source, destination) in
+                sources.iter().flat_map(|s| destinations.iter().map(move |d| (s, d)))
+            {
+                let sender = match source.space {
+                    Space::Inbox { sender } => sender,
+                    _ => {
+                        packets.pushes[destination.rank as usize] = source.offset as u32;
+                        plan.rank
+                    }
+                };
+                if destination.space == Space::Output {
+                    packets.pulls[sender as usize] = destination.offset as u32;
+                }
+            }
+            if sources.len() > 1 {
+                packets.folds_to = destinations[0].offset as u32;
+            }
+        }
+    }
+    packets
+}
+
+fn index(index: Index) -> abi::Index {
+    let Index { form, base, start, per_round, per_member, modulus } = index;
+    abi::Index { base, start, modulus, per_round, per_member, form: form as u32 }
+}
+
+fn peers(peers: Peers) -> abi::Peers {
+    abi::Peers { rank: index(peers.rank), count: peers.count }
+}
+
+fn term(term: &Term) -> abi::Term {
+    let (storage, flag, first, per_tile) = match term.storage {
+        Storage::Input => (abi::Storage::Input, 0, 0, 0),
+        Storage::Output => (abi::Storage::Output, 0, 0, 0),
+        Storage::Slot { flow, pace: Pace::Single } => {
+            (abi::Storage::SingleSlot, flow.filled(0), 0, 0)
+        }
+        Storage::Slot { flow, pace: Pace::Window { first, per_tile } } => {
+            (abi::Storage::WindowSlot, flow.filled(0), first, per_tile)
+        }
+        Storage::Inbox => unreachable!("packet plans are flattened"),
+    };
+    abi::Term {
+        peers: peers(term.peers),
+        at: index(term.at),
+        first,
+        per_tile,
+        storage: storage as u16,
+        flag: flag.into(),
+    }
+}
+
+fn step(step: &Step) -> (abi::Step, Vec<abi::Term>) {
+    let one = Index::constant(1);
+    let flags = |set: &Peers, flag: &u8| {
+        vec![abi::Term {
+            peers: peers(*set),
+            storage: abi::Storage::Flag as u16,
+            flag: (*flag).into(),
+            ..Zeroable::zeroed()
+        }]
+    };
+    let (kind, part, span, from, to) = match step {
+        Step::Reduce { part, span, sources, destinations, .. } => (
+            Kind::Reduce,
+            *part,
+            *span,
+            sources.iter().map(term).collect(),
+            destinations.iter().map(term).collect(),
+        ),
+        Step::Copy { part, source, destination } => {
+            (Kind::Copy, *part, one, vec![term(source)], vec![term(destination)])
+        }
+        Step::Wait { peers, flag } => {
+            (Kind::Flags, Index::ZERO, one, flags(peers, flag), Vec::new())
+        }
+        Step::Signal { peers, flag } => {
+            (Kind::Flags, Index::ZERO, one, Vec::new(), flags(peers, flag))
+        }
+    };
+    let head = abi::Step {
+        part: index(part),
+        span: index(span),
+        rounds: 1,
+        kind: kind as u8,
+        marks: if matches!(step, Step::Reduce { completes: true, .. }) {
+            Mark::Completes as u8
+        } else {
+            0
+        },
+        sources: from.len() as u8,
+        destinations: to.len() as u8,
+    };
+    (head, [from, to].concat())
+}
+
+fn program(program: &Program) -> Vec<u64> {
+    fn append(bytes: &mut Vec<u8>, value: impl Pod) {
+        bytes.extend_from_slice(bytemuck::bytes_of(&value));
+    }
+    let steps = program.phases.iter().flatten().map(|body| body.steps.len() as u16).sum();
+    let mut bytes = Vec::new();
+    append(
+        &mut bytes,
+        abi::Program {
+            greets: program.greets.len() as u16,
+            steps,
+            needs_slab: program.needs_slab.into(),
+        },
+    );
+    program.greets.iter().for_each(|&set| append(&mut bytes, peers(set)));
+    for phase in &program.phases {
+        for (loops_left, body) in (0..phase.len()).rev().zip(phase) {
+            for (steps_left, each) in (0..body.steps.len()).rev().zip(&body.steps) {
+                let (mut head, terms) = step(each);
+                if steps_left == 0 {
+                    head.rounds = body.rounds;
+                    head.marks |= Mark::EndsLoop as u8
+                        | if loops_left == 0 { Mark::EndsPhase as u8 } else { 0 };
+                }
+                append(&mut bytes, head);
+                terms.into_iter().for_each(|term| append(&mut bytes, term));
+            }
+        }
+    }
+    bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect()
+}
+
+fn reduction(reduction: Reduction) -> abi::Reduction {
+    abi::Reduction {
+        scale: reduction.scale.unwrap_or(0),
+        divisor: reduction.divisor.unwrap_or(0.0),
+        data_type: reduction.data_type as u16,
+        fold: reduction.fold as u16,
+        scales: reduction.scale.is_some().into(),
+    }
+}
+
+fn seat(launch: &Launch) -> abi::Seat {
+    let (seat, layout, own) = (launch.seat, &launch.seat.layout, launch.seat.own());
+    abi::Seat {
+        arena: own.arena,
+        pool: own.pool,
+        status: own.status,
+        timeout: seat
+            .timeout
+            .and_then(|limit| limit.as_nanos().try_into().ok())
+            .unwrap_or(u64::MAX),
+        tag: launch.tag,
+        sequences: layout.sequence(0),
+        mailboxes: layout.mailbox(0),
+        inboxes: layout.inbox(0, 0, 0),
+        slab: layout.slab(),
+        rank: seat.rank,
+        ranks: layout.ranks,
+        pool_slabs: seat.pool_slabs,
+        slab_units: layout.slab_units(),
+        channels: layout.resources.channels,
+        words: 0,
+    }
+}
+
+/// The packet kernel's arguments, if the launch is a packet plan.
+pub fn packets(launch: &Launch) -> Option<abi::Packets> {
+    let job = &launch.jobs[0];
+    let Compiled::Packets(flattened) = compiled(&job.routine) else { return None };
+    Some(abi::Packets {
+        seat: seat(launch),
+        input: job.input,
+        output: job.output,
+        signature: job.routine.operation.signature(),
+        reduction: reduction(job.reduction),
+        arenas: std::array::from_fn(|rank| {
+            launch.seat.peers.get(rank).map_or(0, |peer| peer.arena)
+        }),
+        ..**flattened
+    })
+}
+
+/// Fills in the interpreter's arguments for about `lanes` blocks, and returns the exact number.
+pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result<u32> {
+    const JOB_WORDS: usize = size_of::<abi::Job>() / 8;
+    let (mut used, mut blocks) = (launch.jobs.len() * JOB_WORDS, 0);
+    let first_program = used;
+    for (number, job) in launch.jobs.iter().enumerate() {
+        let mut encoded = job_without_programs(launch, job, blocks, lanes);
+        let Compiled::Programs(programs) = compiled(&job.routine) else {
+            unreachable!("packets go alone")
+        };
+        for (plan, programs) in encoded.plans.iter_mut().zip(programs) {
+            for (parity, words) in programs.iter().enumerate() {
+                // A group's sends all have one program, and so have its receives.
+                let earlier = (number > 0).then(|| {
+                    arguments.words[first_program..used]
+                        .windows(words.len())
+                        .position(|w| w == words)
+                });
+                let at = earlier.flatten().map_or(used, |found| first_program + found);
+                used = used.max(at + words.len());
+                require!(
+                    used <= abi::LAUNCH_WORDS && parity < 2,
+                    "the plan does not fit in a kernel's arguments"
+                );
+                arguments.words[at..][..words.len()].copy_from_slice(words);
+                plan.programs[parity..].fill(at as u16);
+            }
+        }
+        arguments.words[number * JOB_WORDS..][..JOB_WORDS]
+            .copy_from_slice(bytemuck::cast_slice(&[encoded]));
+        blocks += u32::from(encoded.blocks);
+    }
+    arguments.seat = abi::Seat { words: used as u32, ..seat(launch) };
+    Ok(blocks)
+}
+
+fn job_without_programs(launch: &Launch, job: &Job, first_block: u32, lanes: u32) -> abi::Job {
+    let (routine, layout) = (&job.routine, &launch.seat.layout);
+    let plan = |plan: &Plan| abi::Plan {
+        chunk: plan.tiling.chunk,
+        tiles: plan.tiling.tiles,
+        part_stride: plan.tiling.part_stride,
+        tile_stride: plan.tiling.tile_stride,
+        part_end: plan.tiling.part_end,
+        end: plan.tiling.end,
+        programs: [0; 2],
+        channels_per_stripe: plan.channels_per_stripe as u16,
+        direct: (plan.path == Path::Direct).into(),
+    };
+    let [kind, count] = routine.operation.signature();
+    abi::Job {
+        input: job.input,
+        output: job.output,
+        signature: [if job.exposed { kind | EXPOSED } else { kind }, count],
+        reduction: reduction(job.reduction),
+        plans: [plan(&routine.plan), routine.fallback.as_ref().map_or(Zeroable::zeroed(), plan)],
+        partner: job.partner,
+        own_set: layout.first_row(routine.mailboxes) as u16,
+        peer_set: layout.first_row(routine.mailboxes.opposite()) as u16,
+        first_block: first_block as u16,
+        blocks: launch.lanes_for(job, lanes) as u16,
+        channels: routine.plan.channels as u16,
+        has_fallback: routine.fallback.is_some().into(),
+        is_collective: (routine.mailboxes == Mailboxes::Collective).into(),
+    }
+}

@@ -1,0 +1,85 @@
+//! Device memory whose release never blocks.
+//!
+//! Freeing waits for every running kernel, and a kernel may be waiting for the very thread that
+//! frees. Released blocks therefore wait in a cache, where they can be reused, until no stream of
+//! the device is busy.
+
+use std::collections::BTreeMap;
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUresult};
+use ringwright_engine::device::Residence;
+use ringwright_engine::{Address, Error, Result};
+
+use super::driver::{self, call, fetch};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Block {
+    bytes: u64,
+    residence: Residence,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    live: BTreeMap<Address, Block>,
+    released: Vec<(Address, Block)>,
+}
+
+impl Blocks {
+    /// A released block of just this kind, now live again.
+    pub fn reuse(&mut self, bytes: u64, residence: Residence) -> Option<Address> {
+        let index =
+            self.released.iter().rposition(|(_, block)| *block == Block { bytes, residence })?;
+        let (address, block) = self.released.swap_remove(index);
+        self.live.insert(address, block);
+        Some(address)
+    }
+
+    pub fn record(&mut self, address: Address, bytes: u64, residence: Residence) {
+        self.live.insert(address, Block { bytes, residence });
+    }
+
+    pub fn release(&mut self, address: Address) {
+        self.released.extend(self.live.remove_entry(&address));
+    }
+
+    pub fn has_released(&self) -> bool {
+        !self.released.is_empty()
+    }
+
+    /// Gives released blocks back to the driver. The device must be idle.
+    pub fn flush(&mut self) {
+        for (address, block) in self.released.drain(..) {
+            // A failure here means that the context is already lost, and its memory with it.
+            let _ = match block.residence {
+                Residence::Device => call!(cuMemFree_v2(address)),
+                Residence::Host => {
+                    call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(address as usize)))
+                }
+            };
+        }
+    }
+}
+
+pub fn allocate(bytes: u64, residence: Residence) -> Result<Address> {
+    let size = bytes.max(1) as usize;
+    if residence == Residence::Host {
+        // With unified addressing, every GPU sees portable memory at the host's own address.
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        return Ok(fetch!(cuMemHostAlloc(size, flags))?.expose_provenance() as Address);
+    }
+    let mut address = 0;
+    // SAFETY: the driver is loaded, a context is current, and `address` outlives the call.
+    match unsafe { sys::cuMemAlloc_v2(&raw mut address, size) } {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory { requested: bytes }),
+        status => driver::check("cuMemAlloc", status).map(|()| address),
+    }
+}
+
+/// Peer access covers plain allocations, which are those that legacy IPC can export. It does not
+/// cover virtual-memory mappings or stream-ordered pools.
+pub fn is_plain(address: Address) -> bool {
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+    let mut plain = 0u32;
+    call!(cuPointerGetAttribute((&raw mut plain).cast(), attribute, address)).is_ok() && plain != 0
+}

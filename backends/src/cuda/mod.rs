@@ -1,0 +1,412 @@
+//! NVIDIA GPUs, through the driver alone. Every plan runs fused, as one kernel.
+
+mod abi;
+mod driver;
+mod encode;
+mod memory;
+
+use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use bytemuck::Zeroable;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use parking_lot::{Mutex, RwLock};
+use ringwright_engine::device::{
+    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
+};
+use ringwright_engine::launch::Launch;
+use ringwright_engine::topology::{Links, Location};
+use ringwright_engine::{Address, Error, Result};
+
+use crate::host;
+use driver::{Context, Kernels, Shared, call, fetch};
+use memory::Blocks;
+
+const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+/// Blocks that fill a GPU's links, and leave most multiprocessors to the program.
+const CHANNELS: u32 = 32;
+
+/// Asks the driver for its 32 hardware queues, not the default 8, unless the user has chosen.
+/// Ranks that share a GPU need a queue each. Does nothing once the process has a second thread.
+pub fn ask_for_all_queues() {
+    let alone = std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
+    if alone && std::env::var_os(QUEUES_VARIABLE).is_none() {
+        // SAFETY: no other thread exists that could be reading the environment.
+        unsafe { std::env::set_var(QUEUES_VARIABLE, "32") }
+    }
+}
+
+pub fn device_count() -> Result<usize> {
+    Ok(driver::initialise()? as usize)
+}
+
+#[derive(Default)]
+struct Streams {
+    live: Vec<StreamId>,
+    /// Destroyed streams are reused, so that live ones stay on different hardware queues.
+    spare: Vec<StreamId>,
+}
+
+pub struct Cuda {
+    info: DeviceInfo,
+    kernels: Kernels,
+    /// Carries the copies that are ordered with no other stream.
+    service: Shared<sys::CUstream_st>,
+    /// Submitting work holds this for reading; freeing memory tries for it, and never waits.
+    no_free: RwLock<()>,
+    streams: Mutex<Streams>,
+    stream_count: AtomicU32,
+    blocks: Mutex<Blocks>,
+    /// The UUIDs of the other GPUs that this one has been given access to.
+    peers: Mutex<Vec<(u128, Context)>>,
+    context: Context,
+}
+
+fn raw(stream: StreamId) -> sys::CUstream {
+    ptr::with_exposed_provenance_mut(stream.0 as usize)
+}
+
+fn raw_graph(graph: GraphId) -> sys::CUgraphExec {
+    ptr::with_exposed_provenance_mut(graph.0 as usize)
+}
+
+fn new_stream() -> Result<sys::CUstream> {
+    fetch!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+}
+
+fn is_idle(stream: sys::CUstream) -> Result<bool> {
+    // SAFETY: the driver is loaded and the stream is live.
+    match unsafe { sys::cuStreamQuery(stream) } {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        status => driver::check("a kernel", status).map(|()| true),
+    }
+}
+
+fn is_capturing(stream: sys::CUstream) -> bool {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let known = call!(cuStreamIsCapturing(stream, &raw mut status)).is_ok();
+    known && status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
+}
+
+/// Native atomics between two GPUs mean NVLink. The rates only rank algorithms.
+fn links(device: sys::CUdevice, count: i32) -> Links {
+    let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+    let is_nvlink = |peer| fetch!(cuDeviceGetP2PAttribute(atomics, device, peer)) == Ok(1);
+    if (0..count)
+        .filter_map(|ordinal| fetch!(cuDeviceGet(ordinal)).ok())
+        .all(|peer| peer == device || is_nvlink(peer))
+    {
+        Links::uniform(2e-6, 200e9)
+    } else {
+        Links { all_pairs_rate: 8e9, ..Links::uniform(3e-6, 20e9) }
+    }
+}
+
+impl Cuda {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let count = driver::initialise()?;
+        if ordinal >= count as usize {
+            return Err(Error::Unavailable(format!(
+                "there is no GPU {ordinal}: {count} are visible"
+            )));
+        }
+        let device = fetch!(cuDeviceGet(ordinal as i32))?;
+        let name = driver::name(device)?;
+        let major =
+            driver::attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor =
+            driver::attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        if (major, minor) < (7, 5) {
+            return Err(Error::Unavailable(format!(
+                "{name} has compute capability {major}.{minor}; 7.5 is the oldest"
+            )));
+        }
+        let context = Context::retain(device)?;
+        let _entered = context.enter()?;
+        let kernels = Kernels::load()?;
+        let per_multiprocessor = fetch!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            kernels.plans.0,
+            abi::THREADS as i32,
+            0
+        ))?;
+        let resident = per_multiprocessor as u32
+            * driver::attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let queues = std::env::var(QUEUES_VARIABLE)
+            .ok()
+            .and_then(|text| text.trim().parse().ok())
+            .unwrap_or(8u32);
+        let info = DeviceInfo {
+            name,
+            location: Location {
+                node: 0,
+                process: std::process::id().into(),
+                device: driver::uuid(device)?,
+            },
+            links: links(device, count),
+            channels: CHANNELS.min(resident / 4),
+            resident_channels: Some(resident),
+            // One queue is for the service stream.
+            queues: (queues.clamp(2, 32) - 1, "CUDA_DEVICE_MAX_CONNECTIONS=32 allows the most, 31"),
+            peer_access: true,
+        };
+        Ok(Self {
+            info,
+            kernels,
+            service: Shared(new_stream()?),
+            no_free: RwLock::default(),
+            streams: Mutex::default(),
+            stream_count: AtomicU32::new(0),
+            blocks: Mutex::default(),
+            peers: Mutex::default(),
+            context,
+        })
+    }
+
+    /// Frees released memory if that cannot block: nothing is running, and nothing can start.
+    fn flush_if_idle(&self) {
+        if !self.blocks.lock().has_released() {
+            return;
+        }
+        let (Some(_no_work), Ok(_entered)) = (self.no_free.try_write(), self.context.enter())
+        else {
+            return;
+        };
+        if self
+            .streams
+            .lock()
+            .live
+            .iter()
+            .all(|&stream| !is_capturing(raw(stream)) && is_idle(raw(stream)) != Ok(false))
+        {
+            self.blocks.lock().flush();
+        }
+    }
+
+    fn submit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (_no_free, _entered) = (self.no_free.read(), self.context.enter()?);
+        work()
+    }
+
+    fn service(&self, copy: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
+        let _entered = self.context.enter()?;
+        copy(self.service.0)?;
+        call!(cuStreamSynchronize(self.service.0))
+    }
+
+    fn enable_access(&self, uuid: u128) -> Result<()> {
+        let mut peers = self.peers.lock();
+        if peers.iter().any(|peer| peer.0 == uuid) {
+            return Ok(());
+        }
+        let mut devices =
+            (0..driver::initialise()?).filter_map(|ordinal| fetch!(cuDeviceGet(ordinal)).ok());
+        let reachable = |&peer: &sys::CUdevice| {
+            driver::uuid(peer) == Ok(uuid)
+                && fetch!(cuDeviceCanAccessPeer(self.context.device, peer)) == Ok(1)
+        };
+        let unreachable = || {
+            Error::Unavailable(format!("{} has no peer access to GPU {uuid:032x}", self.info.name))
+        };
+        let (peer, _entered) = (
+            Context::retain(devices.find(reachable).ok_or_else(unreachable)?)?,
+            self.context.enter()?,
+        );
+        // SAFETY: the driver is loaded and both contexts are live.
+        match unsafe { sys::cuCtxEnablePeerAccess(peer.handle.0, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
+            status => driver::check("cuCtxEnablePeerAccess", status)?,
+        }
+        peers.push((uuid, peer));
+        Ok(())
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.context.enter() else { return };
+        self.blocks.get_mut().flush();
+        let Streams { live, spare } = self.streams.get_mut();
+        for stream in live.iter().chain(&*spare).map(|&stream| raw(stream)).chain([self.service.0])
+        {
+            let _ = call!(cuStreamDestroy_v2(stream));
+        }
+        let _ = call!(cuModuleUnload(self.kernels.module.0));
+    }
+}
+
+impl Device for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn memory(&self) -> Result<MemoryInfo> {
+        self.flush_if_idle();
+        let (_entered, mut total) = (self.context.enter()?, 0);
+        let free = fetch!(cuMemGetInfo_v2(&raw mut total))?;
+        Ok(MemoryInfo { free: free as u64, total: total as u64 })
+    }
+
+    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
+        if let Some(address) = self.blocks.lock().reuse(bytes, residence) {
+            return Ok(address);
+        }
+        self.flush_if_idle();
+        let _entered = self.context.enter()?;
+        let address = memory::allocate(bytes, residence)?;
+        self.blocks.lock().record(address, bytes, residence);
+        Ok(address)
+    }
+
+    fn free(&self, address: Address) {
+        self.blocks.lock().release(address);
+        self.flush_if_idle();
+    }
+
+    fn export(&self, address: Address) -> Result<Handle> {
+        Ok(Handle { owner: self.info.location, address })
+    }
+
+    fn import(&self, handle: &Handle) -> Result<Address> {
+        if handle.owner.device != self.info.location.device {
+            self.enable_access(handle.owner.device)?;
+        }
+        Ok(handle.address)
+    }
+
+    fn is_shareable(&self, address: Address) -> bool {
+        self.context.enter().is_ok_and(|_entered| memory::is_plain(address))
+    }
+
+    fn zero(&self, address: Address, bytes: u64) -> Result<()> {
+        // A memset is a kernel, which may find every multiprocessor taken; a copy needs none.
+        static ZEROS: [u8; 1 << 22] = [0; _];
+        let mut pieces = (0..bytes).step_by(ZEROS.len());
+        pieces.try_for_each(|at| {
+            self.write(address + at, &ZEROS[..ZEROS.len().min((bytes - at) as usize)])
+        })
+    }
+
+    fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        self.service(|stream| {
+            call!(cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream))
+        })
+    }
+
+    fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+        self.service(|stream| {
+            call!(cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream))
+        })
+    }
+
+    fn load_word(&self, address: Address) -> u64 {
+        host::word(address).load(Ordering::Acquire)
+    }
+
+    fn store_word(&self, address: Address, value: u64) {
+        host::word(address).store(value, Ordering::Release);
+    }
+
+    fn create_stream(&self) -> Result<StreamId> {
+        let (mut streams, _entered) = (self.streams.lock(), self.context.enter()?);
+        let fresh = || new_stream().map(|stream| StreamId(stream.expose_provenance() as u64));
+        let stream = streams.spare.pop().map_or_else(fresh, Ok)?;
+        streams.live.push(stream);
+        self.stream_count.fetch_add(1, Ordering::Relaxed);
+        Ok(stream)
+    }
+
+    fn destroy_stream(&self, stream: StreamId) {
+        let mut streams = self.streams.lock();
+        streams.live.retain(|&live| live != stream);
+        streams.spare.push(stream);
+        self.stream_count.fetch_sub(1, Ordering::Relaxed);
+        drop(streams);
+        self.flush_if_idle();
+    }
+
+    fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
+        if let Some(packets) = encode::packets(launch) {
+            let grid = (
+                launch.jobs[0].routine.plan.channels,
+                abi::GREETERS + packets.chunk.div_ceil(8).next_multiple_of(32),
+            );
+            return self
+                .submit(|| driver::launch(self.kernels.packets, grid, raw(stream), [&packets]));
+        }
+        // Every stream may be running a kernel that waits for another, so all must fit at once.
+        let lanes = self.info.resident_channels.unwrap_or(1)
+            / self.stream_count.load(Ordering::Relaxed).max(1);
+        let mut arguments = abi::Launch::zeroed();
+        let blocks = encode::plans(launch, lanes, &mut arguments)?;
+        self.submit(|| {
+            driver::launch(self.kernels.plans, (blocks, abi::THREADS), raw(stream), [&arguments])
+        })
+    }
+
+    fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
+        let (kernels, stream) = (&self.kernels, raw(stream));
+        self.submit(|| match instrument {
+            Instrument::Delay(time) => {
+                driver::launch(kernels.delay, (1, 1), stream, [&(time.as_nanos() as u64)])
+            }
+            Instrument::StartClock(total) => {
+                driver::launch(kernels.add_time, (1, 1), stream, [&total, &u64::MAX])
+            }
+            Instrument::StopClock(total) => {
+                driver::launch(kernels.add_time, (1, 1), stream, [&total, &1])
+            }
+            Instrument::Verify { actual, expected, elements, element_bytes, wrong } => {
+                let grid = (elements.div_ceil(256).clamp(1, 1024) as u32, 256);
+                driver::launch(
+                    kernels.verify,
+                    grid,
+                    stream,
+                    [&actual, &expected, &elements, &element_bytes, &wrong],
+                )
+            }
+        })
+    }
+
+    fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
+        self.submit(|| {
+            let event = fetch!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            let ordered = call!(cuEventRecord(event, raw(earlier)))
+                .and_then(|()| call!(cuStreamWaitEvent(raw(later), event, 0)));
+            call!(cuEventDestroy_v2(event)).and(ordered)
+        })
+    }
+
+    fn poll(&self, stream: StreamId) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        is_idle(raw(stream))
+    }
+
+    fn begin_capture(&self, stream: StreamId) -> Result<()> {
+        // Relaxed, so that other ranks' threads, and this one, may still allocate and copy.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        self.submit(|| call!(cuStreamBeginCapture_v2(raw(stream), mode)))
+    }
+
+    fn is_capturing(&self, stream: StreamId) -> bool {
+        self.context.enter().is_ok_and(|_entered| is_capturing(raw(stream)))
+    }
+
+    fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
+        self.submit(|| {
+            let graph = driver::with_result(|graph| call!(cuStreamEndCapture(raw(stream), graph)))?;
+            let executable = fetch!(cuGraphInstantiateWithFlags(graph, 0));
+            call!(cuGraphDestroy(graph))?;
+            let executable = executable?;
+            call!(cuGraphUpload(executable, raw(stream)))?;
+            Ok(GraphId(executable.expose_provenance() as u64))
+        })
+    }
+
+    fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
+        self.submit(|| call!(cuGraphLaunch(raw_graph(graph), raw(stream))))
+    }
+
+    fn destroy_graph(&self, graph: GraphId) {
+        let _ = self.submit(|| call!(cuGraphExecDestroy(raw_graph(graph))));
+    }
+}

@@ -1,0 +1,9 @@
+//! Real devices: the host's cores and NVIDIA GPUs. All of Ringwright's `unsafe` code is here.
+//! This crate is internal to Ringwright; programs use `ringwright-runtime`.
+#![allow(unsafe_code)]
+
+mod backoff;
+pub mod cuda;
+pub mod host;
+
+pub use backoff::Backoff;

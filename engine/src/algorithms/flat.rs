@@ -1,0 +1,43 @@
+//! What one-shot and two-shot share: every rank talks to every other, and folds in rank order.
+//! The two therefore give bit-identical results.
+
+use super::{Grid, Request};
+use crate::operation::Collective;
+use crate::plan::{Destination, Index, Peers, Plan, Slots, Source};
+
+/// Rank `r` computes part `r` of the result from the contributors, for the recipients.
+pub fn by_parts(request: &Request) -> Plan {
+    let (rank, collective) = (request.rank, request.operation.collective);
+    let grid = Grid::new(request, request.ranks());
+    let (everyone, root) = (grid.members(), Peers::one(request.operation.root));
+    let contributors = match collective {
+        Collective::AllGather | Collective::Gather => None,
+        Collective::Broadcast | Collective::Scatter => Some(root),
+        _ => Some(everyone),
+    };
+    let recipients = match collective {
+        Collective::ReduceScatter | Collective::Scatter => None,
+        Collective::Reduce | Collective::Gather => Some(root),
+        _ => Some(everyone),
+    };
+    let slots = Slots {
+        offers: grid.mates(contributors.is_some()),
+        deliveries: grid.mates(recipients.is_some()),
+        links: 0,
+    };
+
+    let mut program = grid.builder(request, slots);
+    if contributors.is_some_and(|set| set.contains(rank)) {
+        program.offer(everyone, Index::members_from(0));
+    }
+    program.combine(
+        Index::constant(rank),
+        [contributors.map_or(Source::WholeInput, Source::InputsOf)],
+        [recipients.map_or(Destination::WholeOutput, Destination::OutputsOf)],
+        true,
+    );
+    if recipients.is_some_and(|set| set.contains(rank)) {
+        program.accept(everyone, Index::members_from(0));
+    }
+    request.assemble(request.cut(request.ranks()), slots.chunks(), vec![program])
+}

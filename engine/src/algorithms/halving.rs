@@ -1,0 +1,99 @@
+//! Recursive halving and doubling: a reduce-scatter and an all-gather in logarithmic steps.
+//!
+//! Ranks beyond the largest power of two hand their input to a proxy and get the result back.
+//! Every message has a slot of its own, and the partner's reply shows that it is vacant again.
+
+use super::{Definition, Request};
+use crate::operation::{Collective, Operation};
+use crate::plan::{Builder, Cut, Flow, Form, Index, Pace, Peers, Plan, Slots, Step, Storage, Term};
+use crate::topology::Topology;
+
+pub const DEFINITION: Definition = Definition { cost, plan };
+
+/// A slab holds three chunks for each rank, and the smallest slab sets this limit.
+const MAX_RANKS: u32 = 511;
+
+fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    if operation.collective != Collective::AllReduce || !(2..=MAX_RANKS).contains(&topology.ranks) {
+        return None;
+    }
+    let proxied = if topology.ranks.is_power_of_two() { 0.0 } else { 1.0 };
+    let steps = 2.0 * (f64::from(topology.ranks.ilog2()) + proxied);
+    let rate = topology.far_rate().min(topology.links.all_pairs_rate);
+    // Each level is a send and then a receive, which do not overlap.
+    Some(
+        1.25 * steps * topology.far_latency()
+            + (2.0 + 2.0 * proxied) * operation.block_bytes() as f64 / rate,
+    )
+}
+
+fn message(peer: Index, flow: Flow, slot: Index) -> Term {
+    let storage = Storage::Slot { flow, pace: Pace::Single };
+    Term { peers: Peers { rank: peer, count: 1 }, storage, at: slot }
+}
+
+fn step(part: Index, span: Index, sources: Vec<Term>, destination: Term, completes: bool) -> Step {
+    Step::Reduce { part, span, sources, destinations: vec![destination], completes }
+}
+
+fn plan(request: &Request) -> Plan {
+    let (rank, levels) = (request.rank, request.ranks().ilog2());
+    let core = 1 << levels;
+    let mut program = Builder::new(rank, request.path, 0, Slots::default());
+    let input = program.own(Storage::Input, Index::ZERO);
+    let output = program.own(Storage::Output, Index::ZERO);
+    let whole = |sources, to| step(Index::ZERO, Index::constant(core), sources, to, false);
+    let twin = Some(rank ^ core).filter(|&twin| twin < request.ranks());
+    let with_twin = |twin| message(Index::constant(twin), Flow::Inward, Index::constant(2 * core));
+
+    match twin {
+        Some(proxy) if rank >= core => {
+            program.push(whole(vec![input], with_twin(proxy)));
+            program.push(whole(vec![with_twin(proxy)], output));
+        }
+        Some(guest) => {
+            program.push(whole(vec![input, with_twin(guest)], output));
+            halve_and_double(&mut program, rank, levels, Storage::Output);
+            program.repeat(1);
+            program.push(whole(vec![output], with_twin(guest)));
+        }
+        None => halve_and_double(&mut program, rank, levels, Storage::Input),
+    }
+    twin.into_iter().for_each(|twin| program.greet(Peers::one(twin)));
+    let cut = Cut::Tiles { bytes: request.operation.block_bytes(), parts: core };
+    request.assemble(cut, 3 * core, vec![program])
+}
+
+/// At level `l` a rank and its partner differ in bit `l` and trade `2^l` parts.
+fn halve_and_double(program: &mut Builder, rank: u32, levels: u32, first_source: Storage) {
+    let partners = Index { form: Form::Flip, ..Index::members_from(rank) };
+    program.greet(Peers { rank: partners, count: levels });
+
+    let mut trade = |start: u32, per_round: i16, rounds: u32, source: Storage| {
+        let by_level = |form, base| Index { form, base, start, per_round, ..Index::ZERO };
+        let (mine, theirs) = (by_level(Form::Half, rank), by_level(Form::OtherHalf, rank));
+        let (partner, span) = (by_level(Form::Flip, rank), by_level(Form::Power, 0));
+        program.repeat(rounds);
+        let steps = if per_round > 0 {
+            let results = message(partner, Flow::Outward, by_level(Form::Power, 1 << levels));
+            [
+                step(mine, span, vec![program.own(source, mine)], results, false),
+                step(theirs, span, vec![results], program.own(Storage::Output, theirs), false),
+            ]
+        } else {
+            let sums = message(partner, Flow::Inward, span);
+            let total = program.own(Storage::Output, mine);
+            [
+                step(theirs, span, vec![program.own(source, theirs)], sums, false),
+                step(mine, span, vec![program.own(source, mine), sums], total, start == 0),
+            ]
+        };
+        steps.into_iter().for_each(|step| program.push(step));
+    };
+    trade(levels - 1, -1, 1, first_source);
+    if levels > 1 {
+        trade(levels - 2, -1, levels - 2, Storage::Output);
+        trade(0, -1, 1, Storage::Output);
+    }
+    trade(0, 1, levels, Storage::Output);
+}

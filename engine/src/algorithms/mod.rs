@@ -1,0 +1,204 @@
+//! Algorithms: pure functions from an operation, a topology and a rank to that rank's plan.
+
+mod flat;
+mod halving;
+mod hierarchical;
+mod one_shot;
+mod pairwise;
+pub mod point_to_point;
+mod relay;
+mod ring;
+mod tree;
+mod two_shot;
+
+use crate::operation::{Collective, Operation};
+use crate::plan::{Builder, Cut, Path, Peers, Plan, Tiling};
+use crate::topology::Topology;
+use crate::units::{KIB, MIB};
+use crate::{Rank, named_enum};
+
+/// The least share of a part that is worth a channel of its own.
+const CHANNEL_GRAIN: u64 = 4 * KIB;
+/// The direct path needs no chunks, but a bound on them keeps an abort prompt.
+const DIRECT_CHUNK: u64 = MIB;
+
+named_enum! {
+    /// The ways to carry a collective out.
+    Algorithm, "algorithm" {
+        /// Every contribution goes straight to the ranks that need it.
+        OneShot = "one-shot",
+        /// Each rank computes one part of the result and hands it to the others.
+        TwoShot = "two-shot",
+        /// Parts travel around a ring.
+        Ring = "ring",
+        /// Up and down two complementary binary trees.
+        Tree = "tree",
+        /// Recursive halving, then recursive doubling.
+        HalvingDoubling = "halving-doubling",
+        /// Rounds in which ranks exchange blocks in pairs.
+        Pairwise = "pairwise",
+        /// Two-shot inside each node, and a ring across nodes for each local rank.
+        Hierarchical = "hierarchical",
+    }
+}
+
+/// What a communicator has to work with.
+#[derive(Clone, Copy, Debug)]
+pub struct Resources {
+    /// At least 2, for the double tree.
+    pub channels: u32,
+    pub slab_bytes: u64,
+    pub inbox_channels: u32,
+    pub inbox_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub operation: Operation,
+    pub topology: &'a Topology,
+    pub rank: Rank,
+    pub path: Path,
+    pub resources: Resources,
+}
+
+/// What each algorithm's file provides.
+struct Definition {
+    /// Estimated seconds, or `None` where the algorithm does not apply.
+    cost: fn(&Operation, &Topology) -> Option<f64>,
+    plan: fn(&Request) -> Plan,
+}
+
+impl Algorithm {
+    fn definition(self) -> Definition {
+        match self {
+            Self::OneShot => one_shot::DEFINITION,
+            Self::TwoShot => two_shot::DEFINITION,
+            Self::Ring => ring::DEFINITION,
+            Self::Tree => tree::DEFINITION,
+            Self::HalvingDoubling => halving::DEFINITION,
+            Self::Pairwise => pairwise::DEFINITION,
+            Self::Hierarchical => hierarchical::DEFINITION,
+        }
+    }
+
+    /// Estimated seconds, or `None` where the algorithm does not apply.
+    pub fn cost(self, operation: &Operation, topology: &Topology) -> Option<f64> {
+        (self.definition().cost)(&as_planned(operation), topology)
+    }
+
+    /// Whether the algorithm can take `path`, given that it applies.
+    pub fn can_take(self, path: Path, operation: &Operation, ranks: u32, has: &Resources) -> bool {
+        let one_round = self == Self::OneShot
+            || self == Self::Pairwise && pairwise::is_one_round(operation, ranks);
+        let capacity = u64::from(has.inbox_channels) * has.inbox_bytes;
+        match path {
+            Path::Staged => true,
+            Path::Packet => one_round && capacity > 0 && operation.block_bytes() <= capacity,
+            // In place, a one-shot reduction would overwrite an input that peers still read.
+            Path::Direct if self == Self::OneShot => operation.collective.blocks(2) > 1,
+            Path::Direct => one_round || self == Self::TwoShot,
+        }
+    }
+
+    /// Whether sums of several ranks are stored, and so rounded, on the way.
+    pub fn rounds_partial_sums(self) -> bool {
+        !matches!(self, Self::OneShot | Self::TwoShot)
+    }
+
+    pub fn plan(self, request: &Request) -> Plan {
+        (self.definition().plan)(&Request { operation: as_planned(&request.operation), ..*request })
+    }
+}
+
+/// A barrier is an all-reduce of nothing.
+fn as_planned(operation: &Operation) -> Operation {
+    match operation.collective {
+        Collective::Barrier => Operation { collective: Collective::AllReduce, ..*operation },
+        _ => *operation,
+    }
+}
+
+impl Request<'_> {
+    fn ranks(&self) -> u32 {
+        self.topology.ranks
+    }
+
+    /// Blocks where the collective has them; otherwise its one buffer in `parts`.
+    fn cut(&self, parts: u32) -> Cut {
+        let bytes = self.operation.block_bytes();
+        match self.operation.collective.blocks(self.ranks()) {
+            1 => Cut::Split { bytes, parts },
+            parts => Cut::Blocks { bytes, parts },
+        }
+    }
+
+    /// Makes a plan of programs that share tiles and hold up to `chunks` chunks in a slab.
+    fn assemble(&self, cut: Cut, chunks: u32, programs: Vec<Builder>) -> Plan {
+        let finish = |mut program: Builder| {
+            // Ranks that disagree may pick different algorithms, but all greet these neighbours.
+            if self.operation.collective != Collective::SendRecv {
+                program.greet(Peers::one((self.rank + 1) % self.ranks()));
+                program.greet(Peers::one((self.rank + self.ranks() - 1) % self.ranks()));
+            }
+            program.finish()
+        };
+        let has = self.resources;
+        let channels_per_stripe = programs.len() as u32;
+        let (channels, grain, max_chunk) = match self.path {
+            Path::Packet => (has.inbox_channels, has.inbox_bytes, has.inbox_bytes),
+            Path::Direct => (has.channels, CHANNEL_GRAIN, DIRECT_CHUNK),
+            Path::Staged => (has.channels, CHANNEL_GRAIN, has.slab_bytes / u64::from(chunks)),
+        };
+        let most = u64::from(channels / channels_per_stripe);
+        let stripes = cut.part_bytes().div_ceil(grain).clamp(1, most) as u32;
+        Plan {
+            rank: self.rank,
+            path: self.path,
+            tiling: Tiling::new(cut, stripes, max_chunk),
+            programs: programs.into_iter().map(finish).collect(),
+            channels: stripes * channels_per_stripe,
+            channels_per_stripe,
+        }
+    }
+}
+
+/// A rank's place among equal teams of consecutive ranks. Ranks at the same seat form a rail.
+#[derive(Clone, Copy)]
+struct Grid {
+    teams: u32,
+    size: u32,
+    team: u32,
+    seat: u32,
+}
+
+impl Grid {
+    fn new(request: &Request, size: u32) -> Self {
+        Self {
+            teams: request.ranks() / size,
+            size,
+            team: request.rank / size,
+            seat: request.rank % size,
+        }
+    }
+
+    fn members(self) -> Peers {
+        Peers::range(self.team * self.size, self.size)
+    }
+
+    /// The rank at this seat in `team`, counted round the ring of teams.
+    fn rail(self, team: u32) -> Peers {
+        Peers::one(team % self.teams * self.size + self.seat)
+    }
+
+    /// Slots for messages from team mates, if they send any.
+    fn mates(self, used: bool) -> u32 {
+        if used && self.size > 1 { self.size } else { 0 }
+    }
+
+    /// A builder that has greeted the team.
+    fn builder(self, request: &Request, slots: crate::plan::Slots) -> Builder {
+        let mut builder = Builder::new(request.rank, request.path, self.team * self.size, slots);
+        builder.greet(self.members());
+        builder
+    }
+}

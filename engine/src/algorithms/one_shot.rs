@@ -1,0 +1,37 @@
+//! One-shot: every contribution goes straight to the ranks that need it, in one step.
+
+use super::{Definition, Grid, Request, flat};
+use crate::operation::{Collective, Operation};
+use crate::plan::{Destination, Index, MAX_TEAM, Peers, Plan, Slots, Source};
+use crate::topology::Topology;
+
+pub const DEFINITION: Definition = Definition { cost, plan };
+
+fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    let applies = topology.ranks <= MAX_TEAM
+        && !matches!(operation.collective, Collective::AllToAll | Collective::SendRecv);
+    applies
+        .then(|| topology.far_latency() + topology.all_pairs_time(operation.block_bytes() as f64))
+}
+
+fn plan(request: &Request) -> Plan {
+    let grid = Grid::new(request, request.ranks());
+    let (everyone, root) = (grid.members(), Peers::one(request.operation.root));
+    let (contributors, recipients) = match request.operation.collective {
+        Collective::AllReduce => (everyone, everyone),
+        Collective::Reduce => (everyone, root),
+        Collective::Broadcast => (root, everyone),
+        _ => return flat::by_parts(request),
+    };
+    let slots = Slots { offers: grid.mates(true), ..Slots::default() };
+
+    let mut program = grid.builder(request, slots);
+    if contributors.contains(request.rank) {
+        program.offer(recipients, Index::ZERO);
+    }
+    if recipients.contains(request.rank) {
+        let sources = [Source::InputsOf(contributors)];
+        program.combine(Index::ZERO, sources, [Destination::WholeOutput], true);
+    }
+    request.assemble(request.cut(1), slots.chunks(), vec![program])
+}

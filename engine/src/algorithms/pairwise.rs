@@ -1,0 +1,92 @@
+//! Pairwise: blocks go straight to their owners, a bounded number of peers in each round.
+//!
+//! In all-to-all, ranks `a` and `b` meet at position `(a + b) mod n`. Each sends before it
+//! receives, so the exchange also works in place. Rounds reuse the slots, so a receiver invites
+//! its senders when it has room.
+
+use super::{Definition, Request};
+use crate::operation::{Collective, Operation};
+use crate::plan::{Builder, Flow, Index, Pace, Path, Peers, Plan, Slots, Step, Storage, Term};
+use crate::topology::Topology;
+
+pub const DEFINITION: Definition = Definition { cost, plan };
+
+/// Peers in one round.
+const WIDTH: u32 = 32;
+const INVITATION: u8 = Flow::Inward.vacant(0);
+
+pub fn is_one_round(operation: &Operation, ranks: u32) -> bool {
+    operation.collective == Collective::AllToAll && ranks <= WIDTH
+}
+
+fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    use Collective::{AllToAll, Gather, Scatter};
+    let latency = 2.0 * f64::from(topology.ranks.div_ceil(WIDTH)) * topology.far_latency();
+    matches!(operation.collective, AllToAll | Gather | Scatter)
+        .then(|| latency + topology.all_pairs_time(operation.block_bytes() as f64))
+}
+
+/// A set of peers and the slots and parts that go with them.
+#[derive(Clone, Copy)]
+struct Exchange {
+    peers: Peers,
+    slot: Index,
+    part: Index,
+}
+
+fn plan(request: &Request) -> Plan {
+    let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
+    let collective = request.operation.collective;
+    let mut program = Builder::new(rank, request.path, 0, Slots::default());
+    let (splits, joins) = (collective.splits_input(), collective.joins_output());
+
+    if collective.has_root() && rank != root {
+        let (peers, slot) = (Peers::one(root), Index::constant(rank % WIDTH));
+        program.greet(peers);
+        exchange(&mut program, request, Exchange { peers, slot, part: Index::ZERO }, joins, splits);
+    } else {
+        program.greet(Peers::range(0, ranks));
+        if request.path != Path::Direct {
+            let own = |blocked: bool| Index::constant(if blocked { rank } else { 0 });
+            let source = program.own(Storage::Input, own(splits));
+            let destination = program.own(Storage::Output, own(joins));
+            program.push(Step::Copy { part: Index::ZERO, source, destination });
+        }
+        let origin = if collective.has_root() { 0 } else { -i64::from(rank) };
+        let full_rounds = ranks / WIDTH;
+        for (first, rounds, count) in
+            [(0, full_rounds, WIDTH), (full_rounds * WIDTH, 1, ranks % WIDTH)]
+        {
+            let part =
+                Index::cycle(origin + i64::from(first), WIDTH as i32, ranks).across_members();
+            let round =
+                Exchange { peers: Peers { rank: part, count }, slot: Index::members_from(0), part };
+            program.repeat(if count == 0 { 0 } else { rounds });
+            exchange(&mut program, request, round, splits, joins);
+        }
+    }
+    request.assemble(request.cut(1), ranks.min(WIDTH), vec![program])
+}
+
+fn exchange(program: &mut Builder, request: &Request, with: Exchange, sends: bool, receives: bool) {
+    let Exchange { peers, slot, part } = with;
+    let (input, output) = (program.own(Storage::Input, part), program.own(Storage::Output, part));
+    let (storage, at) = match request.path {
+        Path::Direct => (Storage::Output, Index::constant(request.rank)),
+        Path::Packet => (Storage::Inbox, Index::ZERO),
+        Path::Staged => (Storage::Slot { flow: Flow::Inward, pace: Pace::Single }, slot),
+    };
+    let (message, staged) = (Term { peers, storage, at }, request.path == Path::Staged);
+    if receives && staged {
+        program.push(Step::Signal { peers, flag: INVITATION });
+    }
+    if sends && staged {
+        program.push(Step::Wait { peers, flag: INVITATION });
+    }
+    if sends {
+        program.push(Step::Copy { part, source: input, destination: message });
+    }
+    if receives && request.path != Path::Direct {
+        program.push(Step::Copy { part, source: message, destination: output });
+    }
+}

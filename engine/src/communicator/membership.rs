@@ -1,0 +1,91 @@
+//! What all ranks know of each other. One copy serves every rank of a process.
+
+use std::sync::Arc;
+
+use crate::algorithms::Algorithm;
+use crate::config::Transport;
+use crate::context::Context;
+use crate::topology::{Links, Location, Topology};
+use crate::{Result, require};
+
+/// The settings on which ranks must agree, because plans depend on them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Settings {
+    pub transport: Transport,
+    pub algorithm: Option<Algorithm>,
+    pub max_channels: Option<u32>,
+}
+
+/// How a rank introduces itself.
+#[derive(Clone, Debug)]
+pub struct Card {
+    location: Location,
+    links: Links,
+    channels: u32,
+    resident_channels: Option<u32>,
+    queues: (u32, &'static str),
+    peer_access: bool,
+    settings: Settings,
+}
+
+impl Card {
+    /// `process` overrides the device's own idea of the process that the rank lives in.
+    pub fn of(context: &Context, process: Option<u64>) -> Self {
+        let (info, config) = (context.device.info(), &context.config);
+        Self {
+            location: Location {
+                process: process.unwrap_or(info.location.process),
+                ..info.location
+            },
+            links: info.links,
+            channels: info.channels,
+            resident_channels: info.resident_channels,
+            queues: info.queues,
+            peer_access: info.peer_access,
+            settings: Settings {
+                transport: config.transport,
+                algorithm: config.algorithm,
+                max_channels: config.max_channels,
+            },
+        }
+    }
+}
+
+/// Capabilities are those of the weakest member.
+#[derive(Clone, Debug)]
+pub struct Membership {
+    pub topology: Topology,
+    pub locations: Arc<[Location]>,
+    pub channels: u32,
+    pub resident_channels: Option<u32>,
+    pub peer_access: bool,
+    pub settings: Settings,
+}
+
+impl Membership {
+    pub fn new(cards: &[Card]) -> Result<Self> {
+        let settings = cards[0].settings;
+        for (rank, card) in cards.iter().enumerate() {
+            let theirs = card.settings;
+            require!(theirs == settings, "rank 0 has {settings:?}, but rank {rank} has {theirs:?}");
+        }
+        let least = |of: fn(&Card) -> u32| cards.iter().map(of).min().unwrap_or(0);
+        let locations: Arc<[Location]> = cards.iter().map(|card| card.location).collect();
+        let links = cards.iter().map(|card| card.links).fold(cards[0].links, Links::slower_of);
+        let topology = Topology::new(&locations, links);
+        let (sharing, queues, remedy) =
+            (topology.ranks_per_device, least(|c| c.queues.0), cards[0].queues.1);
+        require!(
+            sharing <= queues,
+            "{sharing} ranks share a device that runs {queues} streams at once; {remedy}"
+        );
+        Ok(Self {
+            topology,
+            locations,
+            channels: least(|card| card.channels),
+            resident_channels: cards.iter().filter_map(|card| card.resident_channels).min(),
+            peer_access: cards.iter().all(|card| card.peer_access),
+            settings,
+        })
+    }
+}

@@ -1,0 +1,298 @@
+//! A rank's end of a communicator: it turns calls into launches and reports failures.
+
+mod membership;
+mod rendezvous;
+mod setup;
+mod transfers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+pub use membership::{Membership, Settings};
+pub use rendezvous::{Rendezvous, Ticket};
+pub use setup::{Identity, MAX_RANKS, Progress, Setup};
+pub use transfers::Transfer;
+
+use crate::algorithms::point_to_point::Role;
+use crate::arena::status;
+use crate::device::{Device, StreamId};
+use crate::lane::{Cause, Failure};
+use crate::launch::{Job, Launch, Routine, Seat};
+use crate::operation::{Collective, DataType, Operation, ReduceOp};
+use crate::policy::Call;
+use crate::{Address, Error, Rank, Result, require};
+use setup::Holding;
+
+/// Plans kept for reuse. A job with ever-changing sizes starts the cache afresh at this many.
+const CACHED_ROUTINES: usize = 512;
+
+/// One rank's arguments to a collective.
+#[derive(Clone, Copy, Debug)]
+pub struct Arguments {
+    pub operation: Operation,
+    pub input: Address,
+    pub output: Address,
+    /// For a pre-multiplied sum, the bits of the element that multiplies this rank's input.
+    pub factor: u64,
+}
+
+/// The owner lets [`Self::last_stream`] drain before it drops the communicator.
+pub struct Communicator {
+    identity: Identity,
+    members: Arc<Membership>,
+    seat: Arc<Seat>,
+    holdings: Arc<[Holding]>,
+    routines: FxHashMap<(Operation, Option<Role>), Arc<Routine>>,
+    last_stream: Option<StreamId>,
+    splits: u64,
+    health: Health,
+    /// A mark for later launches, which [`Health::failed_tag`] reports back.
+    pub tag: u64,
+}
+
+/// Reads a communicator's state and aborts it, from any thread, without waiting for its owner.
+#[derive(Clone)]
+pub struct Health {
+    device: Arc<dyn Device>,
+    seat: Arc<Seat>,
+    _holdings: Arc<[Holding]>,
+    /// The request of a one-rank communicator, which has no status block.
+    aborted_alone: Arc<std::sync::OnceLock<()>>,
+}
+
+impl Health {
+    /// The communicator's first failure. It never clears.
+    pub fn status(&self) -> Result<()> {
+        if self.seat.peers.is_empty() {
+            return self.aborted_alone.get().map_or(Ok(()), |()| Err(Error::Aborted { rank: 0 }));
+        }
+        let word = |offset| self.device.load_word(self.seat.own().status + offset);
+        let failure = [status::FAILURE, status::REQUEST]
+            .into_iter()
+            .find_map(|at| Failure::from_word(word(at)));
+        failure.map_or(Ok(()), |failure| Err(self.explain(failure)))
+    }
+
+    /// The tag of the launch in which the failure showed.
+    pub fn failed_tag(&self) -> u64 {
+        self.seat
+            .peers
+            .first()
+            .map_or(0, |_| self.device.load_word(self.seat.own().status + status::TAG))
+    }
+
+    fn explain(&self, Failure { cause, culprit, reporter }: Failure) -> Error {
+        let call = |index: u64| {
+            let words = self.seat.peers[reporter as usize].status + status::SIGNATURES + 16 * index;
+            let operation =
+                Operation::from_signature([words, words + 8].map(|at| self.device.load_word(at)));
+            operation.map_or_else(|| "another operation".into(), |operation| operation.to_string())
+        };
+        match cause {
+            Cause::Mismatch => Error::Mismatch {
+                rank: reporter,
+                called: call(0),
+                peer: culprit,
+                peer_called: call(1),
+            },
+            Cause::Timeout => Error::Timeout {
+                rank: culprit,
+                waiter: reporter,
+                after: self.seat.timeout.unwrap_or_default(),
+            },
+            Cause::Aborted => Error::Aborted { rank: culprit },
+            Cause::Left => Error::Left { rank: culprit },
+        }
+    }
+
+    /// Ends this rank's waits, and those of every rank that waits for it.
+    pub fn abort(&self) {
+        self.declare(Cause::Aborted);
+    }
+
+    fn declare(&self, cause: Cause) {
+        let (rank, request) = (self.seat.rank, self.seat.own().status + status::REQUEST);
+        if self.seat.peers.is_empty() {
+            self.aborted_alone.get_or_init(|| ());
+        } else if self.device.load_word(request) == 0 {
+            self.device
+                .store_word(request, Failure { cause, culprit: rank, reporter: rank }.word());
+        }
+    }
+}
+
+impl Communicator {
+    fn new(
+        identity: Identity,
+        members: Arc<Membership>,
+        seat: Seat,
+        holdings: Arc<[Holding]>,
+    ) -> Self {
+        let (device, seat) = (identity.context.device.clone(), Arc::new(seat));
+        let health = Health {
+            device,
+            seat: seat.clone(),
+            _holdings: holdings.clone(),
+            aborted_alone: Arc::default(),
+        };
+        let routines = FxHashMap::default();
+        Self {
+            identity,
+            members,
+            seat,
+            holdings,
+            routines,
+            last_stream: None,
+            splits: 0,
+            health,
+            tag: 0,
+        }
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.identity.rank
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.identity.ranks
+    }
+
+    pub fn id(&self) -> u128 {
+        self.identity.id
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.health
+    }
+
+    /// Device memory that is this rank's alone.
+    pub fn bytes(&self) -> u64 {
+        self.holdings.get(self.rank() as usize).map_or(0, |own| own.arena.bytes())
+    }
+
+    /// The stream on which this rank's latest operation runs.
+    pub fn last_stream(&self) -> Option<StreamId> {
+        self.last_stream
+    }
+
+    /// Starts a communicator for each colour, ranked by key and then by rank here.
+    pub fn split(
+        &mut self,
+        name: &str,
+        colour: Option<u32>,
+        key: i64,
+        now: Duration,
+    ) -> Result<Setup> {
+        self.health.status()?;
+        self.splits += 1;
+        Setup::split(
+            Identity { name: name.into(), ..self.identity.clone() },
+            self.splits,
+            (colour, key),
+            now,
+        )
+    }
+
+    /// The plans for a call, from the cache if it has them.
+    pub fn routine(&mut self, operation: Operation, role: Option<Role>) -> Arc<Routine> {
+        if self.routines.len() >= CACHED_ROUTINES {
+            self.routines.clear();
+        }
+        let call = Call {
+            operation,
+            role,
+            rank: self.seat.rank,
+            members: &self.members,
+            layout: &self.seat.layout,
+        };
+        let make = || Arc::new(self.identity.context.policy.routine(&call));
+        self.routines.entry((operation, role)).or_insert_with(make).clone()
+    }
+
+    /// Refuses arguments that [`Self::enqueue`] would refuse. Returns whether they are in place.
+    pub fn check(&self, arguments: &Arguments) -> Result<bool> {
+        let Arguments { operation, input, output, .. } = *arguments;
+        let (rank, ranks) = (self.rank(), self.ranks());
+        operation.validate(ranks)?;
+        require!(
+            operation.collective != Collective::SendRecv,
+            "a send or receive is no collective"
+        );
+        let (reads, writes) =
+            (operation.input_bytes(rank, ranks), operation.output_bytes(rank, ranks));
+        check_buffer(input, reads, operation.data_type)?;
+        check_buffer(output, writes, operation.data_type)?;
+        let overlap = reads.min(writes) > 0 && input < output + writes && output < input + reads;
+        let (input_offset, output_offset) = operation.in_place_offsets(rank);
+        require!(
+            !overlap || input + output_offset == output + input_offset,
+            "the buffers of {operation} overlap, but not as an in-place call lays them out"
+        );
+        Ok(overlap)
+    }
+
+    pub fn enqueue(&mut self, arguments: &Arguments, stream: StreamId) -> Result<()> {
+        let Arguments { operation, input, output, factor } = *arguments;
+        let in_place = self.check(arguments)?;
+        let premultiplies = operation.op == ReduceOp::PreMulSum;
+        if self.ranks() == 1 && !premultiplies && (in_place || operation.count == 0) {
+            return self.health.status();
+        }
+        let routine = self.routine(operation, None);
+        // Each rank applies its own factor, and all-to-all would overwrite blocks not yet read.
+        let must_stage = premultiplies || in_place && operation.collective == Collective::AllToAll;
+        let exposed = routine.fallback.is_some()
+            && !must_stage
+            && self.is_shareable(input)
+            && self.is_shareable(output);
+        let reduction =
+            if premultiplies { routine.reduction.premultiplied(factor) } else { routine.reduction };
+        self.launch(&[Job { routine, input, output, exposed, partner: 0, reduction }], stream)
+    }
+
+    fn is_shareable(&self, address: Address) -> bool {
+        let one_device = self.members.topology.ranks_per_device == self.ranks();
+        address == 0 || one_device || self.health.device.is_shareable(address)
+    }
+
+    /// Orders `stream` after this rank's earlier operations, which share one arena with the next.
+    /// A graph that holds operations of this communicator needs this before each replay.
+    pub fn move_to(&mut self, stream: StreamId) -> Result<()> {
+        let device = &self.health.device;
+        if self.last_stream == Some(stream) || device.is_capturing(stream) {
+            return Ok(());
+        }
+        if let Some(earlier) = self.last_stream {
+            device.order(earlier, stream)?;
+        }
+        self.last_stream = Some(stream);
+        Ok(())
+    }
+
+    fn launch(&mut self, jobs: &[Job], stream: StreamId) -> Result<()> {
+        self.health.status()?;
+        self.move_to(stream)?;
+        let launched =
+            self.health.device.launch(stream, &Launch { seat: &self.seat, jobs, tag: self.tag });
+        // The peers have launched, or will, and must not wait for a rank that never comes.
+        launched.inspect_err(|_| self.health.abort())
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.health.declare(Cause::Left);
+    }
+}
+
+fn check_buffer(address: Address, bytes: u64, data_type: DataType) -> Result<()> {
+    require!(bytes == 0 || address != 0, "a buffer of {bytes} bytes is null");
+    require!(address >> crate::arena::TAG_SHIFT == 0, "{address:#x} is not a device address");
+    require!(
+        address.is_multiple_of(data_type.bytes()),
+        "{address:#x} is not aligned for {data_type}"
+    );
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! The trait that real backends and the simulator implement.
+
+use std::time::Duration;
+
+use crate::launch::Launch;
+use crate::topology::{Links, Location};
+use crate::{Address, Result};
+
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    pub name: String,
+    pub location: Location,
+    pub links: Links,
+    /// The channels that fill the device's links when one rank has it to itself.
+    pub channels: u32,
+    /// The channels that can wait for each other at once, over all ranks and streams; `None`
+    /// where a waiting channel occupies nothing.
+    pub resident_channels: Option<u32>,
+    /// The streams that can make progress independently, and how to get more.
+    pub queues: (u32, &'static str),
+    /// Whether devices of one node can read and write each other's memory.
+    pub peer_access: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residence {
+    Device,
+    /// Host memory that devices can address and that the host can read while they are stuck.
+    Host,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryInfo {
+    pub free: u64,
+    pub total: u64,
+}
+
+/// An allocation as another device may import it.
+#[derive(Clone, Copy, Debug)]
+pub struct Handle {
+    pub owner: Location,
+    pub address: Address,
+}
+
+/// An in-order queue of commands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamId(pub u64);
+
+/// Commands recorded from a stream, with their arguments frozen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GraphId(pub u64);
+
+/// Stream commands with which scenarios are played and measured.
+#[derive(Clone, Copy, Debug)]
+pub enum Instrument {
+    /// Keeps the stream busy, as a computation would.
+    Delay(Duration),
+    /// Subtracts the time in nanoseconds from a word in device memory.
+    StartClock(Address),
+    /// Adds the time to that word, which then holds the total between starts and stops.
+    StopClock(Address),
+    /// Adds to the word at `wrong` the number of elements that differ from the expected ones, then
+    /// overwrites each with its complement, so that a result cannot pass twice.
+    Verify { actual: Address, expected: Address, elements: u64, element_bytes: u64, wrong: Address },
+}
+
+/// [`Instrument::Verify`] on ordinary memory. Returns the number of wrong elements.
+pub fn verify(actual: &mut [u8], expected: &[u8], element_bytes: u64) -> u64 {
+    let size = element_bytes as usize;
+    let differing =
+        || actual.chunks(size).zip(expected.chunks(size)).filter(|(a, b)| a != b).count();
+    let wrong = if actual == expected { 0 } else { differing() };
+    actual.iter_mut().zip(expected).for_each(|(byte, right)| *byte = !right);
+    wrong as u64
+}
+
+/// Memory, in-order streams, and the execution of plans.
+///
+/// Addresses are trusted: the caller passes only live ranges, and keeps whatever a command names
+/// alive until its stream is idle. `ringwright-runtime` enforces that for programs.
+pub trait Device: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    /// What the driver says of the device's memory.
+    fn memory(&self) -> Result<MemoryInfo>;
+    /// Returns at least 256-byte aligned memory with unspecified contents.
+    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address>;
+    /// Never blocks behind a running command; the memory may go back to the driver later.
+    fn free(&self, address: Address);
+    fn export(&self, address: Address) -> Result<Handle>;
+    fn import(&self, handle: &Handle) -> Result<Address>;
+    /// Whether other devices of this process can address a caller's buffer.
+    fn is_shareable(&self, address: Address) -> bool;
+
+    /// Like `write` and `read`, this is complete on return and not ordered with any stream.
+    fn zero(&self, address: Address, bytes: u64) -> Result<()>;
+    fn write(&self, address: Address, data: &[u8]) -> Result<()>;
+    fn read(&self, address: Address, data: &mut [u8]) -> Result<()>;
+    /// Atomically reads a word of [`Residence::Host`] memory.
+    fn load_word(&self, address: Address) -> u64;
+    fn store_word(&self, address: Address, value: u64);
+
+    fn create_stream(&self) -> Result<StreamId>;
+    fn destroy_stream(&self, stream: StreamId);
+    /// Enqueues whole plans as one command. Never allocates device memory or synchronises.
+    fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()>;
+    fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()>;
+    /// Makes what `later` is given from now on wait for what `earlier` has been given.
+    fn order(&self, earlier: StreamId, later: StreamId) -> Result<()>;
+    /// Gives the device a chance to progress, and says whether the stream is idle.
+    fn poll(&self, stream: StreamId) -> Result<bool>;
+    /// Lends the calling thread, which waits for something else, to a device that has no other.
+    fn help(&self) {}
+
+    fn begin_capture(&self, stream: StreamId) -> Result<()>;
+    fn is_capturing(&self, stream: StreamId) -> bool;
+    fn end_capture(&self, stream: StreamId) -> Result<GraphId>;
+    fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()>;
+    fn destroy_graph(&self, graph: GraphId);
+}

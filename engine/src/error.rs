@@ -1,0 +1,101 @@
+//! Every way in which a call can fail.
+
+use std::time::Duration;
+
+use crate::Rank;
+use crate::units::{Bytes, Span};
+
+/// The result of a Ringwright call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed. Ranks are numbered within the communicator of the call.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The arguments or settings make no sense. Nothing was enqueued.
+    #[error("{0}")]
+    Invalid(String),
+    /// The backend's driver or device is not on this machine.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The driver refused a call.
+    #[error("{0}")]
+    Driver(String),
+    /// The device has no room for an allocation.
+    #[error("out of device memory: {} more does not fit", Bytes(*.requested))]
+    OutOfMemory {
+        /// Bytes asked for.
+        requested: u64,
+    },
+    /// An allocation would take the library past its budget.
+    #[error("{} more would exceed the library's memory budget of {}", Bytes(*.requested), Bytes(*.budget))]
+    OverBudget {
+        /// Bytes asked for.
+        requested: u64,
+        /// Bytes the library may hold on the device.
+        budget: u64,
+    },
+    /// Two ranks called different operations at the same point.
+    #[error("ranks disagree: rank {rank} called {called} while rank {peer} called {peer_called}")]
+    Mismatch {
+        /// The rank that noticed.
+        rank: Rank,
+        /// Its call.
+        called: String,
+        /// The rank it disagrees with.
+        peer: Rank,
+        /// That rank's call.
+        peer_called: String,
+    },
+    /// A rank did not turn up before the deadline.
+    #[error("rank {waiter} gave up on rank {rank} after {}", Span(*.after))]
+    Timeout {
+        /// The rank that was waited for.
+        rank: Rank,
+        /// The rank that waited.
+        waiter: Rank,
+        /// The deadline.
+        after: Duration,
+    },
+    /// A rank aborted the communicator.
+    #[error("rank {rank} aborted the communicator")]
+    Aborted {
+        /// The rank that aborted.
+        rank: Rank,
+    },
+    /// A rank destroyed its communicator while another still needed it.
+    #[error("rank {rank} has left the communicator")]
+    Left {
+        /// The rank that left.
+        rank: Rank,
+    },
+    /// Another rank could not set its side of the communicator up.
+    #[error("rank {rank} could not join: {cause}")]
+    PeerFailed {
+        /// The rank that failed.
+        rank: Rank,
+        /// Its error.
+        cause: Box<Error>,
+    },
+}
+
+impl Error {
+    /// Whether a smaller allocation might succeed.
+    pub fn is_memory(&self) -> bool {
+        match self {
+            Self::OutOfMemory { .. } | Self::OverBudget { .. } => true,
+            Self::PeerFailed { cause, .. } => cause.is_memory(),
+            _ => false,
+        }
+    }
+}
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::Invalid(format!($($message)+)));
+        }
+    };
+}

@@ -1,0 +1,93 @@
+//! What the engine hands a device to run.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::algorithms::Algorithm;
+use crate::arena::{Layout, Mailboxes, Peer};
+use crate::arithmetic::Reduction;
+use crate::operation::Operation;
+use crate::plan::Plan;
+use crate::topology::Location;
+use crate::{Address, Rank};
+
+/// A rank's view of its communicator. It never changes.
+#[derive(Debug)]
+pub struct Seat {
+    pub rank: Rank,
+    pub layout: Layout,
+    /// Empty in a communicator of one rank, which has no memory.
+    pub peers: Arc<[Peer]>,
+    pub locations: Arc<[Location]>,
+    /// Slabs that this rank's pool has room for.
+    pub pool_slabs: u32,
+    pub timeout: Option<Duration>,
+}
+
+impl Seat {
+    pub fn own(&self) -> Peer {
+        self.peers.get(self.rank as usize).copied().unwrap_or_default()
+    }
+}
+
+/// One operation's plans, made once and cached.
+#[derive(Debug)]
+pub struct Routine {
+    pub operation: Operation,
+    pub algorithm: Algorithm,
+    pub mailboxes: Mailboxes,
+    pub reduction: Reduction,
+    pub plan: Plan,
+    /// What all ranks run instead of a direct plan when one of them has not exposed its buffers.
+    pub fallback: Option<Plan>,
+    /// The device's own form of the plans.
+    pub compiled: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+/// A routine with the arguments of one call.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub routine: Arc<Routine>,
+    pub input: Address,
+    pub output: Address,
+    /// Whether peers may address the two buffers.
+    pub exposed: bool,
+    pub partner: Rank,
+    pub reduction: Reduction,
+}
+
+/// Jobs that run side by side: one collective, or a group's sends and receives.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch<'a> {
+    pub seat: &'a Arc<Seat>,
+    pub jobs: &'a [Job],
+    /// The caller's mark, reported back if the launch fails.
+    pub tag: u64,
+}
+
+/// A launch that a queue or a graph keeps.
+#[derive(Clone, Debug)]
+pub struct HeldLaunch {
+    seat: Arc<Seat>,
+    jobs: Arc<[Job]>,
+    tag: u64,
+}
+
+impl HeldLaunch {
+    pub fn borrow(&self) -> Launch<'_> {
+        Launch { seat: &self.seat, jobs: &self.jobs, tag: self.tag }
+    }
+}
+
+impl Launch<'_> {
+    pub fn hold(&self) -> HeldLaunch {
+        HeldLaunch { seat: self.seat.clone(), jobs: self.jobs.into(), tag: self.tag }
+    }
+
+    /// How many lanes `job` gets when the launch may have about `lanes`. With fewer lanes than
+    /// channels, each runs several channels one after another.
+    pub fn lanes_for(&self, job: &Job, lanes: u32) -> u32 {
+        (lanes / self.jobs.len() as u32).clamp(1, job.routine.plan.channels)
+    }
+}

@@ -1,0 +1,107 @@
+//! Expressions of loop indices, which keep a plan's size independent of the rank count.
+
+use crate::Rank;
+
+/// How an [`Index`] turns its level `x` into a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// `base + x`
+    Linear,
+    /// `base + 2^x`
+    Power,
+    /// `base` with bit `x` flipped.
+    Flip,
+    /// `base` rounded down to a multiple of `2^x`.
+    Half,
+    /// `base` with bit `x` flipped, rounded down to a multiple of `2^x`.
+    OtherHalf,
+    /// The peer of a send or receive, which is not part of the plan.
+    Partner,
+}
+
+/// A function of the level `x = (start + per_round·round + per_member·member) mod modulus`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Index {
+    pub form: Form,
+    pub base: u32,
+    pub start: u32,
+    pub per_round: i16,
+    pub per_member: i16,
+    /// 0 for none.
+    pub modulus: u32,
+}
+
+impl Index {
+    pub const ZERO: Self = Self::constant(0);
+    pub const PARTNER: Self = Self { form: Form::Partner, ..Self::ZERO };
+
+    pub const fn constant(value: u32) -> Self {
+        Self { form: Form::Linear, base: value, start: 0, per_round: 0, per_member: 0, modulus: 0 }
+    }
+
+    /// `first`, plus one for each member.
+    pub const fn members_from(first: u32) -> Self {
+        Self { per_member: 1, ..Self::constant(first) }
+    }
+
+    /// `(start + per_round·round) mod modulus`
+    pub fn cycle(start: i64, per_round: i32, modulus: u32) -> Self {
+        let start = start.rem_euclid(modulus.into()) as u32;
+        let per_round = i16::try_from(per_round).expect("strides are bounded by the fan limit");
+        Self { start, per_round, modulus, ..Self::ZERO }
+    }
+
+    /// The same index, plus one for each member.
+    pub const fn across_members(self) -> Self {
+        Self { per_member: 1, ..self }
+    }
+
+    pub fn at(&self, round: u32, member: u32, partner: Rank) -> u32 {
+        let mut level = i64::from(self.start)
+            + i64::from(self.per_round) * i64::from(round)
+            + i64::from(self.per_member) * i64::from(member);
+        if self.modulus != 0 {
+            level = level.rem_euclid(self.modulus.into());
+        }
+        let level = level as u32;
+        match self.form {
+            Form::Linear => self.base + level,
+            Form::Power => self.base + (1 << level),
+            Form::Flip => self.base ^ (1 << level),
+            Form::Half => self.base >> level << level,
+            Form::OtherHalf => (self.base >> level ^ 1) << level,
+            Form::Partner => partner,
+        }
+    }
+}
+
+/// `count` ranks, one for each member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peers {
+    pub rank: Index,
+    pub count: u32,
+}
+
+impl Peers {
+    pub const PARTNER: Self = Self { rank: Index::PARTNER, count: 1 };
+
+    pub const fn one(rank: Rank) -> Self {
+        Self { rank: Index::constant(rank), count: 1 }
+    }
+
+    pub const fn range(first: Rank, count: u32) -> Self {
+        Self { rank: Index::members_from(first), count }
+    }
+
+    pub fn at(&self, round: u32, partner: Rank) -> impl Iterator<Item = Rank> + use<> {
+        let rank = self.rank;
+        (0..self.count).map(move |member| rank.at(round, member, partner))
+    }
+
+    pub fn contains(&self, rank: Rank) -> bool {
+        if self.rank == Index::members_from(self.rank.base) {
+            return rank.wrapping_sub(self.rank.base) < self.count;
+        }
+        self.at(0, 0).any(|member| member == rank)
+    }
+}

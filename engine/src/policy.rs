@@ -1,0 +1,169 @@
+//! How a library sizes a communicator and picks an algorithm, and Ringwright's own way.
+
+use std::sync::OnceLock;
+
+use crate::Rank;
+use crate::algorithms::point_to_point::{self, Role};
+use crate::algorithms::{Algorithm, Request, Resources};
+use crate::arena::{Layout, MAX_CHANNELS, Mailboxes, POOL_UNIT};
+use crate::arithmetic::Reduction;
+use crate::communicator::Membership;
+use crate::config::Transport;
+use crate::launch::Routine;
+use crate::operation::{Collective, Operation};
+use crate::plan::{Path, Plan};
+use crate::units::{KIB, MIB};
+
+/// One rank's call, to be planned.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub operation: Operation,
+    /// Set for a send or a receive.
+    pub role: Option<Role>,
+    pub rank: Rank,
+    pub members: &'a Membership,
+    pub layout: &'a Layout,
+}
+
+/// Every answer must depend only on what all ranks share.
+pub trait Policy: Send + Sync {
+    /// The arena after `retries` attempts have run out of memory, or `None` to give up.
+    fn layout(&self, members: &Membership, retries: u32) -> Option<Layout>;
+
+    fn routine(&self, call: &Call) -> Routine;
+}
+
+pub struct Ringwright;
+
+/// Packets are for communicators small enough that a thread can hold a word for every peer.
+pub const MAX_PACKET_RANKS: u32 = 8;
+/// The payload of one inbox.
+pub const INBOX_BYTES: u64 = 4 * KIB;
+/// Inboxes over all channels and senders; with a slab they keep an arena within 1 MiB.
+const INBOXES: u32 = 24;
+const MIN_SLAB: u64 = 16 * KIB;
+/// Mailboxes that an arena may have before it gets fewer channels, down to `FEW_CHANNELS`.
+const MAILBOXES: u32 = 16_384;
+const FEW_CHANNELS: u32 = 16;
+/// The most sends and receives in one launch.
+pub const MAX_TRANSFERS: u32 = 16;
+
+impl Policy for Ringwright {
+    fn layout(&self, members: &Membership, retries: u32) -> Option<Layout> {
+        let (topology, ranks) = (&members.topology, members.topology.ranks);
+        let share = members.resident_channels.map(|resident| resident / topology.ranks_per_device);
+        // Ranks that share a device move their data with its multiprocessors alone.
+        let wanted = share.filter(|_| topology.ranks_per_device > 1).unwrap_or(members.channels);
+        let channels = wanted
+            .min(members.settings.max_channels.unwrap_or(MAX_CHANNELS))
+            .min((MAILBOXES / ranks).max(FEW_CHANNELS))
+            .clamp(2, MAX_CHANNELS);
+
+        let small = ranks <= MAX_PACKET_RANKS;
+        let pool_share = 63 * MIB / u64::from(channels * topology.ranks_per_device);
+        let slab_bytes =
+            (1 << pool_share.max(POOL_UNIT).ilog2()).min(if small { MIB / 2 } else { 2 * MIB });
+        if retries > 0 && slab_bytes >> (retries - 1) <= MIN_SLAB {
+            return None;
+        }
+        let channels = (channels >> retries).max(2);
+        let resources = Resources {
+            channels,
+            slab_bytes: slab_bytes >> retries,
+            inbox_channels: if small { ((INBOXES / ranks) >> retries).min(channels) } else { 0 },
+            inbox_bytes: INBOX_BYTES,
+        };
+        let transfer_channels = if ranks <= 16 { channels } else { channels.min(4) };
+        Some(Layout {
+            ranks,
+            resources,
+            transfer_channels,
+            transfers: share.unwrap_or(MAX_TRANSFERS).clamp(2, MAX_TRANSFERS),
+        })
+    }
+
+    fn routine(&self, call: &Call) -> Routine {
+        let Call { operation, members, .. } = *call;
+        let (ranks, has) = (members.topology.ranks, &call.layout.resources);
+        if let Some(role) = call.role.or((ranks == 1).then_some(Role::Local)) {
+            return call.transfer(role);
+        }
+        let algorithm = choose(call);
+        let plan = |path| algorithm.plan(&call.request(path));
+        let can_take = |path| algorithm.can_take(path, &operation, ranks, has);
+        if can_take(Path::Packet) {
+            call.routine(algorithm, plan(Path::Packet), None)
+        } else if can_take(Path::Direct) && members.may_go_direct() {
+            call.routine(algorithm, plan(Path::Direct), Some(plan(Path::Staged)))
+        } else {
+            call.routine(algorithm, plan(Path::Staged), None)
+        }
+    }
+}
+
+/// The cheapest algorithm. Neither the path nor the arena's size has a say in the order of
+/// reduction: they only decide between one-shot and two-shot, which give the same bits.
+fn choose(call: &Call) -> Algorithm {
+    let (operation, topology) = (&call.operation, &call.members.topology);
+    let applies = |algorithm: &Algorithm| algorithm.cost(operation, topology).is_some();
+    if let Some(forced) = call.members.settings.algorithm.filter(applies) {
+        return forced;
+    }
+    let costs =
+        Algorithm::ALL.iter().filter_map(|&each| Some((each.cost(operation, topology)?, each)));
+    let cheapest =
+        costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("ring or pairwise always applies").1;
+    let (one_shot, two_shot) = (Algorithm::OneShot, Algorithm::TwoShot);
+    if ![one_shot, two_shot].contains(&cheapest) || !applies(&two_shot) {
+        cheapest
+    } else if one_shot.can_take(Path::Packet, operation, topology.ranks, &call.layout.resources) {
+        one_shot
+    } else if call.members.may_go_direct() {
+        two_shot
+    } else {
+        cheapest
+    }
+}
+
+impl Membership {
+    fn may_go_direct(&self) -> bool {
+        self.topology.one_process && self.peer_access && self.settings.transport == Transport::Auto
+    }
+}
+
+impl<'a> Call<'a> {
+    pub fn request(&self, path: Path) -> Request<'a> {
+        let (operation, topology) = (self.operation, &self.members.topology);
+        Request { operation, topology, rank: self.rank, path, resources: self.layout.resources }
+    }
+
+    pub fn routine(&self, algorithm: Algorithm, plan: Plan, fallback: Option<Plan>) -> Routine {
+        let ranks = self.members.topology.ranks;
+        Routine {
+            operation: self.operation,
+            algorithm,
+            mailboxes: match self.role {
+                Some(Role::Send) => Mailboxes::Send,
+                Some(Role::Receive) => Mailboxes::Receive,
+                _ => Mailboxes::Collective,
+            },
+            reduction: Reduction::new(&self.operation, ranks, algorithm.rounds_partial_sums()),
+            plan,
+            fallback,
+            compiled: OnceLock::new(),
+        }
+    }
+
+    /// A send or receive always starts as a direct plan, even if it is bound to fall back: the
+    /// receiver then claims a slab only once its sender is there, and never holds one in vain.
+    pub fn transfer(&self, role: Role) -> Routine {
+        let operation = Operation { collective: Collective::SendRecv, ..self.operation };
+        let resources =
+            Resources { channels: self.layout.transfer_channels, ..self.layout.resources };
+        let plan = |path| {
+            point_to_point::plan(&Request { operation, resources, ..self.request(path) }, role)
+        };
+        let fallback = (role != Role::Local).then(|| plan(Path::Staged));
+        self.routine(Algorithm::Pairwise, plan(Path::Direct), fallback)
+    }
+}

@@ -1,0 +1,134 @@
+//! Where a communicator's ranks are, and what the links between them can do.
+
+use rustc_hash::FxHashMap;
+
+use crate::plan::MAX_TEAM;
+
+/// Where a device is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Location {
+    pub node: u64,
+    /// Ranks of one process share an address space.
+    pub process: u64,
+    /// The device's UUID.
+    pub device: u128,
+}
+
+/// Estimates by which algorithms are ranked. Rates are bytes a second out of one device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Links {
+    /// Seconds for one step between two devices of a node.
+    pub local_latency: f64,
+    /// The rate when every device of a node sends to every other.
+    pub all_pairs_rate: f64,
+    /// The rate when every device sends to one neighbour.
+    pub neighbour_rate: f64,
+    /// Seconds for one step between nodes.
+    pub network_latency: f64,
+    /// The rate when every device of a node sends to another node.
+    pub network_rate: f64,
+}
+
+impl Links {
+    /// Links with one latency and one rate, whoever talks to whom.
+    pub const fn uniform(latency: f64, rate: f64) -> Self {
+        Self {
+            local_latency: latency,
+            all_pairs_rate: rate,
+            neighbour_rate: rate,
+            network_latency: latency,
+            network_rate: rate,
+        }
+    }
+
+    pub fn slower_of(self, other: Self) -> Self {
+        Self {
+            local_latency: self.local_latency.max(other.local_latency),
+            all_pairs_rate: self.all_pairs_rate.min(other.all_pairs_rate),
+            neighbour_rate: self.neighbour_rate.min(other.neighbour_rate),
+            network_latency: self.network_latency.max(other.network_latency),
+            network_rate: self.network_rate.min(other.network_rate),
+        }
+    }
+}
+
+/// The same on every rank, so that all ranks make the same choices.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Topology {
+    pub ranks: u32,
+    pub nodes: u32,
+    /// The size of the equal runs of consecutive ranks that share a node; 1 if there are none.
+    pub team: u32,
+    /// The most ranks on one device.
+    pub ranks_per_device: u32,
+    pub one_process: bool,
+    pub links: Links,
+}
+
+impl Topology {
+    pub fn new(locations: &[Location], links: Links) -> Self {
+        let mut nodes = FxHashMap::<u64, u32>::default();
+        let mut devices = FxHashMap::<(u64, u128), u32>::default();
+        for location in locations {
+            *nodes.entry(location.node).or_default() += 1;
+            *devices.entry((location.node, location.device)).or_default() += 1;
+        }
+        let runs = locations.chunk_by(|a, b| a.node == b.node);
+        let run = runs.fold(0, |common, run| greatest_common_divisor(common, run.len() as u32));
+        let address_space = |at: &Location| (at.node, at.process);
+        Self {
+            ranks: locations.len() as u32,
+            nodes: nodes.len() as u32,
+            team: (1..=MAX_TEAM.min(run)).rfind(|size| run.is_multiple_of(*size)).unwrap_or(1),
+            ranks_per_device: devices.into_values().max().unwrap_or(1),
+            one_process: locations.windows(2).all(|w| address_space(&w[0]) == address_space(&w[1])),
+            links,
+        }
+    }
+
+    pub fn teams(&self) -> u32 {
+        self.ranks / self.team
+    }
+
+    /// Seconds for a step that may leave the node.
+    pub fn far_latency(&self) -> f64 {
+        if self.nodes > 1 { self.links.network_latency } else { self.links.local_latency }
+    }
+
+    /// The rate between neighbours that may be on different nodes.
+    pub fn far_rate(&self) -> f64 {
+        let local = self.links.neighbour_rate;
+        if self.nodes > 1 { self.links.network_rate.min(local) } else { local }
+    }
+
+    /// Seconds for a rank to send `bytes` to every other rank at once.
+    pub fn all_pairs_time(&self, bytes: f64) -> f64 {
+        let local = f64::from(self.ranks / self.nodes);
+        let remote = f64::from(self.ranks) - local;
+        let inside = (local - 1.0) / self.links.all_pairs_rate;
+        bytes * inside.max(remote / self.links.network_rate)
+    }
+}
+
+fn greatest_common_divisor(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn on_nodes(nodes: &[u64]) -> Topology {
+        let place = |(&node, device)| Location { node, process: 0, device };
+        let locations: Vec<_> = nodes.iter().zip(0..).map(place).collect();
+        Topology::new(&locations, Links::uniform(1e-6, 1e9))
+    }
+
+    #[test]
+    fn teams_never_straddle_nodes() {
+        assert_eq!(on_nodes(&[0, 0, 0, 1, 1, 1]).team, 3);
+        assert_eq!(on_nodes(&[0, 0, 0, 0, 1, 1]).team, 2);
+        assert_eq!(on_nodes(&[0, 1, 0, 1]).team, 1);
+        assert_eq!(on_nodes(&[7; 256]).team, 64);
+    }
+}

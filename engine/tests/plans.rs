@@ -1,0 +1,262 @@
+//! The symbolic checker over every algorithm, and over plans broken on purpose.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ringwright_engine::algorithms::point_to_point::{self, Role};
+use ringwright_engine::algorithms::{Algorithm, Request, Resources};
+use ringwright_engine::check::{Case, Proof, check};
+use ringwright_engine::operation::{Collective, DataType, Operation};
+use ringwright_engine::plan::{Flow, Index, Pace, Path, Peers, Plan, Step, Storage, Term};
+use ringwright_engine::topology::{Links, Location, Topology};
+
+fn topology(ranks: u32, per_node: u32) -> Topology {
+    let at =
+        |rank| Location { node: u64::from(rank / per_node), process: 0, device: u128::from(rank) };
+    Topology::new(&(0..ranks).map(at).collect::<Vec<_>>(), Links::uniform(1e-6, 1e10))
+}
+
+fn resources(channels: u32, slab_bytes: u64) -> Resources {
+    Resources { channels, slab_bytes, inbox_channels: 3, inbox_bytes: 256 }
+}
+
+fn plans(
+    algorithm: Algorithm,
+    operation: Operation,
+    topology: &Topology,
+    path: Path,
+    resources: Resources,
+) -> Vec<Plan> {
+    (0..topology.ranks)
+        .map(|rank| algorithm.plan(&Request { operation, topology, rank, path, resources }))
+        .collect()
+}
+
+/// Checks every algorithm that applies, on every path and with each of `arenas`.
+/// Returns the algorithms, and asserts that neither path nor arena changes the order of reduction.
+fn check_all(
+    operation: Operation,
+    topology: &Topology,
+    arenas: &[Resources],
+    in_place: bool,
+    one_stream: bool,
+) -> Vec<Algorithm> {
+    let mut flat_order: Option<Proof> = None;
+    let applicable = Algorithm::ALL.iter().filter(|each| each.cost(&operation, topology).is_some());
+    let applicable: Vec<_> = applicable.copied().collect();
+    for &algorithm in &applicable {
+        let mut own_order = None;
+        let order = if algorithm.rounds_partial_sums() { &mut own_order } else { &mut flat_order };
+        for (&path, &resources) in
+            Path::ALL.iter().flat_map(|path| arenas.iter().map(move |arena| (path, arena)))
+        {
+            // A rank that calls all-to-all in place does not expose its buffers.
+            let refused =
+                in_place && path == Path::Direct && operation.collective == Collective::AllToAll;
+            if refused || !algorithm.can_take(path, &operation, topology.ranks, &resources) {
+                continue;
+            }
+            let plans = plans(algorithm, operation, topology, path, resources);
+            let label = format!(
+                "{algorithm} {path} {operation}, {} ranks in teams of {}",
+                topology.ranks, topology.team
+            );
+            let proof = check(&Case { operation, plans: &plans, resources, in_place, one_stream });
+            let proof = proof.unwrap_or_else(|fault| panic!("{label}: {fault}"));
+            assert_eq!(order.get_or_insert_with(|| proof.clone()), &proof, "{label}");
+        }
+    }
+    applicable
+}
+
+fn collectives() -> Vec<Collective> {
+    Collective::ALL.iter().copied().filter(|&each| each != Collective::SendRecv).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn random_plans_are_proved(
+        collective in prop::sample::select(collectives()),
+        ranks in 1..=64u32,
+        per_node in 1..=9u32,
+        root in 0..64u32,
+        count in prop_oneof![0..40u64, 0..3000u64, 0..40_000u64],
+        channels in 2..=5u32,
+        in_place: bool,
+        one_stream: bool,
+    ) {
+        let count = if collective == Collective::Barrier { 0 } else { count / u64::from(collective.blocks(ranks)).isqrt() };
+        let operation = Operation::new(collective, count, DataType::F16).with_root(root % ranks);
+        let arenas = [resources(channels, 16 << 10), resources(2, 64 << 10)];
+        prop_assert!(!check_all(operation, &topology(ranks, per_node), &arenas, in_place, one_stream).is_empty());
+    }
+
+    #[test]
+    fn sends_are_proved(count in 0..100_000u64, channels in 2..=5u32, direct: bool, one_stream: bool) {
+        let (operation, topology) = (Operation::new(Collective::SendRecv, count, DataType::U8), &topology(2, 2));
+        let (path, resources) = (if direct { Path::Direct } else { Path::Staged }, resources(channels, 4096));
+        let plan = |rank, role| point_to_point::plan(&Request { operation, topology, rank, path, resources }, role);
+        let plans = [plan(0, Role::Send), plan(1, Role::Receive)];
+        let proof = check(&Case { operation, plans: &plans, resources, in_place: false, one_stream });
+        prop_assert!(proof.is_ok(), "{proof:?}");
+    }
+}
+
+#[test]
+fn every_rank_count_up_to_64_is_proved_for_every_algorithm() {
+    let mut covered = std::collections::BTreeSet::new();
+    for ranks in 1..=64 {
+        let per_node = (2..ranks).find(|size| ranks % size == 0).unwrap_or(ranks);
+        for collective in collectives() {
+            let count = if collective == Collective::Barrier {
+                0
+            } else {
+                515 / u64::from(collective.blocks(ranks))
+            };
+            let operation =
+                Operation::new(collective, count, DataType::F32).with_root(ranks * 2 / 3);
+            let arenas = [resources(2, 8 << 10)];
+            covered.extend(check_all(
+                operation,
+                &topology(ranks, per_node),
+                &arenas,
+                ranks % 2 == 0,
+                ranks % 3 == 0,
+            ));
+        }
+    }
+    assert_eq!(covered.len(), Algorithm::ALL.len());
+}
+
+#[test]
+fn a_plan_grows_with_neither_the_message_nor_the_ranks() {
+    let steps = |algorithm: Algorithm, collective, ranks, count| {
+        let (operation, topology) =
+            (Operation::new(collective, count, DataType::F32), &topology(ranks, 8));
+        let plan = algorithm.plan(&Request {
+            operation,
+            topology,
+            rank: 0,
+            path: Path::Staged,
+            resources: resources(4, 1 << 20),
+        });
+        plan.programs
+            .iter()
+            .flat_map(|program| program.phases.iter().flatten())
+            .map(|body| body.steps.len())
+            .sum::<usize>()
+    };
+    for algorithm in [Algorithm::Ring, Algorithm::Tree, Algorithm::Hierarchical] {
+        assert_eq!(
+            steps(algorithm, Collective::AllReduce, 64, 1),
+            steps(algorithm, Collective::AllReduce, 131_072, 1 << 40)
+        );
+    }
+    assert_eq!(
+        steps(Algorithm::Pairwise, Collective::AllToAll, 64, 1),
+        steps(Algorithm::Pairwise, Collective::AllToAll, 131_072, 1 << 20)
+    );
+}
+
+/// The fault found in an all-reduce on 4 ranks after `sabotage`.
+fn fault_after(algorithm: Algorithm, path: Path, sabotage: impl FnOnce(&mut Vec<Plan>)) -> String {
+    let (operation, resources) =
+        (Operation::new(Collective::AllReduce, 20_000, DataType::F32), resources(2, 4096));
+    let mut plans = plans(algorithm, operation, &topology(4, 4), path, resources);
+    let verdict = |plans: &[Plan]| {
+        check(&Case { operation, plans, resources, in_place: true, one_stream: false })
+    };
+    assert!(verdict(&plans).is_ok());
+    sabotage(&mut plans);
+    verdict(&plans).expect_err("the broken plans were accepted")
+}
+
+fn steps(plan: &mut Plan) -> impl Iterator<Item = &mut Step> {
+    plan.programs
+        .iter_mut()
+        .flat_map(|program| program.phases.iter_mut().flatten())
+        .flat_map(|body| &mut body.steps)
+}
+
+fn terms(plan: &mut Plan) -> impl Iterator<Item = (&mut Vec<Term>, &mut Vec<Term>)> {
+    steps(plan).filter_map(|step| match step {
+        Step::Reduce { sources, destinations, .. } => Some((sources, destinations)),
+        _ => None,
+    })
+}
+
+#[test]
+fn a_lost_or_doubled_contribution_is_rejected() {
+    let lost = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
+        terms(&mut plans[1]).for_each(|(from, _)| from[0].peers.count -= 1)
+    });
+    assert!(lost.contains("wrong result"), "{lost}");
+    let doubled = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
+        terms(&mut plans[1])
+            .for_each(|(from, _)| from.push(Term { peers: Peers::one(2), ..from[0] }));
+    });
+    assert!(doubled.contains("wrong result"), "{doubled}");
+}
+
+#[test]
+fn a_missing_round_is_a_deadlock() {
+    let fault = fault_after(Algorithm::Ring, Path::Staged, |plans| {
+        plans[2].programs[0].phases[0][1].rounds -= 1
+    });
+    assert!(fault.contains("deadlock") || fault.contains("different offsets"), "{fault}");
+    let fault = fault_after(Algorithm::TwoShot, Path::Staged, |plans| {
+        plans[0].programs[0].phases[0][0]
+            .steps
+            .insert(0, Step::Wait { peers: Peers::one(1), flag: Flow::Outward.filled(0) });
+    });
+    assert!(fault.contains("deadlock"), "{fault}");
+}
+
+#[test]
+fn a_slot_reused_without_credit_is_rejected() {
+    let fault = fault_after(Algorithm::Ring, Path::Staged, |plans| {
+        for term in
+            plans.iter_mut().flat_map(terms).flat_map(|(from, to)| from.iter_mut().chain(to))
+        {
+            if let Storage::Slot { pace, .. } = &mut term.storage {
+                *pace = Pace::Single;
+            }
+        }
+    });
+    assert!(fault.contains("race") || fault.contains("not lowered"), "{fault}");
+}
+
+#[test]
+fn two_writers_of_one_part_are_a_race() {
+    let fault = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
+        terms(&mut plans[1]).for_each(|(_, to)| to[0].at = Index::ZERO)
+    });
+    assert!(fault.contains("races"), "{fault}");
+}
+
+#[test]
+fn finishing_under_a_peers_hands_is_rejected() {
+    let fault = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
+        plans.iter_mut().for_each(|plan| plan.path = Path::Staged)
+    });
+    assert!(fault.contains("may finish while"), "{fault}");
+}
+
+#[test]
+fn ranks_that_fold_in_different_orders_are_rejected() {
+    let fault = fault_after(Algorithm::OneShot, Path::Staged, |plans| {
+        let backwards = Index { start: 3, per_member: -1, ..Index::ZERO };
+        terms(&mut plans[3])
+            .for_each(|(from, _)| (from[0].peers.rank, from[0].at) = (backwards, backwards));
+    });
+    assert!(fault.contains("different orders"), "{fault}");
+}
+
+#[test]
+fn overrunning_a_slab_is_rejected() {
+    let fault = fault_after(Algorithm::Ring, Path::Staged, |plans| {
+        plans.iter_mut().for_each(|plan| plan.tiling.chunk *= 2)
+    });
+    assert!(fault.contains("past the end"), "{fault}");
+}
