@@ -7,8 +7,9 @@ use parking_lot::Mutex;
 use crate::arena::POOL_UNIT;
 use crate::config::Config;
 use crate::device::{Device, Residence};
-use crate::ledger::{Entry, Ledger, Owner};
+use crate::ledger::{Entry, Ledger, Owner, Totals};
 use crate::policy::{Policy, Ringwright};
+use crate::topology::Location;
 use crate::units::GIB;
 use crate::{Address, Error, Result};
 
@@ -19,6 +20,8 @@ pub struct Context {
     pub device: Arc<dyn Device>,
     pub config: Config,
     pub policy: Arc<dyn Policy>,
+    /// Where the context's ranks say they are: the device's place, unless a test rig pretends.
+    pub location: Location,
     ledger: Mutex<Ledger>,
     pool: Mutex<Weak<Allocation>>,
 }
@@ -33,19 +36,37 @@ pub struct Allocation {
 
 impl Context {
     pub fn new(device: Arc<dyn Device>, config: Config) -> Arc<Self> {
-        Self::with_policy(device, config, Arc::new(Ringwright))
+        let location = device.info().location;
+        Self::with(device, config, Arc::new(Ringwright), location)
     }
 
-    pub fn with_policy(
+    pub fn with(
         device: Arc<dyn Device>,
         config: Config,
         policy: Arc<dyn Policy>,
+        location: Location,
     ) -> Arc<Self> {
-        Arc::new(Self { device, config, policy, ledger: Mutex::default(), pool: Mutex::default() })
+        Arc::new(Self {
+            device,
+            config,
+            policy,
+            location,
+            ledger: Mutex::default(),
+            pool: Mutex::default(),
+        })
     }
 
-    pub fn ledger(&self) -> Ledger {
-        self.ledger.lock().clone()
+    pub fn totals(&self) -> Totals {
+        self.ledger.lock().totals()
+    }
+
+    pub fn entries_at_peak(&self) -> Vec<Entry> {
+        self.ledger.lock().entries_at_peak()
+    }
+
+    /// How often a block of this size has been asked for.
+    pub fn requests_of(&self, bytes: u64) -> u64 {
+        *self.ledger.lock().requests_of(bytes)
     }
 
     pub fn allocate(
@@ -56,6 +77,7 @@ impl Context {
     ) -> Result<Allocation> {
         // Held across the allocation, so that two ranks cannot both take the last of the budget.
         let mut ledger = self.ledger.lock();
+        *ledger.requests_of(bytes) += 1;
         if let Some(budget) = self.config.budget
             && owner != Owner::User
             && ledger.totals().library + bytes > budget
@@ -63,7 +85,8 @@ impl Context {
             return Err(Error::OverBudget { requested: bytes, budget });
         }
         let address = self.device.allocate(bytes, Residence::Device)?;
-        let ledger_number = Some(ledger.record(Entry { owner, purpose: purpose.into(), bytes }));
+        let ledger_number =
+            Some(ledger.record(Entry { owner, purpose: purpose.into(), count: 1, bytes }));
         Ok(Allocation { context: self.clone(), address, bytes, ledger_number })
     }
 

@@ -55,7 +55,9 @@ pub struct GraphId(pub u64);
 pub enum Instrument {
     /// Keeps the stream busy, as a computation would.
     Delay(Duration),
-    /// Subtracts the time in nanoseconds from a word in device memory.
+    /// The driver's own copy within the device, as a yardstick.
+    Copy { from: Address, to: Address, bytes: u64 },
+    /// Subtracts the time in nanoseconds from a word in host memory.
     StartClock(Address),
     /// Adds the time to that word, which then holds the total between starts and stops.
     StopClock(Address),

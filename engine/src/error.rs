@@ -80,12 +80,21 @@ pub enum Error {
 }
 
 impl Error {
+    /// The size of the allocation that failed, if this error is one.
+    pub fn requested(&self) -> Option<u64> {
+        match self {
+            Self::OutOfMemory { requested } | Self::OverBudget { requested, .. } => {
+                Some(*requested)
+            }
+            _ => None,
+        }
+    }
+
     /// Whether a smaller allocation might succeed.
     pub fn is_memory(&self) -> bool {
         match self {
-            Self::OutOfMemory { .. } | Self::OverBudget { .. } => true,
             Self::PeerFailed { cause, .. } => cause.is_memory(),
-            _ => false,
+            _ => self.requested().is_some(),
         }
     }
 }

@@ -19,6 +19,9 @@ pub enum Owner {
 pub struct Entry {
     pub owner: Owner,
     pub purpose: Arc<str>,
+    /// How many like blocks the entry stands for.
+    pub count: u64,
+    /// Of all of them together.
     pub bytes: u64,
 }
 
@@ -36,6 +39,10 @@ pub struct Ledger {
     entries: BTreeMap<u64, Entry>,
     next_number: u64,
     totals: Totals,
+    /// The entries at the peak, once it has passed.
+    past_peak: Option<Vec<Entry>>,
+    /// How many blocks of each size have been asked for.
+    requests: BTreeMap<u64, u64>,
 }
 
 impl Ledger {
@@ -44,7 +51,9 @@ impl Ledger {
         let totals = &mut self.totals;
         totals.all += entry.bytes;
         totals.library += if entry.owner == Owner::User { 0 } else { entry.bytes };
-        totals.all_peak = totals.all_peak.max(totals.all);
+        if totals.all > totals.all_peak {
+            (totals.all_peak, self.past_peak) = (totals.all, None);
+        }
         totals.library_peak = totals.library_peak.max(totals.library);
         self.next_number += 1;
         self.entries.insert(self.next_number, entry);
@@ -52,6 +61,7 @@ impl Ledger {
     }
 
     pub fn release(&mut self, number: u64) {
+        self.past_peak.get_or_insert_with(|| self.entries.values().cloned().collect());
         if let Some(entry) = self.entries.remove(&number) {
             self.totals.all -= entry.bytes;
             self.totals.library -= if entry.owner == Owner::User { 0 } else { entry.bytes };
@@ -62,8 +72,13 @@ impl Ledger {
         self.totals
     }
 
-    /// Live allocations, oldest first.
-    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.values()
+    /// The allocations that made up the peak, oldest first.
+    pub fn entries_at_peak(&self) -> Vec<Entry> {
+        self.past_peak.clone().unwrap_or_else(|| self.entries.values().cloned().collect())
+    }
+
+    /// The number of requests for blocks of this size, granted or not.
+    pub fn requests_of(&mut self, bytes: u64) -> &mut u64 {
+        self.requests.entry(bytes).or_default()
     }
 }

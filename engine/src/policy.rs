@@ -111,8 +111,11 @@ fn choose(call: &Call) -> Algorithm {
     }
     let costs =
         Algorithm::ALL.iter().filter_map(|&each| Some((each.cost(operation, topology)?, each)));
-    let cheapest =
-        costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("ring or pairwise always applies").1;
+    // A tie goes to the earlier algorithm, which has more paths to choose from.
+    let cheaper = |best: (f64, Algorithm), next: (f64, Algorithm)| {
+        if next.0 < 0.99 * best.0 { next } else { best }
+    };
+    let cheapest = costs.reduce(cheaper).expect("ring or pairwise always applies").1;
     let (one_shot, two_shot) = (Algorithm::OneShot, Algorithm::TwoShot);
     if ![one_shot, two_shot].contains(&cheapest) || !applies(&two_shot) {
         cheapest
@@ -126,7 +129,7 @@ fn choose(call: &Call) -> Algorithm {
 }
 
 impl Membership {
-    fn may_go_direct(&self) -> bool {
+    pub(crate) fn may_go_direct(&self) -> bool {
         self.topology.one_process && self.peer_access && self.settings.transport == Transport::Auto
     }
 }

@@ -349,6 +349,9 @@ impl Device for Cuda {
             Instrument::Delay(time) => {
                 driver::launch(kernels.delay, (1, 1), stream, [&(time.as_nanos() as u64)])
             }
+            Instrument::Copy { from, to, bytes } => {
+                call!(cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream))
+            }
             Instrument::StartClock(total) => {
                 driver::launch(kernels.add_time, (1, 1), stream, [&total, &u64::MAX])
             }

@@ -168,7 +168,10 @@ impl Vectors {
     /// `self` must be one of [`Self::available`].
     pub(super) fn perform(self, recipe: &Recipe, operands: &mut Addresses) {
         match self {
-            _ if recipe.is_copy() => copy(recipe.bytes, operands),
+            _ if recipe.is_copy() => operands
+                .destinations
+                .iter()
+                .for_each(|&to| copy(operands.sources[0], to, recipe.bytes)),
             Self::Portable => recipe.apply(operands),
             // SAFETY: the processor has these features, or `available` would not have listed them.
             #[cfg(target_arch = "x86_64")]
@@ -192,11 +195,10 @@ fn apply_avx512(recipe: &Recipe, operands: &mut Addresses) {
     recipe.apply(operands);
 }
 
-fn copy(bytes: u64, operands: &Addresses) {
-    let source = operands.sources[0];
-    for &destination in operands.destinations.iter().filter(|&&destination| destination != source) {
-        // SAFETY: the plan's flags give this lane both ranges, which are live.
-        unsafe { ptr::copy(pointer(source), pointer(destination), bytes as usize) }
+pub fn copy(from: Address, to: Address, bytes: u64) {
+    if from != to {
+        // SAFETY: both ranges are live, and stream order or the plan's flags keep others away.
+        unsafe { ptr::copy(pointer(from), pointer(to), bytes as usize) }
     }
 }
 

@@ -106,6 +106,10 @@ fn start(command: Command, core: Core) -> Option<Current> {
         Command::Instrument(Instrument::Delay(time)) => {
             return Some(Current::Until(Instant::now() + time));
         }
+        Command::Instrument(Instrument::Copy { from, to, bytes }) => {
+            memory::copy(from, to, bytes);
+            return None;
+        }
         Command::Instrument(Instrument::StartClock(total)) => (total, now().wrapping_neg()),
         Command::Instrument(Instrument::StopClock(total)) => (total, now()),
         Command::Instrument(Instrument::Verify {

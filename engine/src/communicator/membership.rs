@@ -29,14 +29,10 @@ pub struct Card {
 }
 
 impl Card {
-    /// `process` overrides the device's own idea of the process that the rank lives in.
-    pub fn of(context: &Context, process: Option<u64>) -> Self {
+    pub fn of(context: &Context) -> Self {
         let (info, config) = (context.device.info(), &context.config);
         Self {
-            location: Location {
-                process: process.unwrap_or(info.location.process),
-                ..info.location
-            },
+            location: context.location,
             links: info.links,
             channels: info.channels,
             resident_channels: info.resident_channels,

@@ -112,6 +112,11 @@ impl Health {
         self.declare(Cause::Aborted);
     }
 
+    /// Tells peers that this rank, whose streams are idle, will make no more calls.
+    pub fn leave(&self) {
+        self.declare(Cause::Left);
+    }
+
     fn declare(&self, cause: Cause) {
         let (rank, request) = (self.seat.rank, self.seat.own().status + status::REQUEST);
         if self.seat.peers.is_empty() {
@@ -212,7 +217,7 @@ impl Communicator {
     }
 
     /// Refuses arguments that [`Self::enqueue`] would refuse. Returns whether they are in place.
-    pub fn check(&self, arguments: &Arguments) -> Result<bool> {
+    fn check(&self, arguments: &Arguments) -> Result<bool> {
         let Arguments { operation, input, output, .. } = *arguments;
         let (rank, ranks) = (self.rank(), self.ranks());
         operation.validate(ranks)?;
@@ -241,15 +246,24 @@ impl Communicator {
             return self.health.status();
         }
         let routine = self.routine(operation, None);
-        // Each rank applies its own factor, and all-to-all would overwrite blocks not yet read.
-        let must_stage = premultiplies || in_place && operation.collective == Collective::AllToAll;
         let exposed = routine.fallback.is_some()
-            && !must_stage
+            && !Self::must_stage(&operation, in_place)
             && self.is_shareable(input)
             && self.is_shareable(output);
         let reduction =
             if premultiplies { routine.reduction.premultiplied(factor) } else { routine.reduction };
         self.launch(&[Job { routine, input, output, exposed, partner: 0, reduction }], stream)
+    }
+
+    /// Each rank applies its own factor, and all-to-all would overwrite blocks not yet read.
+    pub fn must_stage(operation: &Operation, in_place: bool) -> bool {
+        operation.op == ReduceOp::PreMulSum
+            || in_place && operation.collective == Collective::AllToAll
+    }
+
+    /// Whether all ranks can address each other's buffers.
+    pub fn may_go_direct(&self) -> bool {
+        self.members.may_go_direct()
     }
 
     fn is_shareable(&self, address: Address) -> bool {
@@ -271,6 +285,25 @@ impl Communicator {
         Ok(())
     }
 
+    /// Like [`Self::move_to`], for a caller that has ordered the streams itself.
+    pub fn follow(&mut self, stream: StreamId) {
+        self.last_stream = Some(stream);
+    }
+
+    /// Enqueues the collectives in order, then the transfers together; or, if any is invalid, none.
+    pub fn enqueue_group(
+        &mut self,
+        collectives: &[Arguments],
+        transfers: &[Transfer],
+        stream: StreamId,
+    ) -> Result<()> {
+        // `enqueue` checks the first one before anything is launched.
+        collectives.iter().skip(1).try_for_each(|arguments| self.check(arguments).map(drop))?;
+        self.check_transfers(transfers)?;
+        collectives.iter().try_for_each(|arguments| self.enqueue(arguments, stream))?;
+        self.transfer(transfers, stream)
+    }
+
     fn launch(&mut self, jobs: &[Job], stream: StreamId) -> Result<()> {
         self.health.status()?;
         self.move_to(stream)?;
@@ -283,7 +316,7 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.health.declare(Cause::Left);
+        self.health.leave();
     }
 }
 

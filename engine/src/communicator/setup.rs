@@ -35,8 +35,6 @@ pub struct Identity {
     pub name: Arc<str>,
     pub rank: Rank,
     pub ranks: u32,
-    /// The process that the rank stands for, where one device object serves several.
-    pub process: Option<u64>,
 }
 
 /// One rank's memory. Every rank holds everyone's, because a peer may write to an arena for as
@@ -101,7 +99,7 @@ fn place(choices: Vec<(Option<u32>, i64)>) -> Placements {
 
 impl Identity {
     fn introduce(&self) -> Result<Stage> {
-        let card = Card::of(&self.context, self.process);
+        let card = Card::of(&self.context);
         let summarise = |cards: Vec<Card>| Membership::new(&cards).map(Arc::new);
         self.rendezvous
             .post((self.id, 0), (self.rank, self.ranks), card, summarise)

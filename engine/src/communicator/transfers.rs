@@ -31,9 +31,8 @@ impl Communicator {
     ///
     /// Those that do not fit in one launch follow in later ones. All ranks cut the same global
     /// order, by repetition, distance and sender, so the earliest unfinished one can always run.
-    pub fn transfer(&mut self, transfers: &[Transfer], stream: StreamId) -> Result<()> {
+    pub(super) fn transfer(&mut self, transfers: &[Transfer], stream: StreamId) -> Result<()> {
         let (rank, ranks) = (self.rank(), self.ranks());
-        self.check_transfers(transfers)?;
         let mut repeats = FxHashMap::<(bool, Rank), u32>::default();
         let mut own_receives = transfers.iter().filter(|t| t.peer == rank && !t.outgoing);
         let mut jobs = Vec::with_capacity(transfers.len());
@@ -70,8 +69,7 @@ impl Communicator {
         Ok(())
     }
 
-    /// Refuses a group that [`Self::transfer`] would refuse, without enqueuing any of it.
-    pub fn check_transfers(&self, transfers: &[Transfer]) -> Result<()> {
+    pub(super) fn check_transfers(&self, transfers: &[Transfer]) -> Result<()> {
         let (rank, ranks) = (self.rank(), self.ranks());
         for transfer in transfers {
             require!(
@@ -85,6 +83,15 @@ impl Communicator {
                 transfer.operation().block_bytes(),
                 transfer.data_type,
             )?;
+        }
+        let mut spans: Vec<_> = transfers.iter().filter(|transfer| transfer.count > 0).collect();
+        spans.sort_unstable_by_key(|transfer| transfer.address);
+        let (mut sends_end, mut receives_end) = (0, 0);
+        for transfer in spans {
+            let taken = if transfer.outgoing { receives_end } else { sends_end.max(receives_end) };
+            require!(transfer.address >= taken, "a receive overlaps another buffer of its group");
+            let end = if transfer.outgoing { &mut sends_end } else { &mut receives_end };
+            *end = (transfer.address + transfer.operation().block_bytes()).max(*end);
         }
         let own = |outgoing| {
             let to_itself =

@@ -1,0 +1,183 @@
+//! Communicators: the engine's, driven by real threads and a real clock.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ringwright_engine::communicator::{
+    self as engine, Health, Identity, Progress, Rendezvous, Setup,
+};
+
+use crate::call::Lowered;
+use crate::stream::{Held, Resource, wait};
+use crate::{Call, Device, Error, Result, Stream};
+
+static RENDEZVOUS: LazyLock<Arc<Rendezvous>> = LazyLock::new(Arc::default);
+
+fn now() -> Duration {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed()
+}
+
+/// Names a communicator that is yet to be created. One rank makes it and hands it to the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CommunicatorId(u128);
+
+impl CommunicatorId {
+    /// An id that this process has not used.
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed).into())
+    }
+}
+
+/// One rank's end of a group of ranks in this process.
+///
+/// Dropping it destroys it once its calls have finished. A peer that still waits for it then fails
+/// with [`Error::Left`]. Its memory is freed when all ranks have dropped theirs.
+pub struct Communicator {
+    resource: Arc<Resource>,
+    device: Device,
+    rank: u32,
+    ranks: u32,
+}
+
+impl Communicator {
+    fn start(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Setup> {
+        let (context, rendezvous) = (device.0.clone(), RENDEZVOUS.clone());
+        Setup::create(
+            Identity { context, rendezvous, id: id.0, name: "world".into(), rank, ranks },
+            now(),
+        )
+    }
+
+    /// Polls set-ups until each has ended.
+    fn finish(setups: Vec<(&Device, Setup)>) -> Result<Vec<Self>> {
+        let setups: Vec<_> =
+            setups.into_iter().map(|(device, setup)| (device, Mutex::new(Some(setup)))).collect();
+        let mut ready = Vec::new();
+        let poll = || {
+            for (device, setup) in &setups {
+                let mut setup = setup.lock();
+                device.0.device.help();
+                match setup.as_mut().map(|setup| setup.poll(now())).transpose()? {
+                    None | Some(Progress::Pending) => continue,
+                    Some(Progress::Ready(communicator)) => {
+                        ready.push(Self::wrap(device, *communicator))
+                    }
+                    Some(Progress::Excluded) => {}
+                }
+                *setup = None;
+            }
+            Ok(setups.iter().all(|(_, setup)| setup.lock().is_none()).then_some(()))
+        };
+        let absentee = || setups.iter().find_map(|(_, setup)| setup.lock().as_ref()?.absentee());
+        wait(poll, || {
+            absentee().map_or("a communicator".into(), |rank| format!("rank {rank} to join"))
+        })?;
+        ready.sort_by_key(Self::rank);
+        Ok(ready)
+    }
+
+    fn wrap(device: &Device, communicator: engine::Communicator) -> Self {
+        let (rank, ranks, health) =
+            (communicator.rank(), communicator.ranks(), communicator.health().clone());
+        let resource =
+            Resource::new(device, Held::Communicator(Box::new(Mutex::new(communicator)), health));
+        Self { resource, device: device.clone(), rank, ranks }
+    }
+
+    fn parts(&self) -> (&Mutex<engine::Communicator>, &Health) {
+        match &self.resource.held {
+            Held::Communicator(communicator, health) => (communicator, health),
+            _ => unreachable!("`wrap` makes the resource"),
+        }
+    }
+
+    /// Joins as `rank` of `ranks`, and waits for the others, which call this on other threads.
+    pub fn create(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Self> {
+        let mut created = Self::finish(vec![(device, Self::start(device, id, rank, ranks)?)])?;
+        Ok(created.remove(0))
+    }
+
+    /// Creates all ranks at once, one on each of `devices`. A device may appear several times.
+    pub fn create_all(devices: &[Device]) -> Result<Vec<Self>> {
+        let (id, ranks) = (CommunicatorId::unique(), devices.len().try_into().unwrap_or(u32::MAX));
+        if devices.is_empty() {
+            return Err(Error::Invalid("a communicator needs at least one device".into()));
+        }
+        let start = |(device, rank)| Ok((device, Self::start(device, id, rank, ranks)?));
+        Self::finish(devices.iter().zip(0..).map(start).collect::<Result<_>>()?)
+    }
+
+    /// Makes a communicator for each colour, ranked by `key` and then by rank here. Every rank
+    /// calls this, each on its own thread; one that gives no colour gets `None`.
+    pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
+        let setup = self.parts().0.lock().split("split", colour, key, now())?;
+        Ok(Self::finish(vec![(&self.device, setup)])?.pop())
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> u32 {
+        self.ranks
+    }
+
+    /// Device memory that is this rank's alone, in bytes.
+    pub fn memory(&self) -> u64 {
+        self.parts().0.lock().bytes()
+    }
+
+    /// Enqueues a call. It runs after this rank's earlier calls, on whichever stream they were.
+    pub fn enqueue(&self, stream: &Stream, call: Call) -> Result<()> {
+        self.enqueue_group(stream, [call])
+    }
+
+    /// Enqueues calls together: the collectives in order, then all sends and receives at once, so
+    /// that those cannot block each other. If one call is invalid, none is enqueued.
+    pub fn enqueue_group<'a>(
+        &'a self,
+        stream: &Stream,
+        calls: impl IntoIterator<Item = Call<'a>>,
+    ) -> Result<()> {
+        // Before the stream hears of the call, or it would report the old failure as a new one.
+        self.status()?;
+        let mut lowered = Lowered { resources: vec![&self.resource], ..Lowered::default() };
+        calls.into_iter().try_for_each(|call| lowered.add(call, self.rank, self.ranks))?;
+        stream.submit(lowered.resources, |stream| {
+            let mut communicator = self.parts().0.lock();
+            communicator.follow(stream);
+            communicator.enqueue_group(&lowered.collectives, &lowered.transfers, stream)
+        })
+    }
+
+    /// The communicator's first failure. After one, every call fails and outputs are undefined.
+    pub fn status(&self) -> Result<()> {
+        self.parts().1.status()
+    }
+
+    /// Fails the communicator: this rank's calls stop waiting, and so do its peers'. Any thread
+    /// may call this at any time.
+    pub fn abort(&self) {
+        self.parts().1.abort();
+    }
+
+    /// Waits for this rank's calls, destroys the communicator and returns its status.
+    pub fn destroy(self) -> Result<()> {
+        self.resource.when_idle(|_| self.status())
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.abort();
+        }
+        self.resource.release_if_idle();
+    }
+}

@@ -1,0 +1,131 @@
+//! Opening devices.
+
+use std::sync::Arc;
+
+use ringwright_backends::cuda::{self, Cuda};
+use ringwright_backends::host::Host;
+use ringwright_engine::context::Context;
+use ringwright_engine::named_enum;
+
+use crate::{Buffer, Config, Element, Error, Result, Stream};
+
+named_enum! {
+    /// A kind of device.
+    #[non_exhaustive]
+    Backend, "backend" {
+        /// The machine's processors and memory. It is always there.
+        Host = "host" | "cpu",
+        /// NVIDIA GPUs, through the driver.
+        Cuda = "cuda",
+    }
+}
+
+impl Backend {
+    /// A GPU backend that has a device, or else the host.
+    pub fn detect() -> Self {
+        if Self::Cuda.device_count().is_ok() { Self::Cuda } else { Self::Host }
+    }
+
+    /// How many devices there are. Where there are none, the error says why.
+    pub fn device_count(self) -> Result<usize> {
+        match self {
+            Self::Host => Ok(1),
+            Self::Cuda => cuda::device_count(),
+        }
+    }
+}
+
+/// The default settings, changed by the `RINGWRIGHT_*` environment variables that are set.
+pub fn config_from_env() -> Result<Config> {
+    let mut config = Config::default();
+    for variable in Config::VARIABLES {
+        if let Some(value) = std::env::var_os(variable).filter(|value| !value.is_empty()) {
+            let applied = config.set(variable, &value.to_string_lossy());
+            applied.map_err(|cause| Error::Invalid(format!("{variable}: {cause}")))?;
+        }
+    }
+    Ok(config)
+}
+
+/// A GPU or the host, with its memory ledger and staging pool. Open it once and clone it.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Context>);
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// Held by communicators and the staging pool.
+    pub library: u64,
+    /// Held by [`Buffer`]s.
+    pub buffers: u64,
+    /// Free, as the driver reports it.
+    pub free: u64,
+    /// The device's capacity.
+    pub total: u64,
+}
+
+impl Device {
+    /// Opens device number `index` of a backend.
+    pub fn open(backend: Backend, index: usize, config: Config) -> Result<Self> {
+        Ok(Self(match backend {
+            Backend::Host if index == 0 => Context::new(Arc::new(Host::default()), config),
+            Backend::Host => {
+                return Err(Error::Unavailable(format!("the host is device 0, not {index}")));
+            }
+            Backend::Cuda => Context::new(Arc::new(Cuda::open(index)?), config),
+        }))
+    }
+
+    /// The same device with other settings, and a ledger and a pool of its own.
+    pub fn with_config(&self, config: Config) -> Self {
+        Self(Context::with(self.0.device.clone(), config, self.0.policy.clone(), self.0.location))
+    }
+
+    #[doc(hidden)]
+    pub fn from_context(context: Arc<Context>) -> Self {
+        Self(context)
+    }
+
+    #[doc(hidden)]
+    pub fn context(&self) -> &Arc<Context> {
+        &self.0
+    }
+
+    /// The product's name.
+    pub fn name(&self) -> &str {
+        &self.0.device.info().name
+    }
+
+    /// Who holds the device's memory.
+    pub fn memory(&self) -> Result<MemoryUse> {
+        let (driver, totals) = (self.0.device.memory()?, self.0.totals());
+        Ok(MemoryUse {
+            library: totals.library,
+            buffers: totals.all - totals.library,
+            free: driver.free,
+            total: driver.total,
+        })
+    }
+
+    /// A new stream. Ranks that share a device need one each.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    /// A buffer of `len` zeros.
+    pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::new(self, len, |address, bytes| self.0.device.zero(address, bytes))
+    }
+
+    /// A buffer that holds a copy of `data`.
+    pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
+        Buffer::new(self, data.len(), |address, _| {
+            self.0.device.write(address, bytemuck::cast_slice(data))
+        })
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.device, &other.0.device)
+    }
+}

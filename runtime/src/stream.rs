@@ -1,0 +1,272 @@
+//! Streams and graphs, and the bookkeeping that makes asynchronous calls safe.
+//!
+//! A stream keeps what its calls use alive until it is seen to be idle. Each such resource
+//! remembers its last stream, so that another stream, or the host, can wait for it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringwright_backends::Backoff;
+use ringwright_engine::communicator::{Communicator, Health};
+use ringwright_engine::context::Allocation;
+use ringwright_engine::device::{self, GraphId, StreamId};
+use ringwright_engine::require;
+
+use crate::{Device, Result};
+
+/// A peer that is this late is worth a warning, though it may only be writing a checkpoint.
+const LATE: Duration = Duration::from_secs(60);
+
+pub(crate) enum Held {
+    Memory { _allocation: Allocation },
+    Communicator(Box<Mutex<Communicator>>, Health),
+    Graph(GraphId),
+}
+
+pub(crate) struct Resource {
+    pub held: Held,
+    device: Device,
+    /// The last stream, and its epoch when it listed this resource.
+    last_use: Mutex<(Weak<Queue>, u64)>,
+}
+
+impl Resource {
+    pub fn new(device: &Device, held: Held) -> Arc<Self> {
+        Arc::new(Self { held, device: device.clone(), last_use: Mutex::default() })
+    }
+
+    /// Runs `access` while no stream uses the resource.
+    pub fn when_idle(&self, access: impl FnOnce(&dyn device::Device) -> Result<()>) -> Result<()> {
+        let last_use = self.last_use.lock();
+        if let Some(queue) = pending(&last_use) {
+            queue.synchronize()?;
+        }
+        access(&*self.device.0.device)
+    }
+
+    /// Has the last stream let go of what it holds, if it is idle and has no failure to report.
+    pub fn release_if_idle(&self) {
+        let queue = pending(&self.last_use.lock());
+        if let Some(queue) =
+            queue.filter(|queue| queue.lists.lock().in_use.iter().all(|each| each.status().is_ok()))
+        {
+            let _ = queue.is_idle();
+        }
+    }
+
+    fn status(&self) -> Result<()> {
+        match &self.held {
+            Held::Communicator(_, health) => health.status(),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Resource {
+    fn drop(&mut self) {
+        if let Held::Graph(graph) = self.held {
+            self.device.0.device.destroy_graph(graph);
+        }
+    }
+}
+
+/// The stream of a use, unless it has been idle since.
+fn pending((queue, epoch): &(Weak<Queue>, u64)) -> Option<Arc<Queue>> {
+    queue.upgrade().filter(|queue| queue.epoch.load(Ordering::Acquire) == *epoch)
+}
+
+#[derive(Default)]
+struct Lists {
+    in_use: Vec<Arc<Resource>>,
+    captured: Vec<Arc<Resource>>,
+}
+
+struct Queue {
+    device: Device,
+    id: StreamId,
+    /// Locked after any resource.
+    lists: Mutex<Lists>,
+    /// How often the stream has been seen idle.
+    epoch: AtomicU64,
+    capturing: AtomicBool,
+}
+
+impl Queue {
+    fn require_live(&self) -> Result<()> {
+        require!(
+            !self.capturing.load(Ordering::Acquire),
+            "a stream cannot be waited for while it is captured"
+        );
+        Ok(())
+    }
+
+    fn is_idle(&self) -> Result<bool> {
+        let mut lists = self.lists.lock();
+        self.require_live()?;
+        if !self.device.0.device.poll(self.id)? {
+            return Ok(false);
+        }
+        self.epoch.fetch_add(1, Ordering::Release);
+        let finished = std::mem::take(&mut lists.in_use);
+        drop(lists);
+        finished.iter().try_for_each(|resource| resource.status()).map(|()| true)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        wait(|| self.is_idle().map(|idle| idle.then_some(())), || "a stream".into())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.device.0.device.destroy_stream(self.id);
+    }
+}
+
+/// Polls until there is a result. Deadlines are the engine's; this only warns.
+pub(crate) fn wait<T>(
+    mut poll: impl FnMut() -> Result<Option<T>>,
+    awaited: impl Fn() -> String,
+) -> Result<T> {
+    let (mut backoff, mut warned) = (Backoff::default(), false);
+    loop {
+        if let Some(result) = poll()? {
+            return Ok(result);
+        }
+        backoff.pause();
+        if !warned && backoff.waited() >= LATE {
+            tracing::warn!("still waiting for {} after {} s", awaited(), LATE.as_secs());
+            warned = true;
+        }
+    }
+}
+
+/// An in-order queue of calls on one device. Dropping it waits for them.
+pub struct Stream(Arc<Queue>);
+
+impl Stream {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        let id = device.0.device.create_stream()?;
+        let (epoch, capturing) = (AtomicU64::new(1), AtomicBool::new(false));
+        Ok(Self(Arc::new(Queue {
+            device: device.clone(),
+            id,
+            lists: Mutex::default(),
+            epoch,
+            capturing,
+        })))
+    }
+
+    /// Waits for all calls so far. Fails if a communicator that they used has failed.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+
+    /// Like [`Self::synchronize`], but returns false instead of waiting.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.0.is_idle()
+    }
+
+    /// On CUDA, the `CUstream`, on which a program may enqueue its own kernels.
+    pub fn handle(&self) -> u64 {
+        self.0.id.0
+    }
+
+    /// Records the calls that `record` enqueues on this stream, instead of running them.
+    pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let lists = self.0.lists.lock();
+        require!(!self.0.capturing.load(Ordering::Acquire), "the stream is already being captured");
+        self.0.device.0.device.begin_capture(self.0.id)?;
+        self.0.capturing.store(true, Ordering::Release);
+        drop(lists);
+        let recorded = record();
+        let graph = self.end_capture();
+        recorded.and(graph)
+    }
+
+    fn end_capture(&self) -> Result<Graph> {
+        let mut lists = self.0.lists.lock();
+        let (graph, mut resources) =
+            (self.0.device.0.device.end_capture(self.0.id), std::mem::take(&mut lists.captured));
+        self.0.capturing.store(false, Ordering::Release);
+        let id = graph?;
+        resources.push(Resource::new(&self.0.device, Held::Graph(id)));
+        Ok(Graph { id, resources })
+    }
+
+    /// Runs `enqueue` once this stream has been ordered after the resources' earlier uses.
+    pub(crate) fn submit(
+        &self,
+        mut resources: Vec<&Arc<Resource>>,
+        enqueue: impl FnOnce(StreamId) -> Result<()>,
+    ) -> Result<()> {
+        let queue = &self.0;
+        require!(
+            resources.iter().all(|each| each.device.is(&queue.device)),
+            "a call's stream, buffers and communicator must be on one device"
+        );
+        // One order of locking for all threads.
+        resources.sort_unstable_by_key(|resource| Arc::as_ptr(resource));
+        resources.dedup_by_key(|resource| Arc::as_ptr(resource));
+        let mut uses: Vec<_> = resources.iter().map(|resource| resource.last_use.lock()).collect();
+        let mut lists = queue.lists.lock();
+        if queue.capturing.load(Ordering::Acquire) {
+            lists.captured.extend(resources.iter().map(|&resource| resource.clone()));
+            return enqueue(queue.id);
+        }
+        for (&resource, last_use) in resources.iter().zip(&mut uses) {
+            match pending(last_use) {
+                Some(earlier) if Arc::ptr_eq(&earlier, queue) => continue,
+                Some(earlier) => earlier
+                    .require_live()
+                    .and_then(|()| queue.device.0.device.order(earlier.id, queue.id))?,
+                None => {}
+            }
+            **last_use = (Arc::downgrade(queue), queue.epoch.load(Ordering::Acquire));
+            lists.in_use.push(resource.clone());
+        }
+        enqueue(queue.id)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.0.capturing.load(Ordering::Acquire) {
+            drop(self.end_capture());
+        }
+        // The peers of a thread that has panicked would otherwise be waited for until the deadline.
+        if std::thread::panicking() {
+            for resource in &self.0.lists.lock().in_use {
+                if let Held::Communicator(_, health) = &resource.held {
+                    health.abort();
+                }
+            }
+        }
+        // A failure stays visible in its communicator's status.
+        let _ = self.synchronize();
+    }
+}
+
+/// Calls recorded by [`Stream::capture`]. It keeps their buffers and communicators alive.
+pub struct Graph {
+    id: GraphId,
+    resources: Vec<Arc<Resource>>,
+}
+
+impl Graph {
+    /// Enqueues the recorded calls, on the buffers' contents at that time.
+    pub fn replay(&self, stream: &Stream) -> Result<()> {
+        stream.submit(self.resources.iter().collect(), |id| {
+            stream.0.require_live()?;
+            for resource in &self.resources {
+                if let Held::Communicator(communicator, health) = &resource.held {
+                    health.status()?;
+                    communicator.lock().follow(id);
+                }
+            }
+            stream.0.device.0.device.replay(self.id, id)
+        })
+    }
+}

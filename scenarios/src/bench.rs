@@ -1,0 +1,269 @@
+//! A size sweep of one collective, with the definitions and the table of nccl-tests.
+//!
+//! The sweep is a workload like any other. A measurement is the host's time from one meeting of
+//! all ranks to the next, with a batch of calls and a wait for them in between.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringwright_engine::operation::{Collective, DataType, ReduceOp};
+use ringwright_engine::units::MIB;
+use serde::Serialize;
+
+use crate::report::{self, Failure, Outcome, Performance, SCHEMA};
+use crate::scenario::{Action, BenchStep, Call, Group, Scenario, Site, Step, Workload};
+use crate::simulate::{self, SimOptions};
+use crate::{BadInput, Machine};
+
+/// Real measurements are the median of this many.
+const REPEATS: usize = 5;
+
+#[derive(Clone, Debug)]
+pub struct Sweep {
+    pub collective: Collective,
+    pub sizes: Vec<u64>,
+    pub data_type: DataType,
+    pub op: ReduceOp,
+    pub root: u32,
+    /// Calls in a batch; `None` suits them to the size.
+    pub iterations: Option<u64>,
+    pub warm_up: u64,
+    /// Captures the batch and replays it this often; 0 launches each call.
+    pub graph_launches: u64,
+    pub check: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Results {
+    pub schema: u32,
+    pub collective: String,
+    pub ranks: u32,
+    pub hardware: String,
+    /// The device's own copy, in bytes read plus bytes written. Only real runs have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copy_gbs: Option<f64>,
+    pub rows: Vec<Row>,
+    pub failure: Option<Failure>,
+    pub warnings: Vec<String>,
+    #[serde(skip)]
+    sweep: Sweep,
+    #[serde(skip)]
+    checked: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    pub size_bytes: u64,
+    pub count: u64,
+    #[serde(flatten)]
+    pub out_of_place: Figures,
+    pub in_place: Figures,
+    pub algorithm: String,
+    pub path: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Figures {
+    pub time_us: f64,
+    pub algbw_gbs: f64,
+    pub busbw_gbs: f64,
+    pub wrong: u64,
+}
+
+/// A sweep's workload, and the calls in each measurement of each site.
+struct Script {
+    workload: Workload,
+    calls: Vec<u64>,
+    repeats: usize,
+}
+
+impl Sweep {
+    pub fn simulate(&self, scenario: &Scenario, options: &SimOptions) -> Result<Results, BadInput> {
+        // The simulator has no noise to average out, only the start of a batch to amortise.
+        let sweep = Self { warm_up: 0, check: options.check, ..self.clone() };
+        let script =
+            sweep.script(scenario.workload.ranks, 1, |size| if size <= MIB { 20 } else { 2 })?;
+        let performance = simulate::perform(scenario, &script.workload, options, true)?;
+        Ok(Results { warnings: scenario.warnings.clone(), ..sweep.results(&script, &performance) })
+    }
+
+    pub fn run(&self, machine: &Machine) -> Result<Results, BadInput> {
+        let script =
+            self.script(machine.ranks(), REPEATS, |size| if size <= 2 * MIB { 200 } else { 10 })?;
+        let results = self.results(&script, &machine.perform(&script.workload, true)?);
+        Ok(Results { copy_gbs: crate::copy_rate::measure(machine.first_context()).ok(), ..results })
+    }
+
+    fn script(
+        &self,
+        ranks: u32,
+        repeats: usize,
+        usual_iterations: fn(u64) -> u64,
+    ) -> Result<Script, BadInput> {
+        if self.root >= ranks {
+            return Err(BadInput(format!("root {} is not one of the {ranks} ranks", self.root)));
+        }
+        let (world, &Self { data_type, op, root, .. }) = (Group::world(ranks), self);
+        let mut script = Script {
+            workload: Workload { ranks, streams: vec!["main".into()], ..Workload::default() },
+            calls: Vec::new(),
+            repeats,
+        };
+        for (size, in_place) in self.sizes.iter().flat_map(|&size| [(size, false), (size, true)]) {
+            let call = Call {
+                action: Action::Collective(self.collective),
+                size,
+                data_type,
+                op,
+                root,
+                in_place,
+            };
+            // As in nccl-tests, a size is rounded down to whole elements for every rank.
+            let call = Call { size: call.operation(ranks).size(ranks), ..call };
+            let site = Arc::new(Site {
+                number: script.calls.len(),
+                line: 0,
+                group: world.clone(),
+                stream: 0,
+                calls: vec![call],
+            });
+            let iterations = self.iterations.unwrap_or(usual_iterations(size));
+            script.workload.steps.extend(self.steps(&site, iterations, repeats));
+            script.calls.push(iterations * self.graph_launches.max(1));
+            script.workload.sites.push(site);
+        }
+        Ok(script)
+    }
+
+    fn steps(&self, site: &Arc<Site>, iterations: u64, repeats: usize) -> Vec<Step> {
+        let (call, name) = (Step::Call(site.clone()), Arc::<str>::from("batch"));
+        let repeat = |times, step: &Step| Step::Repeat { times, steps: vec![step.clone()] };
+        let (verify, mark) = (
+            self.check.then(|| Step::Bench(BenchStep::Verify(site.clone()))),
+            Step::Bench(BenchStep::Mark),
+        );
+        let mut steps = vec![Step::Bench(BenchStep::Prepare(site.clone())), call.clone()];
+        steps.extend(verify.clone());
+        steps.push(repeat(self.warm_up, &call));
+        let mut batch = repeat(iterations, &call);
+        if self.graph_launches > 0 {
+            steps.push(Step::Capture { name: name.clone(), stream: 0, steps: vec![batch] });
+            batch = repeat(self.graph_launches, &Step::Replay { name, stream: 0 });
+        }
+        // Verifying poisons the output, so the last check is of the timed calls alone. In place,
+        // only the first call has the inputs for which the result is known.
+        let recheck = verify.filter(|_| !site.calls[0].in_place);
+        steps.extend(recheck.clone().filter(|_| self.warm_up > 0));
+        for _ in 0..repeats {
+            steps.extend([Step::Sync, mark.clone(), batch.clone(), Step::Sync, mark.clone()]);
+        }
+        steps.extend(recheck);
+        steps
+    }
+
+    fn results(&self, script: &Script, performance: &Performance) -> Results {
+        let (records, Workload { ranks, sites, .. }) = (&performance.records, &script.workload);
+        let mut measurements =
+            records[0].marks.chunks_exact(2 * script.repeats).zip(sites).map(|(marks, site)| {
+                let mut times: Vec<Duration> =
+                    marks.chunks(2).map(|pair| pair[1] - pair[0]).collect();
+                times.sort();
+                let time_us = times[times.len() / 2].as_nanos() as f64
+                    / 1e3
+                    / script.calls[site.number] as f64;
+                let algbw_gbs =
+                    if time_us > 0.0 { site.calls[0].size as f64 / time_us / 1e3 } else { 0.0 };
+                let wrong = records.iter().map(|record| record.sites[site.number].wrong).sum();
+                (
+                    site,
+                    Figures {
+                        time_us,
+                        algbw_gbs,
+                        busbw_gbs: algbw_gbs * self.collective.bus_factor(*ranks),
+                        wrong,
+                    },
+                )
+            });
+        let row = || {
+            let ((site, out_of_place), (_, in_place)) =
+                (measurements.next()?, measurements.next()?);
+            let (call, method) = (site.calls[0], records[0].sites[site.number].method?);
+            let (algorithm, path) = (method.algorithm.to_string(), method.path.to_string());
+            Some(Row {
+                size_bytes: call.size,
+                count: call.operation(*ranks).count,
+                out_of_place,
+                in_place,
+                algorithm,
+                path,
+            })
+        };
+        let (outcome, failure) = report::diagnose(performance, sites);
+        Results {
+            schema: SCHEMA,
+            collective: self.collective.to_string(),
+            ranks: *ranks,
+            hardware: performance.setting.clone(),
+            copy_gbs: None,
+            rows: std::iter::from_fn(row).collect(),
+            failure: failure.filter(|_| outcome != Outcome::Completed),
+            warnings: Vec::new(),
+            sweep: self.clone(),
+            checked: self.check,
+        }
+    }
+}
+
+impl fmt::Display for Results {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Sweep { collective, data_type, op, root, graph_launches, .. } = self.sweep;
+        let graph = if graph_launches > 0 { ", graph replay" } else { "" };
+        writeln!(f, "# {collective}: {} ranks on {}{graph}", self.ranks, self.hardware)?;
+        if let Some(rate) = self.copy_gbs {
+            writeln!(f, "# Device copy rate: {rate:.0} GB/s, read plus written")?;
+        }
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "# Warning: {warning}"))?;
+        writeln!(f, "#\n#{:>73}{:>31}", "out-of-place", "in-place")?;
+        let mut line = |lead: &str, cells: [&dyn fmt::Display; 5], figures: [[String; 4]; 2]| {
+            let [size, count, kind, op, root] = cells.map(ToString::to_string);
+            write!(f, "{lead}{size:>11}  {count:>12}  {kind:>8}  {op:>6}  {root:>6}")?;
+            figures.iter().try_for_each(|[time, alg, bus, wrong]| {
+                write!(f, "  {time:>8}  {alg:>7}  {bus:>7} {wrong:>6}")
+            })?;
+            writeln!(f)
+        };
+        let twice = |words: [&str; 4]| [(); 2].map(|()| words.map(String::from));
+        line(
+            "#",
+            [&"size", &"count", &"type", &"redop", &"root"],
+            twice(["time", "algbw", "busbw", "#wrong"]),
+        )?;
+        line("#", [&"(B)", &"(elements)", &"", &"", &""], twice(["(us)", "(GB/s)", "(GB/s)", ""]))?;
+        let op = if collective.reduces() { op.name() } else { "none" };
+        let root = if collective.has_root() { i64::from(root) } else { -1 };
+        for row in &self.rows {
+            let figures = [row.out_of_place, row.in_place].map(|each| {
+                let wrong = if self.checked { each.wrong.to_string() } else { "N/A".into() };
+                [
+                    format!("{:.2}", each.time_us),
+                    format!("{:.2}", each.algbw_gbs),
+                    format!("{:.2}", each.busbw_gbs),
+                    wrong,
+                ]
+            });
+            line(" ", [&row.size_bytes, &row.count, &data_type, &op, &root], figures)?;
+        }
+        let all = || self.rows.iter().flat_map(|row| [row.out_of_place, row.in_place]);
+        if let Some(failure) = &self.failure {
+            writeln!(f, "# Failed: {}", failure.cause)?;
+        } else if self.checked {
+            writeln!(f, "# Out of bounds values : 0 OK")?;
+        }
+        writeln!(
+            f,
+            "# Avg bus bandwidth    : {:.4}",
+            all().map(|each| each.busbw_gbs).sum::<f64>() / all().count().max(1) as f64
+        )
+    }
+}

@@ -1,0 +1,288 @@
+//! Plays one rank of a workload on any device. It never blocks and reads no clock: a driver calls
+//! it with the time, on a thread of its own or from the simulator's event loop.
+
+mod buffers;
+mod groups;
+mod pattern;
+mod record;
+mod steps;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringwright_engine::communicator::{Progress, Rendezvous, Setup, Ticket};
+use ringwright_engine::context::{Allocation, Context};
+use ringwright_engine::device::{GraphId, Residence, StreamId};
+use ringwright_engine::{Error, Rank, Result};
+
+pub use buffers::{Data, bytes_needed};
+pub use record::{Fault, Method, Record, SiteRecord};
+
+use crate::scenario::{BenchStep, Group, Place, Step, Workload};
+use buffers::Prepared;
+use groups::Groups;
+
+/// What the ranks of one performance share.
+pub struct Stage<'a> {
+    pub workload: &'a Workload,
+    pub rendezvous: Arc<Rendezvous>,
+    pub data: Data,
+    /// A benchmark prepares and verifies by steps of its own, and times no single call.
+    pub is_benchmark: bool,
+}
+
+/// Why a player has returned.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pause {
+    /// It has taken a step that cost the host no time worth counting.
+    Stepped,
+    /// It has given this stream a kernel or a graph.
+    Launched(StreamId),
+    /// It waits for this stream to drain.
+    Draining(StreamId),
+    /// It waits for other ranks' hosts.
+    Meeting,
+    Finished,
+}
+
+struct Frame<'a> {
+    steps: &'a [Step],
+    next: usize,
+    pass: u64,
+    /// The step that opened the frame; `None` for the workload itself.
+    opener: Option<&'a Step>,
+}
+
+enum Awaiting {
+    Setup(Box<Setup>, Arc<Group>, Place),
+    Mark(Ticket<()>),
+}
+
+#[derive(Default)]
+struct Captured {
+    /// The communicators that it uses, and how often it holds each site.
+    communicators: Vec<u128>,
+    calls: BTreeMap<usize, u64>,
+}
+
+pub struct Player<'a> {
+    stage: &'a Stage<'a>,
+    rank: Rank,
+    context: Arc<Context>,
+    frames: Vec<Frame<'a>>,
+    awaiting: Option<Awaiting>,
+    streams: Vec<StreamId>,
+    groups: Groups,
+    allocations: Vec<(Arc<str>, Allocation)>,
+    graphs: BTreeMap<Arc<str>, (GraphId, Captured)>,
+    capturing: Option<(StreamId, Captured)>,
+    prepared: BTreeMap<usize, Arc<Prepared>>,
+    /// Two words for each site: its time and its wrong elements.
+    counters: Allocation,
+    /// The line of the step in progress.
+    line: Option<u32>,
+    record: Record,
+}
+
+/// A launch's tag holds the iteration above the line.
+const LINE_BITS: u32 = 28;
+
+impl<'a> Player<'a> {
+    pub fn new(stage: &'a Stage<'a>, rank: Rank, context: Arc<Context>) -> Result<Self> {
+        let (workload, device) = (stage.workload, context.device.clone());
+        let counters =
+            context.allocate_unlisted(16 * workload.sites.len() as u64, Residence::Host)?;
+        (0..counters.bytes())
+            .step_by(8)
+            .for_each(|word| device.store_word(counters.address() + word, 0));
+        let mut player = Self {
+            stage,
+            rank,
+            context,
+            frames: vec![Frame { steps: &workload.steps, next: 0, pass: 0, opener: None }],
+            awaiting: None,
+            streams: Vec::new(),
+            groups: Groups::default(),
+            allocations: Vec::new(),
+            graphs: BTreeMap::new(),
+            capturing: None,
+            prepared: BTreeMap::new(),
+            counters,
+            line: None,
+            record: Record {
+                sites: vec![SiteRecord::default(); workload.sites.len()],
+                ..Record::default()
+            },
+        };
+        for _ in &workload.streams {
+            player.streams.push(device.create_stream()?);
+        }
+        if !stage.is_benchmark {
+            player.prepare_all()?;
+        }
+        Ok(player)
+    }
+
+    /// Takes one step. After a failure, the player aborts its communicators and drains.
+    pub fn advance(&mut self, now: Duration) -> Pause {
+        let result = if self.record.fault.is_some() { self.finish(now) } else { self.play(now) };
+        result.unwrap_or_else(|error| self.fail(error, now))
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.record.fault.is_some()
+    }
+
+    fn play(&mut self, now: Duration) -> Result<Pause> {
+        if self.groups.is_new() {
+            self.record.started = now;
+            return self.join(&Group::world(self.stage.workload.ranks), now);
+        }
+        if let Some(pause) = self.continue_waiting(now)? {
+            return Ok(pause);
+        }
+        let Some(frame) = self.frames.last_mut() else { return self.finish(now) };
+        let Some(step) = frame.steps.get(frame.next) else {
+            return self.end_pass().map(|()| Pause::Stepped);
+        };
+        if matches!(
+            step,
+            Step::Sync | Step::Free(_) | Step::Destroy(_) | Step::Bench(BenchStep::Prepare(_))
+        ) && let Some(busy) = self.drain()?
+        {
+            return Ok(busy);
+        }
+        if let Some(frame) = self.frames.last_mut() {
+            frame.next += 1;
+        }
+        self.line = None;
+        self.take(step, now)
+    }
+
+    fn continue_waiting(&mut self, now: Duration) -> Result<Option<Pause>> {
+        match &mut self.awaiting {
+            None => return Ok(None),
+            Some(Awaiting::Mark(ticket)) if ticket.summary().is_none() => {
+                return self.check_health().map(|()| Some(Pause::Meeting));
+            }
+            Some(Awaiting::Mark(_)) => self.record.marks.push(now),
+            Some(Awaiting::Setup(setup, group, place)) => match setup.poll(now)? {
+                Progress::Ready(communicator) => {
+                    self.groups.add(group.clone(), *place, *communicator)
+                }
+                _ => return Ok(Some(Pause::Meeting)),
+            },
+        }
+        self.awaiting = None;
+        Ok(None)
+    }
+
+    fn end_pass(&mut self) -> Result<()> {
+        let Some(frame) = self.frames.last_mut() else { return Ok(()) };
+        frame.pass += 1;
+        match frame.opener {
+            Some(Step::Repeat { times, .. }) if frame.pass < *times => frame.next = 0,
+            opener => {
+                self.frames.pop();
+                if let Some(Step::Capture { name, .. }) = opener {
+                    self.end_capture(name)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn iteration(&self) -> u64 {
+        let outermost =
+            self.frames.iter().find(|frame| matches!(frame.opener, Some(Step::Repeat { .. })));
+        outermost.map_or(0, |frame| frame.pass + 1)
+    }
+
+    /// The first busy stream. With none, any communicator's failure shows.
+    fn drain(&self) -> Result<Option<Pause>> {
+        for &stream in &self.streams {
+            if !self.context.device.poll(stream)? {
+                return Ok(Some(Pause::Draining(stream)));
+            }
+        }
+        if self.has_failed() { Ok(None) } else { self.check_health().map(|()| None) }
+    }
+
+    fn check_health(&self) -> Result<()> {
+        self.groups.iter().try_for_each(|member| member.communicator.health().status())
+    }
+
+    fn finish(&mut self, now: Duration) -> Result<Pause> {
+        if let Some(busy) = self.drain()? {
+            return Ok(busy);
+        }
+        self.record.finished = now;
+        // Peers that still wait for this rank learn that it will never come.
+        self.groups.iter().for_each(|member| member.communicator.health().leave());
+        Ok(Pause::Finished)
+    }
+
+    fn fail(&mut self, error: Error, now: Duration) -> Pause {
+        if self.has_failed() {
+            return Pause::Finished;
+        }
+        let request_number = error.requested().map(|bytes| self.context.requests_of(bytes));
+        let mut fault = Fault {
+            error,
+            within: None,
+            rank: self.rank,
+            at: now,
+            iteration: self.iteration(),
+            line: self.line,
+            request_number,
+        };
+        let failed = self
+            .groups
+            .iter()
+            .find(|member| member.communicator.health().status().as_ref() == Err(&fault.error));
+        if let Some(member) = failed {
+            // The host runs ahead, so only the launch itself knows where the workload was.
+            let tag = member.communicator.health().failed_tag();
+            (fault.iteration, fault.line) = (tag >> LINE_BITS, Some(tag as u32 % (1 << LINE_BITS)));
+            fault.within = Some((member.group.clone(), member.place.set));
+        } else if let Some(Awaiting::Setup(_, group, place)) = &self.awaiting {
+            fault.within = Some((group.clone(), place.set));
+        }
+        self.record.fault = Some(fault);
+        self.awaiting = None;
+        self.groups.iter().for_each(|member| member.communicator.health().abort());
+        if let Some((stream, _)) = self.capturing.take() {
+            self.context
+                .device
+                .end_capture(stream)
+                .into_iter()
+                .for_each(|graph| self.context.device.destroy_graph(graph));
+        }
+        Pause::Stepped
+    }
+
+    /// Gives up because another rank has failed.
+    pub fn stop(&mut self, culprit: Rank, now: Duration) {
+        if !self.has_failed() {
+            self.fail(Error::Aborted { rank: culprit }, now);
+        }
+    }
+
+    pub fn record(&self) -> Record {
+        let mut record = Record { communicators: self.groups.records(), ..self.record.clone() };
+        for (site, words) in record.sites.iter_mut().zip((self.counters.address()..).step_by(16)) {
+            [site.nanoseconds, site.wrong] =
+                [words, words + 8].map(|word| self.context.device.load_word(word));
+        }
+        record
+    }
+}
+
+impl Drop for Player<'_> {
+    fn drop(&mut self) {
+        let device = &self.context.device;
+        self.graphs.values().for_each(|(graph, _)| device.destroy_graph(*graph));
+        self.streams.iter().for_each(|&stream| device.destroy_stream(stream));
+    }
+}

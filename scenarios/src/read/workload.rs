@@ -1,0 +1,348 @@
+//! The `workload` key: its steps, and the names that they define and use.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ringwright_engine::Rank;
+use ringwright_engine::operation::{Collective, DataType, ReduceOp};
+use ringwright_engine::units;
+
+use crate::document::{Fields, Node, Read, Value};
+use crate::scenario::{Action, Call, Group, Members, Place, Site, Step, Workload};
+
+const MAX_STREAMS: usize = 16;
+const MAX_TIMES: u64 = 1_000_000_000;
+const CONTROL_STEPS: &[&str] = &[
+    "alloc", "free", "group", "destroy", "forget", "repeat", "only", "compute", "batch", "capture",
+    "replay", "wait", "sync",
+];
+const TRANSFERS: &[&str] = &["send", "recv"];
+
+/// What is defined at some point of the workload.
+#[derive(Clone, Default)]
+struct Names {
+    groups: BTreeMap<Arc<str>, Arc<Group>>,
+    allocations: BTreeMap<Arc<str>, ()>,
+    /// The groups that each graph uses.
+    graphs: BTreeMap<Arc<str>, Vec<Arc<Group>>>,
+}
+
+struct Reader {
+    workload: Workload,
+    names: Names,
+    groups_made: u32,
+    /// The stream being captured.
+    capturing: Option<usize>,
+}
+
+pub fn read(node: Option<&Node>, ranks: u32) -> Read<Workload> {
+    let world = Group::world(ranks);
+    let mut reader = Reader {
+        workload: Workload { ranks, streams: vec!["main".into()], ..Workload::default() },
+        names: Names { groups: BTreeMap::from([(world.name.clone(), world)]), ..Names::default() },
+        groups_made: 0,
+        capturing: None,
+    };
+    let steps = node.map(|node| reader.steps(node)).transpose()?.unwrap_or_default();
+    Ok(Workload { steps, ..reader.workload })
+}
+
+/// A step's kind, spelled the standard way, and its arguments.
+fn kind_of(step: &Node, others: &[&'static str]) -> Read<(&'static str, Node)> {
+    let (key, arguments) = match &step.value {
+        Value::Map(entries) if entries.len() == 1 => (&entries[0].0, entries[0].1.clone()),
+        Value::Text(_) => (step, step.emptied()),
+        _ => {
+            return Err(step.error(
+                "a step is one key with its arguments, such as `all_reduce: { size: 1MiB }`",
+            ));
+        }
+    };
+    let kinds = others
+        .iter()
+        .chain(TRANSFERS)
+        .copied()
+        .chain(Collective::ALL.iter().map(|each| each.name()));
+    let kind = key.with(|name| {
+        let alias = name.parse().map(Collective::name);
+        alias.or_else(|_| {
+            units::choose("step", name, &kinds.map(|kind| (kind, kind)).collect::<Vec<_>>())
+        })
+    })?;
+    Ok((kind, arguments.on_line_of(key)))
+}
+
+fn look_up<'a, T>(
+    what: &str,
+    node: &Node,
+    known: &'a BTreeMap<Arc<str>, T>,
+) -> Read<(Arc<str>, &'a T)> {
+    let name = node.name()?;
+    let found = known
+        .get(&name)
+        .ok_or_else(|| node.error(units::unknown(what, &name, known.keys().map(|key| &**key))))?;
+    Ok((name, found))
+}
+
+impl Reader {
+    fn steps(&mut self, list: &Node) -> Read<Vec<Step>> {
+        list.list()?.iter().map(|step| self.step(step)).collect()
+    }
+
+    fn step(&mut self, step: &Node) -> Read<Step> {
+        let (kind, node) = kind_of(step, CONTROL_STEPS)?;
+        let node = &node;
+        if self.capturing.is_some()
+            && CONTROL_STEPS.contains(&kind)
+            && !["repeat", "only", "compute", "batch"].contains(&kind)
+        {
+            return Err(node.error(format!("`{kind}` cannot be captured")));
+        }
+        Ok(match kind {
+            "alloc" => {
+                let fields = node.fields(&["name", "size"])?;
+                let name = fields.required("name")?.name()?;
+                self.names.allocations.insert(name.clone(), ());
+                Step::Alloc { name, bytes: fields.required("size")?.size()?, line: node.line }
+            }
+            "free" => Step::Free(look_up("allocation", node, &self.names.allocations)?.0),
+            "group" => Step::Group(self.group(node)?),
+            "destroy" | "forget" => {
+                let (name, _) = look_up("group", node, &self.names.groups)?;
+                self.names.groups.remove(&name);
+                if kind == "forget" {
+                    return Ok(Step::Forget(name));
+                }
+                self.names.graphs.retain(|_, groups| groups.iter().all(|group| group.name != name));
+                Step::Destroy(name)
+            }
+            "repeat" => self.repeat(node)?,
+            "only" => {
+                let fields = node.fields(&["ranks", "steps"])?;
+                let mut ranks = self.ranks(fields.required("ranks")?)?;
+                ranks.sort_unstable();
+                Step::Only { ranks, steps: self.steps(fields.required("steps")?)? }
+            }
+            "compute" => {
+                let (time, stream) = self.with_stream(node, "time")?;
+                Step::Compute { time: time.with(units::parse_time)?, stream }
+            }
+            "capture" => self.capture(node)?,
+            "replay" => {
+                let (name, stream) = self.with_stream(node, "name")?;
+                Step::Replay { name: look_up("graph", name, &self.names.graphs)?.0, stream }
+            }
+            "wait" => {
+                let fields = node.fields(&["stream", "for"])?;
+                let names: Vec<_> = (0..)
+                    .zip(&self.workload.streams)
+                    .map(|(index, name)| (&**name, index))
+                    .collect();
+                let earlier =
+                    fields.required("for")?.with(|name| units::choose("stream", name, &names))?;
+                Step::Wait { stream: self.stream(&fields)?, earlier }
+            }
+            "sync" => node.fields(&[]).map(|_| Step::Sync)?,
+            "batch" => {
+                let calls =
+                    node.list()?.iter().map(|call| kind_of(call, &[])).collect::<Read<Vec<_>>>()?;
+                Step::Call(self.site(node, &calls)?)
+            }
+            _ => Step::Call(self.site(node, &[(kind, node.clone())])?),
+        })
+    }
+
+    fn repeat(&mut self, node: &Node) -> Read<Step> {
+        let fields = node.fields(&["times", "steps"])?;
+        let (times, before) = (fields.required("times")?.number(0, MAX_TIMES)?, self.names.clone());
+        let first_site = self.workload.sites.len();
+        let steps = self.steps(fields.required("steps")?)?;
+        // A second pass starts with the names that the first has left.
+        let is_lost = |group: &Arc<Group>| {
+            let kept =
+                self.names.groups.get(&group.name).is_some_and(|now| now.members == group.members);
+            before.groups.get(&group.name) == Some(group) && !kept
+        };
+        if let Some(site) =
+            self.workload.sites[first_site..].iter().find(|site| times > 1 && is_lost(&site.group))
+        {
+            let (line, name) = (site.line, &site.group.name);
+            return Err(node.error(format!("line {line} uses the group `{name}`, which the pass before has destroyed or changed")));
+        }
+        if times == 0 {
+            self.names = before;
+        }
+        Ok(Step::Repeat { times, steps })
+    }
+
+    fn capture(&mut self, node: &Node) -> Read<Step> {
+        let fields = node.fields(&["name", "steps", "stream"])?;
+        let (name, stream, first_site) =
+            (fields.required("name")?.name()?, self.stream(&fields)?, self.workload.sites.len());
+        self.capturing = Some(stream);
+        let steps = self.steps(fields.required("steps")?)?;
+        self.capturing = None;
+        let groups = self.workload.sites[first_site..].iter().map(|site| site.group.clone());
+        self.names.graphs.insert(name.clone(), groups.collect());
+        Ok(Step::Capture { name, stream, steps })
+    }
+
+    /// A plain value, or a map of it under `key` and a stream.
+    fn with_stream<'a>(&mut self, node: &'a Node, key: &str) -> Read<(&'a Node, usize)> {
+        if !matches!(node.value, Value::Map(_)) {
+            return Ok((node, self.capturing.unwrap_or(0)));
+        }
+        let fields = node.fields(&[key, "stream"])?;
+        Ok((fields.required(key)?, self.stream(&fields)?))
+    }
+
+    fn stream(&mut self, fields: &Fields) -> Read<usize> {
+        let Some(node) = fields.get("stream") else { return Ok(self.capturing.unwrap_or(0)) };
+        let (name, streams) = (node.name()?, &mut self.workload.streams);
+        let index = streams
+            .iter()
+            .position(|known| units::same_name(known, &name))
+            .unwrap_or(streams.len());
+        if index == streams.len() {
+            streams.push(name);
+        }
+        match self.capturing {
+            _ if index >= MAX_STREAMS => {
+                Err(node.error(format!("a rank may have {MAX_STREAMS} streams")))
+            }
+            Some(captured) if captured != index => Err(node.error("a capture records one stream")),
+            _ => Ok(index),
+        }
+    }
+
+    fn ranks(&self, list: &Node) -> Read<Vec<Rank>> {
+        list.list()?.iter().map(|rank| rank.number(0, self.workload.ranks - 1)).collect()
+    }
+
+    fn group(&mut self, node: &Node) -> Read<Arc<Group>> {
+        let (fields, world) =
+            (node.fields(&["name", "size", "stride", "ranks"])?, self.workload.ranks);
+        let [size, stride] =
+            ["size", "stride"].map(|key| fields.optional(key, |node| node.number(1, world)));
+        let members = match (size?, stride?, fields.get("ranks")) {
+            (None, None, Some(sets)) => self.listed(sets)?,
+            (None, None, None) | (_, _, Some(_)) => {
+                return Err(node.error("a group needs `size` or `stride`, or else `ranks`"));
+            }
+            (size, stride, None) => {
+                let stride = stride.unwrap_or(1);
+                let size = size.unwrap_or(world / stride);
+                if !u64::from(world).is_multiple_of(u64::from(size) * u64::from(stride)) {
+                    return Err(node.error(format!(
+                        "{world} ranks do not divide into groups of {size} with stride {stride}"
+                    )));
+                }
+                Members::Regular { size, stride }
+            }
+        };
+        self.groups_made += 1;
+        let group = Arc::new(Group {
+            name: fields.required("name")?.name()?,
+            number: self.groups_made,
+            line: node.line,
+            members,
+        });
+        self.names.groups.insert(group.name.clone(), group.clone());
+        Ok(group)
+    }
+
+    fn listed(&self, node: &Node) -> Read<Members> {
+        let sets = node.list()?.iter().map(|set| self.ranks(set)).collect::<Read<Vec<_>>>()?;
+        let mut places = vec![None; self.workload.ranks as usize];
+        for (set, members) in (0..).zip(&sets) {
+            for (rank, &member) in (0..).zip(members) {
+                if places[member as usize]
+                    .replace(Place { set, rank, ranks: members.len() as u32 })
+                    .is_some()
+                {
+                    return Err(node.error(format!("rank {member} is listed twice")));
+                }
+            }
+        }
+        match sets.is_empty() || sets.iter().any(Vec::is_empty) {
+            true => Err(node.error("every list of members needs a rank")),
+            false => Ok(Members::Listed(sets, places)),
+        }
+    }
+
+    fn site(&mut self, node: &Node, written: &[(&str, Node)]) -> Read<Arc<Site>> {
+        let (mut calls, mut common) = (Vec::new(), None);
+        for (kind, arguments) in written {
+            let (call, group, stream) = self.call(kind, arguments)?;
+            if *common.get_or_insert((group.clone(), stream)) != (group, stream) {
+                return Err(arguments.error("the calls of a batch share one group and one stream"));
+            }
+            calls.push(call);
+        }
+        let (group, stream) = common.ok_or_else(|| node.error("a batch needs a call"))?;
+        let site = Arc::new(Site {
+            number: self.workload.sites.len(),
+            line: node.line,
+            group,
+            stream,
+            calls,
+        });
+        self.workload.sites.push(site.clone());
+        Ok(site)
+    }
+
+    fn call(&mut self, kind: &str, node: &Node) -> Read<(Call, Arc<Group>, usize)> {
+        let collective = kind.parse().unwrap_or(Collective::SendRecv);
+        let has_data = collective != Collective::Barrier;
+        let keys = [
+            ("size", has_data),
+            ("dtype", has_data),
+            ("op", collective.reduces()),
+            ("root", collective.has_root()),
+            ("to", kind == "send"),
+            ("from", kind == "recv"),
+            ("group", true),
+            ("stream", true),
+        ];
+        let fields =
+            node.fields(&keys.iter().filter(|key| key.1).map(|key| key.0).collect::<Vec<_>>())?;
+        let group = match fields.get("group") {
+            Some(name) => look_up("group", name, &self.names.groups)?.1,
+            None => self
+                .names
+                .groups
+                .get("world")
+                .ok_or_else(|| node.error("the group `world` has been destroyed"))?,
+        };
+        let (group, sizes) = (group.clone(), group.sizes());
+        let member = |node: &Node| node.number(0, sizes.iter().min().map_or(0, |size| size - 1));
+        let call = Call {
+            action: match kind {
+                "send" => Action::Send { to: member(fields.required("to")?)? },
+                "recv" => Action::Recv { from: member(fields.required("from")?)? },
+                _ => Action::Collective(collective),
+            },
+            size: if has_data { fields.required("size")?.size()? } else { 0 },
+            data_type: fields.optional("dtype", Node::word)?.unwrap_or(DataType::F32),
+            op: fields.optional("op", Node::word)?.unwrap_or(ReduceOp::Sum),
+            root: fields.optional("root", member)?.unwrap_or(0),
+            in_place: false,
+        };
+        if let Some(&ranks) =
+            sizes.iter().find(|&&ranks| !call.size.is_multiple_of(call.granule(ranks)))
+        {
+            let (size, granule, data_type) = (call.size, call.granule(ranks), call.data_type);
+            let shares = if collective.blocks(ranks) > 1 {
+                format!("{ranks} equal blocks of ")
+            } else {
+                String::new()
+            };
+            let (below, above) = (size / granule * granule, size.next_multiple_of(granule));
+            let cause = format!(
+                "{size} bytes do not divide into {shares}{data_type} elements; the nearest sizes are {below} and {above}"
+            );
+            return Err(fields.required("size")?.error(cause));
+        }
+        Ok((call, group, self.stream(&fields)?))
+    }
+}

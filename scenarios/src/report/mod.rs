@@ -1,0 +1,287 @@
+//! What a performance of a scenario came to. Serialised, this is the JSON of `sim` and `run`.
+
+mod failure;
+pub mod table;
+mod text;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ringwright_engine::Rank;
+use ringwright_engine::context::Context;
+use ringwright_engine::ledger::Owner;
+use ringwright_engine::units::Bytes;
+use serde::Serialize;
+
+use crate::player::Record;
+use crate::scenario::{Expectations, Scenario, Site};
+pub(crate) use failure::diagnose;
+pub use failure::{Failure, Outcome};
+
+/// The version of every JSON document. Fields may be added without changing it.
+pub const SCHEMA: u32 = 1;
+
+/// A driver's raw results.
+pub(crate) struct Performance {
+    pub records: Vec<Record>,
+    pub devices: Vec<DeviceState>,
+    pub checked: bool,
+    pub has_deadline: bool,
+    /// The hardware, in words.
+    pub setting: String,
+}
+
+pub(crate) struct DeviceState {
+    ranks: Vec<Rank>,
+    /// The distinct contexts on the device.
+    contexts: Vec<Arc<Context>>,
+    capacity: u64,
+    driver_bytes: u64,
+}
+
+impl DeviceState {
+    /// `contexts` belong to the ranks from `first`, `stride` apart.
+    pub fn new(
+        contexts: &[Arc<Context>],
+        first: Rank,
+        stride: u32,
+        capacity: u64,
+        driver_bytes: u64,
+    ) -> Self {
+        let ranks = (first..).step_by(stride as usize).take(contexts.len()).collect();
+        let mut contexts = contexts.to_vec();
+        contexts.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        Self { ranks, contexts, capacity, driver_bytes }
+    }
+
+    fn peak(&self) -> u64 {
+        self.driver_bytes
+            + self.contexts.iter().map(|context| context.totals().all_peak).sum::<u64>()
+    }
+
+    fn library_peak(&self) -> u64 {
+        self.contexts.iter().map(|context| context.totals().library_peak).sum()
+    }
+
+    fn headroom(&self) -> u64 {
+        self.capacity.saturating_sub(self.peak())
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    pub schema: u32,
+    pub scenario: String,
+    pub outcome: Outcome,
+    pub ranks: u32,
+    pub hardware: String,
+    pub time_us: f64,
+    pub memory: Memory,
+    pub communicators: Vec<Communicator>,
+    pub collectives: Vec<Collective>,
+    /// Whether every result was compared with the right one.
+    pub checked: bool,
+    pub failure: Option<Failure>,
+    /// The `expect` limits that were not kept.
+    pub breaches: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// The device with the least headroom, or the one that ran out.
+#[derive(Clone, Debug, Serialize)]
+pub struct Memory {
+    pub device: u32,
+    pub peak_bytes: u64,
+    pub library_peak_bytes: u64,
+    pub capacity_bytes: u64,
+    pub headroom_bytes: u64,
+    /// Who held what at the peak.
+    pub holders: Vec<Holder>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Holder {
+    /// `driver`, `user`, `shared` or `communicator`.
+    pub kind: &'static str,
+    pub name: String,
+    pub purpose: String,
+    pub allocations: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Communicator {
+    pub name: String,
+    pub ranks: u32,
+    pub bytes: u64,
+    pub leaked: bool,
+    /// The line that made it; 0 for `world`.
+    pub line: u32,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Collective {
+    pub line: u32,
+    pub operation: String,
+    pub group: String,
+    pub size_bytes: u64,
+    pub calls: u64,
+    pub algorithm: String,
+    pub path: String,
+    pub channels: u32,
+    /// For one call, averaged over calls and ranks. It includes waiting for late ranks.
+    pub time_us: f64,
+    pub busbw_gbs: f64,
+    pub wrong: u64,
+}
+
+impl Report {
+    pub(crate) fn new(scenario: &Scenario, performance: &Performance) -> Self {
+        let (records, sites) = (&performance.records, &scenario.workload.sites);
+        let (outcome, failure) = failure::diagnose(performance, sites);
+        let failed_rank = failure
+            .as_ref()
+            .filter(|_| outcome == Outcome::OutOfMemory)
+            .map(|failure| failure.rank);
+        let tightest = (0..).zip(&performance.devices).min_by_key(|(_, device)| {
+            (!failed_rank.is_some_and(|rank| device.ranks.contains(&rank)), device.headroom())
+        });
+        let (number, device) = tightest.expect("a scenario has a device");
+        let start = records.iter().map(|record| record.started).min().unwrap_or_default();
+        let faults = records.iter().filter_map(|record| record.fault.as_ref());
+        let end = faults
+            .map(|fault| fault.at)
+            .min()
+            .or(records.iter().map(|record| record.finished).max());
+        // The clocks of a run that was cut short are still running.
+        let measured = sites.iter().filter(|_| records.iter().all(|record| record.fault.is_none()));
+        Self {
+            schema: SCHEMA,
+            scenario: scenario.name.clone(),
+            outcome,
+            ranks: scenario.workload.ranks,
+            hardware: performance.setting.clone(),
+            time_us: end.unwrap_or_default().saturating_sub(start).as_nanos() as f64 / 1e3,
+            memory: memory(number, device),
+            communicators: communicators(device, records),
+            collectives: measured.filter_map(|site| collective(site, records)).collect(),
+            checked: performance.checked,
+            failure,
+            breaches: breaches(&scenario.expect, performance),
+            warnings: scenario.warnings.clone(),
+        }
+    }
+
+    /// Whether the workload completed and kept its `expect` limits.
+    pub fn is_success(&self) -> bool {
+        self.outcome == Outcome::Completed && self.breaches.is_empty()
+    }
+}
+
+fn memory(number: u32, device: &DeviceState) -> Memory {
+    let mut held = BTreeMap::new();
+    if device.driver_bytes > 0 {
+        held.insert(
+            (0, "driver", "driver".to_owned(), "context".to_owned()),
+            (1, device.driver_bytes),
+        );
+    }
+    for entry in device.contexts.iter().flat_map(|context| context.entries_at_peak()) {
+        let (order, kind, name) = match &entry.owner {
+            Owner::User => (1, "user", "user"),
+            Owner::Shared => (2, "shared", "shared"),
+            Owner::Communicator { name, .. } => (3, "communicator", &**name),
+        };
+        let (allocations, bytes) =
+            held.entry((order, kind, name.to_owned(), entry.purpose.to_string())).or_insert((0, 0));
+        (*allocations, *bytes) = (*allocations + entry.count, *bytes + entry.bytes);
+    }
+    let holder = |((_, kind, name, purpose), (allocations, bytes))| Holder {
+        kind,
+        name,
+        purpose,
+        allocations,
+        bytes,
+    };
+    Memory {
+        device: number,
+        peak_bytes: device.peak(),
+        library_peak_bytes: device.library_peak(),
+        capacity_bytes: device.capacity,
+        headroom_bytes: device.headroom(),
+        holders: held.into_iter().map(holder).collect(),
+    }
+}
+
+/// A communicator with several ranks on the device is listed once, with their sum.
+fn communicators(device: &DeviceState, records: &[Record]) -> Vec<Communicator> {
+    let mut merged = BTreeMap::new();
+    for each in device.ranks.iter().flat_map(|&rank| &records[rank as usize].communicators) {
+        let (name, line) = (each.group.name.to_string(), each.group.line);
+        let entry = merged.entry((each.group.number, each.id)).or_insert(Communicator {
+            name,
+            ranks: each.ranks,
+            bytes: 0,
+            leaked: false,
+            line,
+        });
+        entry.bytes += each.bytes;
+        entry.leaked |= each.leaked;
+    }
+    merged.into_values().collect()
+}
+
+fn collective(site: &Site, records: &[Record]) -> Option<Collective> {
+    let of_ranks =
+        || records.iter().map(|record| &record.sites[site.number]).filter(|each| each.calls > 0);
+    let method = of_ranks().find_map(|each| each.method)?;
+    let nanoseconds: f64 = of_ranks().map(|each| each.nanoseconds as f64).sum();
+    let time_us = nanoseconds / of_ranks().map(|each| each.calls as f64).sum::<f64>() / 1e3;
+    let ranks = site.group.sizes().into_iter().max()?;
+    let bus_bytes: f64 =
+        site.calls.iter().map(|call| call.size as f64 * call.collective().bus_factor(ranks)).sum();
+    Some(Collective {
+        line: site.line,
+        operation: if let [call] = site.calls[..] {
+            call.name().into()
+        } else {
+            format!("batch of {}", site.calls.len())
+        },
+        group: site.group.name.to_string(),
+        size_bytes: site.calls.iter().map(|call| call.size).fold(0, u64::saturating_add),
+        calls: of_ranks().map(|each| each.calls).max()?,
+        algorithm: method.algorithm.to_string(),
+        path: method.path.to_string(),
+        channels: method.channels,
+        time_us,
+        busbw_gbs: if time_us > 0.0 { bus_bytes / time_us / 1e3 } else { 0.0 },
+        wrong: of_ranks().map(|each| each.wrong).sum(),
+    })
+}
+
+/// Each limit holds for every device, not only the one that the report shows.
+fn breaches(expect: &Expectations, performance: &Performance) -> Vec<String> {
+    let devices = || performance.devices.iter();
+    let library = devices().map(DeviceState::library_peak).max().unwrap_or(0);
+    let headroom = devices().map(DeviceState::headroom).min().unwrap_or(0);
+    let leaks =
+        |record: &Record| record.communicators.iter().filter(|each| each.leaked).count() as u64;
+    let leaked = performance.records.iter().map(leaks).max().unwrap_or(0);
+    let breaches = [
+        expect.max_library_memory.filter(|&most| library > most).map(|most| {
+            format!(
+                "max_library_memory is {}, but the library takes {}",
+                Bytes(most),
+                Bytes(library)
+            )
+        }),
+        expect.min_headroom.filter(|&least| headroom < least).map(|least| {
+            format!("min_headroom is {}, but {} is left", Bytes(least), Bytes(headroom))
+        }),
+        expect
+            .max_leaked
+            .filter(|&most| leaked > most)
+            .map(|most| format!("max_leaked is {most}, but a rank leaks {leaked} communicators")),
+    ];
+    breaches.into_iter().flatten().collect()
+}

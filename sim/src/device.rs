@@ -1,0 +1,270 @@
+//! A simulation, and its GPUs as the engine's devices.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use ringwright_engine::device::{
+    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
+};
+use ringwright_engine::launch::Launch;
+use ringwright_engine::topology::Location;
+use ringwright_engine::{Address, Error, Result, require};
+use rustc_hash::FxHashMap;
+
+use crate::Time;
+use crate::cluster::Cluster;
+use crate::fabric::{Fabric, LinkId};
+use crate::world::{Command, Event, Options, World};
+
+struct Shared {
+    world: Mutex<World>,
+    fabric: Arc<Fabric>,
+    graphs: Mutex<(u64, FxHashMap<u64, Vec<Command>>)>,
+    /// Set while a driver calls [`Simulation::next_wake_up`]. Otherwise polling runs the events.
+    idle_since: Mutex<Option<Option<Instant>>>,
+}
+
+#[derive(Clone)]
+pub struct Simulation(Arc<Shared>);
+
+struct Gpu {
+    shared: Arc<Shared>,
+    number: u32,
+    info: DeviceInfo,
+}
+
+impl Simulation {
+    /// A simulation that one driver advances with [`Self::next_wake_up`]. It is deterministic.
+    /// `processes` is how many processes keep a driver context on each GPU.
+    pub fn new(cluster: &Cluster, options: Options, processes: u32) -> Self {
+        let fabric = Arc::new(Fabric::new(cluster));
+        let room = |gpu| {
+            let gpu = &fabric.node_type(gpu).gpu;
+            gpu.memory.saturating_sub(gpu.context * u64::from(processes))
+        };
+        let world = Mutex::new(World::new(
+            fabric.clone(),
+            options,
+            (0..cluster.gpus()).map(room).collect(),
+        ));
+        Self(Arc::new(Shared {
+            world,
+            fabric,
+            graphs: Mutex::default(),
+            idle_since: Mutex::new(None),
+        }))
+    }
+
+    /// A simulation that advances when threads poll its streams, as a real device does. While it
+    /// has nothing to do, its clock follows the real one.
+    pub fn for_threads(cluster: &Cluster, options: Options) -> Self {
+        let simulation = Self::new(cluster, options, 1);
+        *simulation.0.idle_since.lock() = Some(None);
+        simulation
+    }
+
+    pub fn fabric(&self) -> &Fabric {
+        &self.0.fabric
+    }
+
+    /// Every GPU of the cluster.
+    pub fn devices(&self) -> Vec<Arc<dyn Device>> {
+        let fabric = self.fabric();
+        let mut estimates = None;
+        let device = |number: u32| {
+            let node = fabric.node_type(number);
+            estimates.take_if(|(known, _)| !std::ptr::eq(*known, node));
+            let info = DeviceInfo {
+                name: node.gpu.name.clone(),
+                location: Location {
+                    node: fabric.position(number).node.into(),
+                    process: 0,
+                    device: number.into(),
+                },
+                links: estimates.get_or_insert_with(|| (node, fabric.estimates(number))).1,
+                channels: (node.gpu.multiprocessors / 4).min(32),
+                resident_channels: Some(node.gpu.multiprocessors),
+                queues: (31, "a GPU has 32 hardware queues"),
+                peer_access: node.p2p,
+            };
+            Arc::new(Gpu { shared: self.0.clone(), number, info }) as Arc<dyn Device>
+        };
+        (0..fabric.cluster.gpus()).map(device).collect()
+    }
+
+    pub fn now(&self) -> Time {
+        self.0.world.lock().now
+    }
+
+    pub fn wake_at(&self, time: Time, token: u64) {
+        self.0.world.lock().events.schedule(time, Event::Host(token));
+    }
+
+    /// Wakes the driver when at most `backlog` of the stream's present commands are left.
+    pub fn wake_when_drained(&self, stream: StreamId, backlog: u64, token: u64) {
+        let (mut world, id) = (self.0.world.lock(), stream.0 as usize);
+        let count = world.streams[id].submitted.saturating_sub(backlog);
+        world.after(id, count, Event::Host(token));
+    }
+
+    /// Commands that the stream has yet to finish.
+    pub fn backlog(&self, stream: StreamId) -> u64 {
+        let stream = &self.0.world.lock().streams[stream.0 as usize];
+        stream.submitted - stream.finished
+    }
+
+    /// Runs until the driver is due, and returns its token; `None` when no event is left.
+    pub fn next_wake_up(&self) -> Option<u64> {
+        let mut world = self.0.world.lock();
+        loop {
+            if let Event::Host(token) = world.step()? {
+                return Some(token);
+            }
+        }
+    }
+
+    /// With no event left, lets what still waits fail. Returns whether anything happened.
+    pub fn break_stall(&self) -> bool {
+        self.0.world.lock().break_stall()
+    }
+
+    /// Seconds for which each link has carried data.
+    pub fn busy_times(&self) -> Vec<(LinkId, Time)> {
+        (0..).zip(&self.0.world.lock().links).map(|(link, load)| (link, load.busy)).collect()
+    }
+}
+
+impl Gpu {
+    fn world(&self) -> parking_lot::MutexGuard<'_, World> {
+        self.shared.world.lock()
+    }
+
+    fn submit(&self, stream: StreamId, command: Command) -> Result<()> {
+        self.world().submit(stream.0 as usize, command);
+        Ok(())
+    }
+}
+
+impl Device for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn memory(&self) -> Result<MemoryInfo> {
+        let total = self.shared.fabric.node_type(self.number).gpu.memory;
+        Ok(MemoryInfo { free: self.world().memory.free[self.number as usize], total })
+    }
+
+    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
+        self.world().memory.allocate(bytes, (residence == Residence::Device).then_some(self.number))
+    }
+
+    fn free(&self, address: Address) {
+        self.world().memory.release(address);
+    }
+
+    fn export(&self, address: Address) -> Result<Handle> {
+        Ok(Handle { owner: self.info.location, address })
+    }
+
+    fn import(&self, handle: &Handle) -> Result<Address> {
+        Ok(handle.address)
+    }
+
+    fn is_shareable(&self, _: Address) -> bool {
+        true
+    }
+
+    fn zero(&self, address: Address, bytes: u64) -> Result<()> {
+        self.world().memory.zero(address, bytes)
+    }
+
+    fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        let mut world = self.world();
+        if world.options.moves_bytes { world.memory.write(address, data) } else { Ok(()) }
+    }
+
+    fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+        self.world().memory.read(address, data)
+    }
+
+    fn load_word(&self, address: Address) -> u64 {
+        self.world().memory.word(address)
+    }
+
+    fn store_word(&self, address: Address, value: u64) {
+        self.world().memory.set_word(address, value);
+    }
+
+    fn create_stream(&self) -> Result<StreamId> {
+        Ok(StreamId(self.world().create_stream(self.number) as u64))
+    }
+
+    fn destroy_stream(&self, _: StreamId) {
+        self.world().live_streams[self.number as usize] -= 1;
+    }
+
+    fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
+        self.submit(stream, Command::Launch(launch.hold()))
+    }
+
+    fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
+        self.submit(stream, Command::Instrument(instrument))
+    }
+
+    fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
+        let count = self.world().streams[earlier.0 as usize].submitted;
+        self.submit(later, Command::After(earlier.0 as usize, count))
+    }
+
+    fn poll(&self, stream: StreamId) -> Result<bool> {
+        let mut world = self.world();
+        let is_idle = |world: &World| {
+            world.streams[stream.0 as usize].submitted == world.streams[stream.0 as usize].finished
+        };
+        if let Some(idle_since) = &mut *self.shared.idle_since.lock() {
+            while !is_idle(&world) && world.step().is_some() {
+                *idle_since = None;
+            }
+            if !is_idle(&world) {
+                let idle = idle_since
+                    .replace(Instant::now())
+                    .map_or(0.0, |since| since.elapsed().as_secs_f64());
+                let later = world.now + idle;
+                world.pass_time_to(later);
+            }
+        }
+        world.fault.clone().map_or(Ok(is_idle(&world)), Err)
+    }
+
+    fn begin_capture(&self, stream: StreamId) -> Result<()> {
+        require!(!self.is_capturing(stream), "the stream is already being captured");
+        self.world().streams[stream.0 as usize].capture = Some(Vec::new());
+        Ok(())
+    }
+
+    fn is_capturing(&self, stream: StreamId) -> bool {
+        self.world().streams[stream.0 as usize].capture.is_some()
+    }
+
+    fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
+        let commands = self.world().streams[stream.0 as usize].capture.take();
+        let commands =
+            commands.ok_or_else(|| Error::Invalid("the stream is not being captured".into()))?;
+        let (last, graphs) = &mut *self.shared.graphs.lock();
+        *last += 1;
+        graphs.insert(*last, commands);
+        Ok(GraphId(*last))
+    }
+
+    fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
+        let commands = self.shared.graphs.lock().1.get(&graph.0).cloned();
+        let commands = commands.ok_or_else(|| Error::Invalid("no such graph".into()))?;
+        commands.into_iter().try_for_each(|command| self.submit(stream, command))
+    }
+
+    fn destroy_graph(&self, graph: GraphId) {
+        self.shared.graphs.lock().1.remove(&graph.0);
+    }
+}

@@ -1,0 +1,47 @@
+//! The event queue. Events of the same time keep the order in which they were scheduled.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use ringwright_engine::Address;
+
+use crate::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Event {
+    /// Returns a token to whoever drives the simulation.
+    Host(u64),
+    /// The stream may start its next command.
+    Start(usize),
+    /// The stream's command is over.
+    Finish(usize),
+    Resume(usize),
+    /// Words reach a peer's mailbox.
+    Arrive {
+        address: Address,
+        words: [u64; 4],
+        count: u8,
+    },
+}
+
+#[derive(Default)]
+pub struct Events {
+    /// Times are not negative, so their bits sort as they do.
+    heap: BinaryHeap<Reverse<(u64, u64, Event)>>,
+    scheduled: u64,
+}
+
+impl Events {
+    pub fn schedule(&mut self, at: Time, event: Event) {
+        self.scheduled += 1;
+        self.heap.push(Reverse((at.to_bits(), self.scheduled, event)));
+    }
+
+    pub fn next_time(&self) -> Option<Time> {
+        self.heap.peek().map(|next| Time::from_bits(next.0.0))
+    }
+
+    pub fn pop(&mut self) -> Option<(Time, Event)> {
+        self.heap.pop().map(|Reverse((at, _, event))| (Time::from_bits(at), event))
+    }
+}

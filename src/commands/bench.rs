@@ -1,0 +1,128 @@
+use std::path::PathBuf;
+
+use clap::value_parser;
+use ringwright_engine::operation::{Collective, DataType, ReduceOp};
+use ringwright_engine::units::{MIB, parse_size};
+use ringwright_runtime::Backend;
+use ringwright_scenarios::bench::Sweep;
+use ringwright_scenarios::{BadInput, Machine, SimOptions, load};
+
+use crate::output;
+
+const MAX_SIZES: usize = 10_000;
+
+/// Time one collective over a range of sizes, as nccl-tests does
+#[derive(clap::Args)]
+#[command(
+    group = clap::ArgGroup::new("target").required(true).args(["scenario", "backend"]),
+    after_help = "Examples:\n  ringwright bench all_reduce --backend host --ranks 2 -b 8 -e 16M -f 2\n  \
+                  ringwright bench all_gather --scenario two-nodes --sizes 1M,1G -d bf16"
+)]
+pub struct Arguments {
+    /// all_reduce, reduce_scatter, all_gather, all_to_all, broadcast, reduce, gather, scatter,
+    /// sendrecv or barrier
+    collective: Collective,
+    /// Simulate this scenario's cluster and library
+    #[arg(long, value_name = "FILE")]
+    scenario: Option<PathBuf>,
+    /// Override one value of the scenario
+    #[arg(long, value_name = "KEY=VALUE", conflicts_with = "backend")]
+    set: Vec<String>,
+    /// Run on this machine: host, cuda or auto
+    #[arg(long, value_parser = super::backend, requires = "ranks")]
+    backend: Option<Backend>,
+    /// Ranks, each a thread, folded onto the backend's devices
+    #[arg(long, conflicts_with = "scenario")]
+    ranks: Option<u32>,
+    /// The smallest size [default: 32M, or the largest if that is less]
+    #[arg(short = 'b', long, value_parser = parse_size)]
+    minbytes: Option<u64>,
+    /// The largest size [default: 32M, or the smallest if that is more]
+    #[arg(short = 'e', long, value_parser = parse_size)]
+    maxbytes: Option<u64>,
+    /// The factor from one size to the next
+    #[arg(short = 'f', long, default_value_t = 2, value_parser = value_parser!(u64).range(2..=1 << 20))]
+    stepfactor: u64,
+    /// Add this many bytes from one size to the next, instead of multiplying
+    #[arg(short = 'i', long, value_parser = parse_size, conflicts_with = "stepfactor")]
+    stepbytes: Option<u64>,
+    /// The sizes themselves, such as 8,1K,1M
+    #[arg(long, value_parser = parse_size, value_delimiter = ',', conflicts_with_all = ["minbytes", "maxbytes", "stepfactor", "stepbytes"])]
+    sizes: Vec<u64>,
+    /// The element type
+    #[arg(short = 'd', long, default_value = "f32")]
+    datatype: DataType,
+    /// sum, prod, min, max, avg or premulsum
+    #[arg(short = 'o', long, default_value = "sum")]
+    op: ReduceOp,
+    /// The root, for collectives that have one
+    #[arg(short = 'r', long, default_value_t = 0)]
+    root: u32,
+    /// Calls in a timed batch [default: 200 up to 2M and 10 above; fewer in simulation]
+    #[arg(short = 'n', long, value_parser = value_parser!(u64).range(1..=1_000_000))]
+    iters: Option<u64>,
+    /// Untimed calls before the first batch
+    #[arg(short = 'w', long = "warmup_iters", default_value_t = 5, value_parser = value_parser!(u64).range(..=1_000_000))]
+    warmup_iters: u64,
+    /// Capture the batch in a graph, and replay it this many times
+    #[arg(short = 'G', long, num_args = 0..=1, default_value_t = 0, default_missing_value = "1", value_parser = value_parser!(u64).range(..=1_000_000))]
+    cudagraph: u64,
+    /// 1 verifies the results, 0 does not [default: 1; in simulation, 0]
+    #[arg(short = 'c', long, value_parser = value_parser!(u8).range(0..=1))]
+    check: Option<u8>,
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Arguments {
+    fn sizes(&self) -> Result<Vec<u64>, BadInput> {
+        if self.collective == Collective::Barrier {
+            return Ok(vec![0]);
+        }
+        if !self.sizes.is_empty() {
+            return Ok(self.sizes.clone());
+        }
+        let first = self.minbytes.unwrap_or(self.maxbytes.unwrap_or(u64::MAX).min(32 * MIB));
+        let last = self.maxbytes.unwrap_or(first.max(32 * MIB));
+        let next = |&size: &u64| {
+            Some(
+                self.stepbytes
+                    .map_or(size.saturating_mul(self.stepfactor).max(1), |step| size + step),
+            )
+        };
+        let sizes: Vec<_> = std::iter::successors(Some(first), next)
+            .take_while(|&size| size <= last)
+            .take(MAX_SIZES + 1)
+            .collect();
+        match sizes.len() {
+            0 => Err(BadInput(format!("the smallest size, {first}, is above the largest, {last}"))),
+            1..=MAX_SIZES => Ok(sizes),
+            _ => Err(BadInput(format!("that step makes more than {MAX_SIZES} sizes"))),
+        }
+    }
+}
+
+pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
+    let sweep = Sweep {
+        collective: arguments.collective,
+        sizes: arguments.sizes()?,
+        data_type: arguments.datatype,
+        op: arguments.op,
+        root: arguments.root,
+        iterations: arguments.iters,
+        warm_up: arguments.warmup_iters,
+        graph_launches: arguments.cudagraph,
+        check: arguments.check != Some(0),
+    };
+    let results = match (&arguments.scenario, arguments.backend.zip(arguments.ranks)) {
+        (Some(path), _) => sweep.simulate(
+            &load(path, &arguments.set)?,
+            &SimOptions { check: arguments.check == Some(1) },
+        )?,
+        (None, Some((backend, ranks))) => sweep.run(&Machine::open(backend, ranks, None)?)?,
+        (None, None) => unreachable!("clap requires one of the two"),
+    };
+    output::result(&results, arguments.json)?;
+    Ok(results.failure.is_none())
+}

@@ -1,0 +1,17 @@
+//! One file for each command. Each `main` says whether all was well.
+
+pub mod bench;
+pub mod run;
+pub mod sim;
+
+use ringwright_engine::units;
+use ringwright_runtime::Backend;
+
+/// A backend's name, or `auto` for the best one that this machine has.
+fn backend(name: &str) -> Result<Backend, String> {
+    if units::same_name(name, "auto") {
+        return Ok(Backend::detect());
+    }
+    let names = Backend::ALL.iter().map(|backend| backend.name()).chain(["auto"]);
+    name.parse().map_err(|_| units::unknown("backend", name, names))
+}

@@ -1,0 +1,73 @@
+//! Creating, splitting and destroying communicators, and the memory they take.
+
+use ringwright_engine::operation::Collective;
+use ringwright_runtime::{Call, Communicator, CommunicatorId, Error, Transport};
+
+use crate::collectives::Case;
+use crate::rig::{Rig, config};
+
+pub fn split_by_colour_and_key(rig: &Rig) {
+    rig.run(&config(|_| {}), |member| {
+        // Rank 2 stays out; the others split into even and odd, in reverse order.
+        let colour = |rank: u32| (rank != 2).then_some(rank % 2);
+        let child =
+            member.communicator.split(colour(member.rank), -i64::from(member.rank)).unwrap();
+        assert_eq!(child.is_some(), member.rank != 2);
+        let Some(child) = child else { return };
+        member.communicator.destroy().unwrap();
+
+        let expected: Vec<u32> =
+            (0..member.ranks).rev().filter(|&rank| colour(rank) == colour(member.rank)).collect();
+        assert_eq!(
+            (child.ranks() as usize, expected[child.rank() as usize]),
+            (expected.len(), member.rank)
+        );
+        let (own, all) = (
+            member.device.upload(&[member.rank]).unwrap(),
+            member.device.zeros(expected.len()).unwrap(),
+        );
+        child.enqueue(&member.stream, Call::all_gather(&own, &all)).unwrap();
+        assert_eq!(all.to_vec().unwrap(), expected);
+    });
+}
+
+pub fn memory_is_small_and_all_returned(rig: &Rig) {
+    let devices = rig.devices(&config(|_| {}));
+    let library = || devices[0].memory().unwrap().library;
+    let alone = Communicator::create_all(&devices[..1]).unwrap();
+    assert_eq!((alone[0].memory(), library()), (0, 0));
+
+    let id = CommunicatorId::unique();
+    let first = std::thread::scope(|scope| {
+        let join = |(rank, device)| {
+            scope.spawn(move || Communicator::create(device, id, rank, rig.ranks).unwrap())
+        };
+        let threads: Vec<_> = (0..).zip(&devices).map(join).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
+    });
+    let (arena, with_one) = (first[0].memory(), library());
+    let arenas = arena * u64::from(rig.sharing());
+    assert!(arena <= if rig.ranks <= 8 { 1 << 20 } else { 3 << 20 });
+    assert_eq!(with_one - arenas, if rig.ranks > 1 { 64 << 20 } else { 0 });
+    let second = Communicator::create_all(&devices).unwrap();
+    assert_eq!(library(), with_one + arenas);
+    drop(first);
+    assert_eq!(library(), with_one);
+    second.into_iter().for_each(|communicator| communicator.destroy().unwrap());
+    assert_eq!(library(), 0);
+}
+
+pub fn a_tight_budget_degrades_then_refuses(rig: &Rig) {
+    let budget = u64::from(rig.sharing()) * 100_000;
+    rig.run(
+        &config(|config| (config.budget, config.transport) = (Some(budget), Transport::Staged)),
+        |member| {
+            Case::<f32>::new(Collective::AllReduce, 100_000, 1).run(&member);
+            assert!(member.device.memory().unwrap().library <= budget);
+        },
+    );
+    let devices = rig.devices(&config(|config| config.budget = Some(1000)));
+    let refusal = Communicator::create_all(&devices).err().unwrap();
+    assert!(matches!(refusal, Error::OverBudget { budget: 1000, .. }), "{refusal}");
+    assert_eq!(devices[0].memory().unwrap().library, 0);
+}

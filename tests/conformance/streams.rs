@@ -1,0 +1,153 @@
+//! Graphs, several streams, and several communicators at once.
+
+use std::time::Duration;
+
+use ringwright_runtime::{Call, Communicator, Op, Transport};
+
+use crate::collectives::assert_all_equal;
+use crate::reference::{Sample, random};
+use crate::rig::{Member, Rig, config};
+
+fn sum<T: Sample>(seed: u64, ranks: u32, len: usize) -> Vec<T> {
+    let inputs: Vec<Vec<T>> = (0..ranks).map(|rank| random(seed, rank, len)).collect();
+    (0..len)
+        .map(|at| T::fold(Op::Sum, &inputs.iter().map(|input| input[at]).collect::<Vec<_>>(), &[]))
+        .collect()
+}
+
+pub fn a_first_collective_inside_a_capture(rig: &Rig) {
+    for transport in [Transport::Auto, Transport::Staged] {
+        rig.run(&config(|config| config.transport = transport), |member| {
+            let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
+            let [small, large, shifted] =
+                [100, 40_000, 40_000].map(|len| device.zeros::<f32>(len).unwrap());
+            small.write(&[1.0; 100]).unwrap();
+            let record = || {
+                communicator.enqueue(stream, Call::all_reduce(&small, &small, Op::Sum))?;
+                let shift = [
+                    Call::send(&large, (rank + 1) % ranks),
+                    Call::recv(&shifted, (rank + ranks - 1) % ranks),
+                ];
+                communicator.enqueue_group(stream, shift)?;
+                communicator.enqueue(stream, Call::all_reduce(&large, &large, Op::Sum))
+            };
+            let graph = stream.capture(record).unwrap();
+            assert_eq!(small.to_vec().unwrap(), [1.0; 100], "capturing ran the call");
+            for seed in 0..10 {
+                small.write(&random(seed, rank, small.len())).unwrap();
+                large.write(&random(seed, rank, large.len())).unwrap();
+                if u64::from(rank) == seed {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                graph.replay(stream).unwrap();
+                if seed % 3 == 0 {
+                    communicator.enqueue(stream, Call::barrier()).unwrap();
+                }
+                assert!(small.to_vec().unwrap() == sum::<f32>(seed, ranks, small.len()));
+                assert!(large.to_vec().unwrap() == sum::<f32>(seed, ranks, large.len()));
+                assert!(
+                    shifted.to_vec().unwrap()
+                        == random::<f32>(seed, (rank + ranks - 1) % ranks, large.len())
+                );
+            }
+        });
+    }
+}
+
+/// The pool has fewer slabs than one communicator has channels. Half of the ranks start with the
+/// graph and half with the plain call, so neither communicator can wait for the other's slabs.
+pub fn two_communicators_contend_for_the_pool(rig: &Rig) {
+    const LEN: usize = 300_007;
+    let expected = [0, 1].map(|seed| sum::<f32>(seed, rig.ranks, LEN));
+    for pool_bytes in [64 << 20, 1 << 20] {
+        let scarce = config(|config| {
+            (config.transport, config.pool_bytes) = (Transport::Staged, pool_bytes)
+        });
+        let results = rig.run(&scarce, |member| {
+            let Member { rank, ref device, ref stream, ref communicator, .. } = member;
+            let (other, other_stream) =
+                (communicator.split(Some(0), 0).unwrap().unwrap(), device.stream().unwrap());
+            let inputs = [0, 1].map(|seed| device.upload(&random::<f32>(seed, rank, LEN)).unwrap());
+            let outputs = [(); 2].map(|()| device.zeros::<f32>(LEN).unwrap());
+            member.threads.wait();
+            let graph = stream
+                .capture(|| {
+                    communicator.enqueue(stream, Call::all_reduce(&inputs[0], &outputs[0], Op::Sum))
+                })
+                .unwrap();
+            let round = |_| {
+                outputs.iter().for_each(|output| output.write(&vec![f32::NAN; LEN]).unwrap());
+                for turn in rank..rank + 6 {
+                    match turn % 2 {
+                        0 => graph.replay(stream).unwrap(),
+                        _ => other
+                            .enqueue(
+                                &other_stream,
+                                Call::all_reduce(&inputs[1], &outputs[1], Op::Sum),
+                            )
+                            .unwrap(),
+                    }
+                }
+                [0, 1].map(|which| outputs[which].to_vec().unwrap())
+            };
+            (0..3).map(round).collect::<Vec<_>>()
+        });
+        assert_all_equal(&results.concat());
+        assert!(results[0][0] == expected);
+    }
+}
+
+pub fn one_thread_drives_every_rank(rig: &Rig) {
+    let devices = rig.devices(&config(|_| {}));
+    let communicators = Communicator::create_all(&devices).unwrap();
+    let streams: Vec<_> = devices.iter().map(|device| device.stream().unwrap()).collect();
+    for len in [10, 100_000] {
+        let buffers: Vec<_> = (0..)
+            .zip(&devices)
+            .map(|(rank, device)| device.upload(&random::<i64>(3, rank, len)).unwrap())
+            .collect();
+        for ((communicator, stream), buffer) in communicators.iter().zip(&streams).zip(&buffers) {
+            communicator.enqueue(stream, Call::all_reduce(buffer, buffer, Op::Sum)).unwrap();
+        }
+        let expected = sum::<i64>(3, rig.ranks, len);
+        assert!(buffers.iter().all(|buffer| buffer.to_vec().unwrap() == expected));
+    }
+}
+
+pub fn calls_follow_a_communicator_across_streams(rig: &Rig) {
+    rig.run(&config(|_| {}), |member| {
+        let (second, buffer) =
+            (member.device.stream().unwrap(), member.device.upload(&vec![1u32; 30_000]).unwrap());
+        member.threads.wait();
+        for stream in [&member.stream, &second].repeat(3) {
+            member
+                .communicator
+                .enqueue(stream, Call::all_reduce(&buffer, &buffer, Op::Sum))
+                .unwrap();
+            // This one is dropped while its call is still to run.
+            let temporary = member.device.zeros::<u32>(30_000).unwrap();
+            member
+                .communicator
+                .enqueue(stream, Call::all_reduce(&buffer, &temporary, Op::Max))
+                .unwrap();
+        }
+        assert!(buffer.to_vec().unwrap() == vec![member.ranks.pow(6); 30_000]);
+    });
+}
+
+pub fn a_barrier_waits_for_everyone(rig: &Rig) {
+    rig.run(&config(|_| {}), |member| {
+        let is_late = member.rank == member.ranks - 1;
+        if !is_late {
+            member.communicator.enqueue(&member.stream, Call::barrier()).unwrap();
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let passed_early = !is_late && (0..200).any(|_| member.stream.is_idle().unwrap());
+        member.threads.wait();
+        if is_late {
+            member.communicator.enqueue(&member.stream, Call::barrier()).unwrap();
+        }
+        member.stream.synchronize().unwrap();
+        assert!(!passed_early);
+    });
+}
