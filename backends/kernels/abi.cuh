@@ -25,9 +25,8 @@ constexpr u32 WINDOW = 2;
 constexpr u32 FAREWELL = 0;
 constexpr u32 MAX_FAN = 128;
 constexpr u32 MAX_PACKET_RANKS = 8;
-constexpr u32 INBOX_BYTES = 4096;
+constexpr u32 INBOX_BYTES = 1024;
 constexpr u32 THREADS = 512;
-constexpr u32 GREETERS = 64;
 constexpr u32 LAUNCH_WORDS = 496;
 constexpr u32 NOWHERE = 0xffffffff;
 
@@ -44,7 +43,8 @@ struct Seat {
   // Offsets into any rank's arena.
   u64 sequences, mailboxes, inboxes, slab;
   u32 rank, ranks, pool_slabs, slab_units, channels;
-  u32 words;  // of the launch that are in use
+  u16 words;  // of the launch that are in use
+  u16 one_device;
 };
 static_assert(sizeof(Seat) == 96, "");
 
@@ -118,14 +118,20 @@ struct Launch {
 };
 static_assert(sizeof(Launch) == 4064, "");
 
-// A packet plan, flattened. `pushes` and `pulls` are offsets into the input and the output.
+// Offsets into the input of what goes to a rank, and into the output of what comes from it.
+struct PacketPeer {
+  u64 arena;
+  u32 push, pull;  // or NOWHERE
+};
+static_assert(sizeof(PacketPeer) == 16, "");
+
+// A packet plan, flattened.
 struct Packets {
   Seat seat;
   u64 input, output, signature[2];
   Reduction reduction;
-  u32 chunk, bytes;
-  u32 folds_to, unused;  // where the fold of all pulled words goes, or NOWHERE
-  u64 arenas[MAX_PACKET_RANKS];
-  u32 pushes[MAX_PACKET_RANKS], pulls[MAX_PACKET_RANKS];
+  u32 chunk, bytes, channels;
+  u32 folds;  // whether all that is pulled is folded into one result
+  PacketPeer peers[MAX_PACKET_RANKS];
 };
 static_assert(sizeof(Packets) == 296, "");

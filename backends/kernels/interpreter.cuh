@@ -23,12 +23,22 @@ INLINE u32 part_length(const Plan& plan, u32 part, u32 span, u64 tile) {
   return least_of(plan.chunk * span, least_of(plan.part_end - start, plan.end - offset));
 }
 
-// A word of the greeting that `peer` opened the channel with.
-INLINE u64 announced(const Channel& channel, u32 peer, u32 word) {
-  u64 mailbox = channel.own_mailbox(peer) + 8 * word;
-  u64 even = load_relaxed(mailbox), odd = load_relaxed(mailbox + 32);
-  return (channel.sequence(peer) % 2 ? odd : even) & PAYLOAD;
+// What the channel knows of a peer. The first ranks' are kept at hand; others' are read again.
+struct Contact {
+  u64 arena, pool, sequence;
+  u64 addresses[2];  // from its greeting
+};
+__shared__ Contact contacts_at_hand[MAX_FAN];
+
+OUTLINED Contact read_contact(const Channel channel, u32 peer) {
+  Contact contact = {peer_field(channel.seat, peer, PEER_ARENA), peer_field(channel.seat, peer, PEER_POOL), channel.sequence(peer)};
+  if (peer < MAX_FAN) return contact;
+  load_pair(greeting_in(channel.own_mailbox(peer), contact.sequence) + 16, contact.addresses[0], contact.addresses[1]);
+  contact.addresses[0] &= PAYLOAD, contact.addresses[1] &= PAYLOAD;
+  return contact;
 }
+
+INLINE Contact contact_of(const Channel& channel, u32 peer) { return peer < MAX_FAN ? contacts_at_hand[peer] : read_contact(channel, peer); }
 
 INLINE bool take_flag(const Channel& channel, u32 peer, u32 flag) {
   u64 at = channel.own_mailbox(peer) + MAILBOX_FLAGS + 8 * flag;
@@ -37,8 +47,8 @@ INLINE bool take_flag(const Channel& channel, u32 peer, u32 flag) {
   return true;
 }
 
-INLINE u64 peer_flag(const Channel& channel, u32 peer, u32 flag) {
-  return channel.peer_mailbox(peer_field(channel.seat, peer, PEER_ARENA)) + MAILBOX_FLAGS + 8 * flag;
+INLINE u64 peer_flag(const Channel& channel, const Contact& peer, u32 flag) {
+  return channel.peer_mailbox(peer.arena) + MAILBOX_FLAGS + 8 * flag;
 }
 
 struct Operand {
@@ -53,9 +63,11 @@ INLINE Operand prepare(const Channel& channel, const Job& job, const Plan& plan,
   u32 peer = evaluate(term.peers.rank, at.round, member, job.partner);
   u32 index = evaluate(term.at, at.round, member, job.partner);
   Operand operand = {};
+  const Contact contact = contact_of(channel, peer == seat.rank ? 0 : peer);
   if (term.storage == INPUT || term.storage == OUTPUT) {
     u64 own = term.storage == INPUT ? job.input : job.output;
-    operand.address = (peer == seat.rank ? own : announced(channel, peer, 2 + term.storage)) + part_offset(plan, index, at.tile);
+    u64 theirs = term.storage == INPUT ? contact.addresses[0] : contact.addresses[1];
+    operand.address = (peer == seat.rank ? own : theirs) + part_offset(plan, index, at.tile);
     operand.is_own_input = peer == seat.rank && term.storage == INPUT;
     return operand;
   }
@@ -69,9 +81,9 @@ INLINE Operand prepare(const Channel& channel, const Job& job, const Plan& plan,
     waits |= number >= WINDOW, signals |= number + WINDOW < at.turns * term.per_tile;
   }
   u64 slab = slab_address(own_slab, seat.arena, seat.pool);
-  if (!incoming) slab = slab_address(announced(channel, peer, 2), peer_field(seat, peer, PEER_ARENA), peer_field(seat, peer, PEER_POOL));
+  if (!incoming) slab = slab_address(contact.addresses[0], contact.arena, contact.pool);
   operand.address = slab + index * plan.chunk;
-  if (signals) operand.signal = peer_flag(channel, peer, incoming ? filled + WINDOW : filled);
+  if (signals) operand.signal = peer_flag(channel, contact, incoming ? filled + WINDOW : filled);
   operand.failed = waits && !take_flag(channel, peer, incoming ? filled : filled + WINDOW);
   return operand;
 }
@@ -134,7 +146,7 @@ INLINE bool run_step(const Job& job, const Plan& plan, u32 number, const Positio
   if (__syncthreads_or(signal == GAVE_UP)) return false;
   if (step.kind != FLAGS) move(job, step, step.kind == COPY ? plan.chunk : operands.bytes[0]);
   __syncthreads();
-  if (signal != 0) store_release(signal, 1);
+  if (signal != 0) raise(launch.seat, signal);
   if (job.reduction.scales) {
     if (threadIdx.x == 0) operands.own_input = NOWHERE;
     __syncthreads();
@@ -185,22 +197,29 @@ OUTLINED Outcome open_channel(const Job& job, const Plan& plan, u32 number) {
   const Program& program = program_of(plan, number);
   const Contacts contacts = contacts_of(job, program);
   bool failed = false;
-  if (threadIdx.x == 0) {
-    own_slab = program.needs_slab && trouble.failure == 0 ? claim_slab(seat, number, job.is_collective) : 0;
-    failed = trouble.failure != 0;
+  // Three warps, so that their trips to memory overlap.
+  if (threadIdx.x == THREADS - 1) {
+    own_slab = program.needs_slab ? claim_slab(seat, number, job.is_collective) : 0;
+    failed = program.needs_slab && own_slab == 0;
+  } else if (threadIdx.x == THREADS / 2 && seat.arena != 0) {
+    u64 failure = load_relaxed(seat.arena + ARENA_FAILURE);
+    if ((failed = failure != 0)) atomicCAS(&trouble.failure, 0, failure);
   }
+  contacts.each(seat.rank, [&](u32 peer) {
+    if (peer < MAX_FAN) contacts_at_hand[peer] = read_contact(channel, peer);
+  });
   if (__syncthreads_or(failed)) return FAILED_EARLIER;
 
   contacts.each(seat.rank, [&](u32 peer) {
-    u64 mailbox = channel.peer_mailbox(peer_field(seat, peer, PEER_ARENA));
-    send_greeting(mailbox, channel.sequence(peer), job.signature[0], job.signature[1], plan.direct ? job.input : own_slab, job.output);
+    const Contact contact = contact_of(channel, peer);
+    u64 address = plan.direct ? job.input : own_slab;
+    send_greeting(channel.peer_mailbox(contact.arena), contact.sequence, job.signature[0], job.signature[1], address, job.output);
   });
   bool hidden = !(job.signature[0] & EXPOSED);
   contacts.each(seat.rank, [&](u32 peer) {
-    u64 kind = take_greeting(channel, peer, channel.sequence(peer), job.signature);
-    failed |= kind == 0, hidden |= !(kind & EXPOSED);
-    // Orders this block's reads of the peer's buffers after its greeting.
-    load_acquire(channel.own_mailbox(peer));
+    const Greeting greeting = take_greeting(channel, peer, contact_of(channel, peer).sequence, job.signature);
+    failed |= greeting.kind == 0, hidden |= !(greeting.kind & EXPOSED);
+    if (peer < MAX_FAN) contacts_at_hand[peer].addresses[0] = greeting.addresses[0], contacts_at_hand[peer].addresses[1] = greeting.addresses[1];
   });
   if (__syncthreads_or(failed)) return FAILED;
   return __syncthreads_or(hidden) && plan.direct && job.has_fallback ? FALLS_BACK : GOES_ON;
@@ -213,15 +232,15 @@ OUTLINED bool close_channel(const Job& job, const Plan& plan, u32 number, Outcom
   Contacts contacts = contacts_of(job, program_of(plan, number));
   bool failed = outcome >= FAILED_EARLIER;
   if (outcome == GOES_ON && plan.direct) {
-    contacts.each(seat.rank, [&](u32 peer) { store_release(peer_flag(channel, peer, FAREWELL), 1); });
+    contacts.each(seat.rank, [&](u32 peer) { raise(seat, peer_flag(channel, contact_of(channel, peer), FAREWELL)); });
     contacts.each(seat.rank, [&](u32 peer) { failed |= !take_flag(channel, peer, FAREWELL); });
     failed = __syncthreads_or(failed);
   }
   if (outcome == FAILED_EARLIER) contacts.count = 0;
   // A slab that a peer may still write to stays claimed.
   if (failed && !abandon(channel, contacts, job.signature)) return false;
-  if (!failed) contacts.each(seat.rank, [&](u32 peer) { store_relaxed(channel.own_sequence(peer), channel.sequence(peer)); });
-  if (threadIdx.x == 0) {
+  if (!failed) contacts.each(seat.rank, [&](u32 peer) { store_relaxed(channel.own_sequence(peer), contact_of(channel, peer).sequence); });
+  if (threadIdx.x == THREADS - 1) {
     release_slab(seat, own_slab);
     if (!failed && !plan.direct && job.is_collective) mark_finished(seat, number, job.channels);
   }
@@ -240,16 +259,14 @@ INLINE void run_lane() {
     if (!close_channel(*job, plan, number, outcome)) return;
     attempt = outcome == FALLS_BACK;
     if (outcome == GOES_ON) number += job->blocks;
+    __syncthreads();
   }
 }
 
 INLINE void interpret(const Launch& arguments) {
   static_assert(sizeof(arguments) / 8 <= THREADS, "a thread copies one word");
   if (threadIdx.x < sizeof(Seat) / 8 + arguments.seat.words) ((u64*)&launch)[threadIdx.x] = ((const u64*)&arguments)[threadIdx.x];
-  if (threadIdx.x == THREADS - 1) {
-    trouble.failure = arguments.seat.arena != 0 ? load_relaxed(arguments.seat.arena + ARENA_FAILURE) : 0;
-    operands.own_input = NOWHERE;
-  }
+  if (threadIdx.x == THREADS - 1) trouble.failure = 0, operands.own_input = NOWHERE;
   __syncthreads();
   run_lane();
 }

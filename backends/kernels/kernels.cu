@@ -2,14 +2,10 @@
 #include "interpreter.cuh"
 #include "packets.cuh"
 
-#ifndef BLOCKS_PER_MULTIPROCESSOR
-#define BLOCKS_PER_MULTIPROCESSOR 1
-#endif
 #define KERNEL extern "C" __global__ void
-#define LANES __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
 
-KERNEL LANES run_plans(BY_VALUE Launch arguments) { interpret(arguments); }
-KERNEL __launch_bounds__(GREETERS + INBOX_BYTES / 8) run_packets(BY_VALUE Packets plan) { exchange(plan); }
+KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) { interpret(arguments); }
+KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW) run_packets(BY_VALUE Packets plan) { run_exchanges(plan); }
 
 KERNEL delay(u64 duration) {
   for (u64 start = nanoseconds(); nanoseconds() - start < duration;) back_off();

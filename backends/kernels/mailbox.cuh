@@ -109,20 +109,37 @@ INLINE void send_greeting(u64 mailbox, u64 sequence, u64 kind, u64 count, u64 fi
   store_pair(place + 16, tag | first, tag | second);
 }
 
-// Waits for a peer's greeting and compares signatures. Returns its first word, or 0 on failure.
-INLINE u64 take_greeting(const Channel& channel, u32 peer, u64 sequence, const u64* signature) {
+struct Greeting {
+  u64 kind;  // 0 on failure
+  u64 addresses[2];
+};
+
+// Waits for a peer's greeting and compares signatures.
+INLINE Greeting take_greeting(const Channel& channel, u32 peer, u64 sequence, const u64* signature) {
   u64 place = greeting_in(channel.own_mailbox(peer), sequence), kind, count, first, second;
   bool arrived = wait_for(channel.seat, peer, [&] {
     load_pair(place, kind, count);
-    load_pair(place + 16, first, second);
-    return is_current(kind, sequence) && is_current(count, sequence) && is_current(first, sequence) &&
-           is_current(second, sequence) && !(kind & RETRACTED);
+    first = load_relaxed(place + 16), second = load_acquire(place + 24);
+    return is_current(kind, sequence) & is_current(count, sequence) & is_current(first, sequence) &
+           is_current(second, sequence) & !(kind & RETRACTED);
   });
-  if (!arrived) return 0;
-  if ((kind ^ signature[0]) % EXPOSED == 0 && (count & PAYLOAD) == signature[1]) return kind & PAYLOAD;
+  if (!arrived) return {};
+  if ((kind ^ signature[0]) % EXPOSED == 0 && (count & PAYLOAD) == signature[1]) return {kind, {first & PAYLOAD, second & PAYLOAD}};
   if (atomicCAS(&trouble.failure, 0, failure_word(MISMATCH, peer, channel.seat.rank)) == 0)
     trouble.signature[0] = kind % EXPOSED, trouble.signature[1] = count & PAYLOAD;
-  return 0;
+  return {};
+}
+
+// Raises a flag once the block's earlier writes are visible. Among ranks of one GPU, a fence that
+// reaches no further is much the quicker.
+INLINE void raise(const Seat& seat, u64 flag) {
+  if (!seat.one_device) return store_release(flag, 1);
+  fence_device();
+  store_relaxed(flag, 1);
+}
+
+INLINE void pass_failure(u64 arena, u64 failure) {
+  if (load_relaxed(arena + ARENA_FAILURE) == 0) store_relaxed(arena + ARENA_FAILURE, failure);
 }
 
 // Records the communicator's first failure where the host and the peers see it.
@@ -149,7 +166,7 @@ OUTLINED bool abandon(const Channel channel, const Contacts contacts, const u64*
   __syncthreads();
   contacts.each(seat.rank, [&](u32 peer) {
     u64 arena = peer_field(seat, peer, PEER_ARENA), sequence = channel.sequence(peer);
-    if (load_relaxed(arena + ARENA_FAILURE) == 0) store_relaxed(arena + ARENA_FAILURE, trouble.failure);
+    pass_failure(arena, trouble.failure);
     store_relaxed(greeting_in(channel.peer_mailbox(arena), sequence), sequence << TAG_SHIFT | RETRACTED);
     store_release(channel.own_sequence(peer), sequence);
   });

@@ -1,10 +1,16 @@
 // Runs packet plans: one trip, no fence. Every 8 bytes on the wire are 4 of data and a flag.
 // The reader clears what it has read, so no payload and no stale packet can pass for a flag.
+//
+// Latency here is the length of one thread's path, so a thread carries one word for one peer.
+// Row `y` of the block serves rank `y`, and this rank's own row does the greeting.
 #pragma once
 #include "mailbox.cuh"
 #include "moves.cuh"
 
 constexpr u64 PRESENT = 1ull << 32;
+constexpr u32 ROW = INBOX_BYTES / 8;
+
+__shared__ u64 pulled[MAX_PACKET_RANKS][ROW];
 
 INLINE u64 load_word(u64 at, u32 bytes) { return bytes == 8 && at % 8 == 0 ? *(const u64*)at : load_ragged(at, bytes); }
 
@@ -27,95 +33,83 @@ OUTLINED u64 scaled_word(u64 word, u32 data_type, u64 scale) {
   return word;
 }
 
-template <class F> INLINE u64 fold_words(u64 (&words)[MAX_PACKET_RANKS], u32 ranks, const Reduction& reduction) {
+template <class F> INLINE u64 fold_column(u32 ranks, const Reduction& reduction) {
   Totals<F, 1> totals = {};
+  u64 word = pulled[0][threadIdx.x];
+  totals.fold_in(&word, SUM, true);
 #pragma unroll 1
-  for (u32 rank = 0; rank < ranks; rank++) {
-    totals.fold_in(words, reduction.fold, rank == 0);
-#pragma unroll
-    for (u32 i = 1; i < MAX_PACKET_RANKS; i++) words[i - 1] = words[i];
-  }
-  totals.finish(words, reduction.divisor);
-  return words[0];
+  for (u32 rank = 1; rank < ranks; rank++) totals.fold_in(&pulled[rank][threadIdx.x], reduction.fold, false);
+  totals.finish(&word, reduction.divisor);
+  return word;
 }
 
-INLINE u64 inbox(const Seat& seat, u64 arena, u32 sender, u32 parity) {
-  u32 number = (blockIdx.x * seat.ranks + sender) * 2 + parity;
-  return arena + seat.inboxes + (number * 2 * INBOX_BYTES + (threadIdx.x - GREETERS) * 16);
+INLINE u32 inbox_offset(const Seat& seat, u32 channel, u32 sender, u64 sequence) {
+  return ((channel * seat.ranks + sender) * 2 + (u32)sequence % 2) * 2 * INBOX_BYTES + threadIdx.x * 16;
 }
 
-#define EACH_RANK(rank) _Pragma("unroll") for (u32 rank = 0; rank < MAX_PACKET_RANKS; rank++)
+// Returns false on failure.
+INLINE bool pull(const Seat& seat, u32 channel, u32 peer, u64 sequence, u64& word) {
+  u64 inbox = seat.arena + seat.inboxes + inbox_offset(seat, channel, peer, sequence), low, high;
+  if (!wait_for(seat, peer, [&] { return load_pair(inbox, low, high), (low & high & PRESENT) != 0; })) return false;
+  store_pair(inbox, 0, 0);
+  word = high << 32 | (u32)low;
+  return true;
+}
 
-// A thread sends and receives the same 8 bytes of every block, which makes in-place calls safe.
-INLINE void trade_words(const Packets& plan, u64 (&words)[MAX_PACKET_RANKS], const u32* parities, u32 at, u32 bytes) {
+// Only inboxes have been touched, so a failure needs no retraction and no wait.
+OUTLINED void give_up(const Packets& plan) {
+  u64 failure = publish_failure(plan.seat, plan.signature);
+  for (u32 peer = 0; peer < plan.seat.ranks; peer++) pass_failure(plan.peers[peer].arena, failure);
+}
+
+// Returns false on failure.
+INLINE bool exchange(const Packets& plan, u32 number) {
   const Seat& seat = plan.seat;
-  u32 missing = 0;
-  EACH_RANK(peer) {
-    if (peer == seat.rank) continue;
-    if (plan.pushes[peer] != NOWHERE)
-      store_pair(inbox(seat, plan.arenas[peer], seat.rank, parities[peer]), PRESENT | (u32)words[peer], PRESENT | words[peer] >> 32);
-    if (plan.pulls[peer] != NOWHERE) missing |= 1 << peer;
+  const Channel channel = {seat, number, number};
+  const PacketPeer& row = plan.peers[threadIdx.y];
+  bool is_own_row = threadIdx.y == seat.rank;
+  u32 peer = is_own_row ? least_of(threadIdx.x, seat.ranks - 1) : threadIdx.y;
+  u32 at = number * plan.chunk + threadIdx.x * 8, bytes = least_of(8u, plan.bytes - at);
+  bool carries = threadIdx.x * 8 < plan.chunk && at < plan.bytes;
+  bool pushes = carries && row.push != NOWHERE, pulls = carries && row.pull != NOWHERE;
+  bool greets = is_own_row && threadIdx.x < seat.ranks && peer != seat.rank;
+
+  u64 failure = load_relaxed(seat.arena + ARENA_FAILURE), sequence = channel.sequence(peer);
+  u64 word = pushes ? load_word(plan.input + row.push + at, bytes) : 0;
+  if (plan.reduction.scales) word = scaled_word(word, plan.reduction.data_type, plan.reduction.scale);
+  bool failed = failure != 0;
+  if (failed) {
+    atomicCAS(&trouble.failure, 0, failure);
+  } else if (!is_own_row) {
+    if (pushes) store_pair(row.arena + seat.inboxes + inbox_offset(seat, number, seat.rank, sequence), PRESENT | (u32)word, PRESENT | word >> 32);
+    failed = pulls && !pull(seat, number, peer, sequence, word);
+  } else if (greets) {
+    send_greeting(channel.peer_mailbox(plan.peers[peer].arena), sequence, plan.signature[0], plan.signature[1], 0, 0);
+    failed = take_greeting(channel, peer, sequence, plan.signature).kind == 0;
   }
-#pragma unroll 1
-  while (missing != 0) {
-    u32 awaited = missing & -missing;
-    bool arrived = wait_for(seat, __ffs(missing) - 1, [&] {
-      u64 low[MAX_PACKET_RANKS] = {}, high[MAX_PACKET_RANKS] = {};
-      EACH_RANK(peer) if (missing >> peer & 1) load_pair(inbox(seat, seat.arena, peer, parities[peer]), low[peer], high[peer]);
-      EACH_RANK(peer) if (missing >> peer & 1 && low[peer] & high[peer] & PRESENT) {
-        words[peer] = high[peer] << 32 | (u32)low[peer];
-        missing ^= 1 << peer;
-        store_pair(inbox(seat, seat.arena, peer, parities[peer]), 0, 0);
-      }
-      return !(missing & awaited);
-    });
-    if (!arrived) return;
-  }
-  if (plan.folds_to == NOWHERE) {
-    EACH_RANK(peer) if (plan.pulls[peer] != NOWHERE) store_word(plan.output + plan.pulls[peer] + at, bytes, words[peer]);
-    return;
-  }
-  u64 total;
-#define FOLD(Format) total = fold_words<Format>(words, seat.ranks, plan.reduction)
-  FOR_TYPE(plan.reduction.data_type, FOLD)
+  pulled[threadIdx.y][threadIdx.x] = word;
+
+  failed = __syncthreads_or(failed);
+  if (greets) store_relaxed(channel.own_sequence(peer), sequence);
+  if (failed) return false;
+  if (plan.folds) {
+    if (threadIdx.y != 0) return true;
+#define FOLD(Format) word = fold_column<Format>(seat.ranks, plan.reduction)
+    FOR_TYPE(plan.reduction.data_type, FOLD)
 #undef FOLD
-  store_word(plan.output + plan.folds_to + at, bytes, total);
+  }
+  if (pulls) store_word(plan.output + row.pull + at, bytes, word);
+  return true;
 }
 
-// The first threads of the block greet a peer each while the others carry the data.
-INLINE void exchange(const Packets& plan) {
-  __shared__ u32 parities[MAX_PACKET_RANKS];
-  __shared__ Peers everyone;
-  const Seat& seat = plan.seat;
-  const Channel channel = {seat, blockIdx.x, blockIdx.x};
-  u32 peer = threadIdx.x, offset = (threadIdx.x - GREETERS) * 8, at = blockIdx.x * plan.chunk + offset;
-  bool greets = peer < seat.ranks && peer != seat.rank;
-  bool carries = threadIdx.x >= GREETERS && offset < plan.chunk && at < plan.bytes;
-  u32 bytes = least_of(8u, plan.bytes - at);
-  u64 words[MAX_PACKET_RANKS] = {}, sequence = 0, failure = 0;
-
-  if (peer < seat.ranks) {
-    failure = load_relaxed(seat.arena + ARENA_FAILURE);
-    sequence = channel.sequence(peer);
-    parities[peer] = sequence % 2;
-    if (!greets) trouble.failure = failure;
-  }
-  if (carries) {
-    EACH_RANK(to) if (plan.pushes[to] != NOWHERE) words[to] = load_word(plan.input + plan.pushes[to] + at, bytes);
-    if (plan.reduction.scales) EACH_RANK(to) words[to] = scaled_word(words[to], plan.reduction.data_type, plan.reduction.scale);
-  }
-  bool failed_earlier = __syncthreads_or(!greets && failure != 0);
-  if (!failed_earlier && carries) trade_words(plan, words, parities, at, bytes);
-  if (!failed_earlier && greets) {
-    send_greeting(channel.peer_mailbox(plan.arenas[peer]), sequence, plan.signature[0], plan.signature[1], 0, 0);
-    take_greeting(channel, peer, sequence, plan.signature);
-  }
-  __syncthreads();
-  if (trouble.failure == 0) {
-    if (greets) store_relaxed(channel.own_sequence(peer), sequence);
+INLINE void run_exchanges(const Packets& plan) {
+  bool is_first = threadIdx.x == 0 && threadIdx.y == 0;
+  if (is_first) trouble.failure = 0;
+#pragma unroll 1
+  for (u32 channel = blockIdx.x; channel < plan.channels; channel += gridDim.x) {
+    __syncthreads();
+    if (exchange(plan, channel)) continue;
+    if (is_first) give_up(plan);
     return;
   }
-  if (threadIdx.x == 0) everyone = {{0, 0, 0, 0, 1, LINEAR}, seat.ranks};
-  __syncthreads();
-  abandon(channel, {&everyone, failed_earlier ? 0u : 1u, 0}, plan.signature);
 }

@@ -19,6 +19,7 @@ INLINE u64 load_relaxed(u64 at) { return __hip_atomic_load((u64*)at, __ATOMIC_RE
 INLINE u64 load_acquire(u64 at) { return __hip_atomic_load((u64*)at, __ATOMIC_ACQUIRE, SYSTEM); }
 INLINE void store_relaxed(u64 at, u64 word) { __hip_atomic_store((u64*)at, word, __ATOMIC_RELAXED, SYSTEM); }
 INLINE void store_release(u64 at, u64 word) { __hip_atomic_store((u64*)at, word, __ATOMIC_RELEASE, SYSTEM); }
+INLINE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
 INLINE void load_pair(u64 at, u64& first, u64& second) { first = load_relaxed(at), second = load_relaxed(at + 8); }
 INLINE void store_pair(u64 at, u64 first, u64 second) { store_relaxed(at, first), store_relaxed(at + 8, second); }
 INLINE Vector load_vector(u64 at) { return *(const Vector*)at; }
@@ -49,6 +50,7 @@ INLINE void store_relaxed(u64 at, u64 word) {
 INLINE void store_release(u64 at, u64 word) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(word) : "memory");
 }
+INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 // Each word of a pair is atomic; the pair is not.
 INLINE void load_pair(u64 at, u64& first, u64& second) {
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(at) : "memory");

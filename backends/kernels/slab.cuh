@@ -35,7 +35,7 @@ OUTLINED u64 claim_slab(const Seat& seat, u32 channel, bool in_order) {
     if (slab == 0 && (!in_order || lower_channels_finished(seat, channel)) &&
         atomicExch((u64*)(seat.arena + ARENA_SLAB_LOCK), 1) == 0)
       slab = seat.slab;
-    __threadfence();
+    fence_device();
     return slab != 0;
   });
   return slab;
@@ -43,7 +43,7 @@ OUTLINED u64 claim_slab(const Seat& seat, u32 channel, bool in_order) {
 
 INLINE void release_slab(const Seat& seat, u64 slab) {
   if (slab == 0) return;
-  __threadfence();
+  fence_device();
   u64 unit = slab % IN_POOL / POOL_UNIT - 1;
   if (slab & IN_POOL) atomicAnd(claim_word(seat, unit), ~claim_bits(seat, unit));
   else atomicExch((u64*)(seat.arena + ARENA_SLAB_LOCK), 0);
@@ -53,9 +53,9 @@ INLINE void mark_finished(const Seat& seat, u32 channel, u32 channels) {
   u64 *bits = (u64*)(seat.arena + ARENA_FINISHED_BITS), *count = (u64*)(seat.arena + ARENA_FINISHED_COUNT);
   if (channels == 1) return;
   atomicOr(bits + channel / 64, 1ull << channel % 64);
-  __threadfence();
+  fence_device();
   if (atomicAdd(count, 1) + 1 < channels) return;
-  __threadfence();
+  fence_device();
   for (u32 first = 0; first < channels; first += 64) atomicExch(bits + first / 64, 0);
   atomicExch(count, 0);
 }

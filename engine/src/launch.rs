@@ -20,6 +20,8 @@ pub struct Seat {
     /// Empty in a communicator of one rank, which has no memory.
     pub peers: Arc<[Peer]>,
     pub locations: Arc<[Location]>,
+    /// Whether all ranks share one device, so that no fence need reach beyond it.
+    pub one_device: bool,
     /// Slabs that this rank's pool has room for.
     pub pool_slabs: u32,
     pub timeout: Option<Duration>,

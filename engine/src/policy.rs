@@ -35,12 +35,12 @@ pub trait Policy: Send + Sync {
 
 pub struct Ringwright;
 
-/// Packets are for communicators small enough that a thread can hold a word for every peer.
+/// Packets are for communicators small enough that a block has a thread for each word and peer.
 pub const MAX_PACKET_RANKS: u32 = 8;
 /// The payload of one inbox.
-pub const INBOX_BYTES: u64 = 4 * KIB;
+pub const INBOX_BYTES: u64 = KIB;
 /// Inboxes over all channels and senders; with a slab they keep an arena within 1 MiB.
-const INBOXES: u32 = 24;
+const INBOXES: u32 = 96;
 const MIN_SLAB: u64 = 16 * KIB;
 /// Mailboxes that an arena may have before it gets fewer channels, down to `FEW_CHANNELS`.
 const MAILBOXES: u32 = 16_384;

@@ -4,7 +4,6 @@ use bytemuck::{Pod, Zeroable};
 use ringwright_engine::policy::MAX_PACKET_RANKS;
 
 pub const THREADS: u32 = 512;
-pub const GREETERS: u32 = 64;
 pub const LAUNCH_WORDS: usize = 496;
 pub const NOWHERE: u32 = u32::MAX;
 const PACKET_RANKS: usize = MAX_PACKET_RANKS as usize;
@@ -48,7 +47,7 @@ structures! {
     Seat {
         arena: u64, pool: u64, status: u64, timeout: u64, tag: u64,
         sequences: u64, mailboxes: u64, inboxes: u64, slab: u64,
-        rank: u32, ranks: u32, pool_slabs: u32, slab_units: u32, channels: u32, words: u32,
+        rank: u32, ranks: u32, pool_slabs: u32, slab_units: u32, channels: u32, words: u16, one_device: u16,
     }
     Reduction { scale: u64, divisor: f64, data_type: u16, fold: u16, scales: u32 }
     Index { base: u32, start: u32, modulus: u32, per_round: i16, per_member: i16, form: u32 }
@@ -66,10 +65,10 @@ structures! {
         first_block: u16, blocks: u16, channels: u16, has_fallback: u8, is_collective: u8,
     }
     Launch { seat: Seat, words: [u64; LAUNCH_WORDS] }
+    PacketPeer { arena: u64, push: u32, pull: u32 }
     Packets {
         seat: Seat, input: u64, output: u64, signature: [u64; 2], reduction: Reduction,
-        chunk: u32, bytes: u32, folds_to: u32, unused: u32,
-        arenas: [u64; PACKET_RANKS], pushes: [u32; PACKET_RANKS], pulls: [u32; PACKET_RANKS],
+        chunk: u32, bytes: u32, channels: u32, folds: u32, peers: [PacketPeer; PACKET_RANKS],
     }
 }
 
@@ -110,7 +109,6 @@ mod tests {
             ("MAX_PACKET_RANKS", MAX_PACKET_RANKS.into()),
             ("INBOX_BYTES", policy::INBOX_BYTES),
             ("THREADS", THREADS.into()),
-            ("GREETERS", GREETERS.into()),
             ("LAUNCH_WORDS", LAUNCH_WORDS as u64),
             ("NOWHERE", NOWHERE.into()),
         ];

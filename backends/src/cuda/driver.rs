@@ -172,22 +172,19 @@ impl Kernels {
 /// Launches a kernel whose parameters are the values behind `arguments`.
 pub fn launch<T, const N: usize>(
     function: Function,
-    grid: (u32, u32),
+    grid: (u32, u32, u32),
     stream: sys::CUstream,
     arguments: [&T; N],
 ) -> Result<()> {
     let mut pointers =
         arguments.map(|argument| ptr::from_ref(argument).cast_mut().cast::<c_void>());
-    let (blocks, threads) = grid;
+    let (blocks, columns, rows) = grid;
     call!(cuLaunchKernel(
         function.0,
         blocks,
         1,
         1,
-        threads,
-        1,
-        1,
-        0,
+        columns, rows, 1, 0,
         stream,
         pointers.as_mut_ptr(),
         ptr::null_mut()

@@ -34,9 +34,8 @@ fn flatten(plan: &Plan) -> abi::Packets {
     let mut packets = abi::Packets {
         chunk: plan.tiling.chunk as u32,
         bytes: plan.tiling.part_end as u32,
-        folds_to: NOWHERE,
-        pushes: [NOWHERE; _],
-        pulls: [NOWHERE; _],
+        channels: plan.channels,
+        peers: [abi::PacketPeer { arena: 0, push: NOWHERE, pull: NOWHERE }; _],
         ..Zeroable::zeroed()
     };
     let (mut cursor, mut actions) = (Cursor::new(plan, 0, 0), Actions::default());
@@ -49,17 +48,15 @@ fn flatten(plan: &Plan) -> abi::Packets {
                 let sender = match source.space {
                     Space::Inbox { sender } => sender,
                     _ => {
-                        packets.pushes[destination.rank as usize] = source.offset as u32;
+                        packets.peers[destination.rank as usize].push = source.offset as u32;
                         plan.rank
                     }
                 };
                 if destination.space == Space::Output {
-                    packets.pulls[sender as usize] = destination.offset as u32;
+                    packets.peers[sender as usize].pull = destination.offset as u32;
                 }
             }
-            if sources.len() > 1 {
-                packets.folds_to = destinations[0].offset as u32;
-            }
+            packets.folds |= u32::from(sources.len() > 1);
         }
     }
     packets
@@ -203,6 +200,7 @@ fn seat(launch: &Launch) -> abi::Seat {
         slab_units: layout.slab_units(),
         channels: layout.resources.channels,
         words: 0,
+        one_device: seat.one_device.into(),
     }
 }
 
@@ -216,9 +214,8 @@ pub fn packets(launch: &Launch) -> Option<abi::Packets> {
         output: job.output,
         signature: job.routine.operation.signature(),
         reduction: reduction(job.reduction),
-        arenas: std::array::from_fn(|rank| {
-            launch.seat.peers.get(rank).map_or(0, |peer| peer.arena)
-        }),
+        peers: std::array::from_fn(|rank| abi::PacketPeer {
+ arena: launch.seat.peers.get(rank).map_or(0, |peer| peer.arena), ..flattened.peers[rank] }),
         ..**flattened
     })
 }
@@ -255,7 +252,7 @@ pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result
             .copy_from_slice(bytemuck::cast_slice(&[encoded]));
         blocks += u32::from(encoded.blocks);
     }
-    arguments.seat = abi::Seat { words: used as u32, ..seat(launch) };
+    arguments.seat = abi::Seat { words: used as u16, ..seat(launch) };
     Ok(blocks)
 }
 

@@ -325,21 +325,19 @@ impl Device for Cuda {
     }
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        if let Some(packets) = encode::packets(launch) {
-            let grid = (
-                launch.jobs[0].routine.plan.channels,
-                abi::GREETERS + packets.chunk.div_ceil(8).next_multiple_of(32),
-            );
-            return self
-                .submit(|| driver::launch(self.kernels.packets, grid, raw(stream), [&packets]));
-        }
         // Every stream may be running a kernel that waits for another, so all must fit at once.
-        let lanes = self.info.resident_channels.unwrap_or(1)
-            / self.stream_count.load(Ordering::Relaxed).max(1);
+        let streams = self.stream_count.load(Ordering::Relaxed).max(1);
+        let lanes = self.info.resident_channels.unwrap_or(1) / streams;
+        if let Some(packets) = encode::packets(launch) {
+            // Rows of whole wavefronts, so that no row's wait holds another up.
+            let row = packets.chunk.div_ceil(8).next_multiple_of(64);
+            let grid = (launch.lanes_for(&launch.jobs[0], lanes), row, packets.seat.ranks);
+            return self.submit(|| driver::launch(self.kernels.packets, grid, raw(stream), [&packets]));
+        }
         let mut arguments = abi::Launch::zeroed();
         let blocks = encode::plans(launch, lanes, &mut arguments)?;
         self.submit(|| {
-            driver::launch(self.kernels.plans, (blocks, abi::THREADS), raw(stream), [&arguments])
+            driver::launch(self.kernels.plans, (blocks, abi::THREADS, 1), raw(stream), [&arguments])
         })
     }
 
@@ -347,19 +345,19 @@ impl Device for Cuda {
         let (kernels, stream) = (&self.kernels, raw(stream));
         self.submit(|| match instrument {
             Instrument::Delay(time) => {
-                driver::launch(kernels.delay, (1, 1), stream, [&(time.as_nanos() as u64)])
+                driver::launch(kernels.delay, (1, 1, 1), stream, [&(time.as_nanos() as u64)])
             }
             Instrument::Copy { from, to, bytes } => {
                 call!(cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream))
             }
             Instrument::StartClock(total) => {
-                driver::launch(kernels.add_time, (1, 1), stream, [&total, &u64::MAX])
+                driver::launch(kernels.add_time, (1, 1, 1), stream, [&total, &u64::MAX])
             }
             Instrument::StopClock(total) => {
-                driver::launch(kernels.add_time, (1, 1), stream, [&total, &1])
+                driver::launch(kernels.add_time, (1, 1, 1), stream, [&total, &1])
             }
             Instrument::Verify { actual, expected, elements, element_bytes, wrong } => {
-                let grid = (elements.div_ceil(256).clamp(1, 1024) as u32, 256);
+                let grid = (elements.div_ceil(256).clamp(1, 1024) as u32, 256, 1);
                 driver::launch(
                     kernels.verify,
                     grid,

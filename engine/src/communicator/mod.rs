@@ -267,8 +267,7 @@ impl Communicator {
     }
 
     fn is_shareable(&self, address: Address) -> bool {
-        let one_device = self.members.topology.ranks_per_device == self.ranks();
-        address == 0 || one_device || self.health.device.is_shareable(address)
+        address == 0 || self.seat.one_device || self.health.device.is_shareable(address)
     }
 
     /// Orders `stream` after this rank's earlier operations, which share one arena with the next.

@@ -151,6 +151,7 @@ impl Identity {
             layout,
             peers: if own.is_some() { self.connect(&holdings)? } else { Arc::default() },
             locations: members.locations.clone(),
+            one_device: members.topology.ranks_per_device == self.ranks,
             pool_slabs: pool_units as u32 / layout.slab_units(),
             timeout: self.context.config.timeout,
         };
