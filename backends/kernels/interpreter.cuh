@@ -17,10 +17,12 @@ struct Position {
 
 INLINE u64 part_offset(const Plan& plan, u32 part, u64 tile) { return part * plan.part_stride + tile * plan.tile_stride; }
 
-INLINE u32 part_length(const Plan& plan, u32 part, u32 span, u64 tile) {
+// A direct move reaches to the end of its part, over all of the channel's tiles.
+INLINE u64 part_length(const Plan& plan, u32 part, u32 span, u64 tile) {
   u64 start = tile * plan.tile_stride, offset = part_offset(plan, part, tile);
   if (start >= plan.part_end || offset >= plan.end) return 0;
-  return least_of(plan.chunk * span, least_of(plan.part_end - start, plan.end - offset));
+  u64 rest = least_of(plan.part_end - start, plan.end - offset);
+  return plan.direct ? rest : least_of(plan.chunk * span, rest);
 }
 
 // What the channel knows of a peer. The first ranks' are kept at hand; others' are read again.
@@ -95,17 +97,19 @@ INLINE u32 operand_count(const Term* terms, u32 count) {
   return total;
 }
 
-INLINE void move(const Job& job, const Step& step, u32 longest) {
+INLINE void move(const Job& job, const Plan& plan, const Step& step) {
   u32 sources = operands.source_count, destinations = operands.destination_count;
   const Reduction& reduction = job.reduction;
   bool separate = step.kind == COPY;
   Recipe recipe = {reduction.scale, step.marks & COMPLETES ? reduction.divisor : 0, reduction.fold, 0,
                    separate ? 1 : sources, separate ? 1 : destinations, NOWHERE};
   u32 moves = separate ? sources : 1;
+  const Runs runs = plan.direct ? Runs{plan.chunk * job.channels, (u32)plan.chunk} : Runs{NOWHERE, NOWHERE};
+  u64 longest = !separate ? operands.bytes[0] : plan.direct ? plan.part_end : plan.chunk;
   if (reduction.scales && operands.own_input != NOWHERE) recipe.own_input = separate ? 0 : operands.own_input;
-  if (recipe.sources == 1 && recipe.own_input == NOWHERE && recipe.divisor == 0) return copy(moves, recipe.destinations, longest);
+  if (recipe.sources == 1 && recipe.own_input == NOWHERE && recipe.divisor == 0) return copy(moves, recipe.destinations, runs, longest);
 #pragma unroll 1
-  for (; recipe.first < moves; recipe.first++) reduce(reduction.data_type, recipe, operands.bytes[recipe.first]);
+  for (; recipe.first < moves; recipe.first++) reduce(reduction.data_type, recipe, runs);
 }
 
 // Waits for this thread's operand, if it has one, and lists it. Returns the flag to raise after
@@ -125,7 +129,7 @@ OUTLINED u64 list_operand(const Job& job, const Plan& plan, u32 channel_number, 
   Operand operand = prepare(channel, job, plan, at, *term, member, incoming);
 
   u32 part = evaluate(step.part, at.round, step.kind == COPY ? member : 0, job.partner);
-  u32 bytes = part_length(plan, part, evaluate(step.span, at.round, 0, job.partner), at.tile);
+  u64 bytes = part_length(plan, part, evaluate(step.span, at.round, 0, job.partner), at.tile);
   if (step.kind == COPY) {
     // A copy leaves out the member whose message would be to itself.
     const Term& message = from->storage >= WINDOW_SLOT ? *from : *to;
@@ -144,7 +148,7 @@ OUTLINED u64 list_operand(const Job& job, const Plan& plan, u32 channel_number, 
 INLINE bool run_step(const Job& job, const Plan& plan, u32 number, const Position& at, const Step& step) {
   u64 signal = threadIdx.x < 2 * MAX_FAN ? list_operand(job, plan, number, at, step) : 0;
   if (__syncthreads_or(signal == GAVE_UP)) return false;
-  if (step.kind != FLAGS) move(job, step, step.kind == COPY ? plan.chunk : operands.bytes[0]);
+  if (step.kind != FLAGS) move(job, plan, step);
   __syncthreads();
   if (signal != 0) raise(launch.seat, signal);
   if (job.reduction.scales) {
@@ -159,7 +163,7 @@ INLINE bool run_steps(const Job& job, const Plan& plan, u32 number, const Progra
   const Step* step = (const Step*)((const Peers*)(&program + 1) + program.greets);
   u32 stripe = number / plan.channels_per_stripe, stripes = job.channels / plan.channels_per_stripe;
   if (stripe >= plan.tiles) return true;
-  u64 turns = plan.tiles <= stripes ? 1 : (plan.tiles - stripe + stripes - 1) / stripes;
+  u64 turns = plan.direct || plan.tiles <= stripes ? 1 : (plan.tiles - stripe + stripes - 1) / stripes;
   Position at = {stripe, 0, turns, 0};
   const Step *loop = step, *phase = step;
   u32 index = 0, loop_index = 0, phase_index = 0;

@@ -2,20 +2,24 @@
 #pragma once
 #include "numbers.cuh"
 
-#ifndef VECTORS
-#define VECTORS 2
-#endif
-#ifndef SOURCES_AT_ONCE
-#define SOURCES_AT_ONCE 2
-#endif
+// Loads that a thread of a reduction keeps in flight: so many vectors from so many sources.
+constexpr int VECTORS = 2, SOURCES_AT_ONCE = 2;
 
 struct Operands {
   u64 sources[MAX_FAN], destinations[MAX_FAN];
-  u32 bytes[MAX_FAN];  // of each independent copy
+  u64 bytes[MAX_FAN];  // from the start of each independent move to its end
   u32 source_count, destination_count;
   u32 own_input;       // the source to scale, or NOWHERE
 };
 __shared__ Operands operands;
+
+// Of a move's bytes, a block handles the first `length` of every `stride`.
+struct Runs {
+  u64 stride;
+  u32 length;
+
+  INLINE u32 at(u64 start, u64 bytes) const { return start < bytes ? least_of<u64>(length, bytes - start) : 0; }
+};
 
 // Up to 8 bytes at any alignment.
 OUTLINED u64 load_ragged(u64 at, u32 bytes) {
@@ -48,7 +52,7 @@ template <> INLINE void store_unit(u64 at, Vector value) { store_vector(at, valu
 constexpr int GROUP = 32, LOADS = 4, PIECE = GROUP * LOADS * sizeof(Vector);
 
 // Copies the whole units of `[from, to)` and returns where they end.
-template <class Unit> INLINE u32 copy_units(u64 source, const u64* destinations, u32 count, u32 from, u32 to) {
+template <class Unit> INLINE u32 copy_units(u64 source, const u64* destinations, u32 count, u64 run, u32 from, u32 to) {
   constexpr u32 STRIDE = GROUP * sizeof(Unit);
   u32 end = to - (to - from) % sizeof(Unit);
 #pragma unroll 1
@@ -56,10 +60,10 @@ template <class Unit> INLINE u32 copy_units(u64 source, const u64* destinations,
     Unit units[LOADS] = {};
 #pragma unroll
     for (int i = 0; i < LOADS; i++)
-      if (at + i * STRIDE < end) units[i] = load_unit<Unit>(source + at + i * STRIDE);
+      if (at + i * STRIDE < end) units[i] = load_unit<Unit>(source + run + at + i * STRIDE);
 #pragma unroll 1
     for (u32 destination = 0; destination < count; destination++) {
-      u64 target = destinations[destination] + at;
+      u64 target = destinations[destination] + run + at;
 #pragma unroll
       for (int i = 0; i < LOADS; i++)
         if (at + i * STRIDE < end) store_unit(target + i * STRIDE, units[i]);
@@ -68,23 +72,26 @@ template <class Unit> INLINE u32 copy_units(u64 source, const u64* destinations,
   return end;
 }
 
-// Makes `copies` copies of at most `longest` bytes, each to `fan` destinations. Neighbouring
-// groups serve different copies, so that all links are busy at once.
-OUTLINED void copy(u32 copies, u32 fan, u32 longest) {
-  u32 pieces = (longest + PIECE - 1) / PIECE * copies;
+// Makes `copies` copies, each to `fan` destinations. Neighbouring groups serve
+// different copies, so that all links are busy at once.
+OUTLINED void copy(u32 copies, u32 fan, const Runs runs, u64 longest) {
+  u32 pieces = (runs.at(0, longest) + PIECE - 1) / PIECE * copies;
   u64 fan_alignment = 0;
   for (u32 i = 1; i < fan; i++) fan_alignment |= operands.destinations[i];
 #pragma unroll 1
-  for (u32 piece = threadIdx.x / GROUP; piece < pieces; piece += THREADS / GROUP) {
-    u32 number = piece % copies, from = piece / copies * PIECE;
-    u32 to = least_of<u32>(from + PIECE, operands.bytes[number]);
-    u64 source = operands.sources[number];
-    const u64* destinations = operands.destinations + number;
-    if (from >= to || (fan == 1 && source == *destinations)) continue;
-    u64 alignment = source | *destinations | fan_alignment;
-    if (alignment % 16 == 0) from = copy_units<Vector>(source, destinations, fan, from, to);
-    else if (alignment % 4 == 0) from = copy_units<u32>(source, destinations, fan, from, to);
-    if (from < to) copy_units<u8>(source, destinations, fan, from, to);
+  for (u64 run = 0; run < longest; run += runs.stride) {
+#pragma unroll 1
+    for (u32 piece = threadIdx.x / GROUP; piece < pieces; piece += THREADS / GROUP) {
+      u32 number = piece % copies, from = piece / copies * PIECE;
+      u32 to = least_of<u32>(from + PIECE, runs.at(run, operands.bytes[number]));
+      u64 source = operands.sources[number];
+      const u64* destinations = operands.destinations + number;
+      if (from >= to || (fan == 1 && source == *destinations)) continue;
+      u64 alignment = source | *destinations | fan_alignment;
+      if (alignment % 16 == 0) from = copy_units<Vector>(source, destinations, fan, run, from, to);
+      else if (alignment % 4 == 0) from = copy_units<u32>(source, destinations, fan, run, from, to);
+      if (from < to) copy_units<u8>(source, destinations, fan, run, from, to);
+    }
   }
 }
 
@@ -95,7 +102,7 @@ struct Recipe {
 };
 
 // Reduces whole aligned vectors: `COUNT` of them a thread, from several sources at once.
-template <class F, int COUNT> INLINE void reduce_vectors(const Recipe& recipe, u32 end) {
+template <class F, int COUNT> INLINE void reduce_vectors(const Recipe& recipe, u64 run, u32 end) {
   constexpr u32 STRIDE = THREADS * sizeof(Vector);
 #pragma unroll 1
   for (u32 at = threadIdx.x * sizeof(Vector); at < end; at += COUNT * STRIDE) {
@@ -108,7 +115,7 @@ template <class F, int COUNT> INLINE void reduce_vectors(const Recipe& recipe, u
 #pragma unroll
         for (int ahead = 0; ahead < SOURCES_AT_ONCE; ahead++) {
           if (source + ahead >= recipe.sources) break;
-          u64 start = operands.sources[recipe.first + source + ahead] + at;
+          u64 start = operands.sources[recipe.first + source + ahead] + run + at;
 #pragma unroll
           for (int i = 0; i < COUNT; i++)
             if (at + i * STRIDE < end) loaded[ahead][i] = load_vector(start + i * STRIDE);
@@ -127,7 +134,7 @@ template <class F, int COUNT> INLINE void reduce_vectors(const Recipe& recipe, u
     totals.finish(words, recipe.divisor);
 #pragma unroll 1
     for (u32 destination = 0; destination < recipe.destinations; destination++) {
-      u64 start = operands.destinations[recipe.first + destination] + at;
+      u64 start = operands.destinations[recipe.first + destination] + run + at;
 #pragma unroll
       for (int i = 0; i < COUNT; i++) {
         u64 low = words[2 * i], high = words[2 * i + 1];
@@ -138,30 +145,38 @@ template <class F, int COUNT> INLINE void reduce_vectors(const Recipe& recipe, u
   }
 }
 
-template <class F> OUTLINED void reduce_as(const Recipe recipe, u32 bytes) {
-  u64 alignment = 0;
-  for (u32 i = 0; i < recipe.sources; i++) alignment |= operands.sources[recipe.first + i];
-  for (u32 i = 0; i < recipe.destinations; i++) alignment |= operands.destinations[recipe.first + i];
-  u32 whole = alignment % 16 == 0 ? bytes - bytes % 16 : 0;
-  reduce_vectors<F, least_of(F::BYTES, VECTORS)>(recipe, whole);
+// Reduces words of any alignment and length.
+template <class F> INLINE void reduce_ragged(const Recipe& recipe, u64 run, u32 from, u32 end) {
 #pragma unroll 1
-  for (u32 at = whole + threadIdx.x * 8; at < bytes; at += THREADS * 8) {
-    u32 length = least_of(8u, bytes - at);
+  for (u32 at = from + threadIdx.x * 8; at < end; at += THREADS * 8) {
+    u32 length = least_of(8u, end - at);
     Totals<F, 1> totals = {};
     u64 word;
 #pragma unroll 1
     for (u32 source = 0; source < recipe.sources; source++) {
-      word = load_ragged(operands.sources[recipe.first + source] + at, length);
+      word = load_ragged(operands.sources[recipe.first + source] + run + at, length);
       totals.fold_in(&word, recipe.fold, source == 0, source == recipe.own_input, recipe.scale);
     }
     totals.finish(&word, recipe.divisor);
 #pragma unroll 1
-    for (u32 i = 0; i < recipe.destinations; i++) store_ragged(operands.destinations[recipe.first + i] + at, length, word);
+    for (u32 i = 0; i < recipe.destinations; i++) store_ragged(operands.destinations[recipe.first + i] + run + at, length, word);
   }
 }
 
-INLINE void reduce(u32 data_type, const Recipe& recipe, u32 bytes) {
-#define REDUCE_AS(Format) reduce_as<Format>(recipe, bytes)
+template <class F> OUTLINED void reduce_as(const Recipe recipe, const Runs runs) {
+  u64 alignment = 0, bytes = operands.bytes[recipe.first];
+  for (u32 i = 0; i < recipe.sources; i++) alignment |= operands.sources[recipe.first + i];
+  for (u32 i = 0; i < recipe.destinations; i++) alignment |= operands.destinations[recipe.first + i];
+#pragma unroll 1
+  for (u64 run = 0; run < bytes; run += runs.stride) {
+    u32 end = runs.at(run, bytes), whole = alignment % 16 == 0 ? end - end % 16 : 0;
+    reduce_vectors<F, least_of(F::BYTES, VECTORS)>(recipe, run, whole);
+    if (whole != end) reduce_ragged<F>(recipe, run, whole, end);
+  }
+}
+
+INLINE void reduce(u32 data_type, const Recipe& recipe, const Runs& runs) {
+#define REDUCE_AS(Format) reduce_as<Format>(recipe, runs)
   FOR_TYPE(data_type, REDUCE_AS)
 #undef REDUCE_AS
 }

@@ -153,10 +153,7 @@ pub struct Kernels {
 impl Kernels {
     /// Loads every kernel now: a lazy load could block behind a kernel that waits for its caller.
     pub fn load() -> Result<Self> {
-        let experiment =
-            std::env::var("EXPERIMENT_KERNELS").ok().map(|p| std::fs::read(p).unwrap());
-        let image = experiment.as_deref().unwrap_or(PTX.as_bytes());
-        let module = fetch!(cuModuleLoadData(image.as_ptr().cast()))?;
+        let module = fetch!(cuModuleLoadData(PTX.as_ptr().cast()))?;
         let function = |name: &CStr| fetch!(cuModuleGetFunction(module, name.as_ptr())).map(Shared);
         Ok(Self {
             module: Shared(module),
@@ -184,7 +181,10 @@ pub fn launch<T, const N: usize>(
         blocks,
         1,
         1,
-        columns, rows, 1, 0,
+        columns,
+        rows,
+        1,
+        0,
         stream,
         pointers.as_mut_ptr(),
         ptr::null_mut()

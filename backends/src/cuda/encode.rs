@@ -5,11 +5,13 @@ use ringwright_engine::arena::{EXPOSED, Mailboxes};
 use ringwright_engine::arithmetic::Reduction;
 use ringwright_engine::launch::{Job, Launch, Routine};
 use ringwright_engine::plan::{
-    Actions, Cursor, Index, Pace, Path, Peers, Plan, Program, Space, Step, Storage, Term,
+    Actions, Cursor, Index, Pace, Path, Peers, Plan, Program, Space, Step, Storage, Term, Tiling,
 };
 use ringwright_engine::{Result, require};
 
 use super::abi::{self, Kind, Mark, NOWHERE};
+
+const DIRECT_TILE: u64 = 32 << 10;
 
 enum Compiled {
     Packets(Box<abi::Packets>),
@@ -215,7 +217,9 @@ pub fn packets(launch: &Launch) -> Option<abi::Packets> {
         signature: job.routine.operation.signature(),
         reduction: reduction(job.reduction),
         peers: std::array::from_fn(|rank| abi::PacketPeer {
- arena: launch.seat.peers.get(rank).map_or(0, |peer| peer.arena), ..flattened.peers[rank] }),
+            arena: launch.seat.peers.get(rank).map_or(0, |peer| peer.arena),
+            ..flattened.peers[rank]
+        }),
         ..**flattened
     })
 }
@@ -256,19 +260,30 @@ pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result
     Ok(blocks)
 }
 
+/// A direct plan has no flags between its tiles, so the kernel sweeps all of a channel's at once.
+/// Small ones keep the channels close together in memory, which is 3% faster on an H200.
+fn plan(plan: &Plan) -> abi::Plan {
+    let Tiling { mut chunk, mut tiles, part_stride, mut tile_stride, part_end, end } = plan.tiling;
+    if plan.path == Path::Direct && chunk > DIRECT_TILE {
+        (chunk, tile_stride, tiles) = (DIRECT_TILE, DIRECT_TILE, part_end.div_ceil(DIRECT_TILE));
+    }
+    let (channels_per_stripe, direct) =
+        (plan.channels_per_stripe as u16, (plan.path == Path::Direct).into());
+    abi::Plan {
+        chunk,
+        tiles,
+        part_stride,
+        tile_stride,
+        part_end,
+        end,
+        programs: [0; 2],
+        channels_per_stripe,
+        direct,
+    }
+}
+
 fn job_without_programs(launch: &Launch, job: &Job, first_block: u32, lanes: u32) -> abi::Job {
     let (routine, layout) = (&job.routine, &launch.seat.layout);
-    let plan = |plan: &Plan| abi::Plan {
-        chunk: plan.tiling.chunk,
-        tiles: plan.tiling.tiles,
-        part_stride: plan.tiling.part_stride,
-        tile_stride: plan.tiling.tile_stride,
-        part_end: plan.tiling.part_end,
-        end: plan.tiling.end,
-        programs: [0; 2],
-        channels_per_stripe: plan.channels_per_stripe as u16,
-        direct: (plan.path == Path::Direct).into(),
-    };
     let [kind, count] = routine.operation.signature();
     abi::Job {
         input: job.input,

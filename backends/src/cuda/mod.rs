@@ -7,6 +7,7 @@ mod memory;
 
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -18,13 +19,15 @@ use ringwright_engine::launch::Launch;
 use ringwright_engine::topology::{Links, Location};
 use ringwright_engine::{Address, Error, Result};
 
-use crate::host;
+use crate::{Backoff, host};
 use driver::{Context, Kernels, Shared, call, fetch};
 use memory::Blocks;
 
 const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 /// Blocks that fill a GPU's links, and leave most multiprocessors to the program.
 const CHANNELS: u32 = 32;
+/// How long an allocation that does not fit waits for a chance to free released memory.
+const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 /// Asks the driver for its 32 hardware queues, not the default 8, unless the user has chosen.
 /// Ranks that share a GPU need a queue each. Does nothing once the process has a second thread.
@@ -252,7 +255,15 @@ impl Device for Cuda {
         }
         self.flush_if_idle();
         let _entered = self.context.enter()?;
-        let address = memory::allocate(bytes, residence)?;
+        let mut backoff = Backoff::default();
+        let address = loop {
+            let may_improve = self.blocks.lock().has_released() && backoff.waited() < RELEASE_WAIT;
+            match memory::allocate(bytes, residence) {
+                Err(error) if error.is_memory() && may_improve => backoff.pause(),
+                result => break result?,
+            }
+            self.flush_if_idle();
+        };
         self.blocks.lock().record(address, bytes, residence);
         Ok(address)
     }
@@ -332,7 +343,8 @@ impl Device for Cuda {
             // Rows of whole wavefronts, so that no row's wait holds another up.
             let row = packets.chunk.div_ceil(8).next_multiple_of(64);
             let grid = (launch.lanes_for(&launch.jobs[0], lanes), row, packets.seat.ranks);
-            return self.submit(|| driver::launch(self.kernels.packets, grid, raw(stream), [&packets]));
+            return self
+                .submit(|| driver::launch(self.kernels.packets, grid, raw(stream), [&packets]));
         }
         let mut arguments = abi::Launch::zeroed();
         let blocks = encode::plans(launch, lanes, &mut arguments)?;

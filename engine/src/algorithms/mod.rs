@@ -19,8 +19,8 @@ use crate::{Rank, named_enum};
 
 /// The least share of a part that is worth a channel of its own.
 const CHANNEL_GRAIN: u64 = 4 * KIB;
-/// The direct path needs no chunks, but a bound on them keeps an abort prompt.
-const DIRECT_CHUNK: u64 = 8 * MIB;
+/// The direct path needs no chunks, but a bound on them lets a channel's neighbours take turns.
+const DIRECT_CHUNK: u64 = MIB;
 
 named_enum! {
     /// The ways to carry a collective out.
