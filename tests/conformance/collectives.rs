@@ -73,6 +73,7 @@ impl<T: Sample> Case<T> {
         } else {
             self.op
         };
+        member.settle();
         let call = match collective {
             Collective::AllReduce => Call::all_reduce(input, output, op),
             Collective::ReduceScatter => Call::reduce_scatter(input, output, op),
@@ -234,6 +235,7 @@ pub fn grouped_sends_and_receives(rig: &Rig) {
                     pairs().map(|(_, len)| device.zeros::<i32>(len).unwrap()).collect();
                 let total = device.upload(&[rank + 1]).unwrap();
 
+                member.settle();
                 let sends = pairs().zip(&sent).map(|((peer, _), buffer)| Call::send(buffer, peer));
                 let receives =
                     pairs().zip(&received).map(|((peer, _), buffer)| Call::recv(buffer, peer));
@@ -250,6 +252,7 @@ pub fn grouped_sends_and_receives(rig: &Rig) {
 
                 // Ungrouped, a message goes down the line of ranks.
                 let baton = device.upload(&message(rank, 0, 1000)).unwrap();
+                member.settle();
                 let calls = [
                     (rank > 0).then(|| Call::recv(&baton, rank - 1)),
                     (rank + 1 < ranks).then(|| Call::send(&baton, rank + 1)),
@@ -286,6 +289,7 @@ pub fn uneven_all_to_all(rig: &Rig) {
                 device.upload(&sent.concat()).unwrap(),
                 device.zeros::<u8>(expected.concat().len()).unwrap(),
             );
+            member.settle();
             let call = Call::all_to_all_uneven(&input, &send_counts, &output, &receive_counts);
             member.communicator.enqueue(&member.stream, call).unwrap();
             assert!(output.to_vec().unwrap() == expected.concat());
@@ -305,6 +309,7 @@ pub fn more_than_2_to_the_31_elements(rig: &Rig) {
             &config(|config| (config.transport, config.timeout) = (transport, None)),
             |member| {
                 let buffer = member.device.zeros::<u8>(LEN).unwrap();
+                member.settle();
                 for piece in pieces() {
                     buffer
                         .slice(piece.clone())

@@ -116,7 +116,7 @@ pub fn an_absent_rank_is_named_at_the_deadline(rig: &Rig) {
 pub fn a_departed_rank_fails_its_peers_at_once(rig: &Rig) {
     for (len, config) in paths() {
         rig.run(&config, |member| {
-            all_reduce(&member, len).unwrap();
+            Case::<f32>::new(Collective::AllReduce, len, 1).run(&member);
             if member.rank != 1 {
                 assert_eq!(all_reduce(&member, len), Err(Error::Left { rank: 1 }));
             }

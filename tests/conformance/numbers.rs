@@ -62,6 +62,7 @@ fn expect<T: Sample>(member: &Member, op: Op<T>, [first, second, others]: [T; 3]
     let own = [first, second, others][member.rank.min(2) as usize];
     for len in [3, 50_001 / size_of::<T>()] {
         let buffer = member.device.upload(&vec![own; len]).unwrap();
+        member.settle();
         member
             .communicator
             .enqueue(&member.stream, Call::all_reduce(&buffer, &buffer, op))
@@ -166,6 +167,7 @@ pub fn payloads_like_flags_while_counters_wrap(rig: &Rig) {
             };
             outputs.push((member.device.upload(&own).unwrap(), payload));
         }
+        member.settle();
         for (buffer, _) in &outputs {
             member
                 .communicator

@@ -75,6 +75,16 @@ pub struct Member<'a> {
     pub threads: &'a Barrier,
 }
 
+impl Member<'_> {
+    /// Call between allocating and enqueuing. compute-sanitizer knows only the buffers that existed
+    /// when a kernel was launched, so with `SANITIZING` set, all ranks allocate before any launches.
+    pub fn settle(&self) {
+        if std::env::var_os("SANITIZING").is_some() {
+            self.threads.wait();
+        }
+    }
+}
+
 /// The default settings, with a deadline that ends a broken test.
 pub fn config(change: impl FnOnce(&mut Config)) -> Config {
     let mut config = Config::default();

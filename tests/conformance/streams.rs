@@ -22,6 +22,7 @@ pub fn a_first_collective_inside_a_capture(rig: &Rig) {
             let [small, large, shifted] =
                 [100, 40_000, 40_000].map(|len| device.zeros::<f32>(len).unwrap());
             small.write(&[1.0; 100]).unwrap();
+            member.settle();
             let record = || {
                 communicator.enqueue(stream, Call::all_reduce(&small, &small, Op::Sum))?;
                 let shift = [
@@ -126,6 +127,7 @@ pub fn calls_follow_a_communicator_across_streams(rig: &Rig) {
                 .unwrap();
             // This one is dropped while its call is still to run.
             let temporary = member.device.zeros::<u32>(30_000).unwrap();
+            member.settle();
             member
                 .communicator
                 .enqueue(stream, Call::all_reduce(&buffer, &temporary, Op::Max))
