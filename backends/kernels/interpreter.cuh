@@ -221,7 +221,7 @@ OUTLINED Outcome open_channel(const Job& job, const Plan& plan, u32 number) {
   });
   bool hidden = !(job.signature[0] & EXPOSED);
   contacts.each(seat.rank, [&](u32 peer) {
-    const Greeting greeting = take_greeting(channel, peer, contact_of(channel, peer).sequence, job.signature);
+    const Greeting greeting = take_greeting<true>(channel, peer, contact_of(channel, peer).sequence, job.signature);
     failed |= greeting.kind == 0, hidden |= !(greeting.kind & EXPOSED);
     if (peer < MAX_FAN) contacts_at_hand[peer].addresses[0] = greeting.addresses[0], contacts_at_hand[peer].addresses[1] = greeting.addresses[1];
   });

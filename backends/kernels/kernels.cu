@@ -5,7 +5,7 @@
 #define KERNEL extern "C" __global__ void
 
 KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) { interpret(arguments); }
-KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW) run_packets(BY_VALUE Packets plan) { run_exchanges(plan); }
+KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW, 1) run_packets(BY_VALUE Packets plan) { run_exchanges(plan); }
 
 KERNEL delay(u64 duration) {
   for (u64 start = nanoseconds(); nanoseconds() - start < duration;) back_off();

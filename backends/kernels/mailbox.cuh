@@ -85,6 +85,10 @@ OUTLINED u64 find_failure(const Seat& seat, u32 peer, u64 waited) {
 
 // Spins until `ready()`, or records a failure in `trouble` and returns false.
 template <class Ready> INLINE bool wait_for(const Seat& seat, u32 peer, Ready ready) {
+  // Most waits end within this tight loop.
+#pragma unroll 1
+  for (u32 spins = 0; spins < 32; spins++)
+    if (ready()) return true;
   u64 since = 0, looked = 0, failure = 0;
 #pragma unroll 1
   for (u32 spins = 1; !ready(); spins++) {
@@ -114,14 +118,14 @@ struct Greeting {
   u64 addresses[2];
 };
 
-// Waits for a peer's greeting and compares signatures.
-INLINE Greeting take_greeting(const Channel& channel, u32 peer, u64 sequence, const u64* signature) {
-  u64 place = greeting_in(channel.own_mailbox(peer), sequence), kind, count, first, second;
+// Waits for a peer's greeting and compares signatures. Only its addresses need an acquire.
+template <bool WITH_ADDRESSES> INLINE Greeting take_greeting(const Channel& channel, u32 peer, u64 sequence, const u64* signature) {
+  u64 place = greeting_in(channel.own_mailbox(peer), sequence), kind, count, first = 0, second = 0;
   bool arrived = wait_for(channel.seat, peer, [&] {
     load_pair(place, kind, count);
-    first = load_relaxed(place + 16), second = load_acquire(place + 24);
-    return is_current(kind, sequence) & is_current(count, sequence) & is_current(first, sequence) &
-           is_current(second, sequence) & !(kind & RETRACTED);
+    if (WITH_ADDRESSES) first = load_relaxed(place + 16), second = load_acquire(place + 24);
+    return is_current(kind, sequence) & is_current(count, sequence) & !(kind & RETRACTED) &
+           (!WITH_ADDRESSES | (is_current(first, sequence) & is_current(second, sequence)));
   });
   if (!arrived) return {};
   if ((kind ^ signature[0]) % EXPOSED == 0 && (count & PAYLOAD) == signature[1]) return {kind, {first & PAYLOAD, second & PAYLOAD}};

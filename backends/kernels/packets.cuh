@@ -76,6 +76,8 @@ INLINE bool exchange(const Packets& plan, u32 number) {
 
   u64 failure = load_relaxed(seat.arena + ARENA_FAILURE), sequence = channel.sequence(peer);
   u64 word = pushes ? load_word(plan.input + row.push + at, bytes) : 0;
+  if (threadIdx.x == 0 && threadIdx.y == 0) trouble.failure = 0;
+  __syncthreads();
   if (plan.reduction.scales) word = scaled_word(word, plan.reduction.data_type, plan.reduction.scale);
   bool failed = failure != 0;
   if (failed) {
@@ -85,7 +87,7 @@ INLINE bool exchange(const Packets& plan, u32 number) {
     failed = pulls && !pull(seat, number, peer, sequence, word);
   } else if (greets) {
     send_greeting(channel.peer_mailbox(plan.peers[peer].arena), sequence, plan.signature[0], plan.signature[1], 0, 0);
-    failed = take_greeting(channel, peer, sequence, plan.signature).kind == 0;
+    failed = take_greeting<false>(channel, peer, sequence, plan.signature).kind == 0;
   }
   pulled[threadIdx.y][threadIdx.x] = word;
 
@@ -95,7 +97,10 @@ INLINE bool exchange(const Packets& plan, u32 number) {
   if (plan.folds) {
     if (threadIdx.y != 0) return true;
 #define FOLD(Format) word = fold_column<Format>(seat.ranks, plan.reduction)
-    FOR_TYPE(plan.reduction.data_type, FOLD)
+    // The jump table is a cache miss, which the commonest types are spared.
+    if (plan.reduction.data_type == F32) FOLD(Native<float>);
+    else if (plan.reduction.data_type == BF16) FOLD(Brain);
+    else FOR_TYPE(plan.reduction.data_type, FOLD)
 #undef FOLD
   }
   if (pulls) store_word(plan.output + row.pull + at, bytes, word);
@@ -103,13 +108,10 @@ INLINE bool exchange(const Packets& plan, u32 number) {
 }
 
 INLINE void run_exchanges(const Packets& plan) {
-  bool is_first = threadIdx.x == 0 && threadIdx.y == 0;
-  if (is_first) trouble.failure = 0;
 #pragma unroll 1
   for (u32 channel = blockIdx.x; channel < plan.channels; channel += gridDim.x) {
-    __syncthreads();
     if (exchange(plan, channel)) continue;
-    if (is_first) give_up(plan);
+    if (threadIdx.x == 0 && threadIdx.y == 0) give_up(plan);
     return;
   }
 }

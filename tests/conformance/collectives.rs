@@ -166,6 +166,7 @@ fn sweep(member: &Member, counts: &[usize], exact: bool) -> Vec<u8> {
             });
         }
     }
+    member.settle();
     member.communicator.enqueue(&member.stream, Call::barrier()).unwrap();
     member.stream.synchronize().unwrap();
     results

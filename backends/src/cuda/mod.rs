@@ -43,10 +43,10 @@ pub fn device_count() -> Result<usize> {
     Ok(driver::initialise()? as usize)
 }
 
-#[derive(Default)]
 struct Streams {
     live: Vec<StreamId>,
-    /// Destroyed streams are reused, so that live ones stay on different hardware queues.
+    /// The driver deals hardware queues out to streams in order of creation. Making one stream for
+    /// each queue at the start, and reusing them, keeps live ones from sharing a queue.
     spare: Vec<StreamId>,
 }
 
@@ -73,8 +73,9 @@ fn raw_graph(graph: GraphId) -> sys::CUgraphExec {
     ptr::with_exposed_provenance_mut(graph.0 as usize)
 }
 
-fn new_stream() -> Result<sys::CUstream> {
-    fetch!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+fn new_stream() -> Result<StreamId> {
+    let stream = fetch!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+    Ok(StreamId(stream.expose_provenance() as u64))
 }
 
 fn is_idle(stream: sys::CUstream) -> Result<bool> {
@@ -152,12 +153,13 @@ impl Cuda {
             queues: (queues.clamp(2, 32) - 1, "CUDA_DEVICE_MAX_CONNECTIONS=32 allows the most, 31"),
             peer_access: true,
         };
+        let spare = (0..info.queues.0).map(|_| new_stream()).collect::<Result<_>>()?;
         Ok(Self {
             info,
             kernels,
-            service: Shared(new_stream()?),
+            service: Shared(raw(new_stream()?)),
             no_free: RwLock::default(),
-            streams: Mutex::default(),
+            streams: Mutex::new(Streams { live: Vec::new(), spare }),
             stream_count: AtomicU32::new(0),
             blocks: Mutex::default(),
             peers: Mutex::default(),
@@ -319,8 +321,7 @@ impl Device for Cuda {
 
     fn create_stream(&self) -> Result<StreamId> {
         let (mut streams, _entered) = (self.streams.lock(), self.context.enter()?);
-        let fresh = || new_stream().map(|stream| StreamId(stream.expose_provenance() as u64));
-        let stream = streams.spare.pop().map_or_else(fresh, Ok)?;
+        let stream = streams.spare.pop().map_or_else(new_stream, Ok)?;
         streams.live.push(stream);
         self.stream_count.fetch_add(1, Ordering::Relaxed);
         Ok(stream)
