@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+PTX = HERE / "kernels.ptx"
 PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.0.140"
 # Fused multiply-add would round differently from the host.
 OPTIONS = ["--gpu-architecture=compute_75", "--std=c++17", "--fmad=false", f"-I{HERE}"]
@@ -29,11 +30,11 @@ def load_nvrtc() -> ctypes.CDLL:
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
 
 
-def compile_ptx(defines: list[str]) -> str:
+def compile_ptx() -> str:
     nvrtc, program = load_nvrtc(), ctypes.c_void_p()
     source = (HERE / "kernels.cu").read_bytes()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
-    options = [option.encode() for option in OPTIONS + [f"-D{define}" for define in defines]]
+    options = [option.encode() for option in OPTIONS]
     array = (ctypes.c_char_p * len(options))(*options)
     failed = nvrtc.nvrtcCompileProgram(program, len(options), array)
 
@@ -53,14 +54,12 @@ def compile_ptx(defines: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
-    parser.add_argument("-D", dest="defines", action="append", default=[], metavar="NAME=VALUE")
-    parser.add_argument("-o", dest="output", type=Path, default=HERE / "kernels.ptx")
     arguments = parser.parse_args()
-    ptx = compile_ptx(arguments.defines)
+    ptx = compile_ptx()
     if not arguments.check:
-        arguments.output.write_text(ptx)
-    elif arguments.output.read_text() != ptx:
-        sys.exit(f"{arguments.output} is out of date; run {Path(__file__).name}")
+        PTX.write_text(ptx)
+    elif PTX.read_text() != ptx:
+        sys.exit(f"{PTX} is out of date; run {Path(__file__).name}")
 
 
 if __name__ == "__main__":
