@@ -23,6 +23,7 @@ enum Command {
     Sim(commands::sim::Arguments),
     Run(commands::run::Arguments),
     Bench(commands::bench::Arguments),
+    List(commands::list::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
         Command::Sim(arguments) => commands::sim::main(&arguments),
         Command::Run(arguments) => commands::run::main(&arguments),
         Command::Bench(arguments) => commands::bench::main(&arguments),
+        Command::List(arguments) => commands::list::main(&arguments),
     };
     match succeeded {
         Ok(true) => ExitCode::SUCCESS,

@@ -2,7 +2,11 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
 
+use indicatif::{ProgressBar, ProgressStyle};
 use ringwright_scenarios::BadInput;
 use serde::Serialize;
 
@@ -24,4 +28,40 @@ pub fn result(value: &(impl Display + Serialize), json: bool) -> Result<(), BadI
 pub fn note(text: impl Display) {
     // With standard error closed there is nowhere left to complain.
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn file(path: &Path, contents: &[u8]) -> Result<(), BadInput> {
+    std::fs::write(path, contents)
+        .map_err(|error| BadInput(format!("cannot write {path:?}: {error}")))
+}
+
+/// A bar on standard error, if that is a terminal and the work takes a while.
+pub struct Progress(ProgressBar);
+
+impl Progress {
+    const STEPS: u64 = 1000;
+    const PATIENCE: Duration = Duration::from_secs(1);
+
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template("simulating {wide_bar} {percent:>3}% {elapsed}");
+        Self(
+            ProgressBar::new(Self::STEPS)
+                .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())),
+        )
+    }
+
+    pub fn callback(&self) -> Rc<dyn Fn(f64)> {
+        let bar = self.0.clone();
+        Rc::new(move |share| {
+            if bar.elapsed() >= Self::PATIENCE {
+                bar.set_position((share * Self::STEPS as f64) as u64);
+            }
+        })
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
 }

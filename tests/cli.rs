@@ -104,6 +104,7 @@ fn mistakes_end_with_their_outcome_on_the_simulator_and_on_the_host() {
         let file =
             scenario(&format!("{PAIR}env: {{ RINGWRIGHT_TIMEOUT: 300ms }}\nworkload:\n{steps}"));
         assert_eq!(json(&["sim", &file], 1)["outcome"], outcome, "{steps}");
+        assert_eq!(json(&["sim", &file, "--fidelity", "flow"], 1)["outcome"], outcome, "{steps}");
         assert_eq!(
             json(&["sim", &file, "--set", "env.RINGWRIGHT_TIMEOUT=none"], 1)["outcome"],
             outcome,

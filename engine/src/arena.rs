@@ -85,6 +85,8 @@ pub struct Layout {
     pub transfer_channels: u32,
     /// Sends and receives in one launch.
     pub transfers: u32,
+    /// [`MAILBOX_BYTES`], or more for plans with a wider window.
+    pub mailbox_bytes: u64,
 }
 
 impl Layout {
@@ -112,7 +114,8 @@ impl Layout {
     }
 
     pub fn mailbox(&self, number: u64) -> u64 {
-        self.sequence(self.mailbox_count()).next_multiple_of(MAILBOX_BYTES) + MAILBOX_BYTES * number
+        self.sequence(self.mailbox_count()).next_multiple_of(MAILBOX_BYTES)
+            + self.mailbox_bytes * number
     }
 
     /// Each sender has two inboxes, used in turn, with room for a flag beside each word of data.

@@ -8,7 +8,7 @@ use crate::arena::POOL_UNIT;
 use crate::config::Config;
 use crate::device::{Device, Residence};
 use crate::ledger::{Entry, Ledger, Owner, Totals};
-use crate::policy::{Policy, Ringwright};
+use crate::policy::{Policy, Reservation, Ringwright};
 use crate::topology::Location;
 use crate::units::GIB;
 use crate::{Address, Error, Result};
@@ -75,19 +75,63 @@ impl Context {
         purpose: &str,
         bytes: u64,
     ) -> Result<Allocation> {
+        self.record(Entry {
+            owner,
+            purpose: purpose.into(),
+            residence: Residence::Device,
+            count: 1,
+            bytes,
+        })
+    }
+
+    /// Takes a reservation's blocks. If they do not fit, the error is that of the first that fails.
+    pub fn reserve(self: &Arc<Self>, owner: &Owner, wanted: &Reservation) -> Result<Allocation> {
+        let Reservation { purpose, residence, block_bytes, blocks, .. } = *wanted;
+        let take = |count| {
+            self.record(Entry {
+                owner: owner.clone(),
+                purpose: purpose.into(),
+                residence,
+                count,
+                bytes: count * block_bytes,
+            })
+        };
+        take(blocks).map_err(|error| {
+            *self.ledger.lock().requests_of(block_bytes) -= blocks;
+            (0..blocks).map(|_| take(1)).collect::<Result<Vec<_>>>().err().unwrap_or(error)
+        })
+    }
+
+    fn record(self: &Arc<Self>, entry: Entry) -> Result<Allocation> {
         // Held across the allocation, so that two ranks cannot both take the last of the budget.
-        let mut ledger = self.ledger.lock();
-        *ledger.requests_of(bytes) += 1;
+        let (mut ledger, bytes) = (self.ledger.lock(), entry.bytes);
+        *ledger.requests_of(bytes / entry.count) += entry.count;
         if let Some(budget) = self.config.budget
-            && owner != Owner::User
+            && entry.for_library() > 0
             && ledger.totals().library + bytes > budget
         {
             return Err(Error::OverBudget { requested: bytes, budget });
         }
-        let address = self.device.allocate(bytes, Residence::Device)?;
-        let ledger_number =
-            Some(ledger.record(Entry { owner, purpose: purpose.into(), count: 1, bytes }));
-        Ok(Allocation { context: self.clone(), address, bytes, ledger_number })
+        let address = self.device.allocate(bytes, entry.residence)?;
+        Ok(Allocation {
+            context: self.clone(),
+            address,
+            bytes,
+            ledger_number: Some(ledger.record(entry)),
+        })
+    }
+
+    /// An arena or the pool, which only some policies pay for.
+    pub(crate) fn allocate_for_lanes(
+        self: &Arc<Self>,
+        owner: Owner,
+        purpose: &str,
+        bytes: u64,
+    ) -> Result<Allocation> {
+        match self.policy.pays_for_arenas() {
+            true => self.allocate(owner, purpose, bytes),
+            false => self.allocate_unlisted(bytes, Residence::Host),
+        }
     }
 
     /// Memory that is not the ledger's concern: host memory, or a test rig's buffers.
@@ -110,7 +154,7 @@ impl Context {
         let most = self.config.budget.map_or(MAX_POOL, |budget| MAX_POOL.min(budget / 2));
         let mut units = self.config.pool_bytes.min(most) / POOL_UNIT;
         while units >= 2 {
-            match self.allocate(Owner::Shared, "staging pool", units * POOL_UNIT) {
+            match self.allocate_for_lanes(Owner::Shared, "staging pool", units * POOL_UNIT) {
                 Ok(pool) => {
                     self.device.zero(pool.address, units.div_ceil(64) * 8)?;
                     let pool = Arc::new(pool);

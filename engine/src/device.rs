@@ -20,9 +20,11 @@ pub struct DeviceInfo {
     pub queues: (u32, &'static str),
     /// Whether devices of one node can read and write each other's memory.
     pub peer_access: bool,
+    /// Whether peers' memory needs no import, and lanes need no table of it in the arena.
+    pub one_address_space: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Residence {
     Device,
     /// Host memory that devices can address and that the host can read while they are stuck.

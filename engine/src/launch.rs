@@ -4,12 +4,11 @@ use std::any::Any;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::algorithms::Algorithm;
 use crate::arena::{Layout, Mailboxes, Peer};
 use crate::arithmetic::Reduction;
+use crate::communicator::Membership;
 use crate::operation::Operation;
 use crate::plan::Plan;
-use crate::topology::Location;
 use crate::{Address, Rank};
 
 /// A rank's view of its communicator. It never changes.
@@ -19,7 +18,7 @@ pub struct Seat {
     pub layout: Layout,
     /// Empty in a communicator of one rank, which has no memory.
     pub peers: Arc<[Peer]>,
-    pub locations: Arc<[Location]>,
+    pub members: Arc<Membership>,
     /// Whether all ranks share one device, so that no fence need reach beyond it.
     pub one_device: bool,
     /// Slabs that this rank's pool has room for.
@@ -37,7 +36,9 @@ impl Seat {
 #[derive(Debug)]
 pub struct Routine {
     pub operation: Operation,
-    pub algorithm: Algorithm,
+    pub algorithm: &'static str,
+    /// A simulated library's name for how bytes travel, where it is not the plan's path.
+    pub protocol: Option<&'static str>,
     pub mailboxes: Mailboxes,
     pub reduction: Reduction,
     pub plan: Plan,

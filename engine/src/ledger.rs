@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::device::Residence;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
     /// The program's own buffers. They are listed, but not held against the library's budget.
@@ -19,10 +21,22 @@ pub enum Owner {
 pub struct Entry {
     pub owner: Owner,
     pub purpose: Arc<str>,
+    /// Host memory is listed, but counts towards no total.
+    pub residence: Residence,
     /// How many like blocks the entry stands for.
     pub count: u64,
     /// Of all of them together.
     pub bytes: u64,
+}
+
+impl Entry {
+    pub fn on_device(&self) -> u64 {
+        if self.residence == Residence::Device { self.bytes } else { 0 }
+    }
+
+    pub fn for_library(&self) -> u64 {
+        if self.owner == Owner::User { 0 } else { self.on_device() }
+    }
 }
 
 /// Bytes held now and at the most.
@@ -49,9 +63,9 @@ impl Ledger {
     /// Records an allocation and returns the number by which to release it.
     pub fn record(&mut self, entry: Entry) -> u64 {
         let totals = &mut self.totals;
-        totals.all += entry.bytes;
-        totals.library += if entry.owner == Owner::User { 0 } else { entry.bytes };
-        if totals.all > totals.all_peak {
+        totals.all += entry.on_device();
+        totals.library += entry.for_library();
+        if totals.all > totals.all_peak || totals.all == totals.all_peak && entry.on_device() == 0 {
             (totals.all_peak, self.past_peak) = (totals.all, None);
         }
         totals.library_peak = totals.library_peak.max(totals.library);
@@ -63,8 +77,8 @@ impl Ledger {
     pub fn release(&mut self, number: u64) {
         self.past_peak.get_or_insert_with(|| self.entries.values().cloned().collect());
         if let Some(entry) = self.entries.remove(&number) {
-            self.totals.all -= entry.bytes;
-            self.totals.library -= if entry.owner == Owner::User { 0 } else { entry.bytes };
+            self.totals.all -= entry.on_device();
+            self.totals.library -= entry.for_library();
         }
     }
 

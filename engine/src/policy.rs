@@ -1,15 +1,16 @@
 //! How a library sizes a communicator and picks an algorithm, and Ringwright's own way.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use crate::Rank;
 use crate::algorithms::point_to_point::{self, Role};
 use crate::algorithms::{Algorithm, Request, Resources};
-use crate::arena::{Layout, MAX_CHANNELS, Mailboxes, POOL_UNIT};
+use crate::arena::{Layout, MAILBOX_BYTES, MAX_CHANNELS, Mailboxes, POOL_UNIT};
 use crate::arithmetic::Reduction;
 use crate::communicator::Membership;
 use crate::config::Transport;
-use crate::launch::Routine;
+use crate::device::Residence;
+use crate::launch::{Job, Routine, Seat};
 use crate::operation::{Collective, Operation};
 use crate::plan::{Path, Plan};
 use crate::units::{KIB, MIB};
@@ -21,7 +22,7 @@ pub struct Call<'a> {
     /// Set for a send or a receive.
     pub role: Option<Role>,
     pub rank: Rank,
-    pub members: &'a Membership,
+    pub members: &'a Arc<Membership>,
     pub layout: &'a Layout,
 }
 
@@ -30,7 +31,29 @@ pub trait Policy: Send + Sync {
     /// The arena after `retries` attempts have run out of memory, or `None` to give up.
     fn layout(&self, members: &Membership, retries: u32) -> Option<Layout>;
 
-    fn routine(&self, call: &Call) -> Routine;
+    fn routine(&self, call: &Call) -> Arc<Routine>;
+
+    /// Whether arenas and the pool are this library's memory. One that allocates by rules of its
+    /// own gets them for nothing, and states its [`Self::reservations`].
+    fn pays_for_arenas(&self) -> bool {
+        true
+    }
+
+    /// What a rank must hold once it has joined, or, given a job, before that job runs.
+    fn reservations(&self, _seat: &Seat, _job: Option<&Job>) -> Vec<Reservation> {
+        Vec::new()
+    }
+}
+
+/// Like blocks that a communicator takes once and keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct Reservation {
+    /// A reservation whose key the communicator has seen is skipped.
+    pub key: u64,
+    pub purpose: &'static str,
+    pub residence: Residence,
+    pub block_bytes: u64,
+    pub blocks: u64,
 }
 
 pub struct Ringwright;
@@ -79,10 +102,17 @@ impl Policy for Ringwright {
             resources,
             transfer_channels,
             transfers: share.unwrap_or(MAX_TRANSFERS).clamp(2, MAX_TRANSFERS),
+            mailbox_bytes: MAILBOX_BYTES,
         })
     }
 
-    fn routine(&self, call: &Call) -> Routine {
+    fn routine(&self, call: &Call) -> Arc<Routine> {
+        Arc::new(Self::select(call))
+    }
+}
+
+impl Ringwright {
+    fn select(call: &Call) -> Routine {
         let Call { operation, members, .. } = *call;
         let (ranks, has) = (members.topology.ranks, &call.layout.resources);
         if let Some(role) = call.role.or((ranks == 1).then_some(Role::Local)) {
@@ -144,7 +174,8 @@ impl<'a> Call<'a> {
         let ranks = self.members.topology.ranks;
         Routine {
             operation: self.operation,
-            algorithm,
+            algorithm: algorithm.name(),
+            protocol: None,
             mailboxes: match self.role {
                 Some(Role::Send) => Mailboxes::Send,
                 Some(Role::Receive) => Mailboxes::Receive,

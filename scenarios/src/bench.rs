@@ -40,6 +40,7 @@ pub struct Results {
     pub collective: String,
     pub ranks: u32,
     pub hardware: String,
+    pub library: String,
     /// The device's own copy, in bytes read plus bytes written. Only real runs have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copy_gbs: Option<f64>,
@@ -81,16 +82,68 @@ struct Script {
 impl Sweep {
     pub fn simulate(&self, scenario: &Scenario, options: &SimOptions) -> Result<Results, BadInput> {
         // The simulator has no noise to average out, only the start of a batch to amortise.
-        let sweep = Self { warm_up: 0, check: options.check, ..self.clone() };
-        let script =
-            sweep.script(scenario.workload.ranks, 1, |size| if size <= MIB { 20 } else { 2 })?;
-        let performance = simulate::perform(scenario, &script.workload, options, true)?;
-        Ok(Results { warnings: scenario.warnings.clone(), ..sweep.results(&script, &performance) })
+        let (sweep, mut all) =
+            (Self { warm_up: 0, check: options.check, ..self.clone() }, None::<Results>);
+        // Nothing else takes a different time in place.
+        let placements = if options.check || self.collective == Collective::AllToAll {
+            &[false, true][..]
+        } else {
+            &[false]
+        };
+        for (done, &size) in self.sizes.iter().enumerate() {
+            options.progress.iter().for_each(|tell| tell(done as f64 / self.sizes.len() as f64));
+            let (one, options) = (
+                Self { sizes: vec![size], ..sweep.clone() },
+                SimOptions { progress: None, ..options.clone() },
+            );
+            let script = one.script(scenario.workload.ranks, 1, placements, |size| {
+                if size <= 16 * MIB { 20 } else { 4 }
+            })?;
+            let fidelity = options.pick_fidelity(&script.workload, simulate::EXACT_STEPS / 20.0);
+            let results = sweep.results(
+                &script,
+                &simulate::perform(scenario, &script.workload, &options, fidelity, true)?,
+            );
+            let rows =
+                all.into_iter().flat_map(|earlier| earlier.rows).chain(results.rows).collect();
+            all = Some(Results { rows, warnings: scenario.warnings.clone(), ..results });
+            if all.as_ref().is_some_and(|all| all.failure.is_some()) {
+                break;
+            }
+        }
+        all.ok_or_else(|| BadInput("a sweep needs a size".into()))
+    }
+
+    /// The collective that carries the workload's largest message, from 4 KiB to 4 GiB.
+    pub fn typical_of(scenario: &Scenario) -> Self {
+        let calls = scenario
+            .workload
+            .sites
+            .iter()
+            .flat_map(|site| &site.calls)
+            .filter(|call| call.size > 0);
+        let collective =
+            calls.max_by_key(|call| call.size).map_or(Collective::AllReduce, Call::collective);
+        let least = 4 * u64::from(collective.blocks(scenario.workload.ranks));
+        let sizes =
+            (12..=32).step_by(2).map(|power| 1 << power).filter(|&size| size >= least).collect();
+        Self {
+            collective,
+            sizes,
+            data_type: DataType::F32,
+            op: ReduceOp::Sum,
+            root: 0,
+            iterations: None,
+            warm_up: 0,
+            graph_launches: 0,
+            check: false,
+        }
     }
 
     pub fn run(&self, machine: &Machine) -> Result<Results, BadInput> {
-        let script =
-            self.script(machine.ranks(), REPEATS, |size| if size <= 2 * MIB { 200 } else { 10 })?;
+        let script = self.script(machine.ranks(), REPEATS, &[false, true], |size| {
+            if size <= 2 * MIB { 200 } else { 10 }
+        })?;
         let results = self.results(&script, &machine.perform(&script.workload, true)?);
         Ok(Results { copy_gbs: crate::copy_rate::measure(machine.first_context()).ok(), ..results })
     }
@@ -99,6 +152,7 @@ impl Sweep {
         &self,
         ranks: u32,
         repeats: usize,
+        placements: &[bool],
         usual_iterations: fn(u64) -> u64,
     ) -> Result<Script, BadInput> {
         if self.root >= ranks {
@@ -110,7 +164,11 @@ impl Sweep {
             calls: Vec::new(),
             repeats,
         };
-        for (size, in_place) in self.sizes.iter().flat_map(|&size| [(size, false), (size, true)]) {
+        for (size, in_place) in self
+            .sizes
+            .iter()
+            .flat_map(|&size| placements.iter().map(move |&in_place| (size, in_place)))
+        {
             let call = Call {
                 action: Action::Collective(self.collective),
                 size,
@@ -164,7 +222,7 @@ impl Sweep {
 
     fn results(&self, script: &Script, performance: &Performance) -> Results {
         let (records, Workload { ranks, sites, .. }) = (&performance.records, &script.workload);
-        let mut measurements =
+        let measurements =
             records[0].marks.chunks_exact(2 * script.repeats).zip(sites).map(|(marks, site)| {
                 let mut times: Vec<Duration> =
                     marks.chunks(2).map(|pair| pair[1] - pair[0]).collect();
@@ -185,9 +243,12 @@ impl Sweep {
                     },
                 )
             });
+        let mut measurements = measurements.peekable();
         let row = || {
-            let ((site, out_of_place), (_, in_place)) =
-                (measurements.next()?, measurements.next()?);
+            let (site, out_of_place) = measurements.next()?;
+            let in_place = measurements
+                .next_if(|(site, _)| site.calls[0].in_place)
+                .map_or(out_of_place, |next| next.1);
             let (call, method) = (site.calls[0], records[0].sites[site.number].method?);
             let (algorithm, path) = (method.algorithm.to_string(), method.path.to_string());
             Some(Row {
@@ -205,6 +266,11 @@ impl Sweep {
             collective: self.collective.to_string(),
             ranks: *ranks,
             hardware: performance.setting.clone(),
+            library: performance
+                .simulated
+                .as_ref()
+                .map_or("ringwright", |(library, _)| library)
+                .into(),
             copy_gbs: None,
             rows: std::iter::from_fn(row).collect(),
             failure: failure.filter(|_| outcome != Outcome::Completed),
@@ -219,7 +285,11 @@ impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Sweep { collective, data_type, op, root, graph_launches, .. } = self.sweep;
         let graph = if graph_launches > 0 { ", graph replay" } else { "" };
-        writeln!(f, "# {collective}: {} ranks on {}{graph}", self.ranks, self.hardware)?;
+        writeln!(
+            f,
+            "# {collective}: {} ranks on {} with {}{graph}",
+            self.ranks, self.hardware, self.library
+        )?;
         if let Some(rate) = self.copy_gbs {
             writeln!(f, "# Device copy rate: {rate:.0} GB/s, read plus written")?;
         }

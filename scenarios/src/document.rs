@@ -185,7 +185,7 @@ impl Node {
         if self.line == 0 { self } else { Self { line: key.line, ..self } }
     }
 
-    fn is(&self, name: &str) -> bool {
+    pub fn is(&self, name: &str) -> bool {
         matches!(&self.value, Value::Text(text) if same_name(text, name))
     }
 

@@ -5,4 +5,5 @@ macro_rules! examples {
 }
 
 /// Each example's name and text. The text starts with a comment that says what it shows.
-pub const ALL: &[(&str, &str)] = examples!["tensor-parallel", "decode-graph", "two-nodes"];
+pub const ALL: &[(&str, &str)] =
+    examples!["tensor-parallel", "decode-graph", "two-nodes", "slow-nic", "noisy-cluster"];

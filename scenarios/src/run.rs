@@ -14,7 +14,7 @@ use ringwright_runtime::{Backend, Device, config_from_env};
 
 use crate::BadInput;
 use crate::player::{Data, Pause, Player, Stage, bytes_needed};
-use crate::report::{DeviceState, Performance, Report};
+use crate::report::{DeviceState, Performance, Report, Timeline};
 use crate::scenario::{self, BenchStep, Scenario, Step, Workload};
 
 /// More threads than this would spend their time on each other.
@@ -149,6 +149,10 @@ impl Machine {
             records: players.iter().map(|(player, _)| player.record()).collect(),
             devices: (0..).zip(&self.devices).map(state).collect::<Result<_, Error>>()?,
             checked: true,
+            simulated: None,
+            bottlenecks: Vec::new(),
+            timeline: Timeline::default(),
+            skipped_passes: 0,
             has_deadline: true,
             setting: format!("{} × {}", self.devices.len(), self.devices[0].name()),
         })
@@ -183,7 +187,7 @@ fn play(
 }
 
 pub fn run(scenario: &Scenario, machine: &Machine) -> Result<Report, BadInput> {
-    Ok(Report::new(scenario, &machine.perform(&scenario.workload, false)?))
+    Ok(Report::new(scenario, machine.perform(&scenario.workload, false)?))
 }
 
 pub(crate) fn host_memory() -> u64 {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
 use ringwright_engine::{Rank, named_enum};
 use ringwright_sim::cluster::Cluster;
+use ringwright_sim::faults::Fault;
+use ringwright_sim::library::Library;
 
 named_enum! {
     /// How the job's ranks are spread over processes and threads.
@@ -20,6 +22,8 @@ named_enum! {
 pub struct Scenario {
     pub name: String,
     pub cluster: Cluster,
+    pub library: Library,
+    pub faults: Vec<Fault>,
     pub env: Vec<(String, String)>,
     pub launch: LaunchMode,
     pub workload: Workload,

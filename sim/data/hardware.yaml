@@ -1,29 +1,125 @@
-# The built-in hardware catalogue.
+# The built-in hardware catalogue. docs/hardware.md explains the fields.
+#
+# Capacities, multiprocessors and peak rates are the makers' published specifications. A rate here
+# is what collectives achieve: "sweeps" says that it, and the latency, are set from published
+# nccl-tests, rccl-tests or oneCCL sweeps (docs/accuracy.md lists them); "derated" that it is a share
+# of the peak, like that of a measured relative. `context` is an estimate except on the H200.
 gpus:
+  v100-sxm2-16gb:
+    source: NVIDIA V100 specification; sweeps
+    architecture: sm70
+    memory: 16160MiB
+    context: 300MiB
+    memory_rate: 800GB/s
+    multiprocessors: 80
+    channel_rate: 30GB/s
+    interconnect: cube-mesh
+    link_rate: 134GB/s
+    link_latency: 0.5us
+    pcie_rate: 12GB/s
+    vendor_channels: 12
+    nvls_channels: 0
+  v100-sxm2-32gb: { like: v100-sxm2-16gb, memory: 32510MiB }
+  t4: { like: v100-sxm2-16gb, source: NVIDIA T4 specification; derated, architecture: sm75, memory: 15360MiB, memory_rate: 270GB/s, multiprocessors: 40, interconnect: pcie, link_rate: 12GB/s }
+  rtx-2080-ti: { like: t4, source: NVIDIA RTX 2080 Ti specification; sweeps, memory: 11GiB, memory_rate: 530GB/s, multiprocessors: 68, link_rate: 45GB/s, vendor_channels: 4 }
+
+  a100-sxm-40gb:
+    source: NVIDIA A100 specification; sweeps
+    architecture: sm80
+    memory: 40GiB
+    context: 420MiB
+    memory_rate: 1380GB/s
+    multiprocessors: 108
+    channel_rate: 45GB/s
+    interconnect: nvswitch
+    link_rate: 232GB/s
+    link_latency: 0.7us
+    pcie_rate: 24GB/s
+    vendor_channels: 24
+    nvls_channels: 0
+  a100-sxm-80gb: { like: a100-sxm-40gb, memory: 80GiB, memory_rate: 1780GB/s }
+  a100-pcie-40gb: { like: a100-sxm-40gb, interconnect: pcie-switch, pcie_rate: 16GB/s }
+  rtx-3090: { like: a100-sxm-40gb, source: NVIDIA RTX 3090 specification; derated, architecture: sm86, memory: 24GiB, memory_rate: 830GB/s, multiprocessors: 82, interconnect: pcie, link_rate: 48GB/s, pcie_rate: 20GB/s, vendor_channels: 8 }
+  rtx-4090: { like: rtx-3090, source: NVIDIA RTX 4090 specification; sweeps, architecture: sm89, memory: 24564MiB, memory_rate: 900GB/s, multiprocessors: 128 }
+  l40s: { like: rtx-4090, source: NVIDIA L40S specification; sweeps, memory: 46068MiB, memory_rate: 650GB/s, multiprocessors: 142 }
+
   h100-sxm:
-    source: NVIDIA H100 datasheet
+    source: NVIDIA H100 specification; sweeps
     architecture: sm90
     memory: 81559MiB
     context: 520MiB
     memory_rate: 3000GB/s
     multiprocessors: 132
-    channel_rate: 45GB/s
+    channel_rate: 70GB/s
     interconnect: nvswitch
-    link_rate: 370GB/s
-    link_latency: 0.8us
-    pcie_rate: 52GB/s
-  h200: { like: h100-sxm, source: NVIDIA H200 datasheet, memory: 143771MiB, memory_rate: 4200GB/s }
-  a100-sxm-80gb:
-    source: NVIDIA A100 datasheet
-    architecture: sm80
-    memory: 80GiB
-    context: 420MiB
-    memory_rate: 1750GB/s
-    multiprocessors: 108
+    link_rate: 362GB/s
+    link_latency: 0.4us
+    pcie_rate: 50GB/s
+    vendor_channels: 24
+    nvls_channels: 16
+  h800: { like: h100-sxm, source: NVIDIA H800 specification; sweeps, link_rate: 164GB/s, vendor_channels: 16, nvls_channels: 0 }
+  h200: { like: h100-sxm, source: NVIDIA H200 specification; memory measured, memory: 143771MiB, memory_rate: 3950GB/s }
+  gh200: { like: h100-sxm, source: NVIDIA GH200 specification; sweeps, memory: 97871MiB, memory_rate: 3500GB/s, interconnect: nvlink-mesh, link_rate: 342GB/s }
+
+  b200:
+    like: h100-sxm
+    source: NVIDIA B200 specification; sweeps
+    architecture: sm100
+    memory: 183359MiB
+    memory_rate: 6500GB/s
+    multiprocessors: 148
+    link_rate: 680GB/s
+    link_latency: 1.2us
+    vendor_channels: 32
+    nvls_channels: 32
+  b300: { like: b200, source: NVIDIA B300 specification; derated, memory: 275040MiB, pcie_rate: 100GB/s }
+  gb200: { like: b200, source: NVIDIA GB200 specification; sweeps, memory: 189471MiB, multiprocessors: 152 }
+  rtx-pro-6000: { like: l40s, source: NVIDIA RTX PRO 6000 Blackwell specification; sweeps, architecture: sm120, memory: 97887MiB, memory_rate: 1500GB/s, multiprocessors: 188, pcie_rate: 42GB/s }
+
+  mi300x:
+    source: AMD Instinct MI300X specification; sweeps
+    architecture: gfx942
+    memory: 192GiB
+    context: 300MiB
+    memory_rate: 3900GB/s
+    multiprocessors: 304
     channel_rate: 30GB/s
-    interconnect: nvswitch
-    link_rate: 236GB/s
-    link_latency: 0.9us
-    pcie_rate: 24GB/s
+    interconnect: xgmi
+    link_rate: 316GB/s
+    link_latency: 1us
+    pcie_rate: 50GB/s
+    vendor_channels: 64
+    nvls_channels: 0
+  mi350x: { like: mi300x, source: AMD Instinct MI350X specification; derated, architecture: gfx950, memory: 288GiB, memory_rate: 6000GB/s, multiprocessors: 256, link_rate: 385GB/s }
+  mi355x: { like: mi350x, source: AMD Instinct MI355X specification; sweeps }
+  # One of the card's two dies, which is what a rank sees.
+  mi250x: { like: mi300x, source: AMD Instinct MI250X specification; derated, architecture: gfx90a, memory: 64GiB, memory_rate: 1300GB/s, multiprocessors: 110, link_rate: 145GB/s, pcie_rate: 24GB/s, vendor_channels: 24 }
+  mi100: { like: mi250x, source: AMD Instinct MI100 specification; derated, architecture: gfx908, memory: 32GiB, memory_rate: 1000GB/s, multiprocessors: 120, link_rate: 100GB/s, vendor_channels: 12 }
+  rx-9060-xt: { like: mi100, source: AMD Radeon RX 9060 XT specification; derated, architecture: gfx1200, memory: 16GiB, memory_rate: 280GB/s, multiprocessors: 32, interconnect: pcie }
+
+  # One of the card's two tiles, which is what a rank sees.
+  max-1550:
+    source: Intel Data Center GPU Max 1550 specification; derated
+    architecture: xe-hpc
+    memory: 64GiB
+    context: 300MiB
+    memory_rate: 1000GB/s
+    multiprocessors: 64
+    channel_rate: 30GB/s
+    interconnect: xelink
+    link_rate: 100GB/s
+    link_latency: 1.5us
+    pcie_rate: 25GB/s
+    vendor_channels: 16
+    nvls_channels: 0
+  arc-pro-b60: { like: max-1550, source: Intel Arc Pro B60 specification; sweeps, architecture: xe2, memory: 24GiB, memory_rate: 400GB/s, multiprocessors: 20, interconnect: pcie, pcie_rate: 18.5GB/s }
+
 networks:
-  infiniband: { source: x, latency: 3.5us, efficiency: 0.98, speed: 400Gb/s, gpudirect: true }
+  infiniband: { source: sweeps, latency: 2us, message_time: 0.741us, efficiency: 0.98, spine_efficiency: 0.9, speed: 400Gb/s, max_rate: 1TB/s, gpudirect: true, is_nvlink: false }
+  roce: { like: infiniband, latency: 3us, message_time: 1us, efficiency: 0.96 }
+  slingshot: { like: infiniband, latency: 2.33us, message_time: 1.74us, efficiency: 0.93, spine_efficiency: 1, speed: 200Gb/s }
+  efa: { like: infiniband, latency: 18.3us, message_time: 7.29us, efficiency: 0.92, speed: 100Gb/s }
+  tcp: { like: infiniband, latency: 12.2us, message_time: 2.57us, efficiency: 0.94, spine_efficiency: 0.6, speed: 100Gb/s, max_rate: 3.6GB/s, gpudirect: false }
+  tcpx: { like: infiniband, latency: 100us, message_time: 30us, efficiency: 0.8, speed: 200Gb/s }
+  tcpxo: { like: infiniband, latency: 26.4us, message_time: 2.96us, efficiency: 0.95, speed: 200Gb/s }
+  nvlink: { like: infiniband, latency: 0us, efficiency: 1, is_nvlink: true }

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use ringwright_engine::named_enum;
-use ringwright_engine::units::{self, same_name};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+
+use crate::entries::{
+    self, Count, Joined, Positive, Rate, Seconds, Share, Size, Switch, Text, add, entry, find,
+};
 
 named_enum! {
     /// How the GPUs of a node are joined.
@@ -20,91 +23,11 @@ named_enum! {
     }
 }
 
-/// A field that is written as text, such as `80GiB`.
-trait Spelled: Sized {
-    fn read(text: &str) -> Result<Self, String>;
-}
-
-macro_rules! spelled {
-    ($($type:ident($inner:ty) = $read:expr;)+) => {$(
-        #[derive(Clone)]
-        struct $type($inner);
-
-        impl Spelled for $type {
-            fn read(text: &str) -> Result<Self, String> {
-                $read(text).map(Self)
-            }
-        }
-
-        impl<'de> Deserialize<'de> for $type {
-            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                Self::read(&String::deserialize(from)?).map_err(serde::de::Error::custom)
-            }
-        }
-    )+};
-}
-
-fn bounded<T: std::str::FromStr + PartialOrd + std::fmt::Display>(
-    text: &str,
-    least: T,
-    most: T,
-) -> Result<T, String> {
-    let value = text.trim().parse().ok().filter(|value| (&least..=&most).contains(&value));
-    value.ok_or_else(|| format!("`{}` is not a number from {least} to {most}", text.escape_debug()))
-}
-
-spelled! {
-    Size(u64) = units::parse_size;
-    Rate(f64) = units::parse_rate;
-    Seconds(f64) = |text| units::parse_time(text).map(|time| time.as_secs_f64());
-    Joined(Interconnect) = str::parse;
-    Text(String) = |text: &str| Ok(text.to_owned());
-    Count(u32) = |text| bounded(text, 1, 4096);
-    Share(f64) = |text| bounded(text, 0.001, 1.0);
-    Switch(bool) = |text| units::choose("truth value", text, &[("true", true), ("false", false)]);
-}
-
-/// Defines an entry, and the form of it in which every field may come from the entry it is `like`.
-macro_rules! entry {
-    ($(#[$doc:meta])* $name:ident from $written:ident {
-        $($(#[$field_doc:meta])* $field:ident: $type:ty as $spelled:ty,)+
-    }) => {
-        $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq)]
-        pub struct $name {
-            pub name: String,
-            $($(#[$field_doc])* pub $field: $type,)+
-        }
-
-        #[derive(Clone, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct $written {
-            like: Option<String>,
-            $($field: Option<$spelled>,)+
-        }
-
-        impl Written for $written {
-            type Entry = $name;
-
-            fn like(&self) -> Option<&str> {
-                self.like.as_deref()
-            }
-
-            fn complete(self, name: &str, base: Option<&$name>) -> Result<$name, String> {
-                Ok($name {
-                    name: name.to_owned(),
-                    $($field: self.$field.map(|field| field.0).or(base.map(|base| Clone::clone(&base.$field)))
-                        .ok_or_else(|| format!("`{name}` needs `{}`, or `like`", stringify!($field)))?,)+
-                })
-            }
-        }
-    };
-}
-
-trait Written {
-    type Entry;
-    fn like(&self) -> Option<&str>;
-    fn complete(self, name: &str, base: Option<&Self::Entry>) -> Result<Self::Entry, String>;
+impl Interconnect {
+    /// Whether GPUs have links of their own, beside PCIe.
+    pub fn is_fast(self) -> bool {
+        !matches!(self, Self::Pcie | Self::PcieSwitch)
+    }
 }
 
 entry! {
@@ -117,7 +40,7 @@ entry! {
         context: u64 as Size,
         /// Bytes read plus bytes written.
         memory_rate: f64 as Rate,
-        multiprocessors: u32 as Count,
+        multiprocessors: u32 as Positive,
         /// Bytes that one channel reads plus writes.
         channel_rate: f64 as Rate,
         interconnect: Interconnect as Joined,
@@ -125,6 +48,10 @@ entry! {
         link_rate: f64 as Rate,
         link_latency: f64 as Seconds,
         pcie_rate: f64 as Rate,
+        /// The channels that the vendor's library runs over those links.
+        vendor_channels: u32 as Positive,
+        /// The channels that it gives to reduction in the switch; 0 if there is none.
+        nvls_channels: u32 as Count,
     }
 }
 
@@ -133,11 +60,19 @@ entry! {
         source: String as Text,
         /// One way, from NIC to NIC.
         latency: f64 as Seconds,
+        /// The least time for which a message occupies a NIC and the thread that posts it.
+        message_time: f64 as Seconds,
         /// The share of the line rate that carries data.
         efficiency: f64 as Share,
+        /// The share of that which is left between different leaves, where routes collide.
+        spine_efficiency: f64 as Share,
         /// The line rate of a NIC, unless the cluster states one.
         speed: f64 as Rate,
+        /// The most that one NIC carries, where the host's processors set a limit.
+        max_rate: f64 as Rate,
         gpudirect: bool as Switch,
+        /// Whether the GPUs' own links join the nodes, in place of NICs.
+        is_nvlink: bool as Switch,
     }
 }
 
@@ -156,48 +91,23 @@ pub struct Catalogue {
     pub networks: BTreeMap<String, NetworkKind>,
 }
 
-fn find<'a, T>(what: &str, name: &str, entries: &'a BTreeMap<String, T>) -> Result<&'a T, String> {
-    let found = entries.iter().find(|(key, _)| same_name(key, name.trim()));
-    found
-        .map(|(_, entry)| entry)
-        .ok_or_else(|| units::unknown(what, name, entries.keys().map(String::as_str)))
-}
-
-fn add<W: Written>(
-    what: &str,
-    mut written: BTreeMap<String, W>,
-    entries: &mut BTreeMap<String, W::Entry>,
-) -> Result<(), String> {
-    while !written.is_empty() {
-        let waits = |name: &String, entry: &W| {
-            entry.like().is_some_and(|base| base != name && written.contains_key(base))
-        };
-        let ready =
-            written.iter().find(|(name, entry)| !waits(name, entry)).map(|(name, _)| name.clone());
-        let circular = || format!("the `like` fields of some {what} entries form a circle");
-        let (name, entry) =
-            ready.and_then(|name| written.remove_entry(&name)).ok_or_else(circular)?;
-        let base = entry.like().map(|base| find(what, base, entries)).transpose()?;
-        let entry = entry.complete(&name, base)?;
-        entries.insert(name, entry);
-    }
-    Ok(())
-}
-
 impl Catalogue {
     pub fn built_in() -> &'static Self {
         static BUILT_IN: OnceLock<Catalogue> = OnceLock::new();
         BUILT_IN.get_or_init(|| {
             Self::default()
-                .extended(include_str!("../data/hardware.yaml"))
+                .extended(
+                    &std::env::var("TUNE_HW")
+                        .map(|p| std::fs::read_to_string(p).unwrap())
+                        .unwrap_or(include_str!("../data/hardware.yaml").into()),
+                )
                 .expect("the built-in catalogue is valid")
         })
     }
 
     /// This catalogue with a file's entries added, or put in place of those of the same name.
     pub fn extended(&self, yaml: &str) -> Result<Self, String> {
-        let file: File =
-            serde_saphyr::from_str(yaml).map_err(|error| error.without_snippet().to_string())?;
+        let file: File = entries::parse(yaml)?;
         let mut catalogue = self.clone();
         add("GPU", file.gpus, &mut catalogue.gpus)?;
         add("network", file.networks, &mut catalogue.networks)?;

@@ -1,5 +1,8 @@
 //! The description of a cluster.
 
+use ringwright_engine::named_enum;
+
+use crate::Time;
 use crate::catalogue::{Gpu, Interconnect, NetworkKind};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -11,11 +14,46 @@ pub struct NodeType {
     pub p2p: bool,
     pub sockets: u32,
     pub nics: u32,
+    /// The node's links, where they are not the usual ones for its interconnect.
+    pub wires: Option<Vec<Wire>>,
+}
+
+/// A link in both directions. Its ends are `gpu0`, `nic0`, `cpu0` and so on, or a switch's name.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wire {
+    pub ends: [String; 2],
+    pub rate: f64,
+    pub latency: Time,
+}
+
+named_enum! {
+    /// How NICs are joined to leaf switches.
+    Layout, "network topology" {
+        /// A leaf joins the NICs of one number in neighbouring nodes.
+        Rail = "rail-optimised" | "rail-optimized" | "rail",
+        /// A leaf joins all NICs of neighbouring nodes.
+        FatTree = "fat-tree",
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
     pub kind: NetworkKind,
+    pub layout: Layout,
+    pub nodes_per_leaf: u32,
+    /// What a leaf's NICs can send, over what its uplinks carry.
+    pub oversubscription: f64,
+}
+
+impl Network {
+    pub fn new(kind: &NetworkKind) -> Self {
+        Self { kind: kind.clone(), layout: Layout::Rail, nodes_per_leaf: 32, oversubscription: 1.0 }
+    }
+
+    /// What one NIC carries.
+    pub fn nic_rate(&self) -> f64 {
+        (self.kind.speed * self.kind.efficiency).min(self.kind.max_rate)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,21 +75,26 @@ impl NodeType {
             p2p: true,
             sockets,
             nics: gpus,
+            wires: None,
         }
     }
 }
 
 impl Cluster {
     pub fn uniform(node: NodeType, nodes: u32, kind: &NetworkKind) -> Self {
-        Self {
-            nodes: vec![(node, nodes)],
-            network: Network { kind: kind.clone() },
-            ranks_per_gpu: 1,
-        }
+        Self { nodes: vec![(node, nodes)], network: Network::new(kind), ranks_per_gpu: 1 }
     }
 
     pub fn node_count(&self) -> u32 {
         self.nodes.iter().map(|(_, count)| count).sum()
+    }
+
+    pub fn node(&self, number: u32) -> &NodeType {
+        let mut ends = self.nodes.iter().scan(0, |end, (node, count)| {
+            *end += count;
+            Some((*end, node))
+        });
+        ends.find(|(end, _)| number < *end).map_or(&self.nodes[0].0, |(_, node)| node)
     }
 
     pub fn gpus(&self) -> u32 {
@@ -61,7 +104,12 @@ impl Cluster {
     pub fn describe(&self) -> String {
         let part = |(node, count): &(NodeType, u32)| {
             let nodes = if self.node_count() > 1 { format!("{count} × ") } else { String::new() };
-            format!("{nodes}{} {} ({})", node.gpus, node.gpu.name, node.interconnect)
+            format!(
+                "{nodes}{} {} ({})",
+                node.gpus,
+                node.gpu.name,
+                if node.wires.is_some() { "custom links" } else { node.interconnect.name() }
+            )
         };
         let nodes = self.nodes.iter().map(part).collect::<Vec<_>>().join(" and ");
         if self.node_count() > 1 {

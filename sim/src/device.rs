@@ -8,20 +8,24 @@ use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
 };
 use ringwright_engine::launch::Launch;
+use ringwright_engine::policy::Policy;
 use ringwright_engine::topology::Location;
 use ringwright_engine::{Address, Error, Result, require};
 use rustc_hash::FxHashMap;
 
 use crate::Time;
 use crate::cluster::Cluster;
-use crate::fabric::{Fabric, LinkId};
-use crate::world::{Command, Event, Options, World};
+use crate::fabric::Fabric;
+use crate::faults::Noise;
+use crate::library::Library;
+use crate::world::{Command, Event, Fidelity, History, Options, SharedRoutines, World};
 
 struct Shared {
     world: Mutex<World>,
     fabric: Arc<Fabric>,
+    policy: Arc<dyn Policy>,
     graphs: Mutex<(u64, FxHashMap<u64, Vec<Command>>)>,
-    /// Set while a driver calls [`Simulation::next_wake_up`]. Otherwise polling runs the events.
+    /// Set if polling runs the events; it holds since when there have been none.
     idle_since: Mutex<Option<Option<Instant>>>,
 }
 
@@ -36,32 +40,44 @@ struct Gpu {
 
 impl Simulation {
     /// A simulation that one driver advances with [`Self::next_wake_up`]. It is deterministic.
-    /// `processes` is how many processes keep a driver context on each GPU.
-    pub fn new(cluster: &Cluster, options: Options, processes: u32) -> Self {
-        let fabric = Arc::new(Fabric::new(cluster));
+    pub fn new(
+        cluster: &Cluster,
+        library: &Library,
+        options: Options,
+    ) -> std::result::Result<Self, String> {
+        let mut fabric = Fabric::new(cluster)?;
+        let noise = Noise::new(&options.faults, options.seed, &mut fabric);
+        let fabric = Arc::new(fabric);
         let room = |gpu| {
             let gpu = &fabric.node_type(gpu).gpu;
-            gpu.memory.saturating_sub(gpu.context * u64::from(processes))
+            gpu.memory.saturating_sub(gpu.context * u64::from(options.processes))
         };
-        let world = Mutex::new(World::new(
-            fabric.clone(),
-            options,
-            (0..cluster.gpus()).map(room).collect(),
-        ));
-        Self(Arc::new(Shared {
+        let (free, own) = ((0..cluster.gpus()).map(room).collect(), library.policy(&fabric));
+        let policy = if options.fidelity == Fidelity::Flow {
+            Arc::new(SharedRoutines::new(own.clone()))
+        } else {
+            own.clone()
+        };
+        let world = Mutex::new(World::new(fabric.clone(), options, own, noise, free));
+        Ok(Self(Arc::new(Shared {
             world,
             fabric,
+            policy,
             graphs: Mutex::default(),
             idle_since: Mutex::new(None),
-        }))
+        })))
     }
 
-    /// A simulation that advances when threads poll its streams, as a real device does. While it
+    /// Makes the simulation advance when threads poll its streams, as a real device does. While it
     /// has nothing to do, its clock follows the real one.
-    pub fn for_threads(cluster: &Cluster, options: Options) -> Self {
-        let simulation = Self::new(cluster, options, 1);
-        *simulation.0.idle_since.lock() = Some(None);
-        simulation
+    pub fn for_threads(self) -> Self {
+        *self.0.idle_since.lock() = Some(None);
+        self
+    }
+
+    /// The policy that contexts on this simulation's devices must have.
+    pub fn policy(&self) -> Arc<dyn Policy> {
+        self.0.policy.clone()
     }
 
     pub fn fabric(&self) -> &Fabric {
@@ -78,8 +94,8 @@ impl Simulation {
             let info = DeviceInfo {
                 name: node.gpu.name.clone(),
                 location: Location {
-                    node: fabric.position(number).node.into(),
-                    process: 0,
+                    node: fabric.domain(number).into(),
+                    process: fabric.position(number).node.into(),
                     device: number.into(),
                 },
                 links: estimates.get_or_insert_with(|| (node, fabric.estimates(number))).1,
@@ -87,6 +103,7 @@ impl Simulation {
                 resident_channels: Some(node.gpu.multiprocessors),
                 queues: (31, "a GPU has 32 hardware queues"),
                 peer_access: node.p2p,
+                one_address_space: true,
             };
             Arc::new(Gpu { shared: self.0.clone(), number, info }) as Arc<dyn Device>
         };
@@ -114,14 +131,28 @@ impl Simulation {
         stream.submitted - stream.finished
     }
 
+    /// The token of a wake-up that nobody asked for, at which a driver can show progress.
+    pub const TICK: u64 = u64::MAX;
+
+    /// The share of the first stream's commands so far that have finished.
+    pub fn share_finished(&self) -> f64 {
+        self.0
+            .world
+            .lock()
+            .streams
+            .first()
+            .map_or(0.0, |stream| stream.finished as f64 / stream.submitted.max(1) as f64)
+    }
+
     /// Runs until the driver is due, and returns its token; `None` when no event is left.
     pub fn next_wake_up(&self) -> Option<u64> {
         let mut world = self.0.world.lock();
-        loop {
+        for _ in 0..1 << 16 {
             if let Event::Host(token) = world.step()? {
                 return Some(token);
             }
         }
+        Some(Self::TICK)
     }
 
     /// With no event left, lets what still waits fail. Returns whether anything happened.
@@ -129,9 +160,8 @@ impl Simulation {
         self.0.world.lock().break_stall()
     }
 
-    /// Seconds for which each link has carried data.
-    pub fn busy_times(&self) -> Vec<(LinkId, Time)> {
-        (0..).zip(&self.0.world.lock().links).map(|(link, load)| (link, load.busy)).collect()
+    pub fn take_history(&self) -> History {
+        std::mem::take(&mut self.0.world.lock().history)
     }
 }
 
@@ -157,11 +187,17 @@ impl Device for Gpu {
     }
 
     fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.world().memory.allocate(bytes, (residence == Residence::Device).then_some(self.number))
+        let mut world = self.world();
+        world
+            .memory
+            .allocate(bytes, (residence == Residence::Device).then_some(self.number))
+            .inspect(|_| world.note_memory(self.number))
     }
 
     fn free(&self, address: Address) {
-        self.world().memory.release(address);
+        let mut world = self.world();
+        world.memory.release(address);
+        world.note_memory(self.number);
     }
 
     fn export(&self, address: Address) -> Result<Handle> {

@@ -4,12 +4,17 @@
 pub mod catalogue;
 pub mod cluster;
 mod device;
+mod entries;
 pub mod fabric;
+pub mod faults;
+mod flow;
+pub mod library;
 mod memory;
+mod timing;
 mod world;
 
 pub use device::Simulation;
-pub use world::Options;
+pub use world::{Activity, Fidelity, History, Options, Usage};
 
 /// Simulated time, in seconds.
 pub type Time = f64;

@@ -6,8 +6,9 @@ use ringwright_engine::units::{MIB, parse_size};
 use ringwright_runtime::Backend;
 use ringwright_scenarios::bench::Sweep;
 use ringwright_scenarios::{BadInput, Machine, SimOptions, load};
+use ringwright_sim::Fidelity;
 
-use crate::output;
+use crate::output::{self, Progress};
 
 const MAX_SIZES: usize = 10_000;
 
@@ -28,6 +29,9 @@ pub struct Arguments {
     /// Override one value of the scenario
     #[arg(long, value_name = "KEY=VALUE", conflicts_with = "backend")]
     set: Vec<String>,
+    /// exact or flow [default: by size]
+    #[arg(long, conflicts_with = "backend")]
+    fidelity: Option<Fidelity>,
     /// Run on this machine: host, cuda or auto
     #[arg(long, value_parser = super::backend, requires = "ranks")]
     backend: Option<Backend>,
@@ -116,10 +120,16 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         check: arguments.check != Some(0),
     };
     let results = match (&arguments.scenario, arguments.backend.zip(arguments.ranks)) {
-        (Some(path), _) => sweep.simulate(
-            &load(path, &arguments.set)?,
-            &SimOptions { check: arguments.check == Some(1) },
-        )?,
+        (Some(path), _) => {
+            let progress = Progress::new();
+            let options = SimOptions {
+                fidelity: arguments.fidelity,
+                check: arguments.check == Some(1),
+                progress: Some(progress.callback()),
+                ..SimOptions::default()
+            };
+            sweep.simulate(&load(path, &arguments.set)?, &options)?
+        }
         (None, Some((backend, ranks))) => sweep.run(&Machine::open(backend, ranks, None)?)?,
         (None, None) => unreachable!("clap requires one of the two"),
     };

@@ -1,6 +1,7 @@
 //! One file for each command. Each `main` says whether all was well.
 
 pub mod bench;
+pub mod list;
 pub mod run;
 pub mod sim;
 

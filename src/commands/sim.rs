@@ -1,31 +1,121 @@
 use std::path::PathBuf;
 
-use ringwright_scenarios::{BadInput, SimOptions, load, simulate};
+use ringwright_scenarios::bench::Sweep;
+use ringwright_scenarios::report::{Comparison, Report, html, trace};
+use ringwright_scenarios::{BadInput, Scenario, SimOptions, load, seeds, simulate};
+use ringwright_sim::Fidelity;
 
-use crate::output;
+use crate::output::{self, Progress};
 
 /// Predict a scenario's time and memory
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ringwright sim two-nodes --set cluster.nodes=4")]
+#[command(after_help = "Examples:\n  ringwright sim two-nodes --set cluster.nodes=4\n  \
+                        ringwright sim tensor-parallel --library ringwright,nccl --html report.html")]
 pub struct Arguments {
     /// A YAML file, or the name of a built-in example
     scenario: PathBuf,
+    /// The library to simulate, such as nccl-2.27; several, with commas, are compared
+    #[arg(long, value_delimiter = ',')]
+    library: Vec<String>,
     /// Override one value of the scenario
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    /// exact or flow [default: by the size of the workload]
+    #[arg(long)]
+    fidelity: Option<Fidelity>,
+    /// The seed of random faults, or the first of --seeds
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Run this many seeds, and report their outcomes and the spread of their times
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000), conflicts_with_all = ["trace", "html"])]
+    seeds: Option<u64>,
     /// Move real bytes, and verify every result
     #[arg(long)]
     check: bool,
+    /// Write a trace for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Write the report as one page, with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
 }
 
+impl Arguments {
+    /// The scenario under each library.
+    fn scenarios(&self) -> Result<Vec<Scenario>, BadInput> {
+        if self.library.len() > 1 && self.trace.is_some() {
+            return Err(BadInput("a trace shows one library; give --library only one".into()));
+        }
+        let written = [&self.trace, &self.html]
+            .into_iter()
+            .flatten()
+            .filter_map(|path| path.canonicalize().ok());
+        if written
+            .into_iter()
+            .any(|path| self.scenario.canonicalize().is_ok_and(|scenario| scenario == path))
+        {
+            return Err(BadInput("the output would overwrite the scenario".into()));
+        }
+        let under = |library: &String| {
+            load(&self.scenario, &[&self.set[..], &[format!("library={library}")]].concat())
+        };
+        match self.library.is_empty() {
+            true => Ok(vec![load(&self.scenario, &self.set)?]),
+            false => self.library.iter().map(under).collect(),
+        }
+    }
+}
+
 pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
-    let report = simulate(
-        &load(&arguments.scenario, &arguments.set)?,
-        &SimOptions { check: arguments.check },
-    )?;
-    output::result(&report, arguments.json)?;
-    Ok(report.is_success())
+    let (&Arguments { fidelity, seed, check, json, .. }, scenarios) =
+        (arguments, arguments.scenarios()?);
+    let (progress, records) =
+        (Progress::new(), arguments.trace.is_some() || arguments.html.is_some());
+    let options = SimOptions {
+        fidelity,
+        seed,
+        check,
+        records,
+        flow_budget: None,
+        progress: Some(progress.callback()),
+    };
+    if let Some(runs) = arguments.seeds {
+        let summaries = scenarios
+            .iter()
+            .map(|scenario| seeds::summarise(scenario, &options, runs))
+            .collect::<Result<Vec<_>, _>>()?;
+        drop(progress);
+        match &summaries[..] {
+            [summary] => output::result(summary, json)?,
+            several => output::result(&Comparison::new(several), json)?,
+        }
+        return Ok(summaries.iter().all(|summary| summary.first_failing_seed.is_none()));
+    }
+
+    let reports = scenarios
+        .iter()
+        .map(|scenario| simulate(scenario, &options))
+        .collect::<Result<Vec<_>, _>>()?;
+    let quick = SimOptions { fidelity: None, check: false, records: false, ..options };
+    let sweep = |scenario| Sweep::typical_of(scenario).simulate(scenario, &quick);
+    let sweeps = scenarios
+        .iter()
+        .filter(|_| arguments.html.is_some())
+        .map(sweep)
+        .collect::<Result<Vec<_>, _>>()?;
+    drop(progress);
+    match &reports[..] {
+        [report] => output::result(report, json)?,
+        several => output::result(&Comparison::new(several), json)?,
+    }
+    if let Some(path) = &arguments.trace {
+        output::file(path, &trace::perfetto(&scenarios[0], &reports[0]))?;
+    }
+    if let Some(path) = &arguments.html {
+        output::file(path, html::page(&reports, &sweeps).as_bytes())?;
+    }
+    Ok(reports.iter().all(Report::is_success))
 }

@@ -1,4 +1,5 @@
 //! Running the binary.
+#![allow(dead_code, reason = "each test file uses some of these")]
 
 use std::io::Write;
 use std::ops::Deref;

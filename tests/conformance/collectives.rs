@@ -154,7 +154,7 @@ fn sweep(member: &Member, counts: &[usize], exact: bool) -> Vec<u8> {
     for collective in with_blocks() {
         for count in counts.iter().flat_map(|&count| [count; 4]) {
             let count = if count > 10_000 {
-                (count / collective.blocks(member.ranks) as usize) | count % 2
+                (count / collective.blocks(member.ranks) as usize) | (count % 2)
             } else {
                 count
             };

@@ -87,7 +87,7 @@ pub fn abort_ends_every_wait(rig: &Rig) {
                     member.threads.wait();
                     all_reduce(&member, len)
                 }
-                _ => member.stream.synchronize().inspect_err(|_| _ = member.threads.wait()),
+                _ => member.stream.synchronize().inspect_err(|_| member.threads.wait()),
             };
             assert_eq!(error, Err(Error::Aborted { rank: 0 }));
             recover(member, spare, &error.unwrap_err());

@@ -8,6 +8,7 @@ use ringwright_engine::topology::Location;
 use ringwright_runtime::{Backend, Communicator, Config, Device, Stream};
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, NodeType};
+use ringwright_sim::library::Library;
 use ringwright_sim::{Options, Simulation};
 
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -107,10 +108,9 @@ impl Rig {
                 let catalogue = Catalogue::built_in();
                 let node = NodeType::new(catalogue.gpu("h100-sxm").unwrap(), ranks);
                 let cluster = Cluster::uniform(node, 1, catalogue.network("infiniband").unwrap());
-                let simulation = Simulation::for_threads(
-                    &cluster,
-                    Options { moves_bytes: true, ..Options::default() },
-                );
+                let options = Options { moves_bytes: true, ..Options::default() };
+                let simulation =
+                    Simulation::new(&cluster, &Library::default(), options).unwrap().for_threads();
                 simulation
                     .devices()
                     .into_iter()

@@ -5,7 +5,8 @@ use ringwright_engine::arena::{EXPOSED, Mailboxes};
 use ringwright_engine::arithmetic::Reduction;
 use ringwright_engine::launch::{Job, Launch, Routine};
 use ringwright_engine::plan::{
-    Actions, Cursor, Index, Pace, Path, Peers, Plan, Program, Space, Step, Storage, Term, Tiling,
+    Actions, Cursor, Form, Index, Pace, Path, Peers, Plan, Program, Space, Step, Storage, Term,
+    Tiling,
 };
 use ringwright_engine::{Result, require};
 
@@ -66,6 +67,8 @@ fn flatten(plan: &Plan) -> abi::Packets {
 
 fn index(index: Index) -> abi::Index {
     let Index { form, base, start, per_round, per_member, modulus } = index;
+    let forms = [Form::Linear, Form::Power, Form::Flip, Form::Half, Form::OtherHalf, Form::Partner];
+    let form = forms.iter().position(|&known| known == form).expect("real plans rotate nothing");
     abi::Index { base, start, modulus, per_round, per_member, form: form as u32 }
 }
 

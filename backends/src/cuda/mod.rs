@@ -152,6 +152,7 @@ impl Cuda {
             // One queue is for the service stream.
             queues: (queues.clamp(2, 32) - 1, "CUDA_DEVICE_MAX_CONNECTIONS=32 allows the most, 31"),
             peer_access: true,
+            one_address_space: false,
         };
         let spare = (0..info.queues.0).map(|_| new_stream()).collect::<Result<_>>()?;
         Ok(Self {

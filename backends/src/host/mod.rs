@@ -51,6 +51,7 @@ impl Default for Host {
             resident_channels: None,
             queues: (u32::MAX, ""),
             peer_access: true,
+            one_address_space: true,
         };
         Self {
             info,

@@ -6,13 +6,13 @@ mod hierarchical;
 mod one_shot;
 mod pairwise;
 pub mod point_to_point;
-mod relay;
-mod ring;
-mod tree;
+pub mod relay;
+pub mod ring;
+pub mod tree;
 mod two_shot;
 
 use crate::operation::{Collective, Operation};
-use crate::plan::{Builder, Cut, Path, Peers, Plan, Tiling};
+use crate::plan::{Builder, Cut, Path, Peers, Plan, Program, Tiling, WINDOW};
 use crate::topology::Topology;
 use crate::units::{KIB, MIB};
 use crate::{Rank, named_enum};
@@ -62,7 +62,7 @@ pub struct Request<'a> {
 }
 
 /// What each algorithm's file provides.
-struct Definition {
+pub(crate) struct Definition {
     /// Estimated seconds, or `None` where the algorithm does not apply.
     cost: fn(&Operation, &Topology) -> Option<f64>,
     plan: fn(&Request) -> Plan,
@@ -124,7 +124,7 @@ impl Request<'_> {
     }
 
     /// Blocks where the collective has them; otherwise its one buffer in `parts`.
-    fn cut(&self, parts: u32) -> Cut {
+    pub fn cut(&self, parts: u32) -> Cut {
         let bytes = self.operation.block_bytes();
         match self.operation.collective.blocks(self.ranks()) {
             1 => Cut::Split { bytes, parts },
@@ -132,16 +132,17 @@ impl Request<'_> {
         }
     }
 
+    /// Ranks that disagree may pick different algorithms, so all greet their two neighbours.
+    pub fn finish(&self, mut program: Builder) -> Program {
+        if self.operation.collective != Collective::SendRecv {
+            program.greet(Peers::one((self.rank + 1) % self.ranks()));
+            program.greet(Peers::one((self.rank + self.ranks() - 1) % self.ranks()));
+        }
+        program.finish()
+    }
+
     /// Makes a plan of programs that share tiles and hold up to `chunks` chunks in a slab.
-    fn assemble(&self, cut: Cut, chunks: u32, programs: Vec<Builder>) -> Plan {
-        let finish = |mut program: Builder| {
-            // Ranks that disagree may pick different algorithms, but all greet these neighbours.
-            if self.operation.collective != Collective::SendRecv {
-                program.greet(Peers::one((self.rank + 1) % self.ranks()));
-                program.greet(Peers::one((self.rank + self.ranks() - 1) % self.ranks()));
-            }
-            program.finish()
-        };
+    pub fn assemble(&self, cut: Cut, chunks: u32, programs: Vec<Builder>) -> Plan {
         let has = self.resources;
         let channels_per_stripe = programs.len() as u32;
         let (channels, grain, max_chunk) = match self.path {
@@ -155,16 +156,17 @@ impl Request<'_> {
             rank: self.rank,
             path: self.path,
             tiling: Tiling::new(cut, stripes, max_chunk),
-            programs: programs.into_iter().map(finish).collect(),
+            programs: programs.into_iter().map(|program| self.finish(program)).collect(),
             channels: stripes * channels_per_stripe,
             channels_per_stripe,
+            window: WINDOW,
         }
     }
 }
 
 /// A rank's place among equal teams of consecutive ranks. Ranks at the same seat form a rail.
 #[derive(Clone, Copy)]
-struct Grid {
+pub struct Grid {
     teams: u32,
     size: u32,
     team: u32,
@@ -172,7 +174,7 @@ struct Grid {
 }
 
 impl Grid {
-    fn new(request: &Request, size: u32) -> Self {
+    pub fn new(request: &Request, size: u32) -> Self {
         Self {
             teams: request.ranks() / size,
             size,

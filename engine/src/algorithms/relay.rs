@@ -9,7 +9,7 @@ use crate::plan::{Builder, Destination, Flow, Index, Link, Peers, Slots, Source}
 pub struct Family {
     /// The parent, and which of its children this team is.
     pub parent: Option<(u32, u32)>,
-    pub children: [Option<u32>; 2],
+    pub children: [Option<u32>; 3],
 }
 
 pub fn slots(collective: Collective, grid: Grid, children: u32) -> Slots {

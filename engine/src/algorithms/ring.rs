@@ -9,7 +9,8 @@ use crate::operation::{Collective, Operation};
 use crate::plan::{Destination, Flow, Index, Link, Plan, Slots, Source};
 use crate::topology::Topology;
 
-pub const DEFINITION: Definition = Definition { cost, plan: |request| over_teams(request, 1) };
+pub(crate) const DEFINITION: Definition =
+    Definition { cost, plan: |request| over_teams(request, 1) };
 
 /// The steps on the critical path of a ring of `members`, and the share of the size that each
 /// member sends.
@@ -51,7 +52,7 @@ fn chain(request: &Request, grid: Grid) -> Plan {
     let root_team = request.operation.root / grid.size;
     let family = Family {
         parent: (grid.team != root_team).then_some((parent, 0)),
-        children: [(child != root_team).then_some(child), None],
+        children: [(child != root_team).then_some(child), None, None],
     };
     let slots = relay::slots(collective, grid, 1);
     let program = relay::program(request, grid, slots, &family, 0);

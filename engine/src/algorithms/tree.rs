@@ -9,7 +9,7 @@ use crate::operation::{Collective, Operation};
 use crate::plan::Plan;
 use crate::topology::Topology;
 
-pub const DEFINITION: Definition = Definition { cost, plan };
+pub(crate) const DEFINITION: Definition = Definition { cost, plan };
 
 fn team_size(topology: &Topology) -> u32 {
     if topology.teams() > 1 { topology.team } else { 1 }
@@ -50,7 +50,7 @@ pub fn family(team: u32, teams: u32, shift: u32) -> Family {
         (0..number.trailing_zeros()).rev().map(|bit| number + (1 << bit)).find(|&n| n <= teams);
     Family {
         parent: parent.map(|parent| (team_of(parent), u32::from(number > parent))),
-        children: [left.map(team_of), right.map(team_of)],
+        children: [left.map(team_of), right.map(team_of), None],
     }
 }
 

@@ -1,7 +1,5 @@
 //! What all ranks know of each other. One copy serves every rank of a process.
 
-use std::sync::Arc;
-
 use crate::algorithms::Algorithm;
 use crate::config::Transport;
 use crate::context::Context;
@@ -51,7 +49,7 @@ impl Card {
 #[derive(Clone, Debug)]
 pub struct Membership {
     pub topology: Topology,
-    pub locations: Arc<[Location]>,
+    pub locations: Vec<Location>,
     pub channels: u32,
     pub resident_channels: Option<u32>,
     pub peer_access: bool,
@@ -66,7 +64,7 @@ impl Membership {
             require!(theirs == settings, "rank 0 has {settings:?}, but rank {rank} has {theirs:?}");
         }
         let least = |of: fn(&Card) -> u32| cards.iter().map(of).min().unwrap_or(0);
-        let locations: Arc<[Location]> = cards.iter().map(|card| card.location).collect();
+        let locations: Vec<Location> = cards.iter().map(|card| card.location).collect();
         let links = cards.iter().map(|card| card.links).fold(cards[0].links, Links::slower_of);
         let topology = Topology::new(&locations, links);
         let (sharing, queues, remedy) =

@@ -8,7 +8,7 @@ mod transfers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use membership::{Membership, Settings};
 pub use rendezvous::{Rendezvous, Ticket};
@@ -17,13 +17,14 @@ pub use transfers::Transfer;
 
 use crate::algorithms::point_to_point::Role;
 use crate::arena::status;
-use crate::device::{Device, StreamId};
+use crate::context::Allocation;
+use crate::device::{Device, Residence, StreamId};
 use crate::lane::{Cause, Failure};
 use crate::launch::{Job, Launch, Routine, Seat};
 use crate::operation::{Collective, DataType, Operation, ReduceOp};
-use crate::policy::Call;
+use crate::policy::{Call, Reservation};
 use crate::{Address, Error, Rank, Result, require};
-use setup::Holding;
+use setup::Holdings;
 
 /// Plans kept for reuse. A job with ever-changing sizes starts the cache afresh at this many.
 const CACHED_ROUTINES: usize = 512;
@@ -43,10 +44,12 @@ pub struct Communicator {
     identity: Identity,
     members: Arc<Membership>,
     seat: Arc<Seat>,
-    holdings: Arc<[Holding]>,
+    holdings: Arc<Holdings>,
     routines: FxHashMap<(Operation, Option<Role>), Arc<Routine>>,
     last_stream: Option<StreamId>,
     splits: u64,
+    reserved: Vec<(Residence, Allocation)>,
+    reserved_keys: FxHashSet<u64>,
     health: Health,
     /// A mark for later launches, which [`Health::failed_tag`] reports back.
     pub tag: u64,
@@ -57,7 +60,7 @@ pub struct Communicator {
 pub struct Health {
     device: Arc<dyn Device>,
     seat: Arc<Seat>,
-    _holdings: Arc<[Holding]>,
+    _holdings: Arc<Holdings>,
     /// The request of a one-rank communicator, which has no status block.
     aborted_alone: Arc<std::sync::OnceLock<()>>,
 }
@@ -133,7 +136,7 @@ impl Communicator {
         identity: Identity,
         members: Arc<Membership>,
         seat: Seat,
-        holdings: Arc<[Holding]>,
+        holdings: Arc<Holdings>,
     ) -> Self {
         let (device, seat) = (identity.context.device.clone(), Arc::new(seat));
         let health = Health {
@@ -151,6 +154,8 @@ impl Communicator {
             routines,
             last_stream: None,
             splits: 0,
+            reserved: Vec::new(),
+            reserved_keys: FxHashSet::default(),
             health,
             tag: 0,
         }
@@ -174,7 +179,31 @@ impl Communicator {
 
     /// Device memory that is this rank's alone.
     pub fn bytes(&self) -> u64 {
-        self.holdings.get(self.rank() as usize).map_or(0, |own| own.arena.bytes())
+        let own = self.holdings.of_ranks.get(self.rank() as usize);
+        let arena =
+            own.filter(|_| self.identity.context.policy.pays_for_arenas()).map(|own| &own.arena);
+        let reserved =
+            self.reserved.iter().filter(|each| each.0 == Residence::Device).map(|each| &each.1);
+        arena.into_iter().chain(reserved).map(Allocation::bytes).sum()
+    }
+
+    /// Takes what the policy wants held, and the communicator does not hold yet.
+    fn reserve(&mut self, job: Option<&Job>) -> Result<()> {
+        let (context, mut merged) = (&self.identity.context, Vec::<Reservation>::new());
+        for new in context.policy.reservations(&self.seat, job) {
+            let kind = |each: &Reservation| (each.purpose, each.residence, each.block_bytes);
+            if self.reserved_keys.insert(new.key) && new.blocks > 0 {
+                match merged.iter_mut().find(|known| kind(known) == kind(&new)) {
+                    Some(known) => known.blocks += new.blocks,
+                    None => merged.push(new),
+                }
+            }
+        }
+        for wanted in &merged {
+            self.reserved
+                .push((wanted.residence, context.reserve(&self.identity.owner(), wanted)?));
+        }
+        Ok(())
     }
 
     /// The stream on which this rank's latest operation runs.
@@ -212,7 +241,7 @@ impl Communicator {
             members: &self.members,
             layout: &self.seat.layout,
         };
-        let make = || Arc::new(self.identity.context.policy.routine(&call));
+        let make = || self.identity.context.policy.routine(&call);
         self.routines.entry((operation, role)).or_insert_with(make).clone()
     }
 
@@ -306,8 +335,10 @@ impl Communicator {
     fn launch(&mut self, jobs: &[Job], stream: StreamId) -> Result<()> {
         self.health.status()?;
         self.move_to(stream)?;
-        let launched =
-            self.health.device.launch(stream, &Launch { seat: &self.seat, jobs, tag: self.tag });
+        let reserved = jobs.iter().try_for_each(|job| self.reserve(Some(job)));
+        let launched = reserved.and_then(|()| {
+            self.health.device.launch(stream, &Launch { seat: &self.seat, jobs, tag: self.tag })
+        });
         // The peers have launched, or will, and must not wait for a rank that never comes.
         launched.inspect_err(|_| self.health.abort())
     }

@@ -17,7 +17,7 @@ use crate::device::{Handle, Residence};
 use crate::lane::Failure;
 use crate::launch::Seat;
 use crate::ledger::Owner;
-use crate::{Error, Rank, Result, require};
+use crate::{Address, Error, Rank, Result, require};
 
 /// The most ranks in a communicator.
 pub const MAX_RANKS: u32 = 1 << 20;
@@ -41,9 +41,34 @@ pub struct Identity {
 /// long as it is a member.
 pub(super) struct Holding {
     pub arena: Allocation,
-    status: Allocation,
+    _status: Allocation,
     pool: Option<Arc<Allocation>>,
     handles: [Option<Handle>; 3],
+}
+
+#[derive(Default)]
+pub(super) struct Holdings {
+    pub of_ranks: Vec<Holding>,
+    /// The addresses as their owners see them.
+    exported: Arc<[Peer]>,
+}
+
+impl Holding {
+    fn peer(&self, address: impl Fn(&Handle) -> Result<Address>) -> Result<Peer> {
+        let [arena, pool, status] =
+            self.handles.each_ref().map(|each| each.as_ref().map_or(Ok(0), &address));
+        Ok(Peer { arena: arena?, pool: pool?, status: status? })
+    }
+}
+
+impl Holdings {
+    fn new(of_ranks: Vec<Holding>) -> Arc<Self> {
+        let exported = of_ranks
+            .iter()
+            .filter_map(|each| each.peer(|handle| Ok(handle.address)).ok())
+            .collect();
+        Arc::new(Self { of_ranks, exported })
+    }
 }
 
 /// Where each rank of a parent goes: its colour, its new rank and the size of its group.
@@ -52,7 +77,7 @@ type Placements = Vec<Option<(u32, Rank, u32)>>;
 enum Stage {
     Colours(Ticket<Placements>),
     Cards(Ticket<Result<Arc<Membership>>>),
-    Arenas(Arc<Membership>, Layout, Ticket<Result<Arc<[Holding]>>>),
+    Arenas(Arc<Membership>, Layout, Ticket<Result<Arc<Holdings>>>),
     Verdicts(Option<Box<Communicator>>, Ticket<Result<()>>),
 }
 
@@ -98,6 +123,10 @@ fn place(choices: Vec<(Option<u32>, i64)>) -> Placements {
 }
 
 impl Identity {
+    pub(super) fn owner(&self) -> Owner {
+        Owner::Communicator { id: self.id, name: self.name.clone() }
+    }
+
     fn introduce(&self) -> Result<Stage> {
         let card = Card::of(&self.context);
         let summarise = |cards: Vec<Card>| Membership::new(&cards).map(Arc::new);
@@ -108,8 +137,7 @@ impl Identity {
 
     fn allocate(&self, layout: &Layout) -> Result<Holding> {
         let (context, device) = (&self.context, &self.context.device);
-        let owner = Owner::Communicator { id: self.id, name: self.name.clone() };
-        let arena = context.allocate(owner, "arena", layout.bytes())?;
+        let arena = context.allocate_for_lanes(self.owner(), "arena", layout.bytes())?;
         device.zero(arena.address(), layout.slab())?;
         let status = context.allocate_unlisted(status::BYTES, Residence::Host)?;
         (0..status::BYTES)
@@ -119,18 +147,17 @@ impl Identity {
         let export =
             |memory: Option<&Allocation>| memory.map(|m| device.export(m.address())).transpose();
         let handles = [export(Some(&arena))?, export(pool.as_deref())?, export(Some(&status))?];
-        Ok(Holding { arena, status, pool, handles })
+        Ok(Holding { arena, _status: status, pool, handles })
     }
 
     /// Imports the peers' memory and lists it in this rank's arena, where kernels look it up.
-    fn connect(&self, holdings: &[Holding]) -> Result<Arc<[Peer]>> {
+    fn connect(&self, holdings: &Holdings) -> Result<Arc<[Peer]>> {
         let device = &self.context.device;
-        let import = |holding: &Holding| {
-            let [arena, pool, status] =
-                holding.handles.map(|h| h.map_or(Ok(0), |h| device.import(&h)));
-            Ok(Peer { arena: arena?, pool: pool?, status: status? })
-        };
-        let peers: Arc<[Peer]> = holdings.iter().map(import).collect::<Result<_>>()?;
+        if device.info().one_address_space {
+            return Ok(holdings.exported.clone());
+        }
+        let import = |holding: &Holding| holding.peer(|handle| device.import(handle));
+        let peers: Arc<[Peer]> = holdings.of_ranks.iter().map(import).collect::<Result<_>>()?;
         let words = peers.iter().flat_map(|peer| [peer.arena, peer.pool, peer.status, 0]);
         let table: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
         device.write(peers[self.rank as usize].arena + arena::PEERS, &table)?;
@@ -141,22 +168,22 @@ impl Identity {
         &self,
         members: Arc<Membership>,
         layout: Layout,
-        holdings: Arc<[Holding]>,
+        holdings: Arc<Holdings>,
     ) -> Result<Box<Communicator>> {
-        let own = holdings.get(self.rank as usize);
+        let own = holdings.of_ranks.get(self.rank as usize);
         let pool_units =
             own.and_then(|own| own.pool.as_ref()).map_or(0, |pool| pool.bytes() / POOL_UNIT - 1);
         let seat = Seat {
             rank: self.rank,
             layout,
             peers: if own.is_some() { self.connect(&holdings)? } else { Arc::default() },
-            locations: members.locations.clone(),
+            members: members.clone(),
             one_device: members.topology.ranks_per_device == self.ranks,
             pool_slabs: pool_units as u32 / layout.slab_units(),
             timeout: self.context.config.timeout,
         };
-        debug_assert!(own.is_none_or(|own| own.status.address() == seat.own().status));
-        Ok(Box::new(Communicator::new(self.clone(), members, seat, holdings)))
+        let mut communicator = Box::new(Communicator::new(self.clone(), members, seat, holdings));
+        communicator.reserve(None).map(|()| communicator)
     }
 }
 
@@ -287,7 +314,7 @@ impl Setup {
 
     fn offer(&mut self, members: Arc<Membership>, layout: Layout) -> Result<Stage> {
         let holding = self.identity.allocate(&layout);
-        Ok(Stage::Arenas(members, layout, self.post(holding, Arc::from)?))
+        Ok(Stage::Arenas(members, layout, self.post(holding, Holdings::new)?))
     }
 
     fn post<T: Send + 'static, S: Send + Sync + 'static>(

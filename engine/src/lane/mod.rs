@@ -189,12 +189,7 @@ impl Lane {
                     self.position += 1;
                 }
                 self.enter(Stage::Signals);
-                return Ok(self
-                    .actions
-                    .moves
-                    .iter()
-                    .any(|each| each.bytes > 0)
-                    .then_some(Turn::Move));
+                return Ok((!self.actions.moves.is_empty()).then_some(Turn::Move));
             }
             Stage::Signals => {
                 self.signal(machine);
@@ -321,6 +316,10 @@ impl Lane {
         self.publish(machine, failure, signatures);
         self.take_leave(machine);
         self.enter(Stage::Outwait);
+    }
+
+    pub fn actions(&self) -> &Actions {
+        &self.actions
     }
 
     /// The moves of the current step, which may run in any order.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Pace, Plan, Step, Storage, Term, WINDOW};
+use super::{Pace, Plan, Step, Storage, Term};
 use crate::Rank;
 
 /// One of the binary flags between this rank and `peer`.
@@ -113,6 +113,18 @@ impl Cursor {
         true
     }
 
+    /// A step as it runs in the middle of a long message: all chunks are full, and all slots are
+    /// reused. Offsets mean nothing.
+    pub fn steady(plan: &Plan, step: &Step, round: u32, partner: Rank, actions: &mut Actions) {
+        actions.clear();
+        let cursor =
+            Self { partner, round, turn: plan.window, turns: 3 * plan.window, ..Self::default() };
+        cursor.spell_out(plan, step, actions);
+        let span =
+            if let Step::Reduce { span, .. } = step { span.at(round, 0, partner) } else { 1 };
+        actions.moves.iter_mut().for_each(|each| each.bytes = plan.tiling.chunk * u64::from(span));
+    }
+
     fn tile(&self, plan: &Plan) -> u64 {
         u64::from(self.channel / plan.channels_per_stripe) + self.turn * u64::from(plan.stripes())
     }
@@ -193,8 +205,13 @@ impl Cursor {
             Pace::Window { first, per_tile } => {
                 let number = self.turn * u64::from(per_tile) + u64::from(first + self.round);
                 let total = self.turns * u64::from(per_tile);
-                let slot = number % WINDOW;
-                (slot, u64::from(at) * WINDOW + slot, number >= WINDOW, number + WINDOW < total)
+                let slot = number % plan.window;
+                (
+                    slot,
+                    u64::from(at) * plan.window + slot,
+                    number >= plan.window,
+                    number + plan.window < total,
+                )
             }
         };
         let filled = Flag { peer, flag: flow.filled(slot) };

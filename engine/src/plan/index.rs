@@ -17,6 +17,8 @@ pub enum Form {
     OtherHalf,
     /// The peer of a send or receive, which is not part of the plan.
     Partner,
+    /// `x`, moved `base` places round its run of `run` values. Only simulated libraries use it.
+    Rotated { run: u16 },
 }
 
 /// A function of the level `x = (start + per_round·round + per_member·member) mod modulus`.
@@ -71,6 +73,10 @@ impl Index {
             Form::Half => self.base >> level << level,
             Form::OtherHalf => (self.base >> level ^ 1) << level,
             Form::Partner => partner,
+            Form::Rotated { run } => {
+                let run = u32::from(run);
+                level / run * run + (level + self.base) % run
+            }
         }
     }
 }

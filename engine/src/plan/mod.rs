@@ -16,8 +16,10 @@ use crate::{Rank, named_enum};
 pub const MAX_FAN: u32 = 128;
 /// The largest set of ranks that one term names; the rest of the fan is for single links.
 pub const MAX_TEAM: u32 = MAX_FAN - 8;
-/// Messages that a sender may be ahead of its receiver.
+/// Messages that a sender may be ahead of its receiver, in every plan that a real device runs.
 pub const WINDOW: u64 = 2;
+/// Each [`WINDOW`] of slots has this many flags: filled and vacant, for both flows.
+pub const FLAGS: u8 = 8;
 
 named_enum! {
     /// How bytes get from one rank to another.
@@ -43,7 +45,7 @@ pub enum Flow {
 impl Flow {
     /// The flag that says that a slot holds a message.
     pub const fn filled(self, slot: u64) -> u8 {
-        self as u8 * 4 + slot as u8
+        self as u8 * 4 + (slot % WINDOW) as u8 + FLAGS * (slot / WINDOW) as u8
     }
 
     /// The flag that says that a slot may be written.
@@ -55,7 +57,7 @@ impl Flow {
 /// What keeps a sender from overwriting a slot that is still in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
-    /// [`WINDOW`] slots in rotation, handed back by the receiver. This term's message is number
+    /// [`Plan::window`] slots in rotation, handed back by the receiver. This term's message is number
     /// `first + round` of the `per_tile` that the pair exchanges for each tile.
     Window { first: u32, per_tile: u32 },
     /// One slot, protected by the algorithm's other messages.
@@ -140,6 +142,8 @@ pub struct Plan {
     pub channels: u32,
     /// Consecutive channels that work on the same tiles, each on its own parts.
     pub channels_per_stripe: u32,
+    /// A multiple of [`WINDOW`]. Only simulated libraries have more.
+    pub window: u64,
 }
 
 impl Plan {

@@ -85,8 +85,8 @@ pub struct Player<'a> {
     record: Record,
 }
 
-/// A launch's tag holds the iteration above the line.
-const LINE_BITS: u32 = 28;
+/// A launch's tag holds the iteration above the site's number.
+const SITE_BITS: u32 = 32;
 
 impl<'a> Player<'a> {
     pub fn new(stage: &'a Stage<'a>, rank: Rank, context: Arc<Context>) -> Result<Self> {
@@ -193,6 +193,18 @@ impl<'a> Player<'a> {
         Ok(())
     }
 
+    /// The share of its steps that the host has taken.
+    pub fn share_taken(&self) -> f64 {
+        let around = |inner: f64, frame: &Frame| {
+            let passes =
+                if let Some(Step::Repeat { times, .. }) = frame.opener { *times } else { 1 };
+            let within =
+                (frame.next as f64 - 1.0 + inner).max(0.0) / frame.steps.len().max(1) as f64;
+            (frame.pass as f64 + within) / passes as f64
+        };
+        self.frames.iter().rev().fold(1.0, around)
+    }
+
     fn iteration(&self) -> u64 {
         let outermost =
             self.frames.iter().find(|frame| matches!(frame.opener, Some(Step::Repeat { .. })));
@@ -244,7 +256,10 @@ impl<'a> Player<'a> {
         if let Some(member) = failed {
             // The host runs ahead, so only the launch itself knows where the workload was.
             let tag = member.communicator.health().failed_tag();
-            (fault.iteration, fault.line) = (tag >> LINE_BITS, Some(tag as u32 % (1 << LINE_BITS)));
+            (fault.iteration, fault.line) = (
+                tag >> SITE_BITS,
+                self.stage.workload.sites.get(tag as u32 as usize).map(|site| site.line),
+            );
             fault.within = Some((member.group.clone(), member.place.set));
         } else if let Some(Awaiting::Setup(_, group, place)) = &self.awaiting {
             fault.within = Some((group.clone(), place.set));

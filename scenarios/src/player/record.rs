@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::algorithms::Algorithm;
-use ringwright_engine::plan::Path;
 use ringwright_engine::{Error, Rank};
 
 use crate::scenario::Group;
@@ -31,8 +29,9 @@ pub struct SiteRecord {
 /// How a call was carried out.
 #[derive(Clone, Copy, Debug)]
 pub struct Method {
-    pub algorithm: Algorithm,
-    pub path: Path,
+    pub algorithm: &'static str,
+    /// The path, or a simulated library's protocol.
+    pub path: &'static str,
     pub channels: u32,
 }
 

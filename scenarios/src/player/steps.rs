@@ -12,7 +12,7 @@ use ringwright_engine::operation::Collective;
 use ringwright_engine::{Address, Error, Result};
 
 use super::buffers::Prepared;
-use super::{Awaiting, Captured, Frame, LINE_BITS, Method, Pause, Player};
+use super::{Awaiting, Captured, Frame, Method, Pause, Player, SITE_BITS};
 use crate::scenario::{self, BenchStep, Group, Site, Step};
 
 /// The id under which a benchmark's ranks meet; no communicator has it.
@@ -145,7 +145,7 @@ impl<'a> Player<'a> {
         let (stream, clock, device) =
             (self.streams[site.stream], self.counter(site), &self.context.device);
         let (is_timed, tag) =
-            (!self.stage.is_benchmark, self.iteration() << LINE_BITS | u64::from(site.line));
+            (!self.stage.is_benchmark, self.iteration() << SITE_BITS | site.number as u64);
         self.line = Some(site.line);
         let communicator = &mut self.groups.named(&site.group.name)?.communicator;
         communicator.tag = tag;
@@ -206,5 +206,9 @@ fn method(communicator: &mut Communicator, site: &Site) -> Method {
     let falls_back = operation.collective == Collective::SendRecv && !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
     let plan = routine.fallback.as_ref().filter(|_| falls_back).unwrap_or(&routine.plan);
-    Method { algorithm: routine.algorithm, path: plan.path, channels: plan.channels }
+    Method {
+        algorithm: routine.algorithm,
+        path: routine.protocol.unwrap_or(plan.path.name()),
+        channels: plan.channels,
+    }
 }

@@ -1,46 +1,179 @@
 //! The `cluster` key.
 
+use std::borrow::Cow;
+use std::path::Path;
+
 use ringwright_engine::communicator::MAX_RANKS;
 use ringwright_engine::units;
 use ringwright_sim::catalogue::Catalogue;
-use ringwright_sim::cluster::{Cluster, NodeType};
+use ringwright_sim::cluster::{Cluster, Layout, Network, NodeType, Wire};
+use ringwright_sim::fabric::{Fabric, is_named};
 
-use crate::document::{Node, Read};
+use crate::document::{Fields, Node, Read};
+use crate::source::Source;
 
-pub fn read(node: &Node) -> Read<Cluster> {
-    let fields = node.fields(&[
-        "nodes",
-        "gpus_per_node",
-        "gpu",
-        "memory",
-        "interconnect",
-        "p2p",
-        "ranks_per_gpu",
-        "network",
-    ])?;
-    let catalogue = Catalogue::built_in();
-    let gpu = fields.required("gpu")?.with(|name| catalogue.gpu(name))?;
-    let mut machine = NodeType::new(gpu, fields.required("gpus_per_node")?.number(1, 128)?);
-    machine.gpu.memory = fields.optional("memory", Node::size)?.unwrap_or(gpu.memory);
-    machine.interconnect = fields.optional("interconnect", Node::word)?.unwrap_or(gpu.interconnect);
-    machine.p2p = fields.optional("p2p", Node::truth)?.unwrap_or(true);
-    let mut kind = catalogue.network("infiniband").map_err(|cause| node.error(cause))?.clone();
-    if let Some(network) =
-        fields.optional("network", |node| node.fields(&["kind", "nics_per_node", "speed"]))?
+const NODE_KEYS: &[&str] =
+    &["nodes", "gpus_per_node", "gpu", "memory", "interconnect", "p2p", "sockets", "links"];
+const MAX_PER_NODE: u32 = 128;
+const MAX_NVLINK_DOMAIN: u32 = 576;
+const MAX_WIRES: usize = 10_000;
+
+/// Each preset's name and `cluster`.
+pub fn presets() -> Vec<(String, Node)> {
+    let source =
+        Source { name: "presets".into(), text: include_str!("../../data/presets.yaml").into() };
+    let read = || {
+        Node::parse(&source)?
+            .entries()?
+            .iter()
+            .map(|(name, preset)| Ok((name.text()?.to_owned(), preset.clone())))
+            .collect::<Read<_>>()
+    };
+    read().expect("the built-in presets are valid")
+}
+
+/// `folder` is where relative paths start.
+pub fn read(node: &Node, folder: &Path) -> Read<Cluster> {
+    let (keys, mut node) = (
+        [NODE_KEYS, &["preset", "catalogue", "node_types", "ranks_per_gpu", "network"]].concat(),
+        node.clone(),
+    );
+    let presets = presets();
+    let named: Vec<_> = presets.iter().map(|(name, preset)| (&**name, preset)).collect();
+    if let Some(preset) = node
+        .fields(&keys)?
+        .optional("preset", |node| node.with(|name| units::choose("preset", name, &named)))?
     {
-        kind = network
-            .optional("kind", |node| node.with(|name| catalogue.network(name).cloned()))?
-            .unwrap_or(kind);
-        kind.speed =
-            network.optional("speed", |node| node.with(units::parse_rate))?.unwrap_or(kind.speed);
-        machine.nics =
-            network.optional("nics_per_node", |node| node.number(1, 128))?.unwrap_or(machine.nics);
+        node.inherit(preset);
     }
-    let nodes =
-        fields.optional("nodes", |node| node.number(1, MAX_RANKS / machine.gpus))?.unwrap_or(1);
-    let mut cluster = Cluster::uniform(machine, nodes, &kind);
-    let most = (MAX_RANKS / cluster.gpus()).min(31);
-    cluster.ranks_per_gpu =
-        fields.optional("ranks_per_gpu", |node| node.number(1, most))?.unwrap_or(1);
+    let fields = node.fields(&keys)?;
+    let catalogue = match fields.optional("catalogue", Node::text)? {
+        Some(path) => Cow::Owned(crate::catalogue(&folder.join(path))?),
+        None => Cow::Borrowed(Catalogue::built_in()),
+    };
+    let nothing = node.emptied();
+    let network_keys = [
+        "kind",
+        "nics_per_node",
+        "speed",
+        "gpudirect",
+        "topology",
+        "nodes_per_leaf",
+        "oversubscription",
+    ];
+    let network_fields = fields.get("network").unwrap_or(&nothing).fields(&network_keys)?;
+    let nics = network_fields.optional("nics_per_node", |node| node.number(1, MAX_PER_NODE))?;
+
+    let own_type = |listed: &Node| {
+        let mut complete = listed.clone();
+        listed.fields(&[NODE_KEYS, &["nics_per_node"]].concat())?;
+        complete.inherit(&node);
+        node_type(&complete.fields(&[&keys[..], &["nics_per_node"]].concat())?, &catalogue, nics)
+    };
+    let nodes = match fields.optional("node_types", Node::list)? {
+        None => vec![node_type(&fields, &catalogue, nics)?],
+        Some(types @ [_, ..]) if types.len() <= 1024 => {
+            types.iter().map(own_type).collect::<Read<_>>()?
+        }
+        Some(_) => return Err(node.error("`node_types` lists 1 to 1,024 types")),
+    };
+    let ranks_per_gpu = fields.optional("ranks_per_gpu", |node| node.number(1, 31))?.unwrap_or(1);
+    let gpus: u64 =
+        nodes.iter().map(|(node, count)| u64::from(node.gpus) * u64::from(*count)).sum();
+    if gpus * u64::from(ranks_per_gpu) > MAX_RANKS.into() {
+        return Err(node.error(format!("the cluster has more than the limit of {MAX_RANKS} ranks")));
+    }
+    let cluster = Cluster { nodes, network: network(&network_fields, &catalogue)?, ranks_per_gpu };
+    if cluster.network.kind.is_nvlink && cluster.gpus() > MAX_NVLINK_DOMAIN {
+        return Err(
+            node.error(format!("NVLink joins at most {MAX_NVLINK_DOMAIN} GPUs, not {gpus}"))
+        );
+    }
+    if cluster.nodes.iter().any(|(node, _)| node.wires.is_some()) {
+        Fabric::new(&cluster).map_err(|cause| node.error(cause))?;
+    }
     Ok(cluster)
+}
+
+fn network(fields: &Fields, catalogue: &Catalogue) -> Read<Network> {
+    let kind = fields.optional("kind", |node| node.with(|name| catalogue.network(name)))?;
+    let mut network = Network::new(
+        kind.map_or_else(|| catalogue.network("infiniband"), Ok)
+            .map_err(|cause| fields.map.error(cause))?,
+    );
+    let kind = &mut network.kind;
+    kind.speed =
+        fields.optional("speed", |node| node.with(units::parse_rate))?.unwrap_or(kind.speed);
+    kind.gpudirect = fields.optional("gpudirect", Node::truth)?.unwrap_or(kind.gpudirect);
+    network.layout = fields.optional("topology", Node::word)?.unwrap_or(network.layout);
+    let usual = if network.layout == Layout::Rail { network.nodes_per_leaf } else { 4 };
+    network.nodes_per_leaf =
+        fields.optional("nodes_per_leaf", |node| node.number(1, MAX_RANKS))?.unwrap_or(usual);
+    let ratio = |node: &Node| {
+        node.with(|text| {
+            let ratio = text
+                .trim_end_matches(":1")
+                .parse()
+                .ok()
+                .filter(|ratio| (1.0..=1000.0).contains(ratio));
+            ratio.ok_or_else(|| format!("`{text}` is not a ratio from 1 to 1000, such as 4 or 4:1"))
+        })
+    };
+    network.oversubscription = fields.optional("oversubscription", ratio)?.unwrap_or(1.0);
+    Ok(network)
+}
+
+fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<(NodeType, u32)> {
+    let gpu = fields.required("gpu")?.with(|name| catalogue.gpu(name))?;
+    let mut node = NodeType::new(gpu, fields.required("gpus_per_node")?.number(1, MAX_PER_NODE)?);
+    node.gpu.memory = fields.optional("memory", Node::size)?.unwrap_or(gpu.memory);
+    node.interconnect = fields.optional("interconnect", Node::word)?.unwrap_or(gpu.interconnect);
+    node.p2p = fields.optional("p2p", Node::truth)?.unwrap_or(true);
+    node.sockets =
+        fields.optional("sockets", |sockets| sockets.number(1, node.gpus))?.unwrap_or(node.sockets);
+    node.nics = fields
+        .optional("nics_per_node", |node| node.number(1, MAX_PER_NODE))?
+        .or(nics)
+        .unwrap_or(node.nics);
+    if let Some(list) = fields.get("links") {
+        if list.list()?.len() > MAX_WIRES {
+            return Err(list.error(format!("a node may have {MAX_WIRES} links")));
+        }
+        let wires = list.list()?.iter().map(|link| wire(link, &node)).collect::<Read<Vec<_>>>()?;
+        let numbers = wires
+            .iter()
+            .flat_map(|wire| &wire.ends)
+            .filter_map(|end| end.strip_prefix("nic")?.parse::<u32>().ok());
+        (node.nics, node.wires) = (numbers.max().map_or(0, |last| last + 1), Some(wires));
+    }
+    Ok((node, fields.optional("nodes", |nodes| nodes.number(1, MAX_RANKS))?.unwrap_or(1)))
+}
+
+fn wire(link: &Node, node: &NodeType) -> Read<Wire> {
+    let fields = link.fields(&["between", "speed", "latency"])?;
+    let end = |end: &Node| {
+        let name = end.name()?.to_lowercase();
+        let Some((kind, count)) = [("gpu", node.gpus), ("nic", MAX_PER_NODE)]
+            .into_iter()
+            .find(|(kind, _)| is_named(&name, kind))
+        else {
+            return Ok(name);
+        };
+        match name[3..].parse::<u32>() {
+            Ok(number) if number < count => Ok(format!("{kind}{number}")),
+            _ => Err(end.error(format!("there is no `{name}`: the last is {kind}{}", count - 1))),
+        }
+    };
+    let between = fields.required("between")?;
+    let [a, b] = between.list()? else {
+        return Err(between.error("a link is between two ends, such as [gpu0, gpu1]"));
+    };
+    let latency = fields
+        .optional("latency", |node| node.with(units::parse_time))?
+        .map_or(node.gpu.link_latency, |time| time.as_secs_f64());
+    Ok(Wire {
+        ends: [end(a)?, end(b)?],
+        rate: fields.required("speed")?.with(units::parse_rate)?,
+        latency,
+    })
 }

@@ -1,57 +1,82 @@
 //! Turns a document into a checked scenario.
 
-mod cluster;
+pub mod cluster;
+mod faults;
 mod workload;
 
 use std::path::Path;
 
 use ringwright_engine::config::Config;
-use ringwright_engine::units;
+use ringwright_sim::catalogue::Catalogue;
+use ringwright_sim::library::Library;
 
-use crate::document::{Node, Read};
+use crate::document::{BadInput, Node, Read};
 use crate::scenario::{Expectations, LaunchMode, Scenario};
 use crate::source::{Source, printable};
 
 /// Reads a file or a built-in example, with `KEY=VALUE` overrides.
 pub fn load(path: &Path, overrides: &[String]) -> Read<Scenario> {
-    from_source(&Source::scenario(path)?, overrides)
+    from_source(&Source::scenario(path)?, path.parent().unwrap_or(path), overrides)
 }
 
-pub fn from_source(source: &Source, overrides: &[String]) -> Read<Scenario> {
+/// Reads a scenario that is not in a file.
+pub fn parse(text: &str) -> Read<Scenario> {
+    from_source(&Source { name: "scenario".into(), text: text.into() }, Path::new(""), &[])
+}
+
+/// The built-in catalogue with a file's entries added.
+pub fn catalogue(path: &Path) -> Read<Catalogue> {
+    let source = Source::file(path)?;
+    Catalogue::built_in()
+        .extended(&source.text)
+        .map_err(|cause| BadInput(format!("{}: {}", source.name, printable(&cause))))
+}
+
+fn from_source(source: &Source, folder: &Path, overrides: &[String]) -> Read<Scenario> {
     let mut document = Node::parse(source)?;
     overrides.iter().try_for_each(|assignment| document.set(assignment))?;
-    let fields = document.fields(&["cluster", "library", "env", "launch", "workload", "expect"])?;
-    let cluster = cluster::read(fields.required("cluster")?)?;
-    fields.optional("library", |node| {
-        node.with(|name| units::choose("library", name, &[("ringwright", ())]))
-    })?;
-    let mut warnings = Vec::new();
+    let fields = document
+        .fields(&["cluster", "library", "env", "launch", "faults", "workload", "expect"])?;
+    let cluster = cluster::read(fields.required("cluster")?, folder)?;
+    let (mut library, warning) =
+        fields.optional("library", |node| node.with(Library::named))?.unwrap_or_default();
+    let mut warnings = Vec::from_iter(warning);
     Ok(Scenario {
         name: source.name.clone(),
-        env: fields.optional("env", |node| environment(node, &mut warnings))?.unwrap_or_default(),
+        env: fields
+            .optional("env", |node| environment(node, &mut library, &mut warnings))?
+            .unwrap_or_default(),
         launch: fields.optional("launch", Node::word)?.unwrap_or(LaunchMode::ProcessPerGpu),
         workload: workload::read(fields.get("workload"), cluster.ranks())?,
         expect: fields.optional("expect", expectations)?.unwrap_or_default(),
-        simulation_keys: ["library", "launch"]
+        simulation_keys: ["library", "launch", "faults"]
             .into_iter()
             .filter(|key| fields.get(key).is_some())
             .map(String::from)
             .collect(),
+        faults: fields.optional("faults", |node| faults::read(node, &cluster))?.unwrap_or_default(),
+        library,
         cluster,
         warnings,
     })
 }
 
-fn environment(node: &Node, warnings: &mut Vec<String>) -> Read<Vec<(String, String)>> {
+fn environment(
+    node: &Node,
+    library: &mut Library,
+    warnings: &mut Vec<String>,
+) -> Read<Vec<(String, String)>> {
     let mut variables = Vec::new();
     for (key, value) in node.entries()? {
         let name = key.text()?.to_uppercase();
-        if name.starts_with("RINGWRIGHT") {
-            value.with(|value| Config::default().set(&name, value))?;
-            variables.push((name, value.text()?.to_owned()));
-        } else {
-            warnings.push(format!("{} is not modelled, and has no effect", printable(&name)));
+        if !value.with(|value| library.set(&name, value))? {
+            warnings.push(format!(
+                "{} is not modelled for {}, and has no effect",
+                printable(&name),
+                library.name()
+            ));
         }
+        variables.push((name, value.text()?.to_owned()));
     }
     Ok(variables)
 }

@@ -1,22 +1,32 @@
 //! What a performance of a scenario came to. Serialised, this is the JSON of `sim` and `run`.
 
+mod bottleneck;
+mod comparison;
 mod failure;
+pub mod html;
+mod plot;
 pub mod table;
 mod text;
+pub mod trace;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ringwright_engine::Rank;
 use ringwright_engine::context::Context;
+use ringwright_engine::device::Residence;
 use ringwright_engine::ledger::Owner;
 use ringwright_engine::units::Bytes;
+use ringwright_sim::{Activity, Fidelity, Time};
 use serde::Serialize;
 
 use crate::player::Record;
 use crate::scenario::{Expectations, Scenario, Site};
+pub use bottleneck::{Bottleneck, Limit};
+pub use comparison::Comparison;
 pub(crate) use failure::diagnose;
 pub use failure::{Failure, Outcome};
+pub(crate) use text::microseconds;
 
 /// The version of every JSON document. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
@@ -29,6 +39,21 @@ pub(crate) struct Performance {
     pub has_deadline: bool,
     /// The hardware, in words.
     pub setting: String,
+    /// The library and the fidelity of a simulation.
+    pub simulated: Option<(String, Fidelity)>,
+    /// For each site, in a simulation.
+    pub bottlenecks: Vec<Option<Bottleneck>>,
+    pub timeline: Timeline,
+    pub skipped_passes: u64,
+}
+
+/// What a simulation has recorded, if it was asked to.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Timeline {
+    pub activities: Vec<Activity>,
+    /// When a GPU's used bytes changed, and to what.
+    pub memory: Vec<(Time, u32, u64)>,
+    pub end: Time,
 }
 
 pub(crate) struct DeviceState {
@@ -37,6 +62,8 @@ pub(crate) struct DeviceState {
     contexts: Vec<Arc<Context>>,
     capacity: u64,
     driver_bytes: u64,
+    /// What the ledgers held when the workload ended.
+    pub held: u64,
 }
 
 impl DeviceState {
@@ -51,10 +78,11 @@ impl DeviceState {
         let ranks = (first..).step_by(stride as usize).take(contexts.len()).collect();
         let mut contexts = contexts.to_vec();
         contexts.dedup_by(|a, b| Arc::ptr_eq(a, b));
-        Self { ranks, contexts, capacity, driver_bytes }
+        let held = contexts.iter().map(|context| context.totals().all).sum();
+        Self { ranks, contexts, capacity, driver_bytes, held }
     }
 
-    fn peak(&self) -> u64 {
+    pub fn peak(&self) -> u64 {
         self.driver_bytes
             + self.contexts.iter().map(|context| context.totals().all_peak).sum::<u64>()
     }
@@ -75,6 +103,12 @@ pub struct Report {
     pub outcome: Outcome,
     pub ranks: u32,
     pub hardware: String,
+    /// With the version that was modelled.
+    pub library: String,
+    /// `None` on real devices.
+    pub fidelity: Option<&'static str>,
+    /// Passes of loops in steady state that were extrapolated.
+    pub skipped_passes: u64,
     pub time_us: f64,
     pub memory: Memory,
     pub communicators: Vec<Communicator>,
@@ -85,6 +119,8 @@ pub struct Report {
     /// The `expect` limits that were not kept.
     pub breaches: Vec<String>,
     pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub(crate) timeline: Timeline,
 }
 
 /// The device with the least headroom, or the one that ran out.
@@ -105,6 +141,8 @@ pub struct Holder {
     pub kind: &'static str,
     pub name: String,
     pub purpose: String,
+    /// Host memory counts towards no total.
+    pub on_host: bool,
     pub allocations: u64,
     pub bytes: u64,
 }
@@ -133,10 +171,13 @@ pub struct Collective {
     pub time_us: f64,
     pub busbw_gbs: f64,
     pub wrong: u64,
+    /// Only a simulation knows it.
+    pub bottleneck: Option<Bottleneck>,
 }
 
 impl Report {
-    pub(crate) fn new(scenario: &Scenario, performance: &Performance) -> Self {
+    pub(crate) fn new(scenario: &Scenario, mut performance: Performance) -> Self {
+        let (timeline, performance) = (std::mem::take(&mut performance.timeline), &performance);
         let (records, sites) = (&performance.records, &scenario.workload.sites);
         let (outcome, failure) = failure::diagnose(performance, sites);
         let failed_rank = failure
@@ -161,10 +202,18 @@ impl Report {
             outcome,
             ranks: scenario.workload.ranks,
             hardware: performance.setting.clone(),
+            library: performance
+                .simulated
+                .as_ref()
+                .map_or("ringwright", |(library, _)| library)
+                .into(),
+            fidelity: performance.simulated.as_ref().map(|(_, fidelity)| fidelity.name()),
+            skipped_passes: performance.skipped_passes,
+            timeline,
             time_us: end.unwrap_or_default().saturating_sub(start).as_nanos() as f64 / 1e3,
             memory: memory(number, device),
             communicators: communicators(device, records),
-            collectives: measured.filter_map(|site| collective(site, records)).collect(),
+            collectives: measured.filter_map(|site| collective(site, performance)).collect(),
             checked: performance.checked,
             failure,
             breaches: breaches(&scenario.expect, performance),
@@ -182,7 +231,7 @@ fn memory(number: u32, device: &DeviceState) -> Memory {
     let mut held = BTreeMap::new();
     if device.driver_bytes > 0 {
         held.insert(
-            (0, "driver", "driver".to_owned(), "context".to_owned()),
+            (0, "driver", "driver".to_owned(), "context".to_owned(), false),
             (1, device.driver_bytes),
         );
     }
@@ -192,14 +241,22 @@ fn memory(number: u32, device: &DeviceState) -> Memory {
             Owner::Shared => (2, "shared", "shared"),
             Owner::Communicator { name, .. } => (3, "communicator", &**name),
         };
-        let (allocations, bytes) =
-            held.entry((order, kind, name.to_owned(), entry.purpose.to_string())).or_insert((0, 0));
+        let (allocations, bytes) = held
+            .entry((
+                order,
+                kind,
+                name.to_owned(),
+                entry.purpose.to_string(),
+                entry.residence == Residence::Host,
+            ))
+            .or_insert((0, 0));
         (*allocations, *bytes) = (*allocations + entry.count, *bytes + entry.bytes);
     }
-    let holder = |((_, kind, name, purpose), (allocations, bytes))| Holder {
+    let holder = |((_, kind, name, purpose, on_host), (allocations, bytes))| Holder {
         kind,
         name,
         purpose,
+        on_host,
         allocations,
         bytes,
     };
@@ -231,7 +288,8 @@ fn communicators(device: &DeviceState, records: &[Record]) -> Vec<Communicator> 
     merged.into_values().collect()
 }
 
-fn collective(site: &Site, records: &[Record]) -> Option<Collective> {
+fn collective(site: &Site, performance: &Performance) -> Option<Collective> {
+    let records = &performance.records;
     let of_ranks =
         || records.iter().map(|record| &record.sites[site.number]).filter(|each| each.calls > 0);
     let method = of_ranks().find_map(|each| each.method)?;
@@ -255,6 +313,7 @@ fn collective(site: &Site, records: &[Record]) -> Option<Collective> {
         channels: method.channels,
         time_us,
         busbw_gbs: if time_us > 0.0 { bus_bytes / time_us / 1e3 } else { 0.0 },
+        bottleneck: performance.bottlenecks.get(site.number).cloned().flatten(),
         wrong: of_ranks().map(|each| each.wrong).sum(),
     })
 }

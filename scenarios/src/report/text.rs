@@ -27,7 +27,10 @@ impl Display for Outcome {
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let plural = if self.ranks == 1 { "" } else { "s" };
-        writeln!(f, "{}: {} rank{plural} on {}", self.scenario, self.ranks, self.hardware)?;
+        let model = self
+            .fidelity
+            .map_or(String::new(), |fidelity| format!("; {} at {fidelity} fidelity", self.library));
+        writeln!(f, "{}: {} rank{plural} on {}{model}", self.scenario, self.ranks, self.hardware)?;
         self.verdict(f)?;
         self.collectives(f)?;
         self.memory(f)?;
@@ -48,7 +51,11 @@ impl Report {
         let Some(failure) = &self.failure else {
             let checked =
                 if self.checked { " Every result was checked, and is right." } else { "" };
-            return writeln!(f, "Completed in {time}.{checked}");
+            let skipped = match self.skipped_passes {
+                0 => String::new(),
+                passes => format!(" {passes} passes in steady state were extrapolated."),
+            };
+            return writeln!(f, "Fits, and completes in {time}.{checked}{skipped}");
         };
         let line = failure.line.map(|line| format!(", line {line}"));
         let iteration = failure.iteration.map(|iteration| format!(", iteration {iteration}"));
@@ -79,6 +86,7 @@ impl Report {
             "algorithm",
             ">time each",
             ">bus GB/s",
+            if self.fidelity.is_some() { "limited by" } else { "" },
         ]);
         for each in &self.collectives {
             let (method, bandwidth) =
@@ -93,6 +101,7 @@ impl Report {
                 &method,
                 &time,
                 &bandwidth,
+                &each.bottleneck.as_ref().map_or(String::new(), ToString::to_string),
             ]);
         }
         write!(f, "\nCollectives\n{table}")
@@ -119,7 +128,9 @@ impl Report {
             } else {
                 holder.name.clone()
             };
-            table.row(&[&name, &holder.purpose, &holder.allocations, &Bytes(holder.bytes)]);
+            let purpose =
+                format!("{}{}", holder.purpose, if holder.on_host { " (host memory)" } else { "" });
+            table.row(&[&name, &purpose, &holder.allocations, &Bytes(holder.bytes)]);
         }
         if memory.holders.is_empty() { Ok(()) } else { table.fmt(f) }
     }

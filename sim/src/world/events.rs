@@ -16,6 +16,10 @@ pub enum Event {
     /// The stream's command is over.
     Finish(usize),
     Resume(usize),
+    /// A lane or a flow of the stream's launch is over.
+    PartFinished(usize),
+    Rebalance,
+    FlowEnds(u64),
     /// Words reach a peer's mailbox.
     Arrive {
         address: Address,

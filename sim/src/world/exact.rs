@@ -1,34 +1,31 @@
 //! Exact fidelity: the engine's own lanes run, and each chunk and flag is an event.
-//!
-//! A link serves chunks first come, first served. A move ends when all its links have served it,
-//! and no sooner than the channel itself could move the bytes.
 
 use std::time::Duration;
 
 use ringwright_engine::lane::{Lane, Machine, Turn, Wait};
-use ringwright_engine::launch::Seat;
-use ringwright_engine::plan::{Path, Place};
+use ringwright_engine::launch::{HeldLaunch, Seat};
 use ringwright_engine::{Address, Rank, Result};
 
+use super::World;
 use super::events::Event;
-use super::{STEP_TIME, World};
 use crate::Time;
+use crate::timing::{Pricing, Wire, serve};
 
 pub struct Running {
     pub lane: Lane,
     pub stream: usize,
+    pub wire: Wire,
+    /// When its last move ends, which may be after its signals have gone out.
+    pub busy_until: Time,
     /// What it waits for, and since when.
     pub blocked: Option<(Wait, Time)>,
-}
-
-pub fn gpu_of(seat: &Seat, rank: Rank) -> u32 {
-    seat.locations[rank as usize].device as u32
 }
 
 /// The world as one lane sees it.
 struct View<'a> {
     world: &'a mut World,
     seat: &'a Seat,
+    wire: Wire,
 }
 
 impl Machine for View<'_> {
@@ -50,7 +47,9 @@ impl Machine for View<'_> {
 
     fn send(&mut self, peer: Rank, address: Address, sent: &[u64]) {
         let (world, seat) = (&mut *self.world, self.seat);
-        let latency = world.fabric.route(gpu_of(seat, seat.rank), gpu_of(seat, peer), |_| {});
+        let pricing = Pricing { fabric: &world.fabric, seat, wire: self.wire };
+        let is_free = sent.len() > 1 && !self.wire.greets;
+        let latency = if is_free { 0.0 } else { pricing.latency(seat.rank, peer) };
         let words = std::array::from_fn(|index| sent.get(index).copied().unwrap_or(0));
         world.events.schedule(
             world.now + latency,
@@ -70,10 +69,10 @@ impl World {
     pub(super) fn resume(&mut self, id: usize) {
         let Some(mut running) = self.lanes[id].take() else { return };
         let seat = running.lane.seat().clone();
-        match running.lane.advance(&mut View { world: self, seat: &seat }) {
+        match running.lane.advance(&mut View { world: self, seat: &seat, wire: running.wire }) {
             Turn::Move => {
                 running.blocked = None;
-                let end = self.occupy_links(&running.lane);
+                let end = self.occupy_links(&mut running);
                 self.events.schedule(end, Event::Resume(id));
                 if self.options.moves_bytes {
                     let moved = self.move_bytes(&running.lane);
@@ -95,15 +94,17 @@ impl World {
             }
             Turn::Finished => {
                 self.vacant_lanes.push(id);
-                return self.lane_finished(running.stream);
+                return self.events.schedule(
+                    self.now.max(running.busy_until),
+                    Event::PartFinished(running.stream),
+                );
             }
         }
         self.lanes[id] = Some(running);
     }
 
     /// Lets every waiting lane look for failures and at its deadline.
-    pub(super) fn sweep(&mut self) {
-        self.next_deadline = Time::INFINITY;
+    pub(super) fn sweep_lanes(&mut self) {
         for id in 0..self.lanes.len() {
             let Some((wait, since)) = self.lanes[id].as_ref().and_then(|running| running.blocked)
             else {
@@ -119,44 +120,45 @@ impl World {
             let Some(mut running) = self.lanes[id].take() else { continue };
             let seat = running.lane.seat().clone();
             let waited = Duration::from_secs_f64(self.now - since) + Duration::from_micros(1);
-            running.lane.watch(&mut View { world: self, seat: &seat }, wait, waited);
+            running.lane.watch(
+                &mut View { world: self, seat: &seat, wire: running.wire },
+                wait,
+                waited,
+            );
             self.lanes[id] = Some(running);
             self.resume(id);
         }
     }
 
     /// Queues the lane's moves on their links, and returns when the lane may go on.
-    fn occupy_links(&mut self, lane: &Lane) -> Time {
-        let (seat, fabric) = (lane.seat(), &*self.fabric);
-        let own = gpu_of(seat, seat.rank);
-        // A flag travels with every word of a packet.
-        let is_packet = lane.plan().path == Path::Packet;
-        let (mut end, mut handled, mut read_latency) = (self.now, 0.0, 0.0 as Time);
-        for (recipe, sources, destinations) in lane.moves() {
-            let bytes = recipe.bytes as f64 * if is_packet { 2.0 } else { 1.0 };
-            let mut occupy = |link| {
-                let load = &mut self.links[link as usize];
-                let service = bytes / fabric.rate(link);
-                (load.free_at, load.busy) =
-                    (load.free_at.max(self.now) + service, load.busy + service);
-                end = end.max(load.free_at);
-            };
-            let mut cross = |place: &Place, incoming: bool| {
-                let other = gpu_of(seat, place.rank);
-                occupy(fabric.memory_link(other));
-                let (from, to) = if incoming { (other, own) } else { (own, other) };
-                if from == to { 0.0 } else { fabric.route(from, to, &mut occupy) }
-            };
-            for source in sources {
-                read_latency = read_latency.max(2.0 * cross(source, true));
-            }
-            for destination in destinations {
-                cross(destination, false);
-            }
-            handled += bytes * (sources.len() + destinations.len()) as f64;
+    fn occupy_links(&mut self, running: &mut Running) -> Time {
+        let (lane, mut loads) = (&running.lane, Vec::new());
+        let pricing = Pricing { fabric: &self.fabric, seat: lane.seat(), wire: running.wire };
+        let cost = pricing.price(lane.plan(), lane.actions(), 1.0, &mut loads);
+        let channel_time = f64::from(cost.channel) / f64::from(lane.plan().channels);
+        self.note_usage(
+            lane.tag(),
+            channel_time,
+            loads.iter().map(|&(link, _, carrying)| (link, carrying.into())),
+        );
+        let (release, end) =
+            serve(self.now, running.busy_until, cost, &loads, 1.0, &mut self.links_free_at);
+        running.busy_until = end;
+        release
+    }
+
+    pub(super) fn start_lanes(&mut self, stream: usize, launch: &HeldLaunch) {
+        let lanes = Lane::all(&launch.borrow(), self.lanes_of(stream));
+        self.streams[stream].running = lanes.len();
+        for lane in lanes {
+            let id = self.vacant_lanes.pop().unwrap_or_else(|| {
+                self.lanes.push(None);
+                self.lanes.len() - 1
+            });
+            let wire = Wire::of(&lane.job().routine);
+            self.lanes[id] = Some(Running { lane, stream, wire, busy_until: 0.0, blocked: None });
+            self.events.schedule(self.now + wire.launch, Event::Resume(id));
         }
-        let channel = self.now + handled / fabric.node_type(own).gpu.channel_rate;
-        end.max(channel) + read_latency + if is_packet { STEP_TIME / 4.0 } else { STEP_TIME }
     }
 
     fn move_bytes(&mut self, lane: &Lane) -> Result<()> {

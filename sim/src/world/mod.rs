@@ -2,34 +2,69 @@
 
 mod events;
 mod exact;
+mod flows;
+mod history;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ringwright_engine::device::{self, Instrument};
-use ringwright_engine::lane::Lane;
 use ringwright_engine::launch::HeldLaunch;
-use ringwright_engine::{Address, Error, Result};
+use ringwright_engine::policy::Policy;
+use ringwright_engine::{Address, Error, Result, named_enum};
 use rustc_hash::FxHashMap;
 
 use crate::Time;
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, LinkId};
+use crate::faults::{Fault, Noise};
 use crate::memory::Memory;
 pub use events::Event;
 use events::Events;
 use exact::Running;
+use flows::Flows;
+pub use flows::SharedRoutines;
+pub use history::{Activity, History, Usage};
 
-/// From the end of one kernel on a stream to the first instruction of the next.
-const LAUNCH_TIME: Time = 1.5e-6;
-/// What a step costs besides its bytes: locating operands, barriers and the fence.
-pub const STEP_TIME: Time = 1.5e-6;
 /// How long a waiting kernel goes without looking for failures.
 const WATCH_INTERVAL: Time = 1e-3;
 
-#[derive(Clone, Copy, Debug, Default)]
+named_enum! {
+    /// How finely a simulation follows the data.
+    Fidelity, "fidelity" {
+        /// An event for each chunk and flag.
+        Exact = "exact",
+        /// An event for each operation.
+        Flow = "flow",
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct Options {
-    /// Whether buffers hold real bytes, which collectives move and reduce.
+    pub fidelity: Fidelity,
+    /// Whether buffers hold real bytes, which collectives move and reduce. Needs `Exact`.
     pub moves_bytes: bool,
+    /// Whether to keep a [`History`] of commands and memory.
+    pub records: bool,
+    /// How many processes keep a driver context on each GPU.
+    pub processes: u32,
+    pub faults: Vec<Fault>,
+    pub seed: u64,
+    /// Steps that `Flow` aims to stay within when it samples a plan.
+    pub flow_budget: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            fidelity: Fidelity::Exact,
+            moves_bytes: false,
+            records: false,
+            processes: 1,
+            faults: Vec::new(),
+            seed: 0,
+            flow_budget: 200_000,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -46,17 +81,13 @@ pub struct Stream {
     queue: VecDeque<Command>,
     pub submitted: u64,
     pub finished: u64,
-    running_lanes: usize,
+    /// The lanes or flows of the present launch that have not finished.
+    running: usize,
+    /// When the present command started, and the tag if it is a launch.
+    current: Option<(Time, Option<u64>)>,
     pub capture: Option<Vec<Command>>,
     /// Events for when so many commands have finished.
     waiters: Vec<(u64, Event)>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct LinkLoad {
-    free_at: Time,
-    /// Seconds for which it has carried data.
-    pub busy: Time,
 }
 
 pub struct World {
@@ -66,7 +97,11 @@ pub struct World {
     pub memory: Memory,
     pub events: Events,
     pub streams: Vec<Stream>,
-    pub links: Vec<LinkLoad>,
+    pub history: History,
+    policy: Arc<dyn Policy>,
+    noise: Noise,
+    flows: Flows,
+    links_free_at: Vec<Time>,
     /// The first illegal access. As on a GPU, it fails every later poll.
     pub fault: Option<Error>,
     pub live_streams: Vec<u32>,
@@ -78,7 +113,13 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(fabric: Arc<Fabric>, options: Options, free: Vec<u64>) -> Self {
+    pub fn new(
+        fabric: Arc<Fabric>,
+        options: Options,
+        policy: Arc<dyn Policy>,
+        noise: Noise,
+        free: Vec<u64>,
+    ) -> Self {
         Self {
             now: 0.0,
             options,
@@ -86,7 +127,11 @@ impl World {
             memory: Memory::new(free),
             events: Events::default(),
             streams: Vec::new(),
-            links: vec![LinkLoad::default(); fabric.link_count()],
+            links_free_at: vec![0.0; fabric.link_count()],
+            history: History::default(),
+            policy,
+            noise,
+            flows: Flows::default(),
             fault: None,
             lanes: Vec::new(),
             vacant_lanes: Vec::new(),
@@ -132,14 +177,31 @@ impl World {
             None => {}
             Some(Command::After(other, count)) => self.after(other, count, Event::Finish(id)),
             Some(Command::Instrument(Instrument::Delay(time))) => {
-                self.events.schedule(self.now + time.as_secs_f64(), Event::Finish(id));
+                let time = self.noise.compute_time(self.streams[id].gpu, time.as_secs_f64());
+                self.streams[id].current = Some((self.now, None));
+                self.events.schedule(self.now + time, Event::Finish(id));
             }
             Some(Command::Instrument(instrument)) => {
                 let measured = self.measure(instrument);
                 self.note(measured);
                 self.finish(id);
             }
-            Some(Command::Launch(launch)) => self.start_lanes(id, &launch),
+            Some(Command::Launch(launch)) => {
+                let delay = if self.streams[id].current.is_none() {
+                    self.noise.launch_delay()
+                } else {
+                    0.0
+                };
+                self.streams[id].current.get_or_insert((self.now, Some(launch.borrow().tag)));
+                if delay > 0.0 {
+                    self.streams[id].queue.push_front(Command::Launch(launch));
+                    self.events.schedule(self.now + delay, Event::Start(id));
+                } else if self.options.fidelity == Fidelity::Exact {
+                    self.start_lanes(id, &launch);
+                } else {
+                    self.start_flows(id, &launch);
+                }
+            }
         }
     }
 
@@ -163,24 +225,36 @@ impl World {
         }
     }
 
-    fn start_lanes(&mut self, stream: usize, launch: &HeldLaunch) {
+    /// As on a real GPU, the multiprocessors are divided among the live streams.
+    fn lanes_of(&self, stream: usize) -> u32 {
         let gpu = self.streams[stream].gpu;
-        let resident = self.fabric.node_type(gpu).gpu.multiprocessors;
-        let lanes = Lane::all(&launch.borrow(), resident / self.live_streams[gpu as usize].max(1));
-        self.streams[stream].running_lanes = lanes.len();
-        for lane in lanes {
-            let id = self.vacant_lanes.pop().unwrap_or_else(|| {
-                self.lanes.push(None);
-                self.lanes.len() - 1
-            });
-            self.lanes[id] = Some(Running { lane, stream, blocked: None });
-            self.events.schedule(self.now + LAUNCH_TIME, Event::Resume(id));
+        let sharers = if self.policy.pays_for_arenas() {
+            self.live_streams[gpu as usize].max(1)
+        } else {
+            return u32::MAX;
+        };
+        self.fabric.node_type(gpu).gpu.multiprocessors / sharers
+    }
+
+    fn note_usage(
+        &mut self,
+        tag: u64,
+        channel_time: Time,
+        loads: impl Iterator<Item = (LinkId, Time)>,
+    ) {
+        self.history.usage_of(tag).add(channel_time, loads);
+    }
+
+    pub fn note_memory(&mut self, gpu: u32) {
+        if self.options.records {
+            let used = self.fabric.node_type(gpu).gpu.memory - self.memory.free[gpu as usize];
+            self.history.memory.push((self.now, gpu, used));
         }
     }
 
-    fn lane_finished(&mut self, id: usize) {
-        self.streams[id].running_lanes -= 1;
-        if self.streams[id].running_lanes == 0 {
+    fn part_finished(&mut self, id: usize) {
+        self.streams[id].running -= 1;
+        if self.streams[id].running == 0 {
             self.finish(id);
         }
     }
@@ -188,6 +262,9 @@ impl World {
     fn finish(&mut self, id: usize) {
         let stream = &mut self.streams[id];
         stream.finished += 1;
+        if let Some((start, tag)) = stream.current.take().filter(|_| self.options.records) {
+            self.history.activities.push(Activity { stream: id, tag, start, end: self.now });
+        }
         for (_, event) in stream.waiters.extract_if(.., |waiter| waiter.0 <= stream.finished) {
             self.events.schedule(self.now, event);
         }
@@ -208,6 +285,9 @@ impl World {
             Event::Start(stream) => self.start(stream),
             Event::Finish(stream) => self.finish(stream),
             Event::Resume(lane) => self.resume(lane),
+            Event::PartFinished(stream) => self.part_finished(stream),
+            Event::Rebalance => self.rebalance(),
+            Event::FlowEnds(flow) => self.end_flow(flow),
             Event::Arrive { address, words, count } => {
                 (address..)
                     .step_by(8)
@@ -220,13 +300,16 @@ impl World {
 
     pub fn pass_time_to(&mut self, time: Time) {
         self.now = self.now.max(time);
-        self.sweep();
+        self.next_deadline = Time::INFINITY;
+        self.sweep_lanes();
+        self.sweep_gatherings();
     }
 
     /// With no event left, lets waiting lanes notice failures, or else reach their deadline.
     /// Returns false if that changes nothing: whatever still waits, waits for ever.
     pub fn break_stall(&mut self) -> bool {
-        let waiting = |world: &Self| world.lanes.len() - world.vacant_lanes.len();
+        let waiting =
+            |world: &Self| world.lanes.len() - world.vacant_lanes.len() + world.flows.waiting();
         let before = waiting(self);
         let changed = |world: &Self| world.events.next_time().is_some() || waiting(world) != before;
         if before > 0 {

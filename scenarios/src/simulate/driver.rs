@@ -1,4 +1,4 @@
-//! Plays a scenario on the simulator: every rank on one thread, in simulated time.
+//! Drives every rank's player on one thread, in simulated time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,31 +6,21 @@ use std::time::Duration;
 use ringwright_engine::config::Config;
 use ringwright_engine::context::Context;
 use ringwright_engine::device::Residence;
-use ringwright_engine::policy::Ringwright;
 use ringwright_engine::topology::Location;
-use ringwright_sim::{Options, Simulation, Time};
+use ringwright_sim::{Fidelity, Options, Simulation, Time};
 
+use super::SimOptions;
 use crate::BadInput;
-use crate::player::{Data, Pause, Player, Stage};
-use crate::report::{DeviceState, Performance, Report};
+use crate::player::{Data, Pause, Player, Record, Stage};
+use crate::report::{Bottleneck, DeviceState, Performance, Timeline};
 use crate::scenario::{LaunchMode, Scenario, Workload};
 
 /// The host's time for one launch.
-const CALL_TIME: Time = 3e-6;
+const CALL_TIME: Time = 4.3e-6;
 /// Commands on a stream beyond which a launch blocks.
 const QUEUE_DEPTH: u64 = 1024;
 /// Stands in for "no deadline", so that a simulation still ends and names who waits for whom.
 const FOR_EVER: Duration = Duration::from_secs(1 << 27);
-
-#[derive(Clone, Debug, Default)]
-pub struct SimOptions {
-    /// Move real bytes and verify every result.
-    pub check: bool,
-}
-
-pub fn simulate(scenario: &Scenario, options: &SimOptions) -> Result<Report, BadInput> {
-    Ok(Report::new(scenario, &perform(scenario, &scenario.workload, options, false)?))
-}
 
 /// A context for each rank. Ranks of one process on one GPU share theirs.
 fn contexts(scenario: &Scenario, simulation: &Simulation, config: &Config) -> Vec<Arc<Context>> {
@@ -39,11 +29,12 @@ fn contexts(scenario: &Scenario, simulation: &Simulation, config: &Config) -> Ve
     let mut contexts: Vec<Arc<Context>> = Vec::new();
     for device in simulation.devices() {
         for sharer in 0..per_gpu {
-            let process = if separate { contexts.len() as u64 } else { 0 };
+            let process =
+                if separate { contexts.len() as u64 } else { device.info().location.process };
             let location = Location { process, ..device.info().location };
             let shared = contexts.last().filter(|_| sharer > 0 && !separate).cloned();
             contexts.push(shared.unwrap_or_else(|| {
-                Context::with(device.clone(), config.clone(), Arc::new(Ringwright), location)
+                Context::with(device.clone(), config.clone(), simulation.policy(), location)
             }));
         }
     }
@@ -54,13 +45,21 @@ pub(crate) fn perform(
     scenario: &Scenario,
     workload: &Workload,
     options: &SimOptions,
+    fidelity: Fidelity,
     is_benchmark: bool,
 ) -> Result<Performance, BadInput> {
-    let cluster = &scenario.cluster;
+    if options.check && fidelity == Fidelity::Flow {
+        return Err(BadInput("only exact fidelity moves bytes that can be checked".into()));
+    }
+    let (cluster, mut config) =
+        scenario.library.adapt(&scenario.cluster, scenario.configure(Config::default()));
     let processes =
         if scenario.launch == LaunchMode::ProcessPerGpu { cluster.ranks_per_gpu } else { 1 };
-    let simulation = Simulation::new(cluster, Options { moves_bytes: options.check }, processes);
-    let mut config = scenario.configure(Config::default());
+    let (&SimOptions { check, seed, records, .. }, faults) = (options, scenario.faults.clone());
+    let flow_budget = options.flow_budget.unwrap_or(Options::default().flow_budget);
+    let settings =
+        Options { fidelity, moves_bytes: check, records, processes, faults, seed, flow_budget };
+    let simulation = Simulation::new(&cluster, &scenario.library, settings).map_err(BadInput)?;
     let has_deadline = config.timeout.is_some();
     let timeout = *config.timeout.get_or_insert(FOR_EVER);
     let contexts = contexts(scenario, &simulation, &config);
@@ -78,7 +77,8 @@ pub(crate) fn perform(
         (0..).zip(&contexts).map(|(rank, context)| Player::new(&stage, rank, context.clone()));
     let mut players: Vec<_> =
         players.collect::<Result<_, _>>().map_err(|error| BadInput(error.to_string()))?;
-    Driver { scenario, simulation: &simulation, stage: &stage, timeout }.drive(&mut players);
+    Driver { scenario, options, simulation: &simulation, stage: &stage, timeout }
+        .drive(&mut players);
 
     let device = |(gpu, sharing): (u32, &[Arc<Context>])| {
         let spec = &simulation.fabric().node_type(gpu).gpu;
@@ -90,8 +90,33 @@ pub(crate) fn perform(
             spec.context * u64::from(processes),
         )
     };
+    let (history, records) =
+        (simulation.take_history(), players.iter().map(Player::record).collect::<Vec<_>>());
+    let bottleneck = |site: usize| {
+        let times = || {
+            records.iter().map(|record: &Record| record.sites[site]).filter(|each| each.calls > 0)
+        };
+        let (usage, total) = (
+            history.usage.get(&(site as u32))?,
+            times().map(|each| each.nanoseconds as f64 / 1e9).sum::<f64>(),
+        );
+        let (link, busy) = usage.busiest().filter(|_| total > 0.0)?;
+        Some(Bottleneck::new(
+            simulation.fabric().link_name(link),
+            busy * times().count() as f64 / total,
+            usage.channel_time / total,
+        ))
+    };
     Ok(Performance {
-        records: players.iter().map(Player::record).collect(),
+        bottlenecks: (0..workload.sites.len()).map(bottleneck).collect(),
+        timeline: Timeline {
+            activities: history.activities,
+            memory: history.memory,
+            end: simulation.now(),
+        },
+        simulated: Some((scenario.library.name().into(), fidelity)),
+        skipped_passes: 0,
+        records,
         devices: (0..).zip(contexts.chunks(cluster.ranks_per_gpu as usize)).map(device).collect(),
         checked: options.check,
         has_deadline,
@@ -101,6 +126,7 @@ pub(crate) fn perform(
 
 struct Driver<'a> {
     scenario: &'a Scenario,
+    options: &'a SimOptions,
     simulation: &'a Simulation,
     stage: &'a Stage<'a>,
     timeout: Duration,
@@ -113,6 +139,7 @@ impl Driver<'_> {
         let (mut unfinished, mut meeting, mut meetings_seen) =
             (players.len(), Vec::<(u64, Time)>::new(), 0);
         (0..players.len() as u64).for_each(|rank| simulation.wake_at(0.0, rank));
+        let mut wake_ups = 0u64;
         while unfinished > 0 {
             let Some(token) = simulation.next_wake_up() else {
                 // Only deadlines are left: those of kernels, then those of ranks that wait to meet.
@@ -125,6 +152,18 @@ impl Driver<'_> {
                 }
                 continue;
             };
+            wake_ups += 1;
+            if let Some(tell) = self
+                .options
+                .progress
+                .as_ref()
+                .filter(|_| token == Simulation::TICK || wake_ups % 1024 == 1)
+            {
+                tell(players[0].share_taken() * simulation.share_finished());
+            }
+            if token == Simulation::TICK {
+                continue;
+            }
             if token == RECALL {
                 meeting.drain(..).for_each(|(rank, _)| simulation.wake_at(simulation.now(), rank));
                 continue;
@@ -163,4 +202,4 @@ impl Driver<'_> {
 }
 
 /// The token that has all ranks which wait to meet look again.
-const RECALL: u64 = u64::MAX;
+const RECALL: u64 = Simulation::TICK - 1;

@@ -1,0 +1,111 @@
+//! Everything that a scenario can name.
+
+use std::fmt;
+use std::path::Path;
+
+use ringwright_engine::units::Bytes;
+use ringwright_sim::catalogue::Catalogue;
+use ringwright_sim::library::Library;
+use serde::Serialize;
+
+use crate::examples;
+use crate::read::cluster;
+use crate::report::SCHEMA;
+use crate::report::table::Table;
+use crate::source::printable;
+
+#[derive(Serialize)]
+pub struct Item {
+    pub name: String,
+    pub description: String,
+}
+
+#[derive(Serialize)]
+pub struct Listing {
+    pub schema: u32,
+    pub gpus: Vec<Item>,
+    pub networks: Vec<Item>,
+    pub presets: Vec<Item>,
+    pub libraries: Vec<Item>,
+    pub quirks: Vec<Item>,
+    pub examples: Vec<Item>,
+}
+
+fn item(name: &str, description: impl fmt::Display) -> Item {
+    Item { name: printable(name), description: printable(&description.to_string()) }
+}
+
+impl Listing {
+    pub fn new(catalogue: &Catalogue) -> Self {
+        let gpus = catalogue.gpus.values().map(|gpu| {
+            let rate = if gpu.interconnect.is_fast() { gpu.link_rate } else { gpu.pcie_rate } / 1e9;
+            item(
+                &gpu.name,
+                format_args!(
+                    "{}, {} at {rate} GB/s ({})",
+                    Bytes(gpu.memory),
+                    gpu.interconnect,
+                    gpu.source
+                ),
+            )
+        });
+        let networks = catalogue.networks.values().map(|kind| match kind.is_nvlink {
+            true => item(&kind.name, "the GPUs' own links"),
+            false => item(
+                &kind.name,
+                format_args!(
+                    "{} Gb/s unless stated, {:.1} µs",
+                    kind.speed * 8e-9,
+                    kind.latency * 1e6
+                ),
+            ),
+        });
+        let presets = cluster::presets().into_iter().filter_map(|(name, preset)| {
+            let cluster = cluster::read(&preset, Path::new("")).ok()?;
+            let (kind, nics) = (&cluster.network.kind, cluster.nodes[0].0.nics);
+            let network = if kind.is_nvlink {
+                String::new()
+            } else {
+                format!(", {nics} × {} Gb/s {}", kind.speed * 8e-9, kind.name)
+            };
+            Some(item(&name, cluster.describe() + &network))
+        });
+        let vendors = Library::known().into_iter().map(|(name, versions)| item(name, versions));
+        let examples = examples::ALL.iter().map(|(name, text)| {
+            item(name, text.lines().next().unwrap_or("").trim_start_matches("# "))
+        });
+        Self {
+            schema: SCHEMA,
+            gpus: gpus.collect(),
+            networks: networks.collect(),
+            presets: presets.collect(),
+            libraries: [item("ringwright", "the default")].into_iter().chain(vendors).collect(),
+            quirks: Vec::new(),
+            examples: examples.collect(),
+        }
+    }
+}
+
+impl fmt::Display for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { gpus, networks, presets, libraries, quirks, examples, .. } = self;
+        let sections = [
+            ("GPUs", gpus),
+            ("Networks", networks),
+            ("Presets", presets),
+            ("Libraries", libraries),
+            ("Quirks", quirks),
+            ("Examples", examples),
+        ];
+        for (title, items) in sections {
+            let mut table = Table::new(["", ""]);
+            items.iter().for_each(|item| table.row(&[&item.name, &item.description]));
+            writeln!(
+                f,
+                "{title}{}{table}",
+                if items.is_empty() { ": none are modelled" } else { "" }
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! The `faults` key, and the distributions in it.
+
+use ringwright_engine::units;
+use ringwright_sim::cluster::Cluster;
+use ringwright_sim::faults::{Distribution, Fault, Pick};
+
+use crate::document::{Fields, Node, Read, Value};
+
+pub fn read(list: &Node, cluster: &Cluster) -> Read<Vec<Fault>> {
+    let mut faults = Vec::new();
+    for fault in list.list()? {
+        let kinds = fault.fields(&["slow_link", "straggler", "jitter"])?;
+        faults.extend(kinds.optional("slow_link", |node| slow_link(node, cluster))?);
+        if let Some(fields) =
+            kinds.optional("straggler", |node| node.fields(&["rank", "probability", "factor"]))?
+        {
+            let factor = distribution(fields.required("factor")?, |node| node.number(0.0, 1000.0))?;
+            faults.push(Fault::Straggler {
+                rank: pick(
+                    fields.required("rank")?,
+                    cluster.ranks(),
+                    probability(&fields, "rank")?,
+                )?,
+                factor,
+            });
+        }
+        if let Some(fields) =
+            kinds.optional("jitter", |node| node.fields(&["compute", "launch"]))?
+        {
+            let seconds = |node: &Node| Ok(node.with(units::parse_time)?.as_secs_f64());
+            faults.extend(
+                fields
+                    .optional("compute", |node| {
+                        distribution(node, |node| node.number(0.0, 1000.0))
+                    })?
+                    .map(Fault::ComputeJitter),
+            );
+            faults.extend(
+                fields
+                    .optional("launch", |node| distribution(node, seconds))?
+                    .map(Fault::LaunchJitter),
+            );
+        }
+    }
+    Ok(faults)
+}
+
+fn slow_link(node: &Node, cluster: &Cluster) -> Read<Fault> {
+    let fields = node.fields(&["node", "nic", "gpu", "probability", "factor"])?;
+    let (is_nic, key) = match (fields.get("nic"), fields.get("gpu")) {
+        (Some(_), None) => (true, "nic"),
+        (None, Some(_)) => (false, "gpu"),
+        _ => return Err(node.error("a slow link needs either `nic` or `gpu`")),
+    };
+    // The probability is for each link, so it goes to the last choice that is left open.
+    let is_open = fields.required(key)?.is("any");
+    let chance = probability(&fields, if is_open { key } else { "node" })?;
+    let machine = fields
+        .optional("node", |node| {
+            pick(node, cluster.node_count(), if is_open { 1.0 } else { chance })
+        })?
+        .unwrap_or(Pick::Number(0));
+    let kind = cluster.node(if let Pick::Number(number) = machine { number } else { 0 });
+    let number = pick(fields.required(key)?, if is_nic { kind.nics } else { kind.gpus }, chance)?;
+    Ok(Fault::SlowLink {
+        node: machine,
+        is_nic,
+        number,
+        factor: distribution(fields.required("factor")?, |node| node.number(0.001, 1.0))?,
+    })
+}
+
+fn probability(fields: &Fields, key: &str) -> Read<f64> {
+    match fields.get("probability") {
+        None => Ok(1.0),
+        Some(node) if fields.get(key).is_some_and(|choice| choice.is("any")) => {
+            node.number(0.0, 1.0)
+        }
+        Some(node) => Err(node.error(format!("`probability` needs `{key}: any`"))),
+    }
+}
+
+fn pick(node: &Node, count: u32, probability: f64) -> Read<Pick> {
+    match node.text()? {
+        _ if count == 0 => Err(node.error("the node has none of these")),
+        text if text.starts_with(char::is_alphabetic) => node.with(|word| {
+            units::choose(
+                "choice",
+                word,
+                &[("random", Pick::Random), ("any", Pick::Each(probability))],
+            )
+        }),
+        _ => node.number(0, count - 1).map(Pick::Number),
+    }
+}
+
+/// A plain value, or one distribution whose values are read by `value`.
+fn distribution(node: &Node, value: impl Fn(&Node) -> Read<f64>) -> Read<Distribution> {
+    if !matches!(node.value, Value::Map(_)) {
+        return value(node).map(Distribution::Fixed);
+    }
+    node.fields(&["uniform", "normal", "lognormal", "exponential"])?;
+    let [(kind, arguments)] = node.entries()? else {
+        return Err(node.error("expected one distribution"));
+    };
+    Ok(if kind.is("uniform") {
+        let [least, most] = arguments.list()? else {
+            return Err(arguments.error("expected [least, most]"));
+        };
+        Distribution::Uniform { least: value(least)?, most: value(most)? }
+    } else if kind.is("normal") {
+        let fields = arguments.fields(&["mean", "deviation"])?;
+        Distribution::Normal {
+            mean: value(fields.required("mean")?)?,
+            deviation: value(fields.required("deviation")?)?,
+        }
+    } else if kind.is("lognormal") {
+        let fields = arguments.fields(&["median", "sigma"])?;
+        Distribution::LogNormal {
+            median: value(fields.required("median")?)?,
+            sigma: fields.required("sigma")?.number(0.0, 10.0)?,
+        }
+    } else {
+        Distribution::Exponential { mean: value(arguments)? }
+    })
+}

@@ -1,0 +1,98 @@
+//! Plays a scenario on the simulator.
+
+#[cfg(test)]
+mod agreement;
+mod driver;
+mod steady;
+
+use std::rc::Rc;
+
+use ringwright_engine::units::KIB;
+use ringwright_sim::Fidelity;
+
+use crate::BadInput;
+use crate::report::{Performance, Report};
+use crate::scenario::{Scenario, Step, Workload};
+
+/// About how many steps exact fidelity takes in a second.
+pub(crate) const EXACT_STEPS: f64 = 1e6;
+const MAX_EXACT_RANKS: u32 = 256;
+
+#[derive(Clone, Default)]
+pub struct SimOptions {
+    /// `None` picks by the size of the workload.
+    pub fidelity: Option<Fidelity>,
+    /// Move real bytes and verify every result.
+    pub check: bool,
+    pub seed: u64,
+    /// Keep the history that a trace or a page shows.
+    pub records: bool,
+    /// Overrides how many steps flow fidelity samples.
+    pub flow_budget: Option<u64>,
+    /// Told now and then what share of a run is done.
+    pub progress: Option<Rc<dyn Fn(f64)>>,
+}
+
+pub fn simulate(scenario: &Scenario, options: &SimOptions) -> Result<Report, BadInput> {
+    let play = |workload: &Workload, fidelity| {
+        driver::perform(scenario, workload, options, fidelity, false)
+    };
+    let is_predictable =
+        !options.check && !scenario.faults.iter().any(|fault| fault.varies_with_time());
+    let shortened = if is_predictable {
+        steady::extrapolate(
+            &scenario.workload,
+            |workload| options.pick_fidelity(workload, EXACT_STEPS),
+            play,
+        )?
+    } else {
+        None
+    };
+    let performance: Performance = match shortened {
+        Some(performance) => performance,
+        None => play(&scenario.workload, options.pick_fidelity(&scenario.workload, EXACT_STEPS))?,
+    };
+    Ok(Report::new(scenario, performance))
+}
+
+pub(crate) use driver::perform;
+
+impl SimOptions {
+    /// Exact if that takes at most about `most_steps`, or if bytes must move.
+    pub(crate) fn pick_fidelity(&self, workload: &Workload, most_steps: f64) -> Fidelity {
+        let is_small = workload.ranks <= MAX_EXACT_RANKS
+            && f64::from(workload.ranks) * exact_steps(&workload.steps) <= most_steps;
+        self.fidelity.unwrap_or(if self.check || is_small {
+            Fidelity::Exact
+        } else {
+            Fidelity::Flow
+        })
+    }
+}
+
+/// A rough count of one rank's steps: its chunks, and a step for each peer on each channel.
+fn exact_steps(steps: &[Step]) -> f64 {
+    let captured = |name: &str| {
+        let is_it =
+            |step: &&Step| matches!(step, Step::Capture { name: known, .. } if **known == *name);
+        steps
+            .iter()
+            .find(is_it)
+            .map_or(1000.0, |capture| exact_steps(std::slice::from_ref(capture)))
+    };
+    let of_step = |step: &Step| match step {
+        Step::Repeat { times, steps } => *times as f64 * exact_steps(steps),
+        Step::Only { steps, .. } | Step::Capture { steps, .. } => exact_steps(steps),
+        Step::Replay { name, .. } => captured(name),
+        Step::Call(site) => {
+            let ranks = f64::from(site.group.sizes().into_iter().max().unwrap_or(1));
+            let of_call = |size: f64| {
+                size / (32 * KIB) as f64
+                    + 2.0 * ranks * (size / ranks / (4 * KIB) as f64).clamp(1.0, 32.0)
+            };
+            site.calls.iter().map(|call| of_call(call.size as f64)).sum()
+        }
+        _ => 1.0,
+    };
+    steps.iter().map(of_step).sum()
+}

@@ -1,0 +1,90 @@
+# Library profiles, by the versions at which behaviour changes. An entry holds until the next one,
+# and the last of a library until its `newest`.
+#
+# Allocation rules and selection constants are those of the libraries' sources: NCCL's init.cc,
+# graph/tuning.cc and transport/, RCCL's at ROCm 6.2.2 and later, and oneCCL's algorithm_utils.cpp.
+# `launch` and `protocols` are what the hardware then does, and are set from published sweeps.
+libraries:
+  nccl-2.18:
+    newest: "2.32"
+    launch: 4.32us
+    cumem: false
+    lazy_connect: false
+    max_channels: 32
+    communicator_blocks: 1
+    large_pool_when_alone: false
+    ll_bytes: 524288
+    ll128_bytes: 4915200
+    has_pat: false
+    has_tree: true
+    nvls_slot: 6MiB
+    nvls_by_collective_channels: false
+    nvls_rounding: 512MiB
+    nvls_domain_channels: 32
+    scratch: 0
+  nccl-2.19: { like: nccl-2.18, cumem: true }
+  nccl-2.20: { like: nccl-2.19, nvls_by_collective_channels: true }
+  nccl-2.21: { like: nccl-2.20, nvls_slot: 3MiB }
+  nccl-2.22: { like: nccl-2.21, lazy_connect: true, nvls_slot: 1MiB, nvls_by_collective_channels: false, nvls_rounding: 2MiB }
+  nccl-2.23: { like: nccl-2.22, communicator_blocks: 2, has_pat: true }
+  nccl-2.25: { like: nccl-2.23, max_channels: 64, large_pool_when_alone: true }
+  nccl-2.27: { like: nccl-2.25, nvls_domain_channels: 24 }
+
+  rccl-2.20: { like: nccl-2.18, newest: "2.27", launch: 13us, ll_bytes: 262144, ll128_bytes: 458752, nvls_slot: 0 }
+  rccl-2.25: { like: rccl-2.20, max_channels: 64, large_pool_when_alone: true }
+
+  oneccl-2021.12: { like: rccl-2.20, newest: "2021.17", launch: 9us, ll128_bytes: 0, has_tree: false }
+  oneccl-2021.13: { like: oneccl-2021.12, scratch: 512MiB }
+
+# A hop's cost beyond the link's own latency, and the bytes after which the next rank can start.
+protocols:
+  LL: { step: 0.405us, network_step: 0.741us, inflation: 2, network_inflation: 4.05, tree_share: 0.8, network_share: 0.7, slice: 2KiB, chunk: 32KiB }
+  LL128: { step: 1.22us, network_step: 9.96us, inflation: 1.0667, network_inflation: 2, tree_share: 1, network_share: 0.667, slice: 64KiB, chunk: 576000 }
+  Simple: { step: 3.1us, network_step: 19.8us, inflation: 1, network_inflation: 1, tree_share: 1, network_share: 0.86, slice: 256KiB, chunk: 2MiB }
+
+# By GPU architecture. The lists are NCCL's caps in GB/s for one node, two nodes and more;
+# `rates` is the payload that one channel really moves with LL, LL128 and Simple.
+generations:
+  - architectures: [sm70, sm75]
+    ll: [39, 39, 20.4]
+    ring_ll128: 20
+    tree_ll128: [20, 20, 20]
+    tree: [26.5, 18.5, 10]
+    rates: [3.3, 11, 12]
+  - architectures: [sm80, sm86, sm89, xe-hpc, xe2]
+    ll: [87.7, 22.5, 19]
+    ring_ll128: 20
+    tree_ll128: [20, 20, 20]
+    tree: [24, 23.6, 17.8]
+    rates: [3.1, 11, 11.5]
+  - architectures: [sm90, sm120]
+    ll: [141, 45, 35]
+    ring_ll128: 36.7
+    tree_ll128: [36.7, 36.7, 29]
+    tree: [38.7, 41.4, 36]
+    rates: [6.5, 13.9, 23.2]
+    nvls: [0.85, 50]
+  - architectures: [sm100]
+    ll: [282, 90, 70]
+    ring_ll128: 40
+    tree_ll128: [55.6, 31.67, 20]
+    tree: [70, 42.8, 24]
+    rates: [6.5, 13.3, 26]
+    nvls: [0.74, 50]
+  # RCCL has models of its own, which this approximates in NCCL's terms.
+  - architectures: [gfx908, gfx90a, gfx942, gfx950, gfx1200]
+    ll: [120, 60, 45]
+    ring_ll128: 0
+    tree_ll128: [0, 0, 0]
+    tree: [6, 9, 9]
+    rates: [5, 6, 9]
+
+# NCCL's estimates, in microseconds, for LL, LL128 and Simple.
+estimates:
+  ring: { base: [6.6, 14, 8.4], nvlink: [0.6, 1.9, 3.4], pcie: [1, 2.5, 5.7], network: [2.7, 4, 14] }
+  tree: { base: [6.8, 14, 8.4], nvlink: [0.6, 1.25, 4], pcie: [1, 1.9, 4], network: [5, 8.5, 14] }
+  # The share of a tree's bandwidth that is reached at 64 B, 128 B, and so on to 256 MiB.
+  tree_by_size:
+    - [1, 1, 1, 1, 0.9, 0.8, 0.7, 0.7, 0.7, 0.7, 0.6, 0.5, 0.4, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1, 1, 1]
+    - [1, 1, 1, 1, 1, 0.9, 0.8, 0.8, 0.8, 0.7, 0.6, 0.6, 0.6, 0.6, 0.6, 0.6, 0.8, 0.9, 0.9, 0.9, 0.9, 1, 1]
+    - [0.9, 0.9, 0.9, 0.9, 0.9, 0.9, 0.9, 0.8, 0.7, 0.6, 0.6, 0.5, 0.5, 0.5, 0.5, 0.6, 0.7, 0.8, 0.7, 0.7, 0.8, 0.9, 0.9]

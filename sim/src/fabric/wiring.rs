@@ -1,0 +1,88 @@
+//! The usual links of a node with each kind of interconnect.
+
+use crate::Time;
+use crate::catalogue::Interconnect;
+use crate::cluster::{Network, NodeType, Wire};
+
+pub const PCIE_LATENCY: Time = 0.4e-6;
+const SOCKET_LATENCY: Time = 0.3e-6;
+/// What peers get of the link between two sockets, in each direction.
+const SOCKET_RATE: f64 = 24e9;
+const GPUS_PER_SWITCH: u32 = 4;
+
+/// The NVLinks of a DGX-1: two GPUs and the number of links between them, out of six each.
+const CUBE_MESH: [(u32, u32, u32); 16] = [
+    (0, 1, 1),
+    (0, 2, 1),
+    (0, 3, 2),
+    (0, 4, 2),
+    (1, 2, 2),
+    (1, 3, 1),
+    (1, 5, 2),
+    (2, 3, 2),
+    (2, 6, 1),
+    (3, 7, 1),
+    (4, 5, 1),
+    (4, 6, 1),
+    (4, 7, 2),
+    (5, 6, 2),
+    (5, 7, 1),
+    (6, 7, 2),
+];
+
+/// NICs beyond one for each GPU are bonded. Returns how many bonds there are.
+pub fn bonds(node: &NodeType) -> u32 {
+    if node.wires.is_some() { node.nics } else { node.nics.min(node.gpus) }
+}
+
+pub fn usual(node: &NodeType, network: &Network) -> Vec<Wire> {
+    let (gpu, gpus, mut wires) = (&node.gpu, node.gpus, Vec::new());
+    let mut join = |a: String, b: String, rate: f64, latency: Time| {
+        wires.push(Wire { ends: [a, b], rate, latency })
+    };
+    let name = |index: u32| format!("gpu{index}");
+    let pairs = (0..gpus).flat_map(|a| (a + 1..gpus).map(move |b| (a, b)));
+    match node.interconnect {
+        Interconnect::Pcie | Interconnect::PcieSwitch => {}
+        Interconnect::NvSwitch => (0..gpus)
+            .for_each(|a| join(name(a), "nvswitch".into(), gpu.link_rate, gpu.link_latency / 2.0)),
+        Interconnect::CubeMesh if gpus <= 8 => {
+            for (a, b, links) in CUBE_MESH.into_iter().filter(|link| link.1 < gpus) {
+                join(name(a), name(b), gpu.link_rate * f64::from(links) / 6.0, gpu.link_latency);
+            }
+        }
+        _ => pairs.for_each(|(a, b)| {
+            join(name(a), name(b), gpu.link_rate / f64::from(gpus - 1), gpu.link_latency)
+        }),
+    }
+
+    // Where GPUs have links of their own, each NIC shares a PCIe switch with the GPUs it serves.
+    let (bonds, socket) = (bonds(node), |index: u32| format!("cpu{}", index * node.sockets / gpus));
+    let switch = |index: u32| match node.interconnect {
+        Interconnect::Pcie => None,
+        Interconnect::PcieSwitch => Some(index / GPUS_PER_SWITCH),
+        _ => Some(index * bonds / gpus),
+    };
+    let parent =
+        |index: u32| switch(index).map_or_else(|| socket(index), |number| format!("pcie{number}"));
+    for index in 0..gpus {
+        join(name(index), parent(index), gpu.pcie_rate, PCIE_LATENCY);
+        if switch(index).is_some() && (index == 0 || switch(index) != switch(index - 1)) {
+            join(parent(index), socket(index), gpu.pcie_rate, PCIE_LATENCY);
+        }
+    }
+    for bond in 0..bonds {
+        // The NIC's own link to the network is the narrow one.
+        let rate = network.nic_rate() * f64::from(node.nics) / f64::from(bonds);
+        join(
+            format!("nic{bond}"),
+            parent((bond * gpus).div_ceil(bonds)),
+            rate.max(gpu.pcie_rate),
+            0.0,
+        );
+    }
+    for (a, b) in (0..node.sockets).flat_map(|a| (a + 1..node.sockets).map(move |b| (a, b))) {
+        join(format!("cpu{a}"), format!("cpu{b}"), SOCKET_RATE, SOCKET_LATENCY);
+    }
+    wires
+}

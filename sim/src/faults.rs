@@ -1,0 +1,131 @@
+//! Slow links, stragglers and jitter. Whatever is random about them follows from one seed.
+
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+use statrs::distribution::{ContinuousCDF, Normal};
+
+use crate::Time;
+use crate::fabric::Fabric;
+
+/// A quantity that is never negative.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Distribution {
+    Fixed(f64),
+    Uniform { least: f64, most: f64 },
+    Normal { mean: f64, deviation: f64 },
+    LogNormal { median: f64, sigma: f64 },
+    Exponential { mean: f64 },
+}
+
+impl Distribution {
+    fn draw(self, rng: &mut Pcg64Mcg) -> f64 {
+        let quantile = rng.random_range(f64::EPSILON..1.0);
+        let score = || Normal::standard().inverse_cdf(quantile);
+        let value = match self {
+            Self::Fixed(value) => value,
+            Self::Uniform { least, most } => least + quantile * (most - least),
+            Self::Normal { mean, deviation } => mean + deviation * score(),
+            Self::LogNormal { median, sigma } => median * (sigma * score()).exp(),
+            Self::Exponential { mean } => -mean * quantile.ln(),
+        };
+        value.clamp(0.0, 1e6)
+    }
+}
+
+/// Which of several nodes, NICs or GPUs a fault strikes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pick {
+    Number(u32),
+    Random,
+    /// Each one, with this probability.
+    Each(f64),
+}
+
+impl Pick {
+    fn among(self, count: u32, rng: &mut Pcg64Mcg) -> Vec<u32> {
+        match self {
+            Self::Number(number) => (number < count).then_some(number).into_iter().collect(),
+            Self::Random => (count > 0).then(|| rng.random_range(0..count)).into_iter().collect(),
+            Self::Each(probability) => {
+                (0..count).filter(|_| rng.random_bool(probability)).collect()
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// Multiplies the rate of a NIC, or else of a GPU's links.
+    SlowLink { node: Pick, is_nic: bool, number: Pick, factor: Distribution },
+    /// Multiplies the compute time of a rank's GPU.
+    Straggler { rank: Pick, factor: Distribution },
+    /// Multiplies each compute step by a fresh draw.
+    ComputeJitter(Distribution),
+    /// Delays each launch by a fresh draw, in seconds.
+    LaunchJitter(Distribution),
+}
+
+impl Fault {
+    /// Whether passes of a loop differ because of it.
+    pub fn varies_with_time(&self) -> bool {
+        matches!(self, Self::ComputeJitter(each) | Self::LaunchJitter(each) if !matches!(each, Distribution::Fixed(_)))
+    }
+}
+
+/// The faults of one run that act as it goes.
+pub struct Noise {
+    rng: Pcg64Mcg,
+    compute_factors: Vec<f64>,
+    compute: Vec<Distribution>,
+    launch: Vec<Distribution>,
+}
+
+impl Noise {
+    /// Draws the faults, and applies the slow links to `fabric`.
+    pub fn new(faults: &[Fault], seed: u64, fabric: &mut Fabric) -> Self {
+        let (cluster, rng) = (fabric.cluster.clone(), Pcg64Mcg::seed_from_u64(seed));
+        let mut noise = Self {
+            rng,
+            compute_factors: vec![1.0; cluster.gpus() as usize],
+            compute: Vec::new(),
+            launch: Vec::new(),
+        };
+        let rng = &mut noise.rng;
+        for &fault in faults {
+            match fault {
+                Fault::SlowLink { node, is_nic, number, factor } => {
+                    for node in node.among(cluster.node_count(), rng) {
+                        let kind = cluster.node(node);
+                        for number in number.among(if is_nic { kind.nics } else { kind.gpus }, rng)
+                        {
+                            fabric.slow_down(
+                                node,
+                                is_nic,
+                                number,
+                                factor.draw(rng).clamp(1e-3, 1.0),
+                            );
+                        }
+                    }
+                }
+                Fault::Straggler { rank, factor } => {
+                    for rank in rank.among(cluster.ranks(), rng) {
+                        noise.compute_factors[(rank / cluster.ranks_per_gpu) as usize] *=
+                            factor.draw(rng);
+                    }
+                }
+                Fault::ComputeJitter(factor) => noise.compute.push(factor),
+                Fault::LaunchJitter(delay) => noise.launch.push(delay),
+            }
+        }
+        noise
+    }
+
+    pub fn compute_time(&mut self, gpu: u32, nominal: Time) -> Time {
+        let jitter: f64 = self.compute.iter().map(|factor| factor.draw(&mut self.rng)).product();
+        nominal * (self.compute_factors[gpu as usize] * jitter).min(1e6)
+    }
+
+    pub fn launch_delay(&mut self) -> Time {
+        self.launch.iter().fold(0.0, |sum, delay| sum + delay.draw(&mut self.rng))
+    }
+}

@@ -1,0 +1,149 @@
+//! Operations that run at the same time share links max-min fairly.
+//!
+//! An operation's pace is the share of its unhindered speed that it gets. Only links that cannot
+//! serve everyone at full pace matter, so a change reaches only as far as those connect.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Estimate;
+use crate::Time;
+use crate::fabric::LinkId;
+
+const FULL: f64 = 1.0 + 1e-6;
+
+struct Flow {
+    estimate: Arc<Estimate>,
+    pace: f64,
+    /// Unhindered seconds that were left at `since`.
+    left: Time,
+    since: Time,
+}
+
+#[derive(Default)]
+struct Link {
+    /// Each flow with its share of the link at full pace.
+    users: Vec<(u64, f64)>,
+    demand: f64,
+}
+
+#[derive(Default)]
+pub struct Sharing {
+    flows: FxHashMap<u64, Flow>,
+    links: Vec<Link>,
+    /// Flows whose pace may have to change.
+    disturbed: Vec<u64>,
+}
+
+impl Sharing {
+    pub fn start(&mut self, id: u64, estimate: Arc<Estimate>, now: Time) {
+        for &(link, seconds) in &estimate.loads {
+            self.links.resize_with(self.links.len().max(link as usize + 1), Link::default);
+            let link = &mut self.links[link as usize];
+            link.users.push((id, seconds / estimate.time));
+            link.demand += seconds / estimate.time;
+        }
+        self.flows.insert(id, Flow { left: estimate.time, estimate, pace: 0.0, since: now });
+        self.disturbed.push(id);
+    }
+
+    pub fn stop(&mut self, id: u64) {
+        for &(link, _) in self.flows.remove(&id).iter().flat_map(|flow| &flow.estimate.loads) {
+            let link = &mut self.links[link as usize];
+            link.users.retain(|user| user.0 != id);
+            if link.demand > FULL {
+                self.disturbed.extend(link.users.iter().map(|user| user.0));
+            }
+            link.demand = link.users.iter().map(|user| user.1).sum();
+        }
+    }
+
+    pub fn is_disturbed(&self) -> bool {
+        !self.disturbed.is_empty()
+    }
+
+    /// When the flow ends at its present pace.
+    pub fn end(&self, id: u64) -> Option<Time> {
+        self.flows.get(&id).map(|flow| flow.since + flow.left / flow.pace)
+    }
+
+    /// Sets the paces anew, and returns the flows whose pace has changed.
+    pub fn rebalance(&mut self, now: Time) -> Vec<u64> {
+        let (mut reached, mut seen, mut contested) =
+            (Vec::new(), FxHashSet::default(), FxHashMap::<LinkId, f64>::default());
+        while let Some(id) = self.disturbed.pop() {
+            let Some(flow) = self.flows.get(&id).filter(|_| seen.insert(id)) else { continue };
+            reached.push(id);
+            for &(number, _) in &flow.estimate.loads {
+                let link = &self.links[number as usize];
+                if link.demand > FULL && contested.insert(number, 1.0).is_none() {
+                    self.disturbed.extend(link.users.iter().map(|user| user.0));
+                }
+            }
+        }
+
+        // Fill from the tightest link up: its flows get its fair pace, and leave the rest room.
+        let mut paces = FxHashMap::<u64, f64>::default();
+        while !contested.is_empty() {
+            let fair = |number: LinkId| {
+                let (mut room, mut open) = (1.0, 0.0);
+                for (id, share) in &self.links[number as usize].users {
+                    match paces.get(id) {
+                        Some(pace) => room -= pace * share,
+                        None => open += share,
+                    }
+                }
+                if open > 0.0 { (room / open).max(1e-9) } else { f64::INFINITY }
+            };
+            contested.retain(|&number, pace| {
+                *pace = fair(number);
+                *pace < 1.0
+            });
+            let tightest = contested.values().copied().fold(1.0, f64::min);
+            for (&number, _) in contested.iter().filter(|(_, pace)| **pace <= tightest * FULL) {
+                self.links[number as usize]
+                    .users
+                    .iter()
+                    .for_each(|user| _ = paces.entry(user.0).or_insert(tightest));
+            }
+        }
+
+        reached.retain(|id| {
+            let pace = paces.get(id).copied().unwrap_or(1.0);
+            let Some(flow) = self.flows.get_mut(id).filter(|flow| flow.pace != pace) else {
+                return false;
+            };
+            (flow.left, flow.since, flow.pace) =
+                ((flow.left - (now - flow.since) * flow.pace).max(0.0), now, pace);
+            true
+        });
+        reached
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flow_gets_what_a_tighter_link_keeps_its_rival_from_using() {
+        let mut sharing = Sharing::default();
+        for (id, links) in [(0, &[0][..]), (1, &[0, 1]), (2, &[1]), (3, &[1]), (4, &[2])] {
+            let loads = links.iter().map(|&link| (link, 1.0)).collect();
+            sharing.start(
+                id,
+                Arc::new(Estimate { time: 1.0, loads, carrying: Vec::new(), channel_time: 0.0 }),
+                0.0,
+            );
+        }
+        sharing.rebalance(0.0);
+        let ends = |sharing: &Sharing| {
+            [0, 1, 2, 4].map(|id| sharing.end(id).map(|end| (end * 1e3).round() / 1e3))
+        };
+        assert_eq!(ends(&sharing), [1.5, 3.0, 3.0, 1.0].map(Some));
+        sharing.stop(3);
+        sharing.rebalance(0.75);
+        assert_eq!(ends(&sharing), [1.75, 2.25, 2.25, 1.0].map(Some));
+    }
+}

@@ -1,0 +1,303 @@
+//! Library profiles: policies that make the engine plan and allocate as NCCL, RCCL or oneCCL does.
+
+mod allocations;
+mod data;
+mod plans;
+mod selection;
+mod shape;
+mod variables;
+
+use std::sync::Arc;
+
+use ringwright_engine::algorithms::point_to_point::Role;
+use ringwright_engine::algorithms::{Algorithm, Resources};
+use ringwright_engine::arena::{Layout, MAILBOX_BYTES};
+use ringwright_engine::communicator::Membership;
+use ringwright_engine::config::Config;
+use ringwright_engine::launch::{Job, Routine, Seat};
+use ringwright_engine::operation::Collective;
+use ringwright_engine::plan::Path;
+use ringwright_engine::policy::{Call, MAX_TRANSFERS, Policy, Reservation, Ringwright};
+use ringwright_engine::units::{self, GIB, MIB};
+
+use crate::cluster::Cluster;
+use crate::fabric::{Fabric, Routing};
+use crate::timing::Wire;
+use allocations::Wants;
+use data::{Data, Release};
+use shape::{Local, Shape};
+use variables::{Protocol, Scheme, Variables};
+
+const VENDORS: [&str; 3] = ["nccl", "rccl", "oneccl"];
+const DEFAULT_BUFFER: u64 = 4 * MIB;
+/// Room for every plan's slots. It is not the library's memory, and costs nothing.
+const SLAB: u64 = 16 * MIB;
+/// What starting and ending a kernel that reduces in the switch adds.
+const NVLS_TIME: f64 = 12e-6;
+/// A send or receive of up to this much for each channel goes with LL.
+const SMALL_TRANSFER: u64 = 16 << 10;
+
+/// A library, a version of it and its variables. The default is Ringwright itself.
+#[derive(Clone, Debug, Default)]
+pub struct Library {
+    /// The vendor's entry, and the name with the version that is modelled.
+    vendor: Option<(&'static Release, String)>,
+    variables: Variables,
+}
+
+type Version = (u32, u32);
+
+fn version(text: &str) -> Option<Version> {
+    let mut numbers = text.trim_start_matches('v').split(['.', '+', '-']);
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+/// A vendor's entries, oldest first.
+fn releases(vendor: &str) -> Vec<(Version, &'static Release)> {
+    let of_vendor = |release: &'static Release| {
+        Some((version(release.name.strip_prefix(vendor)?.strip_prefix('-')?)?, release))
+    };
+    let mut releases: Vec<_> = Data::get().releases.values().filter_map(of_vendor).collect();
+    releases.sort_by_key(|release| release.0);
+    releases
+}
+
+impl Library {
+    /// Reads `nccl`, `nccl-2.21.5` and the like. An unknown version comes with a warning.
+    pub fn named(text: &str) -> Result<(Self, Option<String>), String> {
+        let text = text.trim().to_lowercase();
+        let (name, wanted) = text.split_once(['-', ' ']).unwrap_or((&text, ""));
+        let names: Vec<_> =
+            VENDORS.into_iter().chain(["ringwright"]).map(|name| (name, name)).collect();
+        let releases = releases(units::choose("library", name, &names)?);
+        let Some(&(oldest, first)) = releases.first() else {
+            return if wanted.is_empty() {
+                Ok((Self::default(), None))
+            } else {
+                Err("`ringwright` takes no version".into())
+            };
+        };
+        let newest = version(&first.newest).unwrap_or(oldest);
+        let asked = if wanted.is_empty() { Some(newest) } else { version(wanted) };
+        let asked = asked.ok_or_else(|| {
+            format!("`{}` is not a version like {}", wanted.escape_debug(), first.newest)
+        })?;
+        let used = asked.clamp(oldest, newest);
+        let (release, label) = (
+            releases.iter().rfind(|release| release.0 <= used).map_or(first, |found| found.1),
+            format!("{name}-{}.{}", used.0, used.1),
+        );
+        let warning = (used != asked).then(|| {
+            format!(
+                "{name} {}.{} is outside the known versions; {label} is used instead",
+                asked.0, asked.1
+            )
+        });
+        Ok((Self { vendor: Some((release, label)), variables: Variables::default() }, warning))
+    }
+
+    /// Each vendor with its oldest and newest versions, and those at which it changes.
+    pub fn known() -> Vec<(&'static str, String)> {
+        let describe = |vendor| {
+            let releases = releases(vendor);
+            let versions: Vec<_> =
+                releases.iter().map(|((major, minor), _)| format!("{major}.{minor}")).collect();
+            (
+                vendor,
+                format!(
+                    "{} to {}; changes at {}",
+                    versions[0],
+                    releases[0].1.newest,
+                    versions[1..].join(", ")
+                ),
+            )
+        };
+        VENDORS.map(describe).into()
+    }
+
+    pub fn name(&self) -> &str {
+        self.vendor.as_ref().map_or("ringwright", |vendor| &vendor.1)
+    }
+
+    /// Applies a variable of the library's own. Returns false if it has no effect on it.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<bool, String> {
+        if name.starts_with("RINGWRIGHT") {
+            return Config::default()
+                .set(name, value)
+                .map(|()| self.vendor.is_none() || name == "RINGWRIGHT_TIMEOUT");
+        }
+        let reads_them =
+            self.vendor.as_ref().is_some_and(|(release, _)| !release.name.starts_with("oneccl"));
+        if reads_them { self.variables.set(name, value) } else { Ok(false) }
+    }
+
+    /// The cluster and the engine's settings as this library uses them.
+    pub fn adapt(&self, cluster: &Cluster, config: Config) -> (Cluster, Config) {
+        let (mut cluster, mut own) = (cluster.clone(), Config::default());
+        cluster.nodes.iter_mut().for_each(|(node, _)| node.p2p &= !self.variables.p2p_disabled);
+        // Every channel has buffers of its own, so the engine's pool must never run out.
+        (own.timeout, own.pool_bytes) = (config.timeout, 4 * GIB);
+        (cluster, if self.vendor.is_some() { own } else { config })
+    }
+
+    pub(crate) fn policy(&self, fabric: &Arc<Fabric>) -> Arc<dyn Policy> {
+        match self.vendor {
+            Some((release, _)) => Arc::new(Profile {
+                release,
+                variables: self.variables.clone(),
+                fabric: fabric.clone(),
+            }),
+            None => Arc::new(Ringwright),
+        }
+    }
+}
+
+struct Profile {
+    release: &'static Release,
+    variables: Variables,
+    fabric: Arc<Fabric>,
+}
+
+impl Profile {
+    fn buffer_bytes(&self) -> u64 {
+        self.variables.buffer_bytes.unwrap_or(DEFAULT_BUFFER)
+    }
+
+    fn wire(&self, shape: &Shape, protocol: Protocol) -> Wire {
+        let costs = &Data::get().protocols[protocol.name()];
+        Wire {
+            launch: self.release.launch,
+            step: costs.step,
+            network_step: costs.network_step,
+            network_share: 1.0,
+            inflation: [costs.inflation, costs.network_inflation],
+            channel_rate: Some(
+                shape.generation.rates[protocol as usize]
+                    * 1e9
+                    * if shape.nodes > 1 { costs.network_share } else { 1.0 },
+            ),
+            slice: costs.slice as f64,
+            greets: false,
+            routing: Routing {
+                spreads: false,
+                keeps_to_rail: shape.local == Local::Nvlink && shape.per_node > 1,
+            },
+        }
+    }
+
+    /// Sends and receives, and the collectives that are made of them.
+    fn point_to_point(&self, call: &Call, shape: &Shape) -> (Routine, Protocol, Wire) {
+        let (bytes, mut layout) = (call.operation.block_bytes(), *call.layout);
+        let peer_channels = shape.peer_channels[usize::from(shape.nodes > 1)];
+        let protocol = if bytes <= SMALL_TRANSFER { Protocol::Ll } else { Protocol::Simple };
+        layout.transfer_channels =
+            if shape.nodes > 1 { peer_channels.max(2) } else { peer_channels };
+        layout.resources.slab_bytes =
+            if call.role.is_some() { self.buffer_bytes().min(SLAB) / 4 } else { DEFAULT_BUFFER };
+        layout.resources.channels = shape.p2p_channels.max(2);
+        let call = Call { layout: &layout, ..*call };
+        let routine = match call.role.or((shape.ranks == 1).then_some(Role::Local)) {
+            Some(role) => call.transfer(role),
+            None => call.routine(
+                Algorithm::Pairwise,
+                Algorithm::Pairwise.plan(&call.request(Path::Staged)),
+                None,
+            ),
+        };
+        let mut wire = self.wire(shape, protocol);
+        // Each send and receive is set up on its own, and a channel's two directions run side by side.
+        wire.launch +=
+            if call.role.is_none() { 0.6e-6 * f64::from(shape.ranks.min(16)) } else { 0.0 };
+        wire.channel_rate =
+            wire.channel_rate.map(|rate| if call.role.is_none() { 2.0 * rate } else { rate });
+        wire.network_share = 0.5;
+        (routine, protocol, wire)
+    }
+
+    fn collective(&self, call: &Call, shape: &Shape) -> (Routine, Protocol, Wire) {
+        let choice = selection::choose(self, shape, &call.operation);
+        let (mut wire, costs) =
+            (self.wire(shape, choice.protocol), &Data::get().protocols[choice.protocol.name()]);
+        let chunk = if choice.protocol == Protocol::Simple {
+            costs.chunk.min(self.buffer_bytes() / 2)
+        } else {
+            costs.chunk
+        };
+        let plan = plans::plan(&call.request(Path::Staged), shape, choice, chunk);
+        let per_node = f64::from(shape.per_node);
+        match choice.scheme {
+            Scheme::Ring | Scheme::Tree => {
+                let share = if choice.scheme == Scheme::Tree { costs.tree_share } else { 1.0 };
+                (wire.routing.spreads, wire.channel_rate) =
+                    (true, wire.channel_rate.map(|rate| rate * share));
+                wire.inflation[0] /= shape.mesh_share;
+            }
+            // The plan passes every byte over a GPU's links twice; the switch spares nearly one pass.
+            Scheme::Nvls | Scheme::NvlsTree => {
+                wire.inflation[0] =
+                    (per_node + 1.0) / (2.0 * (per_node - 1.0)) / shape.generation.nvls.0;
+                (wire.launch, wire.channel_rate) =
+                    (wire.launch + NVLS_TIME, Some(shape.generation.nvls.1 * 1e9));
+            }
+            // Blocks that take the same edge travel together.
+            Scheme::Pat => {
+                wire.network_share = f64::from(shape.ranks.ilog2() + 1) / f64::from(shape.ranks)
+            }
+        }
+        (
+            Routine {
+                algorithm: choice.scheme.name(),
+                ..call.routine(Algorithm::Ring, plan, None)
+            },
+            choice.protocol,
+            wire,
+        )
+    }
+}
+
+impl Policy for Profile {
+    fn layout(&self, members: &Membership, retries: u32) -> Option<Layout> {
+        let shape = Shape::new(self, members);
+        let resources = Resources {
+            channels: shape.channels.max(shape.p2p_channels).max(2),
+            slab_bytes: SLAB,
+            inbox_channels: 0,
+            inbox_bytes: 0,
+        };
+        (retries == 0).then_some(Layout {
+            ranks: shape.ranks,
+            resources,
+            transfer_channels: shape.p2p_channels.max(2),
+            transfers: MAX_TRANSFERS,
+            mailbox_bytes: MAILBOX_BYTES * plans::SLOTS,
+        })
+    }
+
+    fn routine(&self, call: &Call) -> Arc<Routine> {
+        use Collective::{AllToAll, Gather, Scatter, SendRecv};
+        let shape = Shape::new(self, call.members);
+        let is_point_to_point = shape.ranks == 1
+            || matches!(call.operation.collective, AllToAll | Gather | Scatter | SendRecv);
+        let (routine, protocol, wire) = if is_point_to_point {
+            self.point_to_point(call, &shape)
+        } else {
+            self.collective(call, &shape)
+        };
+        routine.compiled.get_or_init(|| Box::new(wire));
+        Arc::new(Routine { protocol: Some(protocol.name()), ..routine })
+    }
+
+    fn pays_for_arenas(&self) -> bool {
+        false
+    }
+
+    fn reservations(&self, seat: &Seat, job: Option<&Job>) -> Vec<Reservation> {
+        let shape = Shape::new(self, &seat.members);
+        let mut wants = Wants::new(self, &shape, seat.rank);
+        match job {
+            Some(job) => wants.before(job),
+            None => wants.at_creation(),
+        }
+        wants.list
+    }
+}

@@ -1,0 +1,164 @@
+//! A vendor's algorithms as plans of the engine.
+
+use ringwright_engine::algorithms::{Algorithm, Grid, Request, relay, ring};
+use ringwright_engine::operation::{Collective, Operation};
+use ringwright_engine::plan::{
+    Builder, Destination, Flow, Form, Index, Link, Peers, Plan, Program, Slots, Source, Step, Term,
+    Tiling, WINDOW,
+};
+
+use super::selection::Choice;
+use super::shape::Shape;
+use super::variables::{Protocol, Scheme};
+
+/// In each of a connection's buffers.
+pub const SLOTS: u64 = 8;
+const MIN_CHUNK: u64 = 32 << 10;
+
+pub fn plan(request: &Request, shape: &Shape, choice: Choice, chunk: u64) -> Plan {
+    let (collective, channels) = (request.operation.collective, choice.channels);
+    let parts = if collective.has_root() { 1 } else { shape.ranks };
+    let slot = if choice.protocol == Protocol::Simple { chunk / 4 } else { chunk.min(256 << 10) };
+    // A pipeline is cut finer than its buffers demand, so that it fills.
+    let piped = |bytes: u64, depth: u32| {
+        (bytes / u64::from(channels) / u64::from(depth)).clamp(MIN_CHUNK.min(slot), slot)
+    };
+    let (bytes, depth) = (request.operation.block_bytes(), shape.per_node + shape.nodes.ilog2());
+    let (programs, cut, chunk): (Vec<Program>, _, _) = match choice.scheme {
+        Scheme::Ring => {
+            let chunk = if collective.has_root() { piped(bytes, 4 * shape.ranks) } else { chunk };
+            (
+                (0..shape.orders.min(channels))
+                    .map(|order| turned_ring(request, shape, order))
+                    .collect(),
+                request.cut(parts),
+                chunk,
+            )
+        }
+        Scheme::Tree => (
+            (0..shape.trees().min(channels))
+                .map(|tree| chained_tree(request, shape, tree))
+                .collect(),
+            request.cut(1),
+            piped(bytes, depth),
+        ),
+        Scheme::Pat => {
+            (vec![pat(request)], request.cut(parts), slot / u64::from(shape.ranks.ilog2() / 2 + 1))
+        }
+        Scheme::Nvls | Scheme::NvlsTree => {
+            let algorithm =
+                if choice.scheme == Scheme::Nvls { Algorithm::TwoShot } else { Algorithm::Tree };
+            let mut request = *request;
+            request.resources.channels = channels.max(2);
+            request.resources.slab_bytes /= 2;
+            return Plan { window: 2 * WINDOW, ..algorithm.plan(&request) };
+        }
+    };
+    // Across a network both ends have buffers. A Simple ring's chunk takes half of one.
+    let slots = if choice.protocol == Protocol::Simple
+        && choice.scheme == Scheme::Ring
+        && !collective.has_root()
+    {
+        WINDOW
+    } else {
+        SLOTS
+    };
+    let window = if shape.nodes > 1 && (slots == WINDOW || choice.protocol != Protocol::Simple) {
+        2 * slots
+    } else {
+        slots
+    };
+    Plan {
+        rank: request.rank,
+        path: request.path,
+        tiling: Tiling::new(cut, channels, chunk),
+        programs,
+        channels,
+        channels_per_stripe: 1,
+        window,
+    }
+}
+
+/// The engine's ring among the positions of one order, with positions turned back into ranks.
+fn turned_ring(request: &Request, shape: &Shape, order: u32) -> Program {
+    let operation = request.operation.with_root(shape.position_of(order, request.operation.root));
+    let operation = if operation.collective == Collective::Barrier {
+        Operation { collective: Collective::AllReduce, ..operation }
+    } else {
+        operation
+    };
+    let mut program = ring::over_teams(
+        &Request { rank: shape.position_of(order, request.rank), operation, ..*request },
+        1,
+    )
+    .programs
+    .remove(0);
+    let relabel = |peers: &mut Peers| peers.rank.base = shape.rank_at(order, peers.rank.base);
+    // Blocks belong to ranks, not to positions.
+    let to_block = |part: &mut Index| {
+        if part.modulus != 0 && shape.orders > 1 {
+            (part.form, part.base) =
+                (Form::Rotated { run: shape.per_node as u16 }, shape.turn(order));
+        }
+    };
+    program.greets.iter_mut().for_each(relabel);
+    for step in program.phases.iter_mut().flatten().flat_map(|body| &mut body.steps) {
+        if let Step::Reduce { part, sources, destinations, .. } = step {
+            to_block(part);
+            for Term { peers, at, .. } in sources.iter_mut().chain(destinations) {
+                relabel(peers);
+                to_block(at);
+            }
+        }
+    }
+    program
+}
+
+fn chained_tree(request: &Request, shape: &Shape, tree: u32) -> Program {
+    let (grid, slots) = (Grid::new(request, 1), Slots { links: 4, ..Slots::default() });
+    request.finish(relay::program(request, grid, slots, &shape.family(tree, request.rank), 0))
+}
+
+/// Parallel aggregated trees: each block travels along a binomial tree of its own.
+fn pat(request: &Request) -> Program {
+    let (rank, ranks) = (request.rank, request.topology.ranks);
+    let (levels, reduces) = ((ranks - 1).ilog2() + 1, request.operation.collective.reduces());
+    let mut program =
+        Builder::new(rank, request.path, rank, Slots { links: levels, ..Slots::default() });
+    let link = |peer: u32, level: u32| Link {
+        peer: Peers::one(peer % ranks),
+        flow: Flow::Inward,
+        slot: level,
+    };
+    for level in 0..levels {
+        program.greet(Peers::one((rank + (1 << level)) % ranks));
+        program.greet(Peers::one((rank + ranks - (1 << level)) % ranks));
+    }
+    // The block's owner is `distance` ahead. The tree's edge towards it clears the lowest bit.
+    for distance in (0..ranks).map(|step| if reduces { ranks - 1 - step } else { step }) {
+        let level = if distance == 0 { levels } else { distance.trailing_zeros() };
+        let parent = (distance > 0).then(|| link(rank + (1 << level), level));
+        let children = (0..level)
+            .filter(|level| distance + (1 << level) < ranks)
+            .map(|level| link(rank + ranks - (1 << level), level));
+        let (part, own) = (Index::constant((rank + distance) % ranks), Peers::one(rank));
+        if reduces {
+            let destination = parent.map_or(Destination::WholeOutput, Destination::Link);
+            program.combine(
+                part,
+                children.map(Source::Link).chain([Source::InputsOf(own)]),
+                [destination],
+                distance == 0,
+            );
+        } else {
+            let destinations = children.map(Destination::Link).chain([Destination::OutputsOf(own)]);
+            program.combine(
+                part,
+                [parent.map_or(Source::WholeInput, Source::Link)],
+                destinations,
+                false,
+            );
+        }
+    }
+    program.finish()
+}

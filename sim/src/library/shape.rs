@@ -1,0 +1,170 @@
+//! What a vendor library makes of a communicator when it is created: its channels and their rates.
+
+use ringwright_engine::Rank;
+use ringwright_engine::algorithms::relay::Family;
+use ringwright_engine::algorithms::tree;
+use ringwright_engine::communicator::Membership;
+
+use super::Profile;
+use super::data::{Data, Generation};
+use crate::catalogue::{Gpu, Interconnect};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Local {
+    /// The ranks share one GPU, or there is one rank.
+    SameGpu,
+    Nvlink,
+    Pcie,
+    /// Through host memory.
+    Shm,
+}
+
+pub struct Shape<'a> {
+    pub gpu: &'a Gpu,
+    pub generation: &'static Generation,
+    pub ranks: u32,
+    pub per_node: u32,
+    pub nodes: u32,
+    pub local: Local,
+    /// The share of a GPU's mesh links that lead to members.
+    pub mesh_share: f64,
+    /// The different orders in which channels pass through a node: one for each NIC.
+    pub orders: u32,
+    /// The channels that the search finds, and their rate together in GB/s.
+    pub searched: u32,
+    pub bandwidth: f64,
+    pub channels: u32,
+    pub p2p_channels: u32,
+    /// Channels to one peer in the node, and to one across the network.
+    pub peer_channels: [u32; 2],
+    pub nvls_channels: u32,
+}
+
+impl<'a> Shape<'a> {
+    pub fn new(profile: &'a Profile, members: &Membership) -> Self {
+        let (fabric, release, variables, topology) =
+            (&profile.fabric, profile.release, &profile.variables, &members.topology);
+        let gpu_of = |rank: u32| members.locations[rank as usize].device as u32;
+        let (node, ranks) = (fabric.node_type(gpu_of(0)), topology.ranks);
+        let (gpu, per_node) = (&node.gpu, if topology.nodes == 1 { ranks } else { topology.team });
+        let local = match () {
+            () if topology.ranks_per_device == ranks => Local::SameGpu,
+            () if !node.p2p => Local::Shm,
+            () if node.interconnect.is_fast() => Local::Nvlink,
+            () => Local::Pcie,
+        };
+        let is_mesh = fabric.is_mesh(gpu_of(0)) && per_node > 1;
+        let mesh_share = if is_mesh {
+            (f64::from(per_node - 1) / f64::from(node.gpus.max(2) - 1)).min(1.0)
+        } else {
+            1.0
+        };
+        let (mut channels, mut bandwidth) = match local {
+            Local::SameGpu => (release.max_channels, gpu.memory_rate / 1e9),
+            Local::Nvlink => (
+                ((f64::from(gpu.vendor_channels) * mesh_share / 2.0).ceil() as u32) * 2,
+                gpu.link_rate * mesh_share / 1e9,
+            ),
+            Local::Pcie => (4, gpu.pcie_rate / 1e9),
+            Local::Shm => (2, gpu.pcie_rate / 1e9),
+        };
+
+        let (nodes, generation, mut orders) =
+            (ranks / per_node, Data::get().generation(&gpu.architecture), 1);
+        let mut searched = channels.div_ceil(2);
+        if nodes > 1 {
+            let mut nics: Vec<_> =
+                (0..per_node).filter_map(|rank| fabric.nic(gpu_of(rank))).collect();
+            nics.dedup_by_key(|nic| nic.0);
+            let rate = nics.first().map_or(bandwidth, |nic| nic.1 / 1e9);
+            orders = if local == Local::Nvlink { nics.len().max(1) as u32 } else { 1 };
+            bandwidth = if per_node == 1 { rate } else { bandwidth.min(rate * f64::from(orders)) };
+            // A NIC that is much faster than one channel gets several.
+            searched = orders * (rate / generation.rates[2] / 2.6).ceil() as u32;
+            channels = 2
+                * searched
+                * if searched < 8 && bandwidth / f64::from(searched) > 45.0 { 2 } else { 1 };
+        }
+
+        let has_switch = node.interconnect == Interconnect::NvSwitch
+            && node.wires.is_none()
+            && local == Local::Nvlink;
+        let has_nvls = has_switch
+            && per_node > 2
+            && topology.ranks_per_device == 1
+            && release.nvls_slot > 0
+            && variables.nvls != Some(false);
+        let most_nvls = if nodes == 1 { release.nvls_domain_channels } else { u32::MAX };
+        let limit =
+            release.max_channels.max(if gpu.architecture.starts_with("gfx94") { 64 } else { 0 });
+        let most = variables.max_channels.unwrap_or(limit).min(limit);
+        let nvls_channels = if has_nvls { gpu.nvls_channels.min(most_nvls).min(most) } else { 0 };
+        let channels =
+            channels.max(nvls_channels).max(variables.min_channels.unwrap_or(0)).min(most);
+        let p2p_channels =
+            channels.min(variables.max_p2p_channels.unwrap_or(limit)).next_power_of_two();
+        let near = if matches!(local, Local::SameGpu | Local::Nvlink) && nodes == 1 {
+            p2p_channels
+        } else {
+            2.min(p2p_channels)
+        };
+        let far = if ranks > 2 * p2p_channels { 1 } else { 2.min(p2p_channels) };
+        Self {
+            gpu,
+            generation,
+            ranks,
+            per_node,
+            nodes,
+            local,
+            mesh_share,
+            orders,
+            searched,
+            bandwidth,
+            channels,
+            p2p_channels,
+            peer_channels: [near, far],
+            nvls_channels,
+        }
+    }
+
+    /// How many places order number `order` turns each node's ranks by.
+    pub fn turn(&self, order: u32) -> u32 {
+        order % self.orders * self.per_node / self.orders
+    }
+
+    /// The rank at a position of that order.
+    pub fn rank_at(&self, order: u32, position: u32) -> Rank {
+        let position = position % self.ranks;
+        position / self.per_node * self.per_node + (position + self.turn(order)) % self.per_node
+    }
+
+    pub fn position_of(&self, order: u32, rank: Rank) -> u32 {
+        rank / self.per_node * self.per_node
+            + (rank + self.per_node - self.turn(order)) % self.per_node
+    }
+
+    /// The different trees among the channels: for each order, two across nodes.
+    pub fn trees(&self) -> u32 {
+        if self.nodes > 1 { 2 * self.orders } else { 1 }
+    }
+
+    /// A chain down each node, whose heads form one of two binary trees.
+    pub fn family(&self, tree: u32, rank: Rank) -> Family {
+        let position = self.position_of(tree, rank);
+        let (node, place) = (position / self.per_node, position % self.per_node);
+        let head = |node: u32| self.rank_at(tree, node * self.per_node);
+        let next = (place + 1 < self.per_node).then(|| self.rank_at(tree, position + 1));
+        if place > 0 {
+            return Family {
+                parent: Some((self.rank_at(tree, position - 1), 2)),
+                children: [None, None, next],
+            };
+        }
+        let across = tree::family(node, self.nodes, tree / self.orders);
+        let [left, right, _] = across.children.map(|child| child.map(head));
+        Family {
+            parent: across.parent.map(|(parent, slot)| (head(parent), slot)),
+            children: [left, right, next],
+        }
+    }
+}

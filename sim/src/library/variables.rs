@@ -1,0 +1,77 @@
+//! The `NCCL_*` variables that profiles model.
+
+use ringwright_engine::named_enum;
+use ringwright_engine::units::{self, GIB, KIB};
+
+named_enum! {
+    Scheme, "algorithm" { Ring = "Ring", Tree = "Tree", Nvls = "NVLS", NvlsTree = "NVLSTree", Pat = "PAT" }
+}
+
+named_enum! {
+    Protocol, "protocol" { Ll = "LL", Ll128 = "LL128", Simple = "Simple" }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Variables {
+    pub schemes: Option<Vec<Scheme>>,
+    pub protocols: Option<Vec<Protocol>>,
+    pub buffer_bytes: Option<u64>,
+    pub min_channels: Option<u32>,
+    pub max_channels: Option<u32>,
+    pub max_p2p_channels: Option<u32>,
+    pub cumem: Option<bool>,
+    pub runtime_connect: Option<bool>,
+    pub nvls: Option<bool>,
+    pub p2p_disabled: bool,
+}
+
+/// A list such as `Ring,Tree`, or with `^` all but those. CollNet is known, but never available.
+fn list<T: Copy + PartialEq + std::str::FromStr<Err = String>>(
+    value: &str,
+    all: &[T],
+) -> Result<Option<Vec<T>>, String> {
+    let names = value
+        .trim()
+        .trim_start_matches('^')
+        .split(',')
+        .filter(|name| !name.trim().to_lowercase().starts_with("collnet"));
+    let named = names.map(str::parse).collect::<Result<Vec<T>, _>>()?;
+    Ok(Some(
+        all.iter()
+            .copied()
+            .filter(|each| named.contains(each) != value.trim().starts_with('^'))
+            .collect(),
+    ))
+}
+
+impl Variables {
+    /// Returns false for a variable that is not modelled.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<bool, String> {
+        let number = |least: u32, most: u32| {
+            let number = value.trim().parse().ok().filter(|number| (least..=most).contains(number));
+            number.ok_or_else(|| format!("{name} takes a number from {least} to {most}"))
+        };
+        match name {
+            "NCCL_ALGO" => self.schemes = list(value, Scheme::ALL)?,
+            "NCCL_PROTO" => self.protocols = list(value, Protocol::ALL)?,
+            "NCCL_BUFFSIZE" => match units::parse_size(value)? {
+                bytes if (4 * KIB..=GIB).contains(&bytes) => self.buffer_bytes = Some(bytes),
+                _ => return Err(format!("{name} takes a size from 4 KiB to 1 GiB")),
+            },
+            "NCCL_MIN_NCHANNELS" | "NCCL_MIN_CTAS" => {
+                self.min_channels = self.min_channels.max(Some(number(0, 1024)?))
+            }
+            "NCCL_MAX_NCHANNELS" | "NCCL_MAX_CTAS" => {
+                self.max_channels =
+                    Some(number(1, 1024)?.min(self.max_channels.unwrap_or(u32::MAX)))
+            }
+            "NCCL_MAX_P2P_NCHANNELS" => self.max_p2p_channels = Some(number(1, 1024)?),
+            "NCCL_CUMEM_ENABLE" => self.cumem = Some(number(0, 1)? == 1),
+            "NCCL_RUNTIME_CONNECT" => self.runtime_connect = Some(number(0, 1)? == 1),
+            "NCCL_NVLS_ENABLE" => self.nvls = Some(number(0, 2)? > 0),
+            "NCCL_P2P_DISABLE" => self.p2p_disabled = number(0, 1)? == 1,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}

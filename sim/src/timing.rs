@@ -1,0 +1,176 @@
+//! What a step costs. Both fidelities use this, which is why they agree.
+//!
+//! A link serves chunks first come, first served. A move ends when all its links have served it,
+//! and no sooner than the channel itself could move the bytes.
+
+use ringwright_engine::Rank;
+use ringwright_engine::launch::{Routine, Seat};
+use ringwright_engine::plan::{Actions, Path, Plan};
+
+use crate::Time;
+use crate::fabric::{Fabric, LinkId, Routing};
+
+/// What a step of Ringwright's interpreter costs besides its bytes: operands, barriers, the fence.
+pub const STEP_TIME: Time = 2.0e-6;
+
+/// How a library's kernels treat the hardware. A profile keeps one with each routine.
+#[derive(Clone, Copy, Debug)]
+pub struct Wire {
+    /// From the end of the previous kernel on the stream to the first step.
+    pub launch: Time,
+    pub step: Time,
+    /// Added to each message that goes through a NIC.
+    pub network_step: Time,
+    /// The share of the network's latency that each message pays; less where several go at once.
+    pub network_share: f64,
+    /// Bytes on a node's own links, and on the network, for each byte of payload.
+    pub inflation: [f64; 2],
+    /// The payload that a channel moves. Without it, the GPU's memory rates set the pace.
+    pub channel_rate: Option<f64>,
+    /// The bytes of a chunk after which the receiver can start on it.
+    pub slice: f64,
+    /// Whether greetings take time. Other libraries have none.
+    pub greets: bool,
+    pub routing: Routing,
+}
+
+impl Wire {
+    pub fn of(routine: &Routine) -> Self {
+        if let Some(wire) = routine.compiled.get().and_then(|kept| kept.downcast_ref()) {
+            return *wire;
+        }
+        let is_packet = routine.plan.path == Path::Packet;
+        Self {
+            launch: if is_packet { 1.6e-6 } else { 5.5e-6 },
+            step: if is_packet { 0.5e-6 } else { STEP_TIME },
+            network_step: 0.0,
+            network_share: 1.0,
+            inflation: [if is_packet { 2.0 } else { 1.0 }; 2],
+            channel_rate: None,
+            slice: f64::INFINITY,
+            greets: true,
+            routing: Routing::default(),
+        }
+    }
+}
+
+pub fn gpu_of(seat: &Seat, rank: Rank) -> u32 {
+    seat.members.locations[rank as usize].device as u32
+}
+
+/// A step's needs, apart from its links.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    /// For which the channel itself is busy.
+    pub channel: f32,
+    pub overhead: f32,
+    /// The share of the move after which the step's signals go out.
+    pub lead: f32,
+}
+
+/// A link, the seconds for which a step needs it, and those for which it carries the step's bytes.
+pub type Load = (LinkId, f32, f32);
+
+/// Prices the steps of one rank.
+pub struct Pricing<'a> {
+    pub fabric: &'a Fabric,
+    pub seat: &'a Seat,
+    pub wire: Wire,
+}
+
+impl Pricing<'_> {
+    /// From a signal to its arrival.
+    pub fn latency(&self, from: Rank, to: Rank) -> Time {
+        match self.fabric.route(
+            gpu_of(self.seat, from),
+            gpu_of(self.seat, to),
+            self.wire.routing,
+            |_| {},
+        ) {
+            (latency, true) => latency * self.wire.network_share + self.wire.network_step,
+            (latency, false) => latency,
+        }
+    }
+
+    /// Appends the step's loads, with each move's bytes multiplied by `scale`.
+    pub fn price(&self, plan: &Plan, actions: &Actions, scale: f64, loads: &mut Vec<Load>) -> Cost {
+        let (fabric, wire, own) = (self.fabric, &self.wire, gpu_of(self.seat, plan.rank));
+        let (first, mut payload, mut handled, mut longest, mut read_latency) =
+            (loads.len(), 0.0, 0.0, 0.0 as f64, 0.0 as Time);
+        let mut leaves_node = false;
+        for each in &actions.moves {
+            let (bytes, sources, destinations) =
+                (each.bytes as f64 * scale, actions.sources(each), actions.destinations(each));
+            for (place, incoming) in sources
+                .iter()
+                .map(|place| (place, true))
+                .chain(destinations.iter().map(|place| (place, false)))
+            {
+                let other = gpu_of(self.seat, place.rank);
+                let is_remote = other != own && fabric.domain(other) != fabric.domain(own);
+                let carried = bytes
+                    * if is_remote {
+                        wire.inflation[1] / fabric.network_efficiency(own, other)
+                    } else {
+                        wire.inflation[0]
+                    };
+                let (memory, least) = (
+                    fabric.memory_link(other),
+                    if is_remote { fabric.cluster.network.kind.message_time } else { 0.0 },
+                );
+                leaves_node |= is_remote && !incoming;
+                let mut load = |link: LinkId| {
+                    let carrying = (carried / fabric.rate(link)) as f32;
+                    let seconds =
+                        if link == memory { carrying } else { carrying.max(least as f32) };
+                    match loads[first..].iter_mut().find(|known| known.0 == link) {
+                        Some(known) => *known = (link, known.1 + seconds, known.2 + carrying),
+                        None => loads.push((link, seconds, carrying)),
+                    }
+                };
+                if wire.channel_rate.is_none() {
+                    load(memory);
+                }
+                if other != own {
+                    let (from, to) = if incoming { (other, own) } else { (own, other) };
+                    let (latency, _) = fabric.route(from, to, wire.routing, &mut load);
+                    read_latency = read_latency.max(if incoming { 2.0 * latency } else { 0.0 });
+                }
+                handled += bytes;
+            }
+            (payload, longest) = (payload + bytes, longest.max(bytes));
+        }
+        let channel = wire.channel_rate.map_or_else(
+            || handled / fabric.node_type(own).gpu.channel_rate,
+            |rate| payload / rate,
+        );
+        // A NIC starts on a chunk only when all of it is there.
+        let lead = if leaves_node { 1.0 } else { (wire.slice / longest).min(1.0) };
+        Cost {
+            channel: channel as f32,
+            overhead: (wire.step + read_latency) as f32,
+            lead: lead as f32,
+        }
+    }
+}
+
+/// Queues a step that is ready at `now`, and that stands for `copies` channels in a row. Returns
+/// when its signals go out and the lane goes on, and when its last byte has been moved.
+pub fn serve(
+    now: Time,
+    busy_until: Time,
+    cost: Cost,
+    loads: &[Load],
+    copies: f64,
+    free_at: &mut [Time],
+) -> (Time, Time) {
+    let (begin, lead, channel) =
+        (now.max(busy_until), f64::from(cost.lead), f64::from(cost.channel));
+    let (mut release, mut end) = (begin + lead * channel, begin + channel);
+    for &(link, seconds, _) in loads {
+        let (start, seconds) = (free_at[link as usize].max(begin), f64::from(seconds));
+        free_at[link as usize] = start + copies * seconds;
+        (release, end) = (release.max(start + lead * seconds), end.max(start + seconds));
+    }
+    (release + f64::from(cost.overhead), end)
+}

@@ -1,0 +1,321 @@
+//! Flow fidelity in the event loop: an operation starts when its last rank has arrived, and then
+//! runs as one flow.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use ringwright_engine::Rank;
+use ringwright_engine::algorithms::point_to_point::Role;
+use ringwright_engine::arena::{Layout, Mailboxes, status};
+use ringwright_engine::communicator::Membership;
+use ringwright_engine::lane::{Cause, Failure};
+use ringwright_engine::launch::{HeldLaunch, Job, Routine, Seat};
+use ringwright_engine::operation::{Collective, Operation};
+use ringwright_engine::policy::{Call, Policy, Reservation};
+use rustc_hash::FxHashMap;
+
+use super::{Event, World};
+use crate::Time;
+use crate::flow::sharing::Sharing;
+use crate::flow::{self, Estimate, Terms};
+use crate::timing::{Pricing, Wire};
+
+/// Estimates that are kept before the cache starts afresh.
+const CACHED: usize = 1 << 17;
+
+/// A communicator's address, and for a transfer its sender and receiver.
+type Channel = (usize, Option<(Rank, Rank)>);
+/// A routine's address, a transfer's ranks, whether it falls back, and the lanes of each rank.
+type Case = (usize, Option<(Rank, Rank)>, bool, u32);
+
+struct Arrival {
+    seat: Arc<Seat>,
+    stream: usize,
+    tag: u64,
+}
+
+/// An operation that some ranks have reached.
+struct Gathering {
+    job: Job,
+    since: Time,
+    arrivals: Vec<Arrival>,
+    all_exposed: bool,
+}
+
+#[derive(Default)]
+pub struct Flows {
+    /// By the order in which they began, which keeps sweeps deterministic.
+    gatherings: BTreeMap<u64, (Channel, Gathering)>,
+    open: FxHashMap<Channel, u64>,
+    running: FxHashMap<u64, Gathering>,
+    estimates: FxHashMap<Case, (Arc<Routine>, Arc<Estimate>)>,
+    sharing: Sharing,
+    begun: u64,
+}
+
+impl Flows {
+    pub fn waiting(&self) -> usize {
+        self.gatherings.len()
+    }
+}
+
+/// A policy whose ranks all share one routine. A flow plans each rank afresh and keeps no plan, so
+/// a plan for every rank would only take memory.
+pub struct SharedRoutines {
+    pub inner: Arc<dyn Policy>,
+    routines: Mutex<FxHashMap<(usize, Operation, Option<Role>), KeptRoutine>>,
+}
+
+/// The weak reference keeps the membership's address from being reused.
+type KeptRoutine = (Weak<Membership>, Arc<Routine>);
+
+impl SharedRoutines {
+    pub fn new(inner: Arc<dyn Policy>) -> Self {
+        Self { inner, routines: Mutex::default() }
+    }
+}
+
+impl Policy for SharedRoutines {
+    fn layout(&self, members: &Membership, retries: u32) -> Option<Layout> {
+        self.inner.layout(members, retries)
+    }
+
+    fn routine(&self, call: &Call) -> Arc<Routine> {
+        let mut routines = self.routines.lock();
+        if routines.len() >= CACHED {
+            routines.clear();
+        }
+        let key = (Arc::as_ptr(call.members) as usize, call.operation, call.role);
+        routines
+            .entry(key)
+            .or_insert_with(|| (Arc::downgrade(call.members), self.inner.routine(call)))
+            .1
+            .clone()
+    }
+
+    fn pays_for_arenas(&self) -> bool {
+        self.inner.pays_for_arenas()
+    }
+
+    fn reservations(&self, seat: &Seat, job: Option<&Job>) -> Vec<Reservation> {
+        self.inner.reservations(seat, job)
+    }
+}
+
+/// The sender and the receiver, which for a local copy are the same; `None` for a collective.
+fn pair(seat: &Seat, job: &Job) -> Option<(Rank, Rank)> {
+    match job.routine.mailboxes {
+        Mailboxes::Send => Some((seat.rank, job.partner)),
+        Mailboxes::Receive => Some((job.partner, seat.rank)),
+        Mailboxes::Collective => (job.routine.operation.collective == Collective::SendRecv)
+            .then_some((seat.rank, seat.rank)),
+    }
+}
+
+fn members(seat: &Seat, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeIterator<Item = Rank>> {
+    match pair {
+        None => Box::new(0..seat.layout.ranks),
+        Some((from, to)) => Box::new([from, to].into_iter().take(if from == to { 1 } else { 2 })),
+    }
+}
+
+impl World {
+    pub(super) fn start_flows(&mut self, stream: usize, held: &HeldLaunch) {
+        let launch = held.borrow();
+        let seat = launch.seat;
+        self.streams[stream].running = launch.jobs.len();
+        for job in launch.jobs {
+            let arrival = Arrival { seat: seat.clone(), stream, tag: launch.tag };
+            if !seat.peers.is_empty() && self.memory.word(seat.own().status + status::FAILURE) != 0
+            {
+                self.part_finished(stream);
+                continue;
+            }
+            let (flows, channel) =
+                (&mut self.flows, (Arc::as_ptr(&seat.members) as usize, pair(seat, job)));
+            let id = *flows.open.entry(channel).or_insert_with(|| {
+                flows.begun += 1;
+                flows.begun
+            });
+            let fresh = || {
+                (
+                    channel,
+                    Gathering {
+                        job: job.clone(),
+                        since: self.now,
+                        arrivals: Vec::new(),
+                        all_exposed: true,
+                    },
+                )
+            };
+            let (_, gathering) = flows.gatherings.entry(id).or_insert_with(fresh);
+            gathering.all_exposed &= job.exposed;
+            gathering.arrivals.push(arrival);
+            let (first, signatures) = (
+                gathering.arrivals[0].seat.clone(),
+                [&gathering.job, job].map(|job| job.routine.operation.signature()),
+            );
+            if signatures[0] != signatures[1] {
+                (first.own().status + status::SIGNATURES..)
+                    .step_by(8)
+                    .zip(signatures.concat())
+                    .for_each(|(at, word)| self.memory.set_word(at, word));
+                self.fail_gathering(
+                    id,
+                    Failure { cause: Cause::Mismatch, culprit: seat.rank, reporter: first.rank },
+                );
+            } else if gathering.arrivals.len() == members(seat, channel.1).len() {
+                self.launch_flow(id, launch.lanes_for(job, self.lanes_of(stream)));
+            } else if let Some(limit) = seat.timeout {
+                self.next_deadline = self.next_deadline.min(gathering.since + limit.as_secs_f64());
+            }
+        }
+    }
+
+    fn take_gathering(&mut self, id: u64) -> Option<(Channel, Gathering)> {
+        self.flows
+            .gatherings
+            .remove(&id)
+            .inspect(|(channel, _)| _ = self.flows.open.remove(channel))
+    }
+
+    fn fail_gathering(&mut self, id: u64, failure: Failure) {
+        for Arrival { seat, stream, tag } in
+            self.take_gathering(id).into_iter().flat_map(|(_, gathering)| gathering.arrivals)
+        {
+            self.memory.set_word(seat.own().status + status::TAG, tag);
+            self.memory.set_word(seat.own().status + status::FAILURE, failure.word());
+            self.part_finished(stream);
+        }
+    }
+
+    /// Fails the operations whose absent ranks have failed, left or missed the deadline.
+    pub(super) fn sweep_gatherings(&mut self) {
+        let mut failures = Vec::new();
+        for (&id, ((_, pair), gathering)) in &self.flows.gatherings {
+            let seat = &gathering.arrivals[0].seat;
+            let mut present = vec![false; seat.layout.ranks as usize];
+            gathering
+                .arrivals
+                .iter()
+                .for_each(|arrival| present[arrival.seat.rank as usize] = true);
+            let words = members(seat, *pair).flat_map(|rank| {
+                [status::FAILURE, status::REQUEST]
+                    .map(|word| seat.peers[rank as usize].status + word)
+            });
+            let declared =
+                words.into_iter().find_map(|word| Failure::from_word(self.memory.word(word)));
+            let culprit =
+                members(seat, *pair).find(|&rank| !present[rank as usize]).unwrap_or(seat.rank);
+            let deadline =
+                seat.timeout.map_or(Time::INFINITY, |limit| gathering.since + limit.as_secs_f64());
+            match declared.or((self.now >= deadline).then_some(Failure {
+                cause: Cause::Timeout,
+                culprit,
+                reporter: seat.rank,
+            })) {
+                Some(failure) => failures.push((id, failure)),
+                None => self.next_deadline = self.next_deadline.min(deadline),
+            }
+        }
+        failures.into_iter().for_each(|(id, failure)| self.fail_gathering(id, failure));
+    }
+
+    fn launch_flow(&mut self, id: u64, lanes: u32) {
+        let Some(((_, pair), gathering)) = self.take_gathering(id) else { return };
+        let (routine, seat) = (gathering.job.routine.clone(), gathering.arrivals[0].seat.clone());
+        let falls_back = routine.fallback.is_some() && !gathering.all_exposed;
+        if self.flows.estimates.len() >= CACHED {
+            self.flows.estimates.clear();
+        }
+        let case = (Arc::as_ptr(&routine) as usize, pair, falls_back, lanes);
+        let estimate = match self.flows.estimates.get(&case) {
+            Some((_, known)) => known.clone(),
+            None => Arc::new(self.estimate(&seat, &routine, case)),
+        };
+        self.flows.estimates.insert(case, (routine, estimate.clone()));
+        self.note_usage(
+            gathering.arrivals[0].tag,
+            estimate.channel_time,
+            estimate.loads.iter().zip(&estimate.carrying).map(|(load, &seconds)| (load.0, seconds)),
+        );
+
+        self.flows.running.insert(id, gathering);
+        self.disturb(|sharing, now| sharing.start(id, estimate, now));
+    }
+
+    fn estimate(
+        &self,
+        seat: &Seat,
+        routine: &Routine,
+        (_, pair, falls_back, lanes): Case,
+    ) -> Estimate {
+        let plan = |rank: Rank| {
+            let (role, partner) = match pair {
+                None => (None, 0),
+                Some((from, to)) if from == to => (Some(Role::Local), rank),
+                Some((from, to)) => {
+                    if rank == from {
+                        (Some(Role::Send), to)
+                    } else {
+                        (Some(Role::Receive), from)
+                    }
+                }
+            };
+            let call = Call {
+                operation: routine.operation,
+                role,
+                rank,
+                members: &seat.members,
+                layout: &seat.layout,
+            };
+            let Routine { plan, fallback, .. } =
+                Arc::into_inner(self.policy.routine(&call)).expect("only `SharedRoutines` shares");
+            (fallback.filter(|_| falls_back).unwrap_or(plan), partner)
+        };
+        let pricing = Pricing { fabric: &self.fabric, seat, wire: Wire::of(routine) };
+        let period = seat.members.topology.team;
+        flow::estimate(
+            &pricing,
+            members(seat, pair).map(plan),
+            Terms {
+                budget: self.options.flow_budget,
+                lanes,
+                period,
+                greetings: 1 + u32::from(falls_back),
+            },
+        )
+    }
+
+    /// All changes of one instant are followed by one rebalancing.
+    fn disturb(&mut self, change: impl FnOnce(&mut Sharing, Time)) {
+        let was_disturbed = self.flows.sharing.is_disturbed();
+        change(&mut self.flows.sharing, self.now);
+        if !was_disturbed && self.flows.sharing.is_disturbed() {
+            self.events.schedule(self.now, Event::Rebalance);
+        }
+    }
+
+    pub(super) fn rebalance(&mut self) {
+        for id in self.flows.sharing.rebalance(self.now) {
+            self.flows
+                .sharing
+                .end(id)
+                .into_iter()
+                .for_each(|end| self.events.schedule(end, Event::FlowEnds(id)));
+        }
+    }
+
+    /// An end that a change of pace has put off is ignored.
+    pub(super) fn end_flow(&mut self, id: u64) {
+        if self.flows.sharing.end(id).is_some_and(|end| end <= self.now) {
+            self.disturb(|sharing, _| sharing.stop(id));
+            for arrival in
+                self.flows.running.remove(&id).into_iter().flat_map(|gathering| gathering.arrivals)
+            {
+                self.part_finished(arrival.stream);
+            }
+        }
+    }
+}

@@ -1,0 +1,26 @@
+use std::path::PathBuf;
+
+use ringwright_scenarios::{BadInput, Listing, catalogue};
+use ringwright_sim::catalogue::Catalogue;
+
+use crate::output;
+
+/// Show the GPUs, networks, presets, libraries, quirks and examples that a scenario can name
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Add this file's hardware to the built-in catalogue
+    #[arg(long, value_name = "FILE")]
+    catalogue: Option<PathBuf>,
+    /// Print the list as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
+    let extended = arguments.catalogue.as_deref().map(catalogue).transpose()?;
+    output::result(
+        &Listing::new(extended.as_ref().unwrap_or(Catalogue::built_in())),
+        arguments.json,
+    )
+    .map(|()| true)
+}
