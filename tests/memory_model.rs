@@ -143,15 +143,30 @@ fn a_lazy_connection_runs_out_of_memory_in_the_call_that_needs_it() {
 /// Measured with NCCL 2.32.7 on an H200, as docs/accuracy.md describes.
 #[test]
 fn ranks_that_share_an_h200() {
-    let measured = [
-        (1, "", 389.0),
-        (2, "", 1157.1),
-        (4, "NCCL_MAX_CTAS: 32", 581.1),
-        (8, "NCCL_MAX_CTAS: 16", 293.1),
+    let settings = [
+        ("", [389.0, 1157.0, 581.1, 293.1]),
+        ("NCCL_MAX_NCHANNELS: 6, NCCL_BUFFSIZE: 16MiB", [41.0, 185.0, 185.1, 185.1]),
+        ("NCCL_RUNTIME_CONNECT: 0", [901.0, 1669.0, 1125.1, 589.1]),
+        ("NCCL_CUMEM_ENABLE: 0", [513.0, 1281.0, 929.3, 489.3]),
     ];
-    for (ranks, env, observed) in measured {
-        let cluster = format!("gpu: h200, gpus_per_node: 1, ranks_per_gpu: {ranks}");
-        let report = simulate(&cluster, "nccl-2.32.7", env, "{ all_reduce: { size: 16MiB } }");
-        assert_within(0.05, library_mib(&report) / f64::from(ranks), observed);
+    for (setting, measured) in settings {
+        for (ranks, observed) in [1u32, 2, 4, 8].into_iter().zip(measured) {
+            let cluster = format!("gpu: h200, gpus_per_node: 1, ranks_per_gpu: {ranks}");
+            let env = format!("NCCL_MAX_CTAS: {}, {setting}", (128 / ranks).min(64));
+            let report = simulate(&cluster, "nccl-2.32.7", &env, "{ all_reduce: { size: 16MiB } }");
+            println!("{ranks} ranks, {env}: {} MiB", library_mib(&report) / f64::from(ranks));
+            assert_within(0.05, library_mib(&report) / f64::from(ranks), observed);
+        }
     }
+}
+
+/// The figures are the ledger of `run tensor-parallel --backend cuda` on an H200.
+#[test]
+fn the_simulated_ledger_is_that_of_the_real_run() {
+    let shared = "cluster={ gpu: h200, gpus_per_node: 1, ranks_per_gpu: 8 }";
+    let report =
+        json(&["sim", "tensor-parallel", "--set", shared, "--set", "launch=thread-per-gpu"], 0);
+    let bytes = |purpose| holders(&report, purpose).map(|each| each["bytes"].clone()).collect();
+    let held: [Vec<Value>; 2] = ["staging pool", "arena"].map(bytes);
+    assert_eq!(held, [&[67_108_864][..], &[5_676_032, 5_676_032, 5_663_744]]);
 }

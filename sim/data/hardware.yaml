@@ -3,7 +3,7 @@
 # Capacities, multiprocessors and peak rates are the makers' published specifications. A rate here
 # is what collectives achieve: "sweeps" says that it, and the latency, are set from published
 # nccl-tests, rccl-tests or oneCCL sweeps (docs/accuracy.md lists them); "derated" that it is a share
-# of the peak, like that of a measured relative. `context` is an estimate except on the H200.
+# of the peak, like that of a measured relative. `context` is an estimate.
 gpus:
   v100-sxm2-16gb:
     source: NVIDIA V100 specification; sweeps
@@ -58,7 +58,7 @@ gpus:
     vendor_channels: 24
     nvls_channels: 16
   h800: { like: h100-sxm, source: NVIDIA H800 specification; sweeps, link_rate: 164GB/s, vendor_channels: 16, nvls_channels: 0 }
-  h200: { like: h100-sxm, source: NVIDIA H200 specification; memory measured, memory: 143771MiB, memory_rate: 3950GB/s }
+  h200: { like: h100-sxm, source: NVIDIA H200 specification; memory measured, memory: 143156MiB, memory_rate: 3950GB/s }
   gh200: { like: h100-sxm, source: NVIDIA GH200 specification; sweeps, memory: 97871MiB, memory_rate: 3500GB/s, interconnect: nvlink-mesh, link_rate: 342GB/s }
 
   b200:
@@ -115,11 +115,11 @@ gpus:
   arc-pro-b60: { like: max-1550, source: Intel Arc Pro B60 specification; sweeps, architecture: xe2, memory: 24GiB, memory_rate: 400GB/s, multiprocessors: 20, interconnect: pcie, pcie_rate: 18.5GB/s }
 
 networks:
-  infiniband: { source: sweeps, latency: 2us, message_time: 0.741us, efficiency: 0.98, spine_efficiency: 0.9, speed: 400Gb/s, max_rate: 1TB/s, gpudirect: true, is_nvlink: false }
-  roce: { like: infiniband, latency: 3us, message_time: 1us, efficiency: 0.96 }
-  slingshot: { like: infiniband, latency: 2.33us, message_time: 1.74us, efficiency: 0.93, spine_efficiency: 1, speed: 200Gb/s }
-  efa: { like: infiniband, latency: 18.3us, message_time: 7.29us, efficiency: 0.92, speed: 100Gb/s }
-  tcp: { like: infiniband, latency: 12.2us, message_time: 2.57us, efficiency: 0.94, spine_efficiency: 0.6, speed: 100Gb/s, max_rate: 3.6GB/s, gpudirect: false }
+  infiniband: { source: sweeps, latency: 2us, message_time: 0.62us, bulk_latency: 0.58us, efficiency: 0.98, spine_efficiency: 0.9, speed: 400Gb/s, max_rate: 1TB/s, gpudirect: true, is_nvlink: false }
+  roce: { like: infiniband, latency: 2us, message_time: 1us, bulk_latency: 1us, efficiency: 0.96 }
+  slingshot: { like: infiniband, latency: 1.6us, message_time: 1.7us, bulk_latency: 17us, efficiency: 0.93, spine_efficiency: 1, speed: 200Gb/s }
+  efa: { like: infiniband, latency: 14us, message_time: 7.3us, bulk_latency: 2us, efficiency: 0.92, speed: 100Gb/s }
+  tcp: { like: infiniband, latency: 12.2us, message_time: 2.6us, bulk_latency: 30us, efficiency: 0.94, spine_efficiency: 0.6, speed: 100Gb/s, max_rate: 3.6GB/s, gpudirect: false }
   tcpx: { like: infiniband, latency: 100us, message_time: 30us, efficiency: 0.8, speed: 200Gb/s }
-  tcpxo: { like: infiniband, latency: 26.4us, message_time: 2.96us, efficiency: 0.95, speed: 200Gb/s }
+  tcpxo: { like: infiniband, latency: 22us, message_time: 3us, bulk_latency: 4us, efficiency: 0.95, speed: 200Gb/s }
   nvlink: { like: infiniband, latency: 0us, efficiency: 1, is_nvlink: true }

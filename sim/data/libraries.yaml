@@ -3,11 +3,13 @@
 #
 # Allocation rules and selection constants are those of the libraries' sources: NCCL's init.cc,
 # graph/tuning.cc and transport/, RCCL's at ROCm 6.2.2 and later, and oneCCL's algorithm_utils.cpp.
-# `launch` and `protocols` are what the hardware then does, and are set from published sweeps.
+# `launch` and `protocols` are what the hardware then does, and are set from published sweeps;
+# `kernels` is measured with NCCL 2.32.7 on an H200.
 libraries:
   nccl-2.18:
     newest: "2.32"
     launch: 4.32us
+    kernels: 388MiB
     cumem: false
     lazy_connect: false
     max_channels: 32
@@ -30,17 +32,17 @@ libraries:
   nccl-2.25: { like: nccl-2.23, max_channels: 64, large_pool_when_alone: true }
   nccl-2.27: { like: nccl-2.25, nvls_domain_channels: 24 }
 
-  rccl-2.20: { like: nccl-2.18, newest: "2.27", launch: 13us, ll_bytes: 262144, ll128_bytes: 458752, nvls_slot: 0 }
+  rccl-2.20: { like: nccl-2.18, newest: "2.27", launch: 13us, kernels: 0, ll_bytes: 262144, ll128_bytes: 458752, nvls_slot: 0 }
   rccl-2.25: { like: rccl-2.20, max_channels: 64, large_pool_when_alone: true }
 
   oneccl-2021.12: { like: rccl-2.20, newest: "2021.17", launch: 9us, ll128_bytes: 0, has_tree: false }
   oneccl-2021.13: { like: oneccl-2021.12, scratch: 512MiB }
 
-# A hop's cost beyond the link's own latency, and the bytes after which the next rank can start.
+# What a hop costs beyond the link's own latency. src/library/data.rs explains the fields.
 protocols:
-  LL: { step: 0.405us, network_step: 0.741us, inflation: 2, network_inflation: 4.05, tree_share: 0.8, network_share: 0.7, slice: 2KiB, chunk: 32KiB }
-  LL128: { step: 1.22us, network_step: 9.96us, inflation: 1.0667, network_inflation: 2, tree_share: 1, network_share: 0.667, slice: 64KiB, chunk: 576000 }
-  Simple: { step: 3.1us, network_step: 19.8us, inflation: 1, network_inflation: 1, tree_share: 1, network_share: 0.86, slice: 256KiB, chunk: 2MiB }
+  LL: { step: 0.33us, network_step: 0.89us, crowding: 0.06us, network_crowding: 0.75, inflation: 2, network_inflation: 4, tree_factor: 1, network_share: 0.67, slice: 2KiB, chunk: 32KiB }
+  LL128: { step: 1.4us, network_step: 4.5us, crowding: 0.3us, network_crowding: 0.22, inflation: 1.0667, network_inflation: 2, tree_factor: 3, network_share: 0.7, slice: 64KiB, chunk: 576000 }
+  Simple: { step: 3.1us, network_step: 22us, crowding: 0.5us, network_crowding: 2, inflation: 1, network_inflation: 1, tree_factor: 1.5, network_share: 0.86, slice: 256KiB, chunk: 2MiB }
 
 # By GPU architecture. The lists are NCCL's caps in GB/s for one node, two nodes and more;
 # `rates` is the payload that one channel really moves with LL, LL128 and Simple.
@@ -63,6 +65,7 @@ generations:
     tree_ll128: [36.7, 36.7, 29]
     tree: [38.7, 41.4, 36]
     rates: [6.5, 13.9, 23.2]
+    # NVLS's share of the links' rate, and the rate of one of its channels.
     nvls: [0.85, 50]
   - architectures: [sm100]
     ll: [282, 90, 70]

@@ -62,6 +62,8 @@ entry! {
         latency: f64 as Seconds,
         /// The least time for which a message occupies a NIC and the thread that posts it.
         message_time: f64 as Seconds,
+        /// Added to a vendor's messages of LL128 and Simple, which wait for the receiver or a flush.
+        bulk_latency: f64 as Seconds,
         /// The share of the line rate that carries data.
         efficiency: f64 as Share,
         /// The share of that which is left between different leaves, where routes collide.
@@ -96,11 +98,7 @@ impl Catalogue {
         static BUILT_IN: OnceLock<Catalogue> = OnceLock::new();
         BUILT_IN.get_or_init(|| {
             Self::default()
-                .extended(
-                    &std::env::var("TUNE_HW")
-                        .map(|p| std::fs::read_to_string(p).unwrap())
-                        .unwrap_or(include_str!("../data/hardware.yaml").into()),
-                )
+                .extended(include_str!("../data/hardware.yaml"))
                 .expect("the built-in catalogue is valid")
         })
     }

@@ -242,7 +242,8 @@ impl Device for Gpu {
     }
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        self.submit(stream, Command::Launch(launch.hold()))
+        let is_captured = self.is_capturing(stream);
+        self.submit(stream, Command::Launch { launch: launch.hold(), is_captured })
     }
 
     fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {

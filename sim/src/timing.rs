@@ -13,6 +13,13 @@ use crate::fabric::{Fabric, LinkId, Routing};
 /// What a step of Ringwright's interpreter costs besides its bytes: operands, barriers, the fence.
 pub const STEP_TIME: Time = 2.0e-6;
 
+/// From the end of a kernel to the start of Ringwright's next. A GPU starts its ranks' kernels in
+/// turn, and fetches the arguments of one that is not in a graph from the host.
+pub fn launch_gap(ranks_per_gpu: u32, is_captured: bool) -> Time {
+    let ranks = f64::from(ranks_per_gpu);
+    0.25e-6 * ranks + if is_captured { 0.0 } else { 2e-6 + 1.1e-6 * ranks }
+}
+
 /// How a library's kernels treat the hardware. A profile keeps one with each routine.
 #[derive(Clone, Copy, Debug)]
 pub struct Wire {
@@ -41,7 +48,7 @@ impl Wire {
         }
         let is_packet = routine.plan.path == Path::Packet;
         Self {
-            launch: if is_packet { 1.6e-6 } else { 5.5e-6 },
+            launch: if is_packet { 0.8e-6 } else { 5.5e-6 },
             step: if is_packet { 0.5e-6 } else { STEP_TIME },
             network_step: 0.0,
             network_share: 1.0,
@@ -52,6 +59,12 @@ impl Wire {
             routing: Routing::default(),
         }
     }
+}
+
+/// Rounds to about a picosecond, where sums are exact: what ties in one fidelity ties in the other.
+pub fn on_grid(time: Time) -> Time {
+    const TICKS: f64 = (1u64 << 40) as f64;
+    (time * TICKS).round() / TICKS
 }
 
 pub fn gpu_of(seat: &Seat, rank: Rank) -> u32 {
@@ -81,7 +94,7 @@ pub struct Pricing<'a> {
 impl Pricing<'_> {
     /// From a signal to its arrival.
     pub fn latency(&self, from: Rank, to: Rank) -> Time {
-        match self.fabric.route(
+        let latency = match self.fabric.route(
             gpu_of(self.seat, from),
             gpu_of(self.seat, to),
             self.wire.routing,
@@ -89,18 +102,19 @@ impl Pricing<'_> {
         ) {
             (latency, true) => latency * self.wire.network_share + self.wire.network_step,
             (latency, false) => latency,
-        }
+        };
+        on_grid(latency)
     }
 
-    /// Appends the step's loads, with each move's bytes multiplied by `scale`.
-    pub fn price(&self, plan: &Plan, actions: &Actions, scale: f64, loads: &mut Vec<Load>) -> Cost {
+    /// Appends the step's loads.
+    pub fn price(&self, plan: &Plan, actions: &Actions, loads: &mut Vec<Load>) -> Cost {
         let (fabric, wire, own) = (self.fabric, &self.wire, gpu_of(self.seat, plan.rank));
         let (first, mut payload, mut handled, mut longest, mut read_latency) =
             (loads.len(), 0.0, 0.0, 0.0 as f64, 0.0 as Time);
         let mut leaves_node = false;
         for each in &actions.moves {
             let (bytes, sources, destinations) =
-                (each.bytes as f64 * scale, actions.sources(each), actions.destinations(each));
+                (each.bytes as f64, actions.sources(each), actions.destinations(each));
             for (place, incoming) in sources
                 .iter()
                 .map(|place| (place, true))
@@ -172,5 +186,5 @@ pub fn serve(
         free_at[link as usize] = start + copies * seconds;
         (release, end) = (release.max(start + lead * seconds), end.max(start + seconds));
     }
-    (release + f64::from(cost.overhead), end)
+    (on_grid(release + f64::from(cost.overhead)), on_grid(end))
 }

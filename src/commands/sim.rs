@@ -74,14 +74,8 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         (arguments, arguments.scenarios()?);
     let (progress, records) =
         (Progress::new(), arguments.trace.is_some() || arguments.html.is_some());
-    let options = SimOptions {
-        fidelity,
-        seed,
-        check,
-        records,
-        flow_budget: None,
-        progress: Some(progress.callback()),
-    };
+    let options =
+        SimOptions { fidelity, seed, check, records, progress: Some(progress.callback()) };
     if let Some(runs) = arguments.seeds {
         let summaries = scenarios
             .iter()

@@ -40,6 +40,7 @@ const SEVERAL_RANKS: &[Body] = bodies![
     numbers::the_same_bits_on_every_path_and_run,
     streams::two_communicators_contend_for_the_pool,
     streams::a_barrier_waits_for_everyone,
+    streams::graphs_come_and_go_while_a_call_waits,
     lifecycle::a_tight_budget_degrades_then_refuses,
     failures::a_mismatch_is_an_error_on_every_rank,
     failures::abort_ends_every_wait,

@@ -153,3 +153,24 @@ pub fn a_barrier_waits_for_everyone(rig: &Rig) {
         assert!(!passed_early);
     });
 }
+
+/// Rank 0's call waits for peers that still have to copy, while rank 0 makes and drops graphs.
+pub fn graphs_come_and_go_while_a_call_waits(rig: &Rig) {
+    rig.run(&config(|_| {}), |member| {
+        let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
+        let buffer = device.upload(&vec![1u32; 100_000]).unwrap();
+        let call = || communicator.enqueue(stream, Call::all_reduce(&buffer, &buffer, Op::Max));
+        if rank == 0 {
+            call().unwrap();
+            for _ in 0..20 {
+                drop(stream.capture(|| (0..50).try_for_each(|_| call())).unwrap());
+            }
+        }
+        member.threads.wait();
+        if rank != 0 {
+            (0..20).for_each(|_| buffer.write(&vec![rank + 1; 100_000]).unwrap());
+            call().unwrap();
+        }
+        assert!(buffer.to_vec().unwrap() == vec![ranks; 100_000]);
+    });
+}

@@ -412,7 +412,8 @@ impl Device for Cuda {
             let executable = fetch!(cuGraphInstantiateWithFlags(graph, 0));
             call!(cuGraphDestroy(graph))?;
             let executable = executable?;
-            call!(cuGraphUpload(executable, raw(stream)))?;
+            // Behind a kernel that waits for a peer, the upload could hold up that peer's copies.
+            self.service(|service| call!(cuGraphUpload(executable, service)))?;
             Ok(GraphId(executable.expose_provenance() as u64))
         })
     }
@@ -422,6 +423,7 @@ impl Device for Cuda {
     }
 
     fn destroy_graph(&self, graph: GraphId) {
-        let _ = self.submit(|| call!(cuGraphExecDestroy(raw_graph(graph))));
+        self.blocks.lock().release_graph(Shared(raw_graph(graph)));
+        self.flush_if_idle();
     }
 }

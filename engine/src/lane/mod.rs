@@ -131,6 +131,10 @@ impl Lane {
         &self.job
     }
 
+    pub fn channel(&self) -> u32 {
+        self.channel
+    }
+
     pub fn tag(&self) -> u64 {
         self.tag
     }

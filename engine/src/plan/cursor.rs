@@ -95,7 +95,9 @@ impl Cursor {
             return false;
         };
         let body = &phase[self.body];
-        self.spell_out(plan, &body.steps[self.step], actions);
+        let stripe = u64::from(self.channel / plan.channels_per_stripe);
+        let tile = stripe + self.turn * u64::from(plan.stripes());
+        self.spell_out(plan, &body.steps[self.step], tile, actions);
 
         self.step += 1;
         if self.step == body.steps.len() {
@@ -113,24 +115,17 @@ impl Cursor {
         true
     }
 
-    /// A step as it runs in the middle of a long message: all chunks are full, and all slots are
-    /// reused. Offsets mean nothing.
+    /// A step as it runs in the middle of a long message, where all slots are reused. Its moves are
+    /// those of the last tile.
     pub fn steady(plan: &Plan, step: &Step, round: u32, partner: Rank, actions: &mut Actions) {
         actions.clear();
         let cursor =
             Self { partner, round, turn: plan.window, turns: 3 * plan.window, ..Self::default() };
-        cursor.spell_out(plan, step, actions);
-        let span =
-            if let Step::Reduce { span, .. } = step { span.at(round, 0, partner) } else { 1 };
-        actions.moves.iter_mut().for_each(|each| each.bytes = plan.tiling.chunk * u64::from(span));
+        cursor.spell_out(plan, step, plan.tiling.tiles - 1, actions);
     }
 
-    fn tile(&self, plan: &Plan) -> u64 {
-        u64::from(self.channel / plan.channels_per_stripe) + self.turn * u64::from(plan.stripes())
-    }
-
-    fn spell_out(&self, plan: &Plan, step: &Step, actions: &mut Actions) {
-        let (round, partner, tile) = (self.round, self.partner, self.tile(plan));
+    fn spell_out(&self, plan: &Plan, step: &Step, tile: u64, actions: &mut Actions) {
+        let (round, partner) = (self.round, self.partner);
         let flags = |peers: &super::Peers, flag: u8| {
             let others = peers.at(round, partner).filter(|&peer| peer != plan.rank);
             others.map(move |peer| Flag { peer, flag })
@@ -146,7 +141,7 @@ impl Cursor {
                         Place { rank: plan.rank, space, offset: plan.tiling.offset(part, tile) };
                     for term in terms {
                         for member in 0..term.peers.count {
-                            let place = self.operand(plan, term, member, incoming, actions);
+                            let place = self.operand(plan, term, (member, tile), incoming, actions);
                             actions.places.push(place.unwrap_or(own));
                         }
                     }
@@ -159,8 +154,8 @@ impl Cursor {
             }
             Step::Copy { part, source, destination } => {
                 for member in 0..source.peers.count.max(destination.peers.count) {
-                    let from = self.operand(plan, source, member, true, actions);
-                    let to = self.operand(plan, destination, member, false, actions);
+                    let from = self.operand(plan, source, (member, tile), true, actions);
+                    let to = self.operand(plan, destination, (member, tile), false, actions);
                     let (Some(from), Some(to)) = (from, to) else { continue };
                     let at = actions.places.len();
                     actions.places.extend([from, to]);
@@ -180,14 +175,13 @@ impl Cursor {
         &self,
         plan: &Plan,
         term: &Term,
-        member: u32,
+        (member, tile): (u32, u64),
         incoming: bool,
         actions: &mut Actions,
     ) -> Option<Place> {
         let peer = term.peers.rank.at(self.round, member, self.partner);
         let at = term.at.at(self.round, member, self.partner);
-        let buffer =
-            |space| Place { rank: peer, space, offset: plan.tiling.offset(at, self.tile(plan)) };
+        let buffer = |space| Place { rank: peer, space, offset: plan.tiling.offset(at, tile) };
         let (sender, receiver) = if incoming { (peer, plan.rank) } else { (plan.rank, peer) };
         let (flow, pace) = match term.storage {
             Storage::Input => return Some(buffer(Space::Input)),

@@ -6,12 +6,10 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-fn time(scenario: &Scenario, fidelity: Fidelity, flow_budget: Option<u64>) -> f64 {
-    let report = simulate(
-        scenario,
-        &SimOptions { fidelity: Some(fidelity), flow_budget, ..SimOptions::default() },
-    )
-    .unwrap();
+fn time(scenario: &Scenario, fidelity: Fidelity) -> f64 {
+    let report =
+        simulate(scenario, &SimOptions { fidelity: Some(fidelity), ..SimOptions::default() })
+            .unwrap();
     assert!(report.is_success(), "{report}");
     report.time_us
 }
@@ -81,8 +79,7 @@ proptest! {
     #[test]
     fn flow_is_within_5_percent_of_exact(text in scenarios()) {
         let scenario = crate::parse(&text).unwrap();
-        let error = time(&scenario, Fidelity::Flow, None) / time(&scenario, Fidelity::Exact, None) - 1.0;
-        if std::env::var("SHOW").is_ok() { println!("{:+.3} {text}", error); return Ok(()); }
+        let error = time(&scenario, Fidelity::Flow) / time(&scenario, Fidelity::Exact) - 1.0;
         prop_assert!(error.abs() <= 0.05, "flow is off by {error}");
     }
 }
@@ -97,9 +94,9 @@ fn concurrent_collectives_share_links_in_both_fidelities() {
         with(&format!("{first}, {{ all_reduce: {{ size: 1GiB, group: other, stream: side }} }}"));
     let overlapped = with(&format!("{first}, {{ compute: {{ time: 5ms, stream: side }} }}"));
     for &fidelity in Fidelity::ALL {
-        let alone = time(&with(first), fidelity, None);
-        assert!((time(&both, fidelity, None) / alone - 2.0).abs() < 0.1);
-        assert_eq!(time(&overlapped, fidelity, None), alone);
+        let alone = time(&with(first), fidelity);
+        assert!((time(&both, fidelity) / alone - 2.0).abs() < 0.1);
+        assert_eq!(time(&overlapped, fidelity), alone);
     }
 }
 

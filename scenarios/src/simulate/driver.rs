@@ -56,9 +56,7 @@ pub(crate) fn perform(
     let processes =
         if scenario.launch == LaunchMode::ProcessPerGpu { cluster.ranks_per_gpu } else { 1 };
     let (&SimOptions { check, seed, records, .. }, faults) = (options, scenario.faults.clone());
-    let flow_budget = options.flow_budget.unwrap_or(Options::default().flow_budget);
-    let settings =
-        Options { fidelity, moves_bytes: check, records, processes, faults, seed, flow_budget };
+    let settings = Options { fidelity, moves_bytes: check, records, processes, faults, seed };
     let simulation = Simulation::new(&cluster, &scenario.library, settings).map_err(BadInput)?;
     let has_deadline = config.timeout.is_some();
     let timeout = *config.timeout.get_or_insert(FOR_EVER);

@@ -27,8 +27,6 @@ pub struct SimOptions {
     pub seed: u64,
     /// Keep the history that a trace or a page shows.
     pub records: bool,
-    /// Overrides how many steps flow fidelity samples.
-    pub flow_budget: Option<u64>,
     /// Told now and then what share of a run is done.
     pub progress: Option<Rc<dyn Fn(f64)>>,
 }

@@ -18,6 +18,7 @@ use network::{Compiler, Network, part};
 use sample::{Bundle, Extent};
 
 pub struct Estimate {
+    /// From the last rank's arrival.
     pub time: Time,
     /// Seconds for which each link is needed.
     pub loads: Vec<(LinkId, Time)>,
@@ -29,14 +30,15 @@ pub struct Estimate {
 
 /// How to estimate.
 #[derive(Clone, Copy)]
-pub struct Terms {
-    /// Steps that one sample should stay within.
-    pub budget: u64,
+pub struct Terms<'a> {
     /// The lanes that each rank may have.
     pub lanes: u32,
     /// Ranks after which a ring's hops repeat.
     pub period: u32,
+    /// 2 for a plan that is fallen back on.
     pub greetings: u32,
+    /// When each rank arrives, from the first; empty if all arrive together.
+    pub arrivals: &'a [Time],
 }
 
 /// `plans` yields each member's plan and partner.
@@ -48,7 +50,7 @@ pub fn estimate(
     let (mut compiler, mut members, mut turns, mut channels) =
         (Compiler::new(pricing), 0, Vec::new(), 1);
     for (plan, partner) in plans {
-        compiler.add(members, &plan, partner, terms.greetings);
+        compiler.add(members, &plan, partner, terms);
         if members == 0 {
             (turns, channels) = (turns_by_program(&plan, terms.lanes), plan.channels);
         }
@@ -73,10 +75,12 @@ pub fn estimate(
             }
         }
     }
-    let time = extrapolate(&network, &turns, terms, links.len());
+    let sampled = extrapolate(&network, &turns, terms, links.len());
+    let last_arrival = terms.arrivals.iter().copied().fold(0.0, f64::max);
+    let time = loads.iter().copied().fold(sampled, f64::max) - last_arrival;
     Estimate {
-        time: loads.iter().copied().fold(time, f64::max),
-        loads: links.into_iter().zip(loads).collect(),
+        time,
+        loads: links.into_iter().zip(loads.iter().map(|load| load.min(time))).collect(),
         carrying,
         channel_time,
     }
@@ -130,13 +134,13 @@ fn extrapolate(network: &Network, turns: &[Vec<u64>], terms: Terms, links: usize
     let has_wide_steps = network.blocks.iter().any(|block| block.operations.len() > 8);
     let (mut extent, period) = (whole, if has_wide_steps { 1 } else { terms.period.max(4) });
     let excess = work(&whole) * most_lanes * few_turns;
-    if excess > terms.budget && most_rounds > 3.0 * period as f32 {
-        let affordable = (f64::from(most_rounds) * terms.budget as f64 / excess as f64) as u32;
+    if excess > BUDGET && most_rounds > 3.0 * period as f32 {
+        let affordable = (f64::from(most_rounds) * BUDGET as f64 / excess as f64) as u32;
         let rounds = (affordable / (2 * period)).max(1) * 2 * period;
         extent = Extent { rounds, long: most_rounds.max(1.5 * rounds as f32 + 1.0) - 1.0, ..whole };
     }
-    let layers = (4 * terms.budget / (work(&extent) * few_turns)).clamp(1, most_lanes);
-    let sampled_turns = (terms.budget / (work(&extent) * layers))
+    let layers = (4 * BUDGET / (work(&extent) * few_turns)).clamp(1, most_lanes);
+    let sampled_turns = (BUDGET / (work(&extent) * layers))
         .max(if layers < most_lanes { 2 } else { few_turns })
         .min(most_turns);
     let bundle = |lanes: &[u64]| Bundle { channels: lanes.len() as u32, turns: lanes[0] };
@@ -145,7 +149,7 @@ fn extrapolate(network: &Network, turns: &[Vec<u64>], terms: Terms, links: usize
         .map(|lanes| lanes.chunks(lanes.len().div_ceil(layers as usize)).map(bundle).collect())
         .collect();
     // At the largest scales one program stands for all; the links' loads still count every one.
-    if work(&extent) * sampled_turns > 4 * terms.budget {
+    if work(&extent) * sampled_turns > 4 * BUDGET {
         bundles.iter_mut().skip(1).for_each(Vec::clear);
     }
 
@@ -174,5 +178,7 @@ fn extrapolate(network: &Network, turns: &[Vec<u64>], terms: Terms, links: usize
         * (most_turns - sampled_turns) as f64
 }
 
+/// Steps that one sample should stay within.
+const BUDGET: u64 = 200_000;
 /// Tiles that show a pipeline's steady state.
 const FEW_TURNS: u64 = 8;

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use ringwright_engine::Rank;
 use ringwright_engine::plan::{
-    Actions, Cursor, FLAGS, Flag, Loop, Path, Plan, Program, Step, Term, WINDOW,
+    Actions, Cursor, FLAGS, Flag, Loop, Path, Plan, Program, Step, Term, Tiling, WINDOW,
 };
 use rustc_hash::FxHashMap;
 
+use super::Terms;
 use crate::Time;
-use crate::timing::{Cost, Load, Pricing};
+use crate::timing::{Cost, Load, Pricing, on_grid};
 
 /// Rounds that are spelled out of a loop whose peers change. A longer one repeats them.
 const DISTINCT_ROUNDS: u32 = 8;
@@ -52,7 +53,7 @@ pub struct Network {
     pub loads: Vec<Load>,
     pub waits: Vec<u32>,
     /// Each semaphore with the time that its signal travels.
-    pub signals: Vec<(u32, f32)>,
+    pub signals: Vec<(u32, Time)>,
     /// For each semaphore, whether it starts with a window of credits.
     pub credited: Vec<bool>,
     pub window: usize,
@@ -87,26 +88,26 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// `greetings` is 2 for a plan that is fallen back on.
-    pub fn add(&mut self, member: u32, plan: &Plan, partner: Rank, greetings: u32) {
+    pub fn add(&mut self, member: u32, plan: &Plan, partner: Rank, terms: Terms) {
         self.network.window = plan.window as usize;
+        let arrival = |rank: Rank| terms.arrivals.get(rank as usize).copied().unwrap_or(0.0);
+        let sampled = if terms.arrivals.is_empty() { SAMPLED_PEERS } else { usize::MAX };
         for (number, program) in (0..plan.channels).zip(&plan.programs) {
-            // All ranks start together, so a greeting is a fixed delay.
-            let sets = program
-                .greets
-                .iter()
-                .filter(|_| self.pricing.wire.greets && plan.path != Path::Packet);
-            let peers = sets.flat_map(|set| {
-                set.at(0, partner).step_by((set.count as usize).div_ceil(SAMPLED_PEERS))
-            });
-            let farthest = peers
-                .filter(|&peer| peer != plan.rank)
-                .map(|peer| self.pricing.latency(peer, plan.rank))
-                .fold(0.0, f64::max);
-            let (start, first) = (
-                self.pricing.wire.launch + f64::from(greetings) * farthest,
-                self.network.blocks.len() as u32,
+            let sets = program.greets.iter().filter(|_| plan.path != Path::Packet);
+            let peers = sets
+                .flat_map(|set| set.at(0, partner).step_by((set.count as usize).div_ceil(sampled)));
+            let greeted = |peer: Rank| match self.pricing.wire.greets {
+                true => {
+                    let trips = f64::from(terms.greetings);
+                    arrival(peer) + trips * self.pricing.latency(peer, plan.rank)
+                }
+                false => arrival(peer),
+            };
+            let others = peers.filter(|&peer| peer != plan.rank);
+            let start = on_grid(
+                self.pricing.wire.launch + others.map(greeted).fold(arrival(plan.rank), f64::max),
             );
+            let first = self.network.blocks.len() as u32;
             self.add_program(plan, number, program, partner);
             self.network.strands.push(Strand {
                 member,
@@ -119,10 +120,13 @@ impl<'a> Compiler<'a> {
 
     fn add_program(&mut self, plan: &Plan, number: u32, program: &Program, partner: Rank) {
         let mut must_greet = plan.path == Path::Packet;
+        // A short plan keeps its parts' own lengths, which decide who gets a shared link first.
+        let is_literal = plan.tiling.tiles == 1
+            && program.phases.iter().flatten().all(|body| body.rounds <= 2 * DISTINCT_ROUNDS);
         for phase in &program.phases {
             for (loops_left, body) in (0..phase.len()).rev().zip(phase) {
                 let spelled = match body.rounds {
-                    _ if !peers_change(body) => 1,
+                    _ if !is_literal && !peers_change(body) => 1,
                     rounds if rounds > 2 * DISTINCT_ROUNDS => DISTINCT_ROUNDS,
                     rounds => rounds,
                 };
@@ -135,6 +139,9 @@ impl<'a> Compiler<'a> {
                         must_greet = false;
                         self.add_exchange(plan, number, program, partner);
                         Cursor::steady(plan, step, round, partner, &mut self.actions);
+                    }
+                    if !is_literal {
+                        self.average_moves(&plan.tiling, step, round, partner);
                     }
                     self.add_operation(plan, number);
                 }
@@ -162,6 +169,15 @@ impl<'a> Compiler<'a> {
         }
     }
 
+    /// Gives the step's moves the average chunk, where the last ones are short.
+    fn average_moves(&mut self, tiling: &Tiling, step: &Step, round: u32, partner: Rank) {
+        let span =
+            if let Step::Reduce { span, .. } = step { span.at(round, 0, partner) } else { 1 };
+        let fullness = tiling.part_end as f64 / (tiling.tiles * tiling.tile_stride) as f64;
+        let bytes = (fullness * (tiling.chunk * u64::from(span)) as f64).round() as u64;
+        self.actions.moves.iter_mut().for_each(|each| each.bytes = bytes);
+    }
+
     /// A packet plan's greetings, or a direct plan's farewells.
     fn add_exchange(&mut self, plan: &Plan, number: u32, program: &Program, partner: Rank) {
         for sends in [true, false] {
@@ -175,13 +191,11 @@ impl<'a> Compiler<'a> {
     }
 
     fn add_operation(&mut self, plan: &Plan, program: u32) {
-        let (network, actions, tiling) = (&mut self.network, &self.actions, &plan.tiling);
+        let (network, actions) = (&mut self.network, &self.actions);
         let starts = [network.loads.len(), network.waits.len(), network.signals.len()]
             .map(|start| start as u32);
-        // The average chunk, where the last ones are short.
-        let fullness = tiling.part_end as f64 / (tiling.tiles * tiling.tile_stride) as f64;
         let cost = (!actions.moves.is_empty())
-            .then(|| self.pricing.price(plan, actions, fullness, &mut network.loads));
+            .then(|| self.pricing.price(plan, actions, &mut network.loads));
         let mut semaphore = |from: Rank, to: Rank, flag: u8| {
             let kind = if flag == GREETING { FLAGS } else { flag % FLAGS / WINDOW as u8 };
             *self.semaphores.entry((program, from, to, kind)).or_insert_with(|| {
@@ -194,10 +208,7 @@ impl<'a> Compiler<'a> {
             .waits
             .extend(actions.waits.iter().map(|wait| semaphore(wait.peer, plan.rank, wait.flag)));
         let signal = |sent: &Flag| {
-            (
-                semaphore(plan.rank, sent.peer, sent.flag),
-                self.pricing.latency(plan.rank, sent.peer) as f32,
-            )
+            (semaphore(plan.rank, sent.peer, sent.flag), self.pricing.latency(plan.rank, sent.peer))
         };
         network.signals.extend(actions.signals.iter().map(signal));
         network.operations.push(Operation {

@@ -62,8 +62,7 @@ struct Sample<'a> {
     lanes: Vec<Lane>,
     semaphores: Vec<Semaphore>,
     times: Vec<Time>,
-    due: BinaryHeap<Reverse<(u64, u32, u32)>>,
-    scheduled: u32,
+    due: BinaryHeap<Reverse<(u64, u32)>>,
 }
 
 /// When the last lane finishes. `bundles` lists those of each program.
@@ -84,7 +83,6 @@ pub fn run(network: &Network, bundles: &[Vec<Bundle>], extent: Extent, links: us
         semaphores,
         times,
         due: BinaryHeap::new(),
-        scheduled: 0,
     };
     // In the order of the channels, as exact fidelity starts them.
     for (index, strands) in network
@@ -119,7 +117,7 @@ pub fn run(network: &Network, bundles: &[Vec<Bundle>], extent: Extent, links: us
     }
     (0..sample.lanes.len() as u32).for_each(|lane| sample.await_next(lane));
     let mut free_at = vec![0.0; links];
-    while let Some(Reverse((_, _, lane))) = sample.due.pop() {
+    while let Some(Reverse((_, lane))) = sample.due.pop() {
         sample.step(lane, &mut free_at);
     }
     let is_done = |lane: &Lane| lane.block == network.strands[lane.strand as usize].blocks.end;
@@ -154,8 +152,7 @@ impl Sample<'_> {
             (semaphore.first, semaphore.count) =
                 ((semaphore.first + 1) % network.window as u8, semaphore.count - 1);
         }
-        self.scheduled = self.scheduled.wrapping_add(1);
-        self.due.push(Reverse((lane.ready.to_bits(), self.scheduled, id)));
+        self.due.push(Reverse((lane.ready.to_bits(), id)));
     }
 
     fn step(&mut self, id: u32, free_at: &mut [Time]) {
@@ -194,7 +191,7 @@ impl Sample<'_> {
             let semaphore = &mut self.semaphores[layer + signal as usize];
             let slot = (semaphore.first + semaphore.count) % network.window as u8;
             self.times[(layer + signal as usize) * network.window + usize::from(slot)] =
-                sent + f64::from(latency);
+                sent + latency;
             semaphore.count += 1;
             let waiter = std::mem::replace(&mut semaphore.waiter, NOBODY);
             if waiter != NOBODY {

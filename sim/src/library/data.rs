@@ -14,6 +14,8 @@ entry! {
         newest: String as Text,
         /// From the end of the previous kernel to the first step.
         launch: f64 as Seconds,
+        /// What its kernels' code and stacks add to each process's context.
+        kernels: u64 as Size,
         /// Whether every device allocation takes at least 2 MiB.
         cumem: bool as Switch,
         /// Whether an algorithm connects at its first use. It needs `cumem`.
@@ -42,11 +44,18 @@ entry! {
     Costs from WrittenCosts {
         step: f64 as Seconds,
         network_step: f64 as Seconds,
+        /// Added to a step each time that the channels double: fences wait for each other's writes.
+        crowding: f64 as Seconds,
+        /// Likewise for a network's step, in its `message_time`s: one thread posts for all channels.
+        network_crowding: f64 as Factor,
+        /// Bytes of a link's time for each byte of payload, in a node and on the network.
         inflation: f64 as Factor,
         network_inflation: f64 as Factor,
-        /// What is left of a channel's rate in a tree, and in any algorithm that spans nodes.
-        tree_share: f64 as Factor,
+        /// Multiplies a channel's rate in a tree, whose two phases really run side by side.
+        tree_factor: f64 as Factor,
+        /// What is left of that rate in an algorithm that spans nodes.
         network_share: f64 as Factor,
+        /// The bytes of a chunk after which the next rank can start.
         slice: u64 as Size,
         chunk: u64 as Size,
     }
@@ -105,12 +114,8 @@ impl Data {
     pub fn get() -> &'static Self {
         static DATA: OnceLock<Data> = OnceLock::new();
         DATA.get_or_init(|| {
-            Self::parse(
-                &std::env::var("TUNE_LIB")
-                    .map(|p| std::fs::read_to_string(p).unwrap())
-                    .unwrap_or(include_str!("../../data/libraries.yaml").into()),
-            )
-            .expect("the built-in profiles are valid")
+            Self::parse(include_str!("../../data/libraries.yaml"))
+                .expect("the built-in profiles are valid")
         })
     }
 

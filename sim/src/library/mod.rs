@@ -134,7 +134,10 @@ impl Library {
     /// The cluster and the engine's settings as this library uses them.
     pub fn adapt(&self, cluster: &Cluster, config: Config) -> (Cluster, Config) {
         let (mut cluster, mut own) = (cluster.clone(), Config::default());
-        cluster.nodes.iter_mut().for_each(|(node, _)| node.p2p &= !self.variables.p2p_disabled);
+        for (node, _) in &mut cluster.nodes {
+            node.p2p &= !self.variables.p2p_disabled;
+            node.gpu.context += self.vendor.as_ref().map_or(0, |(release, _)| release.kernels);
+        }
         // Every channel has buffers of its own, so the engine's pool must never run out.
         (own.timeout, own.pool_bytes) = (config.timeout, 4 * GIB);
         (cluster, if self.vendor.is_some() { own } else { config })
@@ -168,7 +171,12 @@ impl Profile {
         Wire {
             launch: self.release.launch,
             step: costs.step,
-            network_step: costs.network_step,
+            network_step: costs.network_step
+                + if protocol == Protocol::Ll {
+                    0.0
+                } else {
+                    self.fabric.cluster.network.kind.bulk_latency
+                },
             network_share: 1.0,
             inflation: [costs.inflation, costs.network_inflation],
             channel_rate: Some(
@@ -224,10 +232,13 @@ impl Profile {
             costs.chunk
         };
         let plan = plans::plan(&call.request(Path::Staged), shape, choice, chunk);
-        let per_node = f64::from(shape.per_node);
+        let (per_node, doublings) = (f64::from(shape.per_node), f64::from(plan.channels).log2());
+        wire.step += doublings * costs.crowding;
+        wire.network_step +=
+            doublings * costs.network_crowding * self.fabric.cluster.network.kind.message_time;
         match choice.scheme {
             Scheme::Ring | Scheme::Tree => {
-                let share = if choice.scheme == Scheme::Tree { costs.tree_share } else { 1.0 };
+                let share = if choice.scheme == Scheme::Tree { costs.tree_factor } else { 1.0 };
                 (wire.routing.spreads, wire.channel_rate) =
                     (true, wire.channel_rate.map(|rate| rate * share));
                 wire.inflation[0] /= shape.mesh_share;

@@ -16,6 +16,8 @@ pub enum Event {
     /// The stream's command is over.
     Finish(usize),
     Resume(usize),
+    /// The lane's moves queue for their links.
+    Serve(usize),
     /// A lane or a flow of the stream's launch is over.
     PartFinished(usize),
     Rebalance,
@@ -39,6 +41,12 @@ impl Events {
     pub fn schedule(&mut self, at: Time, event: Event) {
         self.scheduled += 1;
         self.heap.push(Reverse((at.to_bits(), self.scheduled, event)));
+    }
+
+    /// After all other events of that time, by rank and channel, as flow fidelity breaks ties.
+    pub fn schedule_last(&mut self, at: Time, (rank, channel): (u32, u32), event: Event) {
+        let order = 1 << 63 | u64::from(rank) << 32 | u64::from(channel);
+        self.heap.push(Reverse((at.to_bits(), order, event)));
     }
 
     pub fn next_time(&self) -> Option<Time> {

@@ -9,7 +9,7 @@ use ringwright_engine::{Address, Rank, Result};
 use super::World;
 use super::events::Event;
 use crate::Time;
-use crate::timing::{Pricing, Wire, serve};
+use crate::timing::{Pricing, Wire, on_grid, serve};
 
 pub struct Running {
     pub lane: Lane,
@@ -72,12 +72,8 @@ impl World {
         match running.lane.advance(&mut View { world: self, seat: &seat, wire: running.wire }) {
             Turn::Move => {
                 running.blocked = None;
-                let end = self.occupy_links(&mut running);
-                self.events.schedule(end, Event::Resume(id));
-                if self.options.moves_bytes {
-                    let moved = self.move_bytes(&running.lane);
-                    self.note(moved);
-                }
+                let place = (seat.rank, running.lane.channel());
+                self.events.schedule_last(self.now, place, Event::Serve(id));
             }
             Turn::Blocked(wait) => {
                 let since = running
@@ -99,6 +95,17 @@ impl World {
                     Event::PartFinished(running.stream),
                 );
             }
+        }
+        self.lanes[id] = Some(running);
+    }
+
+    pub(super) fn serve(&mut self, id: usize) {
+        let Some(mut running) = self.lanes[id].take() else { return };
+        let end = self.occupy_links(&mut running);
+        self.events.schedule(end, Event::Resume(id));
+        if self.options.moves_bytes {
+            let moved = self.move_bytes(&running.lane);
+            self.note(moved);
         }
         self.lanes[id] = Some(running);
     }
@@ -134,7 +141,7 @@ impl World {
     fn occupy_links(&mut self, running: &mut Running) -> Time {
         let (lane, mut loads) = (&running.lane, Vec::new());
         let pricing = Pricing { fabric: &self.fabric, seat: lane.seat(), wire: running.wire };
-        let cost = pricing.price(lane.plan(), lane.actions(), 1.0, &mut loads);
+        let cost = pricing.price(lane.plan(), lane.actions(), &mut loads);
         let channel_time = f64::from(cost.channel) / f64::from(lane.plan().channels);
         self.note_usage(
             lane.tag(),
@@ -157,7 +164,7 @@ impl World {
             });
             let wire = Wire::of(&lane.job().routine);
             self.lanes[id] = Some(Running { lane, stream, wire, busy_until: 0.0, blocked: None });
-            self.events.schedule(self.now + wire.launch, Event::Resume(id));
+            self.events.schedule(on_grid(self.now + wire.launch), Event::Resume(id));
         }
     }
 

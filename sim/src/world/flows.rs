@@ -23,16 +23,31 @@ use crate::timing::{Pricing, Wire};
 
 /// Estimates that are kept before the cache starts afresh.
 const CACHED: usize = 1 << 17;
+/// In larger operations, what early ranks do before the last arrives is left out.
+const MAX_STAGGERED_RANKS: usize = 256;
+/// Head starts are rounded to this share of an operation's time, so that estimates can be reused.
+const STAGGER_STEP: f64 = 0.01;
 
 /// A communicator's address, and for a transfer its sender and receiver.
 type Channel = (usize, Option<(Rank, Rank)>);
-/// A routine's address, a transfer's ranks, whether it falls back, and the lanes of each rank.
-type Case = (usize, Option<(Rank, Rank)>, bool, u32);
+
+/// All that an estimate depends on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Case {
+    /// The routine's address.
+    routine: usize,
+    pair: Option<(Rank, Rank)>,
+    falls_back: bool,
+    lanes: u32,
+    /// For each rank, the nanoseconds by which it came before the last; or empty.
+    head_starts: Vec<u32>,
+}
 
 struct Arrival {
     seat: Arc<Seat>,
     stream: usize,
     tag: u64,
+    at: Time,
 }
 
 /// An operation that some ranks have reached.
@@ -126,7 +141,7 @@ impl World {
         let seat = launch.seat;
         self.streams[stream].running = launch.jobs.len();
         for job in launch.jobs {
-            let arrival = Arrival { seat: seat.clone(), stream, tag: launch.tag };
+            let arrival = Arrival { seat: seat.clone(), stream, tag: launch.tag, at: self.now };
             if !seat.peers.is_empty() && self.memory.word(seat.own().status + status::FAILURE) != 0
             {
                 self.part_finished(stream);
@@ -181,7 +196,7 @@ impl World {
     }
 
     fn fail_gathering(&mut self, id: u64, failure: Failure) {
-        for Arrival { seat, stream, tag } in
+        for Arrival { seat, stream, tag, .. } in
             self.take_gathering(id).into_iter().flat_map(|(_, gathering)| gathering.arrivals)
         {
             self.memory.set_word(seat.own().status + status::TAG, tag);
@@ -226,15 +241,19 @@ impl World {
         let Some(((_, pair), gathering)) = self.take_gathering(id) else { return };
         let (routine, seat) = (gathering.job.routine.clone(), gathering.arrivals[0].seat.clone());
         let falls_back = routine.fallback.is_some() && !gathering.all_exposed;
-        if self.flows.estimates.len() >= CACHED {
-            self.flows.estimates.clear();
+        let address = Arc::as_ptr(&routine) as usize;
+        let mut case = Case { routine: address, pair, falls_back, lanes, head_starts: Vec::new() };
+        let mut estimate = self.cached_estimate(&seat, &routine, &case);
+        let (step, ranks) = (STAGGER_STEP * estimate.time, gathering.arrivals.len());
+        if pair.is_none() && ranks <= MAX_STAGGERED_RANKS && self.now - gathering.since > step {
+            case.head_starts = vec![0; ranks];
+            for arrival in &gathering.arrivals {
+                let early = (self.now - arrival.at).min(estimate.time);
+                case.head_starts[arrival.seat.rank as usize] =
+                    ((early / step).round() * step * 1e9) as u32;
+            }
+            estimate = self.cached_estimate(&seat, &routine, &case);
         }
-        let case = (Arc::as_ptr(&routine) as usize, pair, falls_back, lanes);
-        let estimate = match self.flows.estimates.get(&case) {
-            Some((_, known)) => known.clone(),
-            None => Arc::new(self.estimate(&seat, &routine, case)),
-        };
-        self.flows.estimates.insert(case, (routine, estimate.clone()));
         self.note_usage(
             gathering.arrivals[0].tag,
             estimate.channel_time,
@@ -245,12 +264,28 @@ impl World {
         self.disturb(|sharing, now| sharing.start(id, estimate, now));
     }
 
-    fn estimate(
-        &self,
+    fn cached_estimate(
+        &mut self,
         seat: &Seat,
-        routine: &Routine,
-        (_, pair, falls_back, lanes): Case,
-    ) -> Estimate {
+        routine: &Arc<Routine>,
+        case: &Case,
+    ) -> Arc<Estimate> {
+        if let Some((_, known)) = self.flows.estimates.get(case) {
+            return known.clone();
+        }
+        if self.flows.estimates.len() >= CACHED {
+            self.flows.estimates.clear();
+        }
+        let estimate = Arc::new(self.estimate(seat, routine, case));
+        self.flows.estimates.insert(case.clone(), (routine.clone(), estimate.clone()));
+        estimate
+    }
+
+    fn estimate(&self, seat: &Seat, routine: &Routine, case: &Case) -> Estimate {
+        let Case { pair, falls_back, lanes, ref head_starts, .. } = *case;
+        let most = head_starts.iter().max().copied().unwrap_or(0);
+        let arrivals: Vec<_> =
+            head_starts.iter().map(|early| f64::from(most - early) / 1e9).collect();
         let plan = |rank: Rank| {
             let (role, partner) = match pair {
                 None => (None, 0),
@@ -279,12 +314,7 @@ impl World {
         flow::estimate(
             &pricing,
             members(seat, pair).map(plan),
-            Terms {
-                budget: self.options.flow_budget,
-                lanes,
-                period,
-                greetings: 1 + u32::from(falls_back),
-            },
+            Terms { lanes, period, greetings: 1 + u32::from(falls_back), arrivals: &arrivals },
         )
     }
 

@@ -14,10 +14,10 @@ use ringwright_engine::policy::Policy;
 use ringwright_engine::{Address, Error, Result, named_enum};
 use rustc_hash::FxHashMap;
 
-use crate::Time;
 use crate::fabric::{Fabric, LinkId};
 use crate::faults::{Fault, Noise};
 use crate::memory::Memory;
+use crate::{Time, timing};
 pub use events::Event;
 use events::Events;
 use exact::Running;
@@ -49,8 +49,6 @@ pub struct Options {
     pub processes: u32,
     pub faults: Vec<Fault>,
     pub seed: u64,
-    /// Steps that `Flow` aims to stay within when it samples a plan.
-    pub flow_budget: u64,
 }
 
 impl Default for Options {
@@ -62,14 +60,16 @@ impl Default for Options {
             processes: 1,
             faults: Vec::new(),
             seed: 0,
-            flow_budget: 200_000,
         }
     }
 }
 
 #[derive(Clone)]
 pub enum Command {
-    Launch(HeldLaunch),
+    Launch {
+        launch: HeldLaunch,
+        is_captured: bool,
+    },
     Instrument(Instrument),
     /// Waits until a stream has finished this many commands.
     After(usize, u64),
@@ -186,15 +186,15 @@ impl World {
                 self.note(measured);
                 self.finish(id);
             }
-            Some(Command::Launch(launch)) => {
+            Some(Command::Launch { launch, is_captured }) => {
                 let delay = if self.streams[id].current.is_none() {
-                    self.noise.launch_delay()
+                    self.noise.launch_delay() + self.launch_gap(is_captured)
                 } else {
                     0.0
                 };
                 self.streams[id].current.get_or_insert((self.now, Some(launch.borrow().tag)));
                 if delay > 0.0 {
-                    self.streams[id].queue.push_front(Command::Launch(launch));
+                    self.streams[id].queue.push_front(Command::Launch { launch, is_captured });
                     self.events.schedule(self.now + delay, Event::Start(id));
                 } else if self.options.fidelity == Fidelity::Exact {
                     self.start_lanes(id, &launch);
@@ -202,6 +202,14 @@ impl World {
                     self.start_flows(id, &launch);
                 }
             }
+        }
+    }
+
+    /// A vendor's profile has this within its own launch time.
+    fn launch_gap(&self, is_captured: bool) -> Time {
+        match self.policy.pays_for_arenas() {
+            true => timing::launch_gap(self.fabric.cluster.ranks_per_gpu, is_captured),
+            false => 0.0,
         }
     }
 
@@ -285,6 +293,7 @@ impl World {
             Event::Start(stream) => self.start(stream),
             Event::Finish(stream) => self.finish(stream),
             Event::Resume(lane) => self.resume(lane),
+            Event::Serve(lane) => self.serve(lane),
             Event::PartFinished(stream) => self.part_finished(stream),
             Event::Rebalance => self.rebalance(),
             Event::FlowEnds(flow) => self.end_flow(flow),
