@@ -129,7 +129,7 @@ fn algorithms_connect_at_their_first_use() {
 #[test]
 fn a_lazy_connection_runs_out_of_memory_in_the_call_that_needs_it() {
     let file = scenario(
-        "cluster: { preset: dgx-h100 }\nlibrary: nccl\nworkload:\n- alloc: { name: model, size: 78GiB }\n- all_gather: { size: 8MiB }\n- all_to_all: { size: 8MiB }",
+        "cluster: { preset: dgx-h100 }\nlibrary: nccl\nworkload:\n- alloc: { name: model, size: 79484MiB }\n- all_gather: { size: 8MiB }\n- all_to_all: { size: 8MiB }",
     );
     let report = json(&["sim", &file], 1);
     assert_eq!(

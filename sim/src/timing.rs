@@ -110,7 +110,7 @@ impl Pricing<'_> {
     pub fn price(&self, plan: &Plan, actions: &Actions, loads: &mut Vec<Load>) -> Cost {
         let (fabric, wire, own) = (self.fabric, &self.wire, gpu_of(self.seat, plan.rank));
         let (first, mut payload, mut handled, mut longest, mut read_latency) =
-            (loads.len(), 0.0, 0.0, 0.0 as f64, 0.0 as Time);
+            (loads.len(), 0.0, 0.0, 0.0_f64, 0.0_f64);
         let mut leaves_node = false;
         for each in &actions.moves {
             let (bytes, sources, destinations) =

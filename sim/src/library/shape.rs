@@ -101,8 +101,9 @@ impl<'a> Shape<'a> {
         let nvls_channels = if has_nvls { gpu.nvls_channels.min(most_nvls).min(most) } else { 0 };
         let channels =
             channels.max(nvls_channels).max(variables.min_channels.unwrap_or(0)).min(most);
-        let p2p_channels =
-            channels.min(variables.max_p2p_channels.unwrap_or(limit)).next_power_of_two();
+        let p2p_channels = (channels.min(variables.max_p2p_channels.unwrap_or(limit)))
+            .next_power_of_two()
+            .min(1 << most.ilog2());
         let near = if matches!(local, Local::SameGpu | Local::Nvlink) && nodes == 1 {
             p2p_channels
         } else {

@@ -79,9 +79,11 @@ impl Flows {
 /// a plan for every rank would only take memory.
 pub struct SharedRoutines {
     pub inner: Arc<dyn Policy>,
-    routines: Mutex<FxHashMap<(usize, Operation, Option<Role>), KeptRoutine>>,
+    routines: Mutex<FxHashMap<RoutineKey, KeptRoutine>>,
 }
 
+/// A membership's address, and a call on it.
+type RoutineKey = (usize, Operation, Option<Role>);
 /// The weak reference keeps the membership's address from being reused.
 type KeptRoutine = (Weak<Membership>, Arc<Routine>);
 
