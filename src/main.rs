@@ -1,6 +1,7 @@
 //! The `ringwright` command.
 
 mod commands;
+mod doctor;
 mod output;
 
 use std::process::ExitCode;
@@ -23,7 +24,9 @@ enum Command {
     Sim(commands::sim::Arguments),
     Run(commands::run::Arguments),
     Bench(commands::bench::Arguments),
+    Doctor(commands::doctor::Arguments),
     List(commands::list::Arguments),
+    Soak(commands::soak::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +36,8 @@ fn main() -> ExitCode {
         Command::Sim(arguments) => commands::sim::main(&arguments),
         Command::Run(arguments) => commands::run::main(&arguments),
         Command::Bench(arguments) => commands::bench::main(&arguments),
+        Command::Doctor(arguments) => commands::doctor::main(&arguments),
+        Command::Soak(arguments) => commands::soak::main(&arguments),
         Command::List(arguments) => commands::list::main(&arguments),
     };
     match succeeded {

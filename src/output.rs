@@ -51,12 +51,16 @@ impl Progress {
     }
 
     pub fn callback(&self) -> Rc<dyn Fn(f64)> {
+        Rc::new(self.setter())
+    }
+
+    pub fn setter(&self) -> impl Fn(f64) + Sync + use<> {
         let bar = self.0.clone();
-        Rc::new(move |share| {
+        move |share| {
             if bar.elapsed() >= Self::PATIENCE {
                 bar.set_position((share * Self::STEPS as f64) as u64);
             }
-        })
+        }
     }
 }
 

@@ -44,7 +44,7 @@ INLINE Contact contact_of(const Channel& channel, u32 peer) { return peer < MAX_
 
 INLINE bool take_flag(const Channel& channel, u32 peer, u32 flag) {
   u64 at = channel.own_mailbox(peer) + MAILBOX_FLAGS + 8 * flag;
-  if (!wait_for(channel.seat, peer, [&] { return load_acquire(at) != 0; })) return false;
+  if (!wait_for(channel.seat, peer, FOR_FLAG, [&] { return load_acquire(at) != 0; })) return false;
   store_relaxed(at, 0);
   return true;
 }
@@ -182,6 +182,7 @@ INLINE bool run_steps(const Job& job, const Plan& plan, u32 number, const Progra
       if (++at.turn < turns) step = phase, index = phase_index;
       else at.turn = 0, phase = step, phase_index = index;
       at.tile = stripe + at.turn * stripes;
+      if (at.turn != 0 && threadIdx.x == THREADS - 1) store_relaxed(trouble.record + RECORD_TILES, at.turn << 32 | turns);
     }
     loop = step, loop_index = index;
   }
@@ -203,6 +204,7 @@ OUTLINED Outcome open_channel(const Job& job, const Plan& plan, u32 number) {
   bool failed = false;
   // Three warps, so that their trips to memory overlap.
   if (threadIdx.x == THREADS - 1) {
+    know_record(channel, job.signature);
     own_slab = program.needs_slab ? claim_slab(seat, number, job.is_collective) : 0;
     failed = program.needs_slab && own_slab == 0;
   } else if (threadIdx.x == THREADS / 2 && seat.arena != 0) {
@@ -213,6 +215,7 @@ OUTLINED Outcome open_channel(const Job& job, const Plan& plan, u32 number) {
     if (peer < MAX_FAN) contacts_at_hand[peer] = read_contact(channel, peer);
   });
   if (__syncthreads_or(failed)) return FAILED_EARLIER;
+  if (threadIdx.x == THREADS - 1 && seat.arena != 0) open_record(seat);
 
   contacts.each(seat.rank, [&](u32 peer) {
     const Contact contact = contact_of(channel, peer);
@@ -246,6 +249,7 @@ OUTLINED bool close_channel(const Job& job, const Plan& plan, u32 number, Outcom
   if (!failed) contacts.each(seat.rank, [&](u32 peer) { store_relaxed(channel.own_sequence(peer), contact_of(channel, peer).sequence); });
   if (threadIdx.x == THREADS - 1) {
     release_slab(seat, own_slab);
+    if (outcome == GOES_ON && !failed && seat.arena != 0) close_record(__fdividef(plan.end, job.channels));
     if (!failed && !plan.direct && job.is_collective) mark_finished(seat, number, job.channels);
   }
   return !failed;

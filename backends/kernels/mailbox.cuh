@@ -11,6 +11,8 @@ constexpr u64 DEPARTURE_DEADLINE = 5000000000;
 struct Trouble {
   u64 failure;        // the block's first, or 0
   u64 signature[2];   // the peer's, after a mismatch
+  u64 record;         // the running channel's progress record
+  u64 operation[2];   // and its signature
 };
 __shared__ Trouble trouble;
 
@@ -72,8 +74,27 @@ struct Contacts {
   }
 };
 
-// A failure that has been declared here or at `peer`, or the deadline's.
-OUTLINED u64 find_failure(const Seat& seat, u32 peer, u64 waited) {
+// The progress records of the engine's `progress` module. One thread opens and closes each.
+INLINE void know_record(const Channel& channel, const u64* signature) {
+  trouble.record = channel.seat.arena + ARENA_PEERS + PEER_BYTES * channel.seat.ranks + RECORD_BYTES * channel.own_row;
+  trouble.operation[0] = signature[0] % EXPOSED, trouble.operation[1] = signature[1];
+}
+
+INLINE void open_record(const Seat& seat) {
+  store_pair(trouble.record + RECORD_TAG, seat.tag, 0);
+  store_pair(trouble.record, trouble.operation[0], trouble.operation[1]);
+}
+
+INLINE void close_record(u64 moved) {
+  store_relaxed(trouble.record, 0);
+  atomicAdd((u64*)(trouble.record + RECORD_MOVED), moved);
+}
+
+// Notes a long wait. Returns a failure that has been declared here or at `peer`, or the deadline's.
+OUTLINED u64 find_failure(const Seat& seat, u32 peer, u64 awaited, u64 waited) {
+  store_relaxed(trouble.record + RECORD_TAG, seat.tag);
+  store_pair(trouble.record, trouble.operation[0], trouble.operation[1]);
+  store_relaxed(trouble.record + RECORD_WAIT, awaited << 32 | peer);
   u64 status = peer_field(seat, peer, PEER_STATUS);
   if (u64 word = load_relaxed(seat.arena + ARENA_FAILURE)) return word;
   if (u64 word = load_relaxed(seat.status + STATUS_REQUEST)) return word;
@@ -84,7 +105,7 @@ OUTLINED u64 find_failure(const Seat& seat, u32 peer, u64 waited) {
 }
 
 // Spins until `ready()`, or records a failure in `trouble` and returns false.
-template <class Ready> INLINE bool wait_for(const Seat& seat, u32 peer, Ready ready) {
+template <class Ready> INLINE bool wait_for(const Seat& seat, u32 peer, Awaited awaited, Ready ready) {
   // Most waits end within this tight loop.
 #pragma unroll 1
   for (u32 spins = 0; spins < 32; spins++)
@@ -100,9 +121,12 @@ template <class Ready> INLINE bool wait_for(const Seat& seat, u32 peer, Ready re
     if (since == 0) since = looked = now;
     if (now - looked < WATCH_INTERVAL) continue;
     looked = now;
-    failure = find_failure(seat, peer, now - since);
+    failure = find_failure(seat, peer, awaited, now - since);
   }
-  if (failure == 0 || (failure >> 2 * RANK_BITS == LEFT && ready())) return true;
+  if (failure == 0 || (failure >> 2 * RANK_BITS == LEFT && ready())) {
+    if (looked != since) store_relaxed(trouble.record + RECORD_WAIT, 0);
+    return true;
+  }
   atomicCAS(&trouble.failure, 0, failure);
   return false;
 }
@@ -121,7 +145,7 @@ struct Greeting {
 // Waits for a peer's greeting and compares signatures. Only its addresses need an acquire.
 template <bool WITH_ADDRESSES> INLINE Greeting take_greeting(const Channel& channel, u32 peer, u64 sequence, const u64* signature) {
   u64 place = greeting_in(channel.own_mailbox(peer), sequence), kind, count, first = 0, second = 0;
-  bool arrived = wait_for(channel.seat, peer, [&] {
+  bool arrived = wait_for(channel.seat, peer, FOR_GREETING, [&] {
     load_pair(place, kind, count);
     if (WITH_ADDRESSES) first = load_relaxed(place + 16), second = load_acquire(place + 24);
     return is_current(kind, sequence) & is_current(count, sequence) & !(kind & RETRACTED) &
@@ -181,6 +205,7 @@ OUTLINED bool abandon(const Channel channel, const Contacts contacts, const u64*
   contacts.each(seat.rank, [&](u32 peer) {
     u64 sequence = channel.sequence(peer) - 1;
     if (!is_current(load_relaxed(greeting_in(channel.own_mailbox(peer), sequence)), sequence)) return;
+    if (load_relaxed(peer_field(seat, peer, PEER_STATUS) + STATUS_REQUEST) >> 2 * RANK_BITS == DIED) return;
     u64 theirs = peer_field(seat, peer, PEER_ARENA) + seat.sequences + 8 * channel.peer_number();
     while (load_acquire(theirs) < sequence && !(lingers |= nanoseconds() - since > DEPARTURE_DEADLINE)) back_off();
   });

@@ -50,7 +50,7 @@ INLINE u32 inbox_offset(const Seat& seat, u32 channel, u32 sender, u64 sequence)
 // Returns false on failure.
 INLINE bool pull(const Seat& seat, u32 channel, u32 peer, u64 sequence, u64& word) {
   u64 inbox = seat.arena + seat.inboxes + inbox_offset(seat, channel, peer, sequence), low, high;
-  if (!wait_for(seat, peer, [&] { return load_pair(inbox, low, high), (low & high & PRESENT) != 0; })) return false;
+  if (!wait_for(seat, peer, FOR_GREETING, [&] { return load_pair(inbox, low, high), (low & high & PRESENT) != 0; })) return false;
   store_pair(inbox, 0, 0);
   word = high << 32 | (u32)low;
   return true;
@@ -76,7 +76,9 @@ INLINE bool exchange(const Packets& plan, u32 number) {
 
   u64 failure = load_relaxed(seat.arena + ARENA_FAILURE), sequence = channel.sequence(peer);
   u64 word = pushes ? load_word(plan.input + row.push + at, bytes) : 0;
-  if (threadIdx.x == 0 && threadIdx.y == 0) trouble.failure = 0;
+  // The own row's last thread has the least to do.
+  bool keeps_record = is_own_row && threadIdx.x == blockDim.x - 1;
+  if (keeps_record) trouble.failure = 0, know_record(channel, plan.signature);
   __syncthreads();
   if (plan.reduction.scales) word = scaled_word(word, plan.reduction.data_type, plan.reduction.scale);
   bool failed = failure != 0;
@@ -94,6 +96,7 @@ INLINE bool exchange(const Packets& plan, u32 number) {
   failed = __syncthreads_or(failed);
   if (greets) store_relaxed(channel.own_sequence(peer), sequence);
   if (failed) return false;
+  if (keeps_record) close_record(plan.chunk);
   if (plan.folds) {
     if (threadIdx.y != 0) return true;
 #define FOLD(Format) word = fold_column<Format>(seat.ranks, plan.reduction)

@@ -30,7 +30,7 @@ INLINE bool lower_channels_finished(const Seat& seat, u32 channel) {
 // Returns the slab as a greeting announces it, or 0 on failure.
 OUTLINED u64 claim_slab(const Seat& seat, u32 channel, bool in_order) {
   u64 slab = 0;
-  wait_for(seat, seat.rank, [&] {
+  wait_for(seat, seat.rank, FOR_SLAB, [&] {
     if (slab == 0) slab = try_pool(seat, channel);
     if (slab == 0 && (!in_order || lower_channels_finished(seat, channel)) &&
         atomicExch((u64*)(seat.arena + ARENA_SLAB_LOCK), 1) == 0)

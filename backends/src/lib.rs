@@ -5,5 +5,6 @@
 mod backoff;
 pub mod cuda;
 pub mod host;
+pub mod runtimes;
 
 pub use backoff::Backoff;

@@ -2,6 +2,8 @@
 //! The GPU kernels repeat these constants, and a test of the backends compares them.
 
 use crate::algorithms::Resources;
+use crate::device::Residence;
+use crate::progress;
 use crate::units::KIB;
 use crate::{Address, Rank};
 
@@ -18,6 +20,8 @@ pub const FINISHED_BITS: u64 = 32;
 /// A [`Peer`] for each rank.
 pub const PEERS: u64 = 128;
 pub const PEER_BYTES: u64 = 32;
+/// The last word of a peer's entry, which that peer writes to try the link.
+pub const PROBE: u64 = 24;
 
 /// A mailbox holds two greetings, used in turn, and then eight flags.
 pub const MAILBOX_BYTES: u64 = 128;
@@ -87,6 +91,8 @@ pub struct Layout {
     pub transfers: u32,
     /// [`MAILBOX_BYTES`], or more for plans with a wider window.
     pub mailbox_bytes: u64,
+    /// Where arenas and pools are: the transport that the ranks have agreed on.
+    pub residence: Residence,
 }
 
 impl Layout {
@@ -108,9 +114,18 @@ impl Layout {
         self.mailbox_number(Mailboxes::Receive, self.transfer_channels, 0)
     }
 
+    pub fn rows(&self) -> u32 {
+        self.first_row(Mailboxes::Receive) + self.transfer_channels
+    }
+
+    /// The [`progress`] record of a row's channel.
+    pub fn record(&self, row: u32) -> u64 {
+        PEERS + PEER_BYTES * u64::from(self.ranks) + progress::RECORD_BYTES * u64::from(row)
+    }
+
     /// The word that counts the greetings that this rank has finished with in a mailbox.
     pub fn sequence(&self, number: u64) -> u64 {
-        PEERS + PEER_BYTES * u64::from(self.ranks) + 8 * number
+        self.record(self.rows()) + 8 * number
     }
 
     pub fn mailbox(&self, number: u64) -> u64 {

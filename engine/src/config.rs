@@ -9,11 +9,14 @@ use crate::units::{self, MIB};
 
 named_enum! {
     /// How large messages travel.
+    #[non_exhaustive]
     Transport, "transport" {
         /// Straight between the callers' buffers where peers can address them, else staged.
         Auto = "auto" | "direct",
         /// Always through the staging pool.
         Staged = "staged",
+        /// Through a pool in host memory, with no traffic between devices.
+        Host = "host" | "shm",
     }
 }
 

@@ -5,9 +5,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::arena::POOL_UNIT;
+use crate::communicator::Health;
 use crate::config::Config;
 use crate::device::{Device, Residence};
 use crate::ledger::{Entry, Ledger, Owner, Totals};
+use crate::limit::Limit;
 use crate::policy::{Policy, Reservation, Ringwright};
 use crate::topology::Location;
 use crate::units::GIB;
@@ -23,7 +25,9 @@ pub struct Context {
     /// Where the context's ranks say they are: the device's place, unless a test rig pretends.
     pub location: Location,
     ledger: Mutex<Ledger>,
-    pool: Mutex<Weak<Allocation>>,
+    /// On the device, and in host memory.
+    pools: Mutex<[Weak<Allocation>; 2]>,
+    communicators: Mutex<Vec<Weak<Health>>>,
 }
 
 /// Memory that goes back to the device, and off the ledger, when it is dropped.
@@ -32,6 +36,7 @@ pub struct Allocation {
     address: Address,
     bytes: u64,
     ledger_number: Option<u64>,
+    claims: Vec<(Limit, u64)>,
 }
 
 impl Context {
@@ -52,7 +57,8 @@ impl Context {
             policy,
             location,
             ledger: Mutex::default(),
-            pool: Mutex::default(),
+            pools: Mutex::default(),
+            communicators: Mutex::default(),
         })
     }
 
@@ -62,6 +68,38 @@ impl Context {
 
     pub fn entries_at_peak(&self) -> Vec<Entry> {
         self.ledger.lock().entries_at_peak()
+    }
+
+    pub fn last_refused(&self) -> Option<Entry> {
+        self.ledger.lock().refused.clone()
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        self.ledger.lock().entries()
+    }
+
+    pub(crate) fn register(&self, health: &Arc<Health>) {
+        let mut all = self.communicators.lock();
+        if all.len() == all.capacity() {
+            all.retain(|each| each.strong_count() > 0);
+        }
+        all.push(Arc::downgrade(health));
+    }
+
+    /// The ranks on this context that have not been destroyed, oldest first.
+    pub fn communicators(&self) -> Vec<Arc<Health>> {
+        self.communicators.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Bytes of the pools that channels have claimed.
+    pub fn pool_in_use(&self) -> Result<u64> {
+        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
+        let claimed = |pool: &Arc<Allocation>| {
+            let mut bits = vec![0; (pool.bytes / POOL_UNIT).div_ceil(64) as usize];
+            self.device.read_words(pool.address, &mut bits)?;
+            Ok(bits.iter().map(|word| u64::from(word.count_ones()) * POOL_UNIT).sum::<u64>())
+        };
+        pools.iter().map(claimed).sum()
     }
 
     /// How often a block of this size has been asked for.
@@ -86,15 +124,16 @@ impl Context {
 
     /// Takes a reservation's blocks. If they do not fit, the error is that of the first that fails.
     pub fn reserve(self: &Arc<Self>, owner: &Owner, wanted: &Reservation) -> Result<Allocation> {
-        let Reservation { purpose, residence, block_bytes, blocks, .. } = *wanted;
+        let Reservation { purpose, residence, block_bytes, blocks, claim, .. } = *wanted;
         let take = |count| {
-            self.record(Entry {
+            let allocation = self.record(Entry {
                 owner: owner.clone(),
                 purpose: purpose.into(),
                 residence,
                 count,
                 bytes: count * block_bytes,
-            })
+            })?;
+            allocation.claiming(claim.map(|(limit, each)| (limit, count * each)))
         };
         take(blocks).map_err(|error| {
             *self.ledger.lock().requests_of(block_bytes) -= blocks;
@@ -110,14 +149,17 @@ impl Context {
             && entry.for_library() > 0
             && ledger.totals().library + bytes > budget
         {
+            ledger.refused = Some(entry);
             return Err(Error::OverBudget { requested: bytes, budget });
         }
-        let address = self.device.allocate(bytes, entry.residence)?;
+        let address = self.device.allocate(bytes, entry.residence);
+        let address = address.inspect_err(|_| ledger.refused = Some(entry.clone()))?;
         Ok(Allocation {
             context: self.clone(),
             address,
             bytes,
             ledger_number: Some(ledger.record(entry)),
+            claims: Vec::new(),
         })
     }
 
@@ -127,11 +169,13 @@ impl Context {
         owner: Owner,
         purpose: &str,
         bytes: u64,
+        (residence, limits): (Residence, &[Limit]),
     ) -> Result<Allocation> {
-        match self.policy.pays_for_arenas() {
-            true => self.allocate(owner, purpose, bytes),
-            false => self.allocate_unlisted(bytes, Residence::Host),
+        if !self.policy.pays_for_arenas() {
+            return self.allocate_unlisted(bytes, Residence::Host);
         }
+        let entry = Entry { owner, purpose: purpose.into(), residence, count: 1, bytes };
+        self.record(entry)?.claiming(limits.iter().map(|&limit| (limit, bytes)))
     }
 
     /// Memory that is not the ledger's concern: host memory, or a test rig's buffers.
@@ -141,20 +185,31 @@ impl Context {
         residence: Residence,
     ) -> Result<Allocation> {
         let address = self.device.allocate(bytes, residence)?;
-        Ok(Allocation { context: self.clone(), address, bytes, ledger_number: None })
+        Ok(Allocation {
+            context: self.clone(),
+            address,
+            bytes,
+            ledger_number: None,
+            claims: Vec::new(),
+        })
     }
 
     /// The staging pool, which lives as long as a communicator holds it. It takes at most half of
     /// the budget and shrinks to what fits; without one, communicators stage through their arenas.
-    pub(crate) fn pool(self: &Arc<Self>) -> Result<Option<Arc<Allocation>>> {
-        let mut shared = self.pool.lock();
+    /// Each retry quarters it, since what it takes may be what other ranks' arenas lack.
+    pub(crate) fn pool(
+        self: &Arc<Self>,
+        place: (Residence, &[Limit]),
+        retries: u32,
+    ) -> Result<Option<Arc<Allocation>>> {
+        let shared = &mut self.pools.lock()[place.0 as usize];
         if let Some(pool) = shared.upgrade() {
             return Ok(Some(pool));
         }
         let most = self.config.budget.map_or(MAX_POOL, |budget| MAX_POOL.min(budget / 2));
-        let mut units = self.config.pool_bytes.min(most) / POOL_UNIT;
+        let mut units = (self.config.pool_bytes.min(most) / POOL_UNIT) >> (2 * retries);
         while units >= 2 {
-            match self.allocate_for_lanes(Owner::Shared, "staging pool", units * POOL_UNIT) {
+            match self.allocate_for_lanes(Owner::Shared, "staging pool", units * POOL_UNIT, place) {
                 Ok(pool) => {
                     self.device.zero(pool.address, units.div_ceil(64) * 8)?;
                     let pool = Arc::new(pool);
@@ -170,6 +225,14 @@ impl Context {
 }
 
 impl Allocation {
+    fn claiming(mut self, claims: impl IntoIterator<Item = (Limit, u64)>) -> Result<Self> {
+        for (limit, amount) in claims {
+            self.context.device.claim(limit, amount)?;
+            self.claims.push((limit, amount));
+        }
+        Ok(self)
+    }
+
     pub fn address(&self) -> Address {
         self.address
     }
@@ -182,6 +245,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.context.device.free(self.address);
+        self.claims.iter().for_each(|&(limit, amount)| self.context.device.unclaim(limit, amount));
         if let Some(number) = self.ledger_number {
             self.context.ledger.lock().release(number);
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::launch::Launch;
+use crate::limit::Limit;
 use crate::topology::{Links, Location};
 use crate::{Address, Result};
 
@@ -18,13 +19,13 @@ pub struct DeviceInfo {
     pub resident_channels: Option<u32>,
     /// The streams that can make progress independently, and how to get more.
     pub queues: (u32, &'static str),
-    /// Whether devices of one node can read and write each other's memory.
+    /// Whether the driver claims that devices of a node can reach each other's memory.
     pub peer_access: bool,
     /// Whether peers' memory needs no import, and lanes need no table of it in the arena.
     pub one_address_space: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Residence {
     Device,
     /// Host memory that devices can address and that the host can read while they are stuck.
@@ -41,6 +42,7 @@ pub struct MemoryInfo {
 #[derive(Clone, Copy, Debug)]
 pub struct Handle {
     pub owner: Location,
+    pub residence: Residence,
     pub address: Address,
 }
 
@@ -91,8 +93,16 @@ pub trait Device: Send + Sync {
     fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address>;
     /// Never blocks behind a running command; the memory may go back to the driver later.
     fn free(&self, address: Address);
-    fn export(&self, address: Address) -> Result<Handle>;
+    fn export(&self, address: Address, residence: Residence) -> Result<Handle>;
     fn import(&self, handle: &Handle) -> Result<Address>;
+    /// Copies a word from this device's memory to imported memory, over the link that lanes would
+    /// use. It ends by a deadline, and success does not mean that the word has arrived.
+    fn probe(&self, from: Address, to: Address, residence: Residence) -> Result<()>;
+    /// Takes some of a limited resource. A real machine enforces its own limits.
+    fn claim(&self, _limit: Limit, _amount: u64) -> Result<()> {
+        Ok(())
+    }
+    fn unclaim(&self, _limit: Limit, _amount: u64) {}
     /// Whether other devices of this process can address a caller's buffer.
     fn is_shareable(&self, address: Address) -> bool;
 
@@ -100,6 +110,11 @@ pub trait Device: Send + Sync {
     fn zero(&self, address: Address, bytes: u64) -> Result<()>;
     fn write(&self, address: Address, data: &[u8]) -> Result<()>;
     fn read(&self, address: Address, data: &mut [u8]) -> Result<()>;
+    /// Reads words of an arena or a pool, also while lanes are running or stuck.
+    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()>;
+    fn write_word(&self, address: Address, word: u64) -> Result<()> {
+        self.write(address, &word.to_ne_bytes())
+    }
     /// Atomically reads a word of [`Residence::Host`] memory.
     fn load_word(&self, address: Address) -> u64;
     fn store_word(&self, address: Address, value: u64);

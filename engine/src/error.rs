@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Rank;
+use crate::limit::Limit;
 use crate::units::{Bytes, Span};
 
 /// The result of a Ringwright call.
@@ -34,6 +35,16 @@ pub enum Error {
         requested: u64,
         /// Bytes the library may hold on the device.
         budget: u64,
+    },
+    /// The machine has too little of something other than device memory.
+    #[error("{}", .limit.shortage(*.requested, *.available))]
+    Exhausted {
+        /// What ran out.
+        limit: Limit,
+        /// How much was asked for.
+        requested: u64,
+        /// How much was left.
+        available: u64,
     },
     /// Two ranks called different operations at the same point.
     #[error("ranks disagree: rank {rank} called {called} while rank {peer} called {peer_called}")]
@@ -69,6 +80,12 @@ pub enum Error {
         /// The rank that left.
         rank: Rank,
     },
+    /// A rank's process has ended.
+    #[error("rank {rank} has died")]
+    Died {
+        /// The rank that died.
+        rank: Rank,
+    },
     /// Another rank could not set its side of the communicator up.
     #[error("rank {rank} could not join: {cause}")]
     PeerFailed {
@@ -94,8 +111,30 @@ impl Error {
     pub fn is_memory(&self) -> bool {
         match self {
             Self::PeerFailed { cause, .. } => cause.is_memory(),
+            Self::Exhausted { limit, .. } => limit.is_bytes(),
             _ => self.requested().is_some(),
         }
+    }
+
+    /// The error with each rank in it mapped to another number.
+    pub fn renumbered(mut self, number: impl Fn(Rank) -> Rank) -> Self {
+        match &mut self {
+            Self::Mismatch { rank, peer: other, .. }
+            | Self::Timeout { rank, waiter: other, .. } => {
+                (*rank, *other) = (number(*rank), number(*other));
+            }
+            Self::Aborted { rank }
+            | Self::Left { rank }
+            | Self::Died { rank }
+            | Self::PeerFailed { rank, .. } => *rank = number(*rank),
+            _ => {}
+        }
+        self
+    }
+
+    /// The error itself, without the rank that passed it on.
+    pub fn root(&self) -> &Self {
+        if let Self::PeerFailed { cause, .. } = self { cause } else { self }
     }
 }
 

@@ -57,6 +57,8 @@ pub struct Ledger {
     past_peak: Option<Vec<Entry>>,
     /// How many blocks of each size have been asked for.
     requests: BTreeMap<u64, u64>,
+    /// The latest request that did not fit.
+    pub refused: Option<Entry>,
 }
 
 impl Ledger {
@@ -86,9 +88,14 @@ impl Ledger {
         self.totals
     }
 
+    /// Oldest first.
+    pub fn entries(&self) -> Vec<Entry> {
+        self.entries.values().cloned().collect()
+    }
+
     /// The allocations that made up the peak, oldest first.
     pub fn entries_at_peak(&self) -> Vec<Entry> {
-        self.past_peak.clone().unwrap_or_else(|| self.entries.values().cloned().collect())
+        self.past_peak.clone().unwrap_or_else(|| self.entries())
     }
 
     /// The number of requests for blocks of this size, granted or not.

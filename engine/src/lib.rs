@@ -16,9 +16,12 @@ pub mod error;
 pub mod lane;
 pub mod launch;
 pub mod ledger;
+pub mod limit;
 pub mod operation;
 pub mod plan;
 pub mod policy;
+pub mod progress;
+pub mod snapshot;
 pub mod topology;
 pub mod units;
 

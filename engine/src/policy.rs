@@ -11,6 +11,7 @@ use crate::communicator::Membership;
 use crate::config::Transport;
 use crate::device::Residence;
 use crate::launch::{Job, Routine, Seat};
+use crate::limit::Limit;
 use crate::operation::{Collective, Operation};
 use crate::plan::{Path, Plan};
 use crate::units::{KIB, MIB};
@@ -33,27 +34,41 @@ pub trait Policy: Send + Sync {
 
     fn routine(&self, call: &Call) -> Arc<Routine>;
 
+    /// Whether links are tried with real bytes, and host memory is used if they fail. A library
+    /// that does neither trusts the driver's word.
+    fn probes(&self) -> bool {
+        true
+    }
+
     /// Whether arenas and the pool are this library's memory. One that allocates by rules of its
     /// own gets them for nothing, and states its [`Self::reservations`].
     fn pays_for_arenas(&self) -> bool {
         true
     }
 
-    /// What a rank must hold once it has joined, or, given a job, before that job runs.
-    fn reservations(&self, _seat: &Seat, _job: Option<&Job>) -> Vec<Reservation> {
+    /// What a rank must hold from this moment on.
+    fn reservations(&self, _seat: &Seat, _moment: Moment) -> Vec<Reservation> {
         Vec::new()
     }
 }
 
-/// Like blocks that a communicator takes once and keeps.
+#[derive(Clone, Copy)]
+pub enum Moment<'a> {
+    Joined,
+    Launch { job: &'a Job, is_captured: bool },
+}
+
+/// Like blocks that a communicator takes and keeps.
 #[derive(Clone, Copy, Debug)]
 pub struct Reservation {
     /// A reservation whose key the communicator has seen is skipped.
-    pub key: u64,
+    pub key: Option<u64>,
     pub purpose: &'static str,
     pub residence: Residence,
     pub block_bytes: u64,
     pub blocks: u64,
+    /// How much of a limited resource each block also takes.
+    pub claim: Option<(Limit, u64)>,
 }
 
 pub struct Ringwright;
@@ -103,6 +118,7 @@ impl Policy for Ringwright {
             transfer_channels,
             transfers: share.unwrap_or(MAX_TRANSFERS).clamp(2, MAX_TRANSFERS),
             mailbox_bytes: MAILBOX_BYTES,
+            residence: Residence::Device,
         })
     }
 
@@ -123,7 +139,7 @@ impl Ringwright {
         let can_take = |path| algorithm.can_take(path, &operation, ranks, has);
         if can_take(Path::Packet) {
             call.routine(algorithm, plan(Path::Packet), None)
-        } else if can_take(Path::Direct) && members.may_go_direct() {
+        } else if can_take(Path::Direct) && members.may_go_direct(call.layout) {
             call.routine(algorithm, plan(Path::Direct), Some(plan(Path::Staged)))
         } else {
             call.routine(algorithm, plan(Path::Staged), None)
@@ -151,7 +167,7 @@ fn choose(call: &Call) -> Algorithm {
         cheapest
     } else if one_shot.can_take(Path::Packet, operation, topology.ranks, &call.layout.resources) {
         one_shot
-    } else if call.members.may_go_direct() {
+    } else if call.members.may_go_direct(call.layout) {
         two_shot
     } else {
         cheapest
@@ -159,8 +175,13 @@ fn choose(call: &Call) -> Algorithm {
 }
 
 impl Membership {
-    pub(crate) fn may_go_direct(&self) -> bool {
-        self.topology.one_process && self.peer_access && self.settings.transport == Transport::Auto
+    pub(crate) fn may_go_direct(&self, layout: &Layout) -> bool {
+        self.topology.one_process && self.may_expose(layout)
+    }
+
+    /// Whether ranks of one process may address each other's buffers.
+    pub(crate) fn may_expose(&self, layout: &Layout) -> bool {
+        layout.residence == Residence::Device && self.settings.transport == Transport::Auto
     }
 }
 

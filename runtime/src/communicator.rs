@@ -1,28 +1,19 @@
 //! Communicators: the engine's, driven by real threads and a real clock.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringwright_engine::communicator::{
-    self as engine, Health, Identity, Progress, Rendezvous, Setup,
-};
+use ringwright_engine::communicator::{self as engine, Health};
 
 use crate::call::Lowered;
-use crate::stream::{Held, Resource, wait};
+use crate::joining::{self, Joining, now};
+use crate::stream::{Held, Resource};
 use crate::{Call, Device, Error, Result, Stream};
-
-static RENDEZVOUS: LazyLock<Arc<Rendezvous>> = LazyLock::new(Arc::default);
-
-fn now() -> Duration {
-    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-    EPOCH.elapsed()
-}
 
 /// Names a communicator that is yet to be created. One rank makes it and hands it to the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CommunicatorId(u128);
+pub struct CommunicatorId(pub(crate) u128);
 
 impl CommunicatorId {
     /// An id that this process has not used.
@@ -44,43 +35,12 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    fn start(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Setup> {
-        let (context, rendezvous) = (device.0.clone(), RENDEZVOUS.clone());
-        Setup::create(
-            Identity { context, rendezvous, id: id.0, name: "world".into(), rank, ranks },
-            now(),
-        )
-    }
-
-    /// Polls set-ups until each has ended.
-    fn finish(setups: Vec<(&Device, Setup)>) -> Result<Vec<Self>> {
-        let setups: Vec<_> =
-            setups.into_iter().map(|(device, setup)| (device, Mutex::new(Some(setup)))).collect();
-        let mut ready = Vec::new();
-        let poll = || {
-            for (device, setup) in &setups {
-                let mut setup = setup.lock();
-                device.0.device.help();
-                match setup.as_mut().map(|setup| setup.poll(now())).transpose()? {
-                    None | Some(Progress::Pending) => continue,
-                    Some(Progress::Ready(communicator)) => {
-                        ready.push(Self::wrap(device, *communicator))
-                    }
-                    Some(Progress::Excluded) => {}
-                }
-                *setup = None;
-            }
-            Ok(setups.iter().all(|(_, setup)| setup.lock().is_none()).then_some(()))
-        };
-        let absentee = || setups.iter().find_map(|(_, setup)| setup.lock().as_ref()?.absentee());
-        wait(poll, || {
-            absentee().map_or("a communicator".into(), |rank| format!("rank {rank} to join"))
-        })?;
-        ready.sort_by_key(Self::rank);
-        Ok(ready)
-    }
-
-    fn wrap(device: &Device, communicator: engine::Communicator) -> Self {
+    pub(crate) fn wrap(device: &Device, communicator: engine::Communicator) -> Self {
+        for concession in
+            communicator.health().concessions.iter().filter(|_| communicator.rank() == 0)
+        {
+            tracing::warn!("a communicator of {} ranks {concession}", communicator.ranks());
+        }
         let (rank, ranks, health) =
             (communicator.rank(), communicator.ranks(), communicator.health().clone());
         let resource =
@@ -96,26 +56,47 @@ impl Communicator {
     }
 
     /// Joins as `rank` of `ranks`, and waits for the others, which call this on other threads.
+    #[track_caller]
     pub fn create(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Self> {
-        let mut created = Self::finish(vec![(device, Self::start(device, id, rank, ranks)?)])?;
-        Ok(created.remove(0))
+        Self::begin(device, id, rank, ranks)?.wait()
+    }
+
+    /// Like [`Self::create`], but returns at once.
+    #[track_caller]
+    pub fn begin(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Joining> {
+        Joining::create(device, id, (rank, ranks), std::panic::Location::caller())
     }
 
     /// Creates all ranks at once, one on each of `devices`. A device may appear several times.
+    #[track_caller]
     pub fn create_all(devices: &[Device]) -> Result<Vec<Self>> {
         let (id, ranks) = (CommunicatorId::unique(), devices.len().try_into().unwrap_or(u32::MAX));
         if devices.is_empty() {
             return Err(Error::Invalid("a communicator needs at least one device".into()));
         }
-        let start = |(device, rank)| Ok((device, Self::start(device, id, rank, ranks)?));
-        Self::finish(devices.iter().zip(0..).map(start).collect::<Result<_>>()?)
+        let caller = std::panic::Location::caller();
+        let start = |(device, rank)| Joining::create(device, id, (rank, ranks), caller);
+        joining::finish(&devices.iter().zip(0..).map(start).collect::<Result<Vec<_>>>()?)
     }
 
     /// Makes a communicator for each colour, ranked by `key` and then by rank here. Every rank
     /// calls this, each on its own thread; one that gives no colour gets `None`.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
         let setup = self.parts().0.lock().split("split", colour, key, now())?;
-        Ok(Self::finish(vec![(&self.device, setup)])?.pop())
+        Ok(joining::finish(&[Joining::new(&self.device, setup)])?.pop())
+    }
+
+    /// Makes a communicator of all ranks but `excluded`, in the same order. The others all call
+    /// this with the same ranks; the excluded take no part, and may be dead. It works after a failure.
+    pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
+        let setup = self.parts().0.lock().shrink(excluded, now())?;
+        Joining::new(&self.device, setup).wait()
+    }
+
+    /// Whether traffic goes through host memory, because that was asked for or the devices failed
+    /// to reach each other.
+    pub fn uses_host_memory(&self) -> bool {
+        self.parts().1.seat.layout.residence == ringwright_engine::device::Residence::Host
     }
 
     /// This rank's number.

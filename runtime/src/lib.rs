@@ -23,6 +23,7 @@ mod call;
 mod communicator;
 mod device;
 mod element;
+mod joining;
 mod stream;
 
 pub use buffer::{Buffer, Slice};
@@ -31,8 +32,10 @@ pub use communicator::{Communicator, CommunicatorId};
 pub use device::{Backend, Device, MemoryUse, config_from_env};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
+pub use joining::Joining;
 pub use ringwright_engine::algorithms::Algorithm;
 pub use ringwright_engine::config::{Config, Transport};
+pub use ringwright_engine::limit::Limit;
 pub use ringwright_engine::{Error, Result};
 pub use stream::{Graph, Stream};
 

@@ -21,7 +21,7 @@ const LATE: Duration = Duration::from_secs(60);
 
 pub(crate) enum Held {
     Memory { _allocation: Allocation },
-    Communicator(Box<Mutex<Communicator>>, Health),
+    Communicator(Box<Mutex<Communicator>>, Arc<Health>),
     Graph(GraphId),
 }
 

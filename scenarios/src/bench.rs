@@ -106,7 +106,11 @@ impl Sweep {
             );
             let rows =
                 all.into_iter().flat_map(|earlier| earlier.rows).chain(results.rows).collect();
-            all = Some(Results { rows, warnings: scenario.warnings.clone(), ..results });
+            all = Some(Results {
+                rows,
+                warnings: [&scenario.warnings[..], &results.warnings].concat(),
+                ..results
+            });
             if all.as_ref().is_some_and(|all| all.failure.is_some()) {
                 break;
             }
@@ -185,6 +189,7 @@ impl Sweep {
                 group: world.clone(),
                 stream: 0,
                 calls: vec![call],
+                buffer: None,
             });
             let iterations = self.iterations.unwrap_or(usual_iterations(size));
             script.workload.steps.extend(self.steps(&site, iterations, repeats));
@@ -274,7 +279,7 @@ impl Sweep {
             copy_gbs: None,
             rows: std::iter::from_fn(row).collect(),
             failure: failure.filter(|_| outcome != Outcome::Completed),
-            warnings: Vec::new(),
+            warnings: performance.warnings(),
             sweep: self.clone(),
             checked: self.check,
         }

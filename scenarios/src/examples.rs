@@ -5,5 +5,15 @@ macro_rules! examples {
 }
 
 /// Each example's name and text. The text starts with a comment that says what it shows.
-pub const ALL: &[(&str, &str)] =
-    examples!["tensor-parallel", "decode-graph", "two-nodes", "slow-nic", "noisy-cluster"];
+pub const ALL: &[(&str, &str)] = examples![
+    "tensor-parallel",
+    "decode-graph",
+    "two-nodes",
+    "slow-nic",
+    "noisy-cluster",
+    "leaked-groups",
+    "reduce-scatter-scratch",
+    "nonblocking-race",
+    "graph-capture-fifo",
+    "ipc-export-fails"
+];

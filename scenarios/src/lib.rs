@@ -13,7 +13,9 @@ mod run;
 mod scenario;
 pub mod seeds;
 mod simulate;
+pub mod soak;
 mod source;
+mod watch;
 
 pub use document::BadInput;
 pub use listing::Listing;
@@ -21,3 +23,4 @@ pub use read::{catalogue, load, parse};
 pub use run::{Machine, run};
 pub use scenario::Scenario;
 pub use simulate::{SimOptions, simulate};
+pub use source::printable;

@@ -6,6 +6,7 @@ use std::path::Path;
 use ringwright_engine::units::Bytes;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
+use ringwright_sim::quirks::Quirk;
 use serde::Serialize;
 
 use crate::examples;
@@ -80,7 +81,10 @@ impl Listing {
             networks: networks.collect(),
             presets: presets.collect(),
             libraries: [item("ringwright", "the default")].into_iter().chain(vendors).collect(),
-            quirks: Vec::new(),
+            quirks: Quirk::ALL
+                .iter()
+                .map(|quirk| item(quirk.name(), quirk.description()))
+                .collect(),
             examples: examples.collect(),
         }
     }
@@ -100,11 +104,7 @@ impl fmt::Display for Listing {
         for (title, items) in sections {
             let mut table = Table::new(["", ""]);
             items.iter().for_each(|item| table.row(&[&item.name, &item.description]));
-            writeln!(
-                f,
-                "{title}{}{table}",
-                if items.is_empty() { ": none are modelled" } else { "" }
-            )?;
+            writeln!(f, "{title}{table}")?;
         }
         Ok(())
     }

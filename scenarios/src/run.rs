@@ -11,11 +11,12 @@ use ringwright_engine::units::{Bytes, MIB};
 use ringwright_engine::{Error, Rank};
 use ringwright_runtime::internal::Backoff;
 use ringwright_runtime::{Backend, Device, config_from_env};
+use ringwright_sim::quirks;
 
-use crate::BadInput;
 use crate::player::{Data, Pause, Player, Stage, bytes_needed};
-use crate::report::{DeviceState, Performance, Report, Timeline};
+use crate::report::{DeviceState, Performance, Report};
 use crate::scenario::{self, BenchStep, Scenario, Step, Workload};
+use crate::{BadInput, watch};
 
 /// More threads than this would spend their time on each other.
 const MAX_THREADS: u32 = 1024;
@@ -48,9 +49,12 @@ impl Machine {
             .into_iter()
             .fold(config_from_env()?, |config, scenario| scenario.configure(config));
         let count = backend.device_count()?.min(ranks as usize);
-        let devices: Vec<_> = (0..count)
-            .map(|index| Device::open(backend, index, config.clone()))
-            .collect::<Result<_, _>>()?;
+        let quirks = scenario.map_or(&[][..], |scenario| &scenario.quirks);
+        let open = |index| {
+            let plain = Device::open(backend, index, config.clone())?.context().device.clone();
+            Ok(Device::from_context(Context::new(quirks::wrap(plain, quirks), config.clone())))
+        };
+        let devices: Vec<_> = (0..count).map(open).collect::<Result<_, Error>>()?;
         let (sharing, (queues, remedy)) =
             (ranks.div_ceil(count as u32), devices[0].context().device.info().queues);
         let streams = scenario.map_or(1, |scenario| scenario.workload.streams.len() as u32);
@@ -149,12 +153,14 @@ impl Machine {
             records: players.iter().map(|(player, _)| player.record()).collect(),
             devices: (0..).zip(&self.devices).map(state).collect::<Result<_, Error>>()?,
             checked: true,
-            simulated: None,
-            bottlenecks: Vec::new(),
-            timeline: Timeline::default(),
-            skipped_passes: 0,
-            has_deadline: true,
+            waits: first_failure.get().and_then(|&rank| {
+                let states = players.iter().map(|(player, _)| player.state());
+                let sites =
+                    self.devices.iter().map(|device| std::slice::from_ref(device.context()));
+                watch::snapshot(workload, sites, states).explain_waits(Some(rank))
+            }),
             setting: format!("{} × {}", self.devices.len(), self.devices[0].name()),
+            ..Performance::default()
         })
     }
 }

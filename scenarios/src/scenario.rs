@@ -1,5 +1,6 @@
 //! A scenario once it has been read and checked.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use ringwright_engine::{Rank, named_enum};
 use ringwright_sim::cluster::Cluster;
 use ringwright_sim::faults::Fault;
 use ringwright_sim::library::Library;
+use ringwright_sim::quirks::Quirk;
 
 named_enum! {
     /// How the job's ranks are spread over processes and threads.
@@ -24,6 +26,8 @@ pub struct Scenario {
     pub cluster: Cluster,
     pub library: Library,
     pub faults: Vec<Fault>,
+    pub quirks: Vec<Quirk>,
+    pub nonblocking: bool,
     pub env: Vec<(String, String)>,
     pub launch: LaunchMode,
     pub workload: Workload,
@@ -49,6 +53,38 @@ pub struct Workload {
     pub sites: Vec<Arc<Site>>,
     /// Steps name streams by their position here.
     pub streams: Vec<Arc<str>>,
+}
+
+/// A launch's tag holds the iteration above the site's number.
+const SITE_BITS: u32 = 32;
+
+/// A point in the workload.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Position {
+    /// The pass of the outermost `repeat`, from 1.
+    pub iteration: Option<u64>,
+    pub line: Option<u32>,
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line.map(|line| format!("line {line}"));
+        let iteration = self.iteration.map(|iteration| format!("iteration {iteration}"));
+        f.write_str(&line.into_iter().chain(iteration).collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl Workload {
+    pub fn site_of(&self, tag: u64) -> Option<&Arc<Site>> {
+        self.sites.get(tag as u32 as usize)
+    }
+
+    pub fn position_of(&self, tag: u64) -> Position {
+        Position {
+            iteration: Some(tag >> SITE_BITS).filter(|&iteration| iteration > 0),
+            line: self.site_of(tag).map(|site| site.line).filter(|&line| line > 0),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -177,9 +213,15 @@ pub struct Site {
     pub group: Arc<Group>,
     pub stream: usize,
     pub calls: Vec<Call>,
+    /// The allocation on which its one collective works, in place.
+    pub buffer: Option<Arc<str>>,
 }
 
 impl Site {
+    pub fn tag(&self, iteration: Option<u64>) -> u64 {
+        iteration.unwrap_or(0) << SITE_BITS | self.number as u64
+    }
+
     /// Equal for sites that can use the same test buffers.
     pub fn buffer_key(&self) -> (u32, usize, &[Call]) {
         (self.group.number, self.stream, &self.calls)

@@ -24,19 +24,31 @@ libraries:
     nvls_rounding: 512MiB
     nvls_domain_channels: 32
     scratch: 0
+    retains_scratch: false
+    share_elements: 0
+    has_old_work_queue: true
+    has_launch_race: false
+    keeps_stale_mappings: false
+    has_host_cumem: false
+    needs_multicast_slots: false
+    ib_timeout: 18
   nccl-2.19: { like: nccl-2.18, cumem: true }
-  nccl-2.20: { like: nccl-2.19, nvls_by_collective_channels: true }
+  nccl-2.20: { like: nccl-2.19, nvls_by_collective_channels: true, share_elements: 2048 }
   nccl-2.21: { like: nccl-2.20, nvls_slot: 3MiB }
-  nccl-2.22: { like: nccl-2.21, lazy_connect: true, nvls_slot: 1MiB, nvls_by_collective_channels: false, nvls_rounding: 2MiB }
-  nccl-2.23: { like: nccl-2.22, communicator_blocks: 2, has_pat: true }
-  nccl-2.25: { like: nccl-2.23, max_channels: 64, large_pool_when_alone: true }
+  nccl-2.22: { like: nccl-2.21, lazy_connect: true, nvls_slot: 1MiB, nvls_by_collective_channels: false, nvls_rounding: 2MiB, share_elements: 0, has_old_work_queue: false }
+  nccl-2.23: { like: nccl-2.22, communicator_blocks: 2, has_pat: true, ib_timeout: 20 }
+  nccl-2.24: { like: nccl-2.23, has_host_cumem: true }
+  nccl-2.25: { like: nccl-2.24, max_channels: 64, large_pool_when_alone: true }
+  nccl-2.26: { like: nccl-2.25, has_launch_race: true }
   nccl-2.27: { like: nccl-2.25, nvls_domain_channels: 24 }
+  nccl-2.29: { like: nccl-2.27, needs_multicast_slots: true }
 
-  rccl-2.20: { like: nccl-2.18, newest: "2.27", launch: 13us, kernels: 0, ll_bytes: 262144, ll128_bytes: 458752, nvls_slot: 0 }
+  rccl-2.20: { like: nccl-2.18, newest: "2.27", launch: 13us, kernels: 0, ll_bytes: 262144, ll128_bytes: 458752, nvls_slot: 0, has_old_work_queue: false }
   rccl-2.25: { like: rccl-2.20, max_channels: 64, large_pool_when_alone: true }
 
-  oneccl-2021.12: { like: rccl-2.20, newest: "2021.17", launch: 9us, ll128_bytes: 0, has_tree: false }
-  oneccl-2021.13: { like: oneccl-2021.12, scratch: 512MiB }
+  oneccl-2021.12: { like: rccl-2.20, newest: "2021.17", launch: 9us, ll128_bytes: 0, has_tree: false, retains_scratch: true }
+  oneccl-2021.13: { like: oneccl-2021.12, scratch: 512MiB, retains_scratch: false }
+  oneccl-2021.17: { like: oneccl-2021.13, keeps_stale_mappings: true }
 
 # What a hop costs beyond the link's own latency. src/library/data.rs explains the fields.
 protocols:

@@ -73,6 +73,8 @@ entry! {
         /// The most that one NIC carries, where the host's processors set a limit.
         max_rate: f64 as Rate,
         gpudirect: bool as Switch,
+        /// Whether its NICs need memory to be registered.
+        rdma: bool as Switch,
         /// Whether the GPUs' own links join the nodes, in place of NICs.
         is_nvlink: bool as Switch,
     }

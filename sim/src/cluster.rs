@@ -1,5 +1,6 @@
 //! The description of a cluster.
 
+use ringwright_engine::limit::Limit;
 use ringwright_engine::named_enum;
 
 use crate::Time;
@@ -12,6 +13,8 @@ pub struct NodeType {
     pub interconnect: Interconnect,
     /// Whether GPUs reach each other's memory. If not, their traffic goes through the host's.
     pub p2p: bool,
+    /// Whether its NICs reach GPU memory, on a network that can.
+    pub gpudirect: bool,
     pub sockets: u32,
     pub nics: u32,
     /// The node's links, where they are not the usual ones for its interconnect.
@@ -62,6 +65,8 @@ pub struct Cluster {
     pub nodes: Vec<(NodeType, u32)>,
     pub network: Network,
     pub ranks_per_gpu: u32,
+    /// What is not listed has no limit.
+    pub limits: Vec<(Limit, u64)>,
 }
 
 impl NodeType {
@@ -73,6 +78,7 @@ impl NodeType {
             gpus,
             interconnect: gpu.interconnect,
             p2p: true,
+            gpudirect: true,
             sockets,
             nics: gpus,
             wires: None,
@@ -82,7 +88,12 @@ impl NodeType {
 
 impl Cluster {
     pub fn uniform(node: NodeType, nodes: u32, kind: &NetworkKind) -> Self {
-        Self { nodes: vec![(node, nodes)], network: Network::new(kind), ranks_per_gpu: 1 }
+        Self {
+            nodes: vec![(node, nodes)],
+            network: Network::new(kind),
+            ranks_per_gpu: 1,
+            limits: Vec::new(),
+        }
     }
 
     pub fn node_count(&self) -> u32 {

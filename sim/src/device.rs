@@ -8,6 +8,7 @@ use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
 };
 use ringwright_engine::launch::Launch;
+use ringwright_engine::limit::Limit;
 use ringwright_engine::policy::Policy;
 use ringwright_engine::topology::Location;
 use ringwright_engine::{Address, Error, Result, require};
@@ -17,8 +18,10 @@ use crate::Time;
 use crate::cluster::Cluster;
 use crate::fabric::Fabric;
 use crate::faults::Noise;
+use crate::flow::SharedRoutines;
 use crate::library::Library;
-use crate::world::{Command, Event, Fidelity, History, Options, SharedRoutines, World};
+use crate::quirks;
+use crate::world::{Command, Event, Fidelity, History, Mishap, Options, World};
 
 struct Shared {
     world: Mutex<World>,
@@ -58,7 +61,7 @@ impl Simulation {
         } else {
             own.clone()
         };
-        let world = Mutex::new(World::new(fabric.clone(), options, own, noise, free));
+        let world = Mutex::new(World::new(fabric.clone(), options, library, own, noise, free));
         Ok(Self(Arc::new(Shared {
             world,
             fabric,
@@ -87,7 +90,7 @@ impl Simulation {
     /// Every GPU of the cluster.
     pub fn devices(&self) -> Vec<Arc<dyn Device>> {
         let fabric = self.fabric();
-        let mut estimates = None;
+        let (mut estimates, quirks) = (None, self.0.world.lock().options.quirks.clone());
         let device = |number: u32| {
             let node = fabric.node_type(number);
             estimates.take_if(|(known, _)| !std::ptr::eq(*known, node));
@@ -105,7 +108,7 @@ impl Simulation {
                 peer_access: node.p2p,
                 one_address_space: true,
             };
-            Arc::new(Gpu { shared: self.0.clone(), number, info }) as Arc<dyn Device>
+            quirks::wrap(Arc::new(Gpu { shared: self.0.clone(), number, info }), &quirks)
         };
         (0..fabric.cluster.gpus()).map(device).collect()
     }
@@ -148,8 +151,10 @@ impl Simulation {
     pub fn next_wake_up(&self) -> Option<u64> {
         let mut world = self.0.world.lock();
         for _ in 0..1 << 16 {
-            if let Event::Host(token) = world.step()? {
-                return Some(token);
+            match world.step()? {
+                Event::Host(token) => return Some(token),
+                Event::GiveUp => break,
+                _ => {}
             }
         }
         Some(Self::TICK)
@@ -158,6 +163,29 @@ impl Simulation {
     /// With no event left, lets what still waits fail. Returns whether anything happened.
     pub fn break_stall(&self) -> bool {
         self.0.world.lock().break_stall()
+    }
+
+    /// Each rank that is to die, and when. The driver calls [`Self::kill`] at that time.
+    pub fn deaths(&self) -> Vec<(u32, Time)> {
+        self.0.world.lock().noise.deaths.clone()
+    }
+
+    pub fn kill(&self, stream: StreamId) {
+        self.0.world.lock().kill(stream.0 as usize);
+    }
+
+    pub fn mishaps(&self) -> Vec<Mishap> {
+        self.0.world.lock().mishaps.clone()
+    }
+
+    /// Brings the progress records up to date, for a snapshot.
+    pub fn write_records(&self) {
+        self.0.world.lock().write_records();
+    }
+
+    /// Allocations of any kind that have not been freed.
+    pub fn live_blocks(&self) -> usize {
+        self.0.world.lock().memory.live_blocks()
     }
 
     pub fn take_history(&self) -> History {
@@ -200,12 +228,29 @@ impl Device for Gpu {
         world.note_memory(self.number);
     }
 
-    fn export(&self, address: Address) -> Result<Handle> {
-        Ok(Handle { owner: self.info.location, address })
+    fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
+        Ok(Handle { owner: self.info.location, residence, address })
     }
 
     fn import(&self, handle: &Handle) -> Result<Address> {
+        let is_peers = handle.residence == Residence::Device && handle.owner != self.info.location;
+        if is_peers && !self.info.peer_access {
+            return Err(Error::Unavailable("the GPUs have no peer access".into()));
+        }
         Ok(handle.address)
+    }
+
+    fn probe(&self, from: Address, to: Address, _: Residence) -> Result<()> {
+        self.store_word(to, self.load_word(from));
+        Ok(())
+    }
+
+    fn claim(&self, limit: Limit, amount: u64) -> Result<()> {
+        self.world().claim(self.number, limit, amount as i64)
+    }
+
+    fn unclaim(&self, limit: Limit, amount: u64) {
+        let _ = self.world().claim(self.number, limit, -(amount as i64));
     }
 
     fn is_shareable(&self, _: Address) -> bool {
@@ -225,6 +270,17 @@ impl Device for Gpu {
         self.world().memory.read(address, data)
     }
 
+    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
+        let memory = &self.world().memory;
+        words.iter_mut().zip((address..).step_by(8)).for_each(|(word, at)| *word = memory.word(at));
+        Ok(())
+    }
+
+    fn write_word(&self, address: Address, word: u64) -> Result<()> {
+        self.store_word(address, word);
+        Ok(())
+    }
+
     fn load_word(&self, address: Address) -> u64 {
         self.world().memory.word(address)
     }
@@ -242,8 +298,8 @@ impl Device for Gpu {
     }
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        let is_captured = self.is_capturing(stream);
-        self.submit(stream, Command::Launch { launch: launch.hold(), is_captured })
+        self.world().launch(stream.0 as usize, launch);
+        Ok(())
     }
 
     fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {

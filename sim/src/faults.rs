@@ -5,7 +5,7 @@ use rand_pcg::Pcg64Mcg;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use crate::Time;
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, LinkId};
 
 /// A quantity that is never negative.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,12 +63,34 @@ pub enum Fault {
     ComputeJitter(Distribution),
     /// Delays each launch by a fresh draw, in seconds.
     LaunchJitter(Distribution),
+    /// Likewise for each step of a lane, at exact fidelity.
+    StepJitter(Distribution),
+    /// Ends a rank's process.
+    Kill { rank: Pick, at: Distribution },
+    /// Takes a NIC down for a while.
+    LinkFlap { node: Pick, nic: Pick, at: Distribution, lasts: Distribution },
+}
+
+#[derive(Clone, Debug)]
+pub struct Outage {
+    pub name: String,
+    /// The first GPU that uses the NIC.
+    pub gpu: u32,
+    pub links: Vec<LinkId>,
+    pub start: Time,
+    pub end: Time,
 }
 
 impl Fault {
     /// Whether passes of a loop differ because of it.
     pub fn varies_with_time(&self) -> bool {
-        matches!(self, Self::ComputeJitter(each) | Self::LaunchJitter(each) if !matches!(each, Distribution::Fixed(_)))
+        match self {
+            Self::ComputeJitter(each) | Self::LaunchJitter(each) | Self::StepJitter(each) => {
+                !matches!(each, Distribution::Fixed(_))
+            }
+            Self::Kill { .. } | Self::LinkFlap { .. } => true,
+            Self::SlowLink { .. } | Self::Straggler { .. } => false,
+        }
     }
 }
 
@@ -78,6 +100,10 @@ pub struct Noise {
     compute_factors: Vec<f64>,
     compute: Vec<Distribution>,
     launch: Vec<Distribution>,
+    step: Vec<Distribution>,
+    /// Each rank that dies, and when.
+    pub deaths: Vec<(u32, Time)>,
+    pub outages: Vec<Outage>,
 }
 
 impl Noise {
@@ -89,6 +115,9 @@ impl Noise {
             compute_factors: vec![1.0; cluster.gpus() as usize],
             compute: Vec::new(),
             launch: Vec::new(),
+            step: Vec::new(),
+            deaths: Vec::new(),
+            outages: Vec::new(),
         };
         let rng = &mut noise.rng;
         for &fault in faults {
@@ -115,6 +144,23 @@ impl Noise {
                 }
                 Fault::ComputeJitter(factor) => noise.compute.push(factor),
                 Fault::LaunchJitter(delay) => noise.launch.push(delay),
+                Fault::StepJitter(delay) => noise.step.push(delay),
+                Fault::Kill { rank, at } => {
+                    let ranks = rank.among(cluster.ranks(), rng);
+                    noise.deaths.extend(ranks.into_iter().map(|rank| (rank, at.draw(rng))));
+                }
+                Fault::LinkFlap { node, nic, at, lasts } => {
+                    for node in node.among(cluster.node_count(), rng) {
+                        for nic in nic.among(cluster.node(node).nics, rng) {
+                            let (name, start) = (format!("node {node} nic{nic}"), at.draw(rng));
+                            let (links, end) =
+                                (fabric.links_of(node, true, nic), start + lasts.draw(rng));
+                            let kind = cluster.node(node);
+                            let gpu = fabric.first_gpu(node) + nic * kind.gpus / kind.nics;
+                            noise.outages.push(Outage { name, gpu, links, start, end });
+                        }
+                    }
+                }
             }
         }
         noise
@@ -123,6 +169,10 @@ impl Noise {
     pub fn compute_time(&mut self, gpu: u32, nominal: Time) -> Time {
         let jitter: f64 = self.compute.iter().map(|factor| factor.draw(&mut self.rng)).product();
         nominal * (self.compute_factors[gpu as usize] * jitter).min(1e6)
+    }
+
+    pub fn step_delay(&mut self) -> Time {
+        self.step.iter().fold(0.0, |sum, delay| sum + delay.draw(&mut self.rng))
     }
 
     pub fn launch_delay(&mut self) -> Time {

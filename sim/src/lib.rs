@@ -10,11 +10,12 @@ pub mod faults;
 mod flow;
 pub mod library;
 mod memory;
+pub mod quirks;
 mod timing;
 mod world;
 
 pub use device::Simulation;
-pub use world::{Activity, Fidelity, History, Options, Usage};
+pub use world::{Activity, Fidelity, History, Mishap, Options, Usage};
 
 /// Simulated time, in seconds.
 pub type Time = f64;

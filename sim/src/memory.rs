@@ -73,6 +73,17 @@ impl Memory {
         }
     }
 
+    /// The start and the size of the live block of device memory that holds `address`.
+    pub fn device_block(&self, address: Address) -> Option<(Address, u64)> {
+        let (&start, block) = self.blocks.range(..=address).next_back()?;
+        (block.charged_to.is_some() && address < start + block.bytes)
+            .then_some((start, block.bytes))
+    }
+
+    pub fn live_blocks(&self) -> usize {
+        self.blocks.len()
+    }
+
     /// The page, the range within it and the offset in the whole, for each piece of a range.
     fn pieces(
         address: Address,

@@ -4,6 +4,7 @@
 //! and no sooner than the channel itself could move the bytes.
 
 use ringwright_engine::Rank;
+use ringwright_engine::device::Residence;
 use ringwright_engine::launch::{Routine, Seat};
 use ringwright_engine::plan::{Actions, Path, Plan};
 
@@ -42,7 +43,7 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn of(routine: &Routine) -> Self {
+    pub fn of(routine: &Routine, seat: &Seat) -> Self {
         if let Some(wire) = routine.compiled.get().and_then(|kept| kept.downcast_ref()) {
             return *wire;
         }
@@ -56,7 +57,10 @@ impl Wire {
             channel_rate: None,
             slice: f64::INFINITY,
             greets: true,
-            routing: Routing::default(),
+            routing: Routing {
+                through_host: seat.layout.residence == Residence::Host,
+                ..Routing::default()
+            },
         }
     }
 }

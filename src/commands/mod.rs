@@ -1,9 +1,11 @@
 //! One file for each command. Each `main` says whether all was well.
 
 pub mod bench;
+pub mod doctor;
 pub mod list;
 pub mod run;
 pub mod sim;
+pub mod soak;
 
 use ringwright_engine::units;
 use ringwright_runtime::Backend;

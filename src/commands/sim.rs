@@ -74,8 +74,14 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         (arguments, arguments.scenarios()?);
     let (progress, records) =
         (Progress::new(), arguments.trace.is_some() || arguments.html.is_some());
-    let options =
-        SimOptions { fidelity, seed, check, records, progress: Some(progress.callback()) };
+    let options = SimOptions {
+        fidelity,
+        seed,
+        check,
+        records,
+        plays_out: false,
+        progress: Some(progress.callback()),
+    };
     if let Some(runs) = arguments.seeds {
         let summaries = scenarios
             .iter()

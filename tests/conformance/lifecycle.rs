@@ -1,10 +1,11 @@
 //! Creating, splitting and destroying communicators, and the memory they take.
 
 use ringwright_engine::operation::Collective;
-use ringwright_runtime::{Call, Communicator, CommunicatorId, Error, Transport};
+use ringwright_runtime::{Call, Communicator, CommunicatorId, Error, Op, Transport};
+use ringwright_sim::quirks::Quirk;
 
 use crate::collectives::Case;
-use crate::rig::{Rig, config};
+use crate::rig::{Member, Rig, config};
 
 pub fn split_by_colour_and_key(rig: &Rig) {
     rig.run(&config(|_| {}), |member| {
@@ -70,4 +71,62 @@ pub fn a_tight_budget_degrades_then_refuses(rig: &Rig) {
     let refusal = Communicator::create_all(&devices).err().unwrap();
     assert!(matches!(refusal, Error::OverBudget { budget: 1000, .. }), "{refusal}");
     assert_eq!(devices[0].memory().unwrap().library, 0);
+}
+
+pub fn survivors_shrink_around_a_dead_rank(rig: &Rig) {
+    rig.run(&config(|config| config.timeout = None), |member| {
+        let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
+        let buffer = device.upload(&vec![rank; 100_000]).unwrap();
+        if rank == 1 {
+            let health =
+                device.context().communicators().into_iter().find(|each| each.seat.rank == 1);
+            return health.unwrap().declare_dead();
+        }
+        let call = || Call::all_reduce(&buffer, &buffer, Op::Sum);
+        let failed = communicator.enqueue(stream, call()).and_then(|()| stream.synchronize());
+        assert_eq!(failed, Err(Error::Died { rank: 1 }));
+        assert!(communicator.shrink(&[rank]).is_err() && communicator.shrink(&[ranks]).is_err());
+
+        let survivors = communicator.shrink(&[1]).unwrap();
+        assert_eq!((survivors.rank(), survivors.ranks()), (rank.saturating_sub(1), ranks - 1));
+        buffer.write(&vec![rank; 100_000]).unwrap();
+        survivors.enqueue(stream, call()).unwrap();
+        assert!(buffer.to_vec().unwrap() == vec![(0..ranks).sum::<u32>() - 1; 100_000]);
+    });
+}
+
+pub fn set_up_is_polled_from_any_thread_and_can_be_given_up(rig: &Rig) {
+    let devices = rig.devices(&config(|config| config.timeout = None));
+    let begin = || {
+        let id = CommunicatorId::unique();
+        let one = |(rank, device)| Communicator::begin(device, id, rank, rig.ranks).unwrap();
+        (0..).zip(&devices).map(one).collect::<Vec<_>>()
+    };
+    let joining = begin();
+    std::thread::scope(|scope| {
+        let poll_all = || while joining.iter().filter(|each| !each.poll().unwrap()).count() > 0 {};
+        (0..3).for_each(|_| _ = scope.spawn(poll_all));
+    });
+    let ranks: Vec<_> = joining.into_iter().map(|each| each.wait().unwrap().rank()).collect();
+    assert_eq!(ranks, Vec::from_iter(0..rig.ranks));
+
+    let joining = begin();
+    assert!(!joining[0].poll().unwrap());
+    joining[1].abort();
+    joining.iter().for_each(|each| assert_eq!(each.poll(), Err(Error::Aborted { rank: 1 })));
+    assert_eq!(devices[0].memory().unwrap().library, 0);
+}
+
+pub fn a_failed_probe_moves_every_rank_to_host_memory(rig: &Rig) {
+    for &quirk in Quirk::ALL {
+        rig.with_quirk_on_last_rank(quirk).run(&config(|_| {}), |member| {
+            assert!(member.communicator.uses_host_memory());
+            assert_eq!(member.device.memory().unwrap().library, 0);
+            member.threads.wait();
+            for len in [7, 300_000] {
+                Case::<f32> { exact: false, ..Case::new(Collective::AllReduce, len, 1) }
+                    .run(&member);
+            }
+        });
+    }
 }

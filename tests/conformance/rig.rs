@@ -9,6 +9,7 @@ use ringwright_runtime::{Backend, Communicator, Config, Device, Stream};
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, NodeType};
 use ringwright_sim::library::Library;
+use ringwright_sim::quirks::{self, Quirk};
 use ringwright_sim::{Options, Simulation};
 
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -137,6 +138,14 @@ impl Rig {
             ranks: self.ranks,
             devices: self.devices(&Config::default()).into_iter().zip(0..).map(moved).collect(),
         }
+    }
+
+    pub fn with_quirk_on_last_rank(&self, quirk: Quirk) -> Self {
+        let mut devices = self.devices(&Config::default());
+        let last = devices.last_mut().unwrap();
+        let quirky = quirks::wrap(last.context().device.clone(), &[quirk]);
+        *last = Device::from_context(Context::new(quirky, Config::default()));
+        Self { ranks: self.ranks, devices }
     }
 
     /// How many ranks share the first device's ledger.

@@ -76,7 +76,7 @@ structures! {
 mod tests {
     use ringwright_engine::arena::{self, status};
     use ringwright_engine::operation::DataType;
-    use ringwright_engine::{lane, plan, policy};
+    use ringwright_engine::{lane, plan, policy, progress};
 
     use super::*;
 
@@ -102,6 +102,11 @@ mod tests {
             ("STATUS_REQUEST", status::REQUEST),
             ("STATUS_TAG", status::TAG),
             ("STATUS_SIGNATURES", status::SIGNATURES),
+            ("RECORD_TAG", progress::TAG),
+            ("RECORD_WAIT", progress::WAIT),
+            ("RECORD_MOVED", progress::MOVED),
+            ("RECORD_TILES", progress::TILES),
+            ("RECORD_BYTES", progress::RECORD_BYTES),
             ("RANK_BITS", lane::Failure::RANK_BITS.into()),
             ("WINDOW", plan::WINDOW),
             ("FAREWELL", lane::FAREWELL.into()),

@@ -37,6 +37,12 @@ impl Blocks {
         Some(address)
     }
 
+    /// Where the live block that holds `address` is, if it is one of these.
+    pub fn residence_of(&self, address: Address) -> Option<Residence> {
+        let (start, block) = self.live.range(..=address).next_back()?;
+        (address - start < block.bytes).then_some(block.residence)
+    }
+
     pub fn record(&mut self, address: Address, bytes: u64, residence: Residence) {
         self.live.insert(address, Block { bytes, residence });
     }
@@ -89,4 +95,12 @@ pub fn is_plain(address: Address) -> bool {
     let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
     let mut plain = 0u32;
     call!(cuPointerGetAttribute((&raw mut plain).cast(), attribute, address)).is_ok() && plain != 0
+}
+
+/// Whether `address` is in host memory that the driver has pinned.
+pub fn is_pinned(address: Address) -> bool {
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    let mut kind = 0u32;
+    call!(cuPointerGetAttribute((&raw mut kind).cast(), attribute, address)).is_ok()
+        && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
 }

@@ -3,6 +3,7 @@
 mod abi;
 mod driver;
 mod encode;
+mod ipc;
 mod memory;
 
 use std::ptr;
@@ -28,6 +29,9 @@ const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 const CHANNELS: u32 = 32;
 /// How long an allocation that does not fit waits for a chance to free released memory.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
+
+/// How long a peer's memory may take to accept a word.
+const PROBE_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Asks the driver for its 32 hardware queues, not the default 8, unless the user has chosen.
 /// Ranks that share a GPU need a queue each. Does nothing once the process has a second thread.
@@ -188,6 +192,14 @@ impl Cuda {
         }
     }
 
+    fn is_on_host(&self, address: Address) -> bool {
+        let known = self.blocks.lock().residence_of(address);
+        known.map_or_else(
+            || self.context.enter().is_ok_and(|_entered| memory::is_pinned(address)),
+            |residence| residence == Residence::Host,
+        )
+    }
+
     fn submit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (_no_free, _entered) = (self.no_free.read(), self.context.enter()?);
         work()
@@ -276,15 +288,36 @@ impl Device for Cuda {
         self.flush_if_idle();
     }
 
-    fn export(&self, address: Address) -> Result<Handle> {
-        Ok(Handle { owner: self.info.location, address })
+    fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
+        Ok(Handle { owner: self.info.location, residence, address })
     }
 
     fn import(&self, handle: &Handle) -> Result<Address> {
-        if handle.owner.device != self.info.location.device {
+        if handle.residence == Residence::Device && handle.owner.device != self.info.location.device
+        {
             self.enable_access(handle.owner.device)?;
         }
         Ok(handle.address)
+    }
+
+    fn probe(&self, from: Address, to: Address, residence: Residence) -> Result<()> {
+        // No link leads to this GPU's own memory, and a copy within it may need a multiprocessor.
+        if residence == Residence::Host || self.blocks.lock().residence_of(to).is_some() {
+            let mut word = [0];
+            return self.read_words(from, &mut word).and_then(|()| self.write_word(to, word[0]));
+        }
+        // A copy that hangs takes its stream with it, so this is not the service stream.
+        let stream = self.create_stream()?;
+        let mut backoff = Backoff::default();
+        self.instrument(stream, Instrument::Copy { from, to, bytes: 8 })?;
+        while !self.poll(stream)? {
+            if backoff.waited() >= PROBE_DEADLINE {
+                return Err(Error::Driver("a test copy to another GPU never finished".into()));
+            }
+            backoff.pause();
+        }
+        self.destroy_stream(stream);
+        Ok(())
     }
 
     fn is_shareable(&self, address: Address) -> bool {
@@ -301,6 +334,10 @@ impl Device for Cuda {
     }
 
     fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        if self.is_on_host(address) {
+            host::write(address, data);
+            return Ok(());
+        }
         self.service(|stream| {
             call!(cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream))
         })
@@ -310,6 +347,17 @@ impl Device for Cuda {
         self.service(|stream| {
             call!(cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream))
         })
+    }
+
+    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
+        if !self.is_on_host(address) {
+            return self.read(address, bytemuck::cast_slice_mut(words));
+        }
+        words
+            .iter_mut()
+            .zip((address..).step_by(8))
+            .for_each(|(word, at)| *word = self.load_word(at));
+        Ok(())
     }
 
     fn load_word(&self, address: Address) -> u64 {

@@ -22,8 +22,8 @@ use ringwright_engine::topology::{Links, Location};
 use ringwright_engine::{Address, Error, Result, require};
 
 use crate::Backoff;
-pub(crate) use memory::word;
 use memory::{Heap, Vectors};
+pub(crate) use memory::{word, write};
 use stream::{Command, Core, Stream};
 
 /// Commands that may be queued on a stream before a further one waits, as on a GPU.
@@ -112,8 +112,8 @@ impl Device for Host {
         self.heap.free(address);
     }
 
-    fn export(&self, address: Address) -> Result<Handle> {
-        Ok(Handle { owner: self.info.location, address })
+    fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
+        Ok(Handle { owner: self.info.location, residence, address })
     }
 
     fn import(&self, handle: &Handle) -> Result<Address> {
@@ -122,6 +122,11 @@ impl Device for Host {
             "the host cannot reach another device's memory"
         );
         Ok(handle.address)
+    }
+
+    fn probe(&self, from: Address, to: Address, _: Residence) -> Result<()> {
+        self.store_word(to, self.load_word(from));
+        Ok(())
     }
 
     fn is_shareable(&self, _: Address) -> bool {
@@ -140,6 +145,14 @@ impl Device for Host {
 
     fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
         memory::read(address, data);
+        Ok(())
+    }
+
+    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
+        words
+            .iter_mut()
+            .zip((address..).step_by(8))
+            .for_each(|(word, at)| *word = self.load_word(at));
         Ok(())
     }
 

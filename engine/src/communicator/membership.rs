@@ -1,10 +1,14 @@
 //! What all ranks know of each other. One copy serves every rank of a process.
 
+use std::sync::OnceLock;
+
+use rustc_hash::FxHashMap;
+
 use crate::algorithms::Algorithm;
 use crate::config::Transport;
 use crate::context::Context;
 use crate::topology::{Links, Location, Topology};
-use crate::{Result, require};
+use crate::{Rank, Result, require};
 
 /// The settings on which ranks must agree, because plans depend on them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,6 +21,7 @@ pub struct Settings {
 /// How a rank introduces itself.
 #[derive(Clone, Debug)]
 pub struct Card {
+    world_rank: Rank,
     location: Location,
     links: Links,
     channels: u32,
@@ -27,9 +32,10 @@ pub struct Card {
 }
 
 impl Card {
-    pub fn of(context: &Context) -> Self {
+    pub fn of(context: &Context, world_rank: Rank) -> Self {
         let (info, config) = (context.device.info(), &context.config);
         Self {
+            world_rank,
             location: context.location,
             links: info.links,
             channels: info.channels,
@@ -50,6 +56,11 @@ impl Card {
 pub struct Membership {
     pub topology: Topology,
     pub locations: Vec<Location>,
+    /// Each member's rank in the job.
+    pub world_ranks: Vec<Rank>,
+    of_nodes: FxHashMap<u64, Vec<Rank>>,
+    /// The first rank that gave up on the set-up.
+    pub(super) deserter: OnceLock<Rank>,
     pub channels: u32,
     pub resident_channels: Option<u32>,
     pub peer_access: bool,
@@ -73,13 +84,33 @@ impl Membership {
             sharing <= queues,
             "{sharing} ranks share a device that runs {queues} streams at once; {remedy}"
         );
+        let mut of_nodes = FxHashMap::<u64, Vec<Rank>>::default();
+        (0..)
+            .zip(&locations)
+            .for_each(|(rank, at)| of_nodes.entry(at.node).or_default().push(rank));
         Ok(Self {
             topology,
             locations,
+            world_ranks: cards.iter().map(|card| card.world_rank).collect(),
+            of_nodes,
+            deserter: OnceLock::new(),
             channels: least(|card| card.channels),
             resident_channels: cards.iter().filter_map(|card| card.resident_channels).min(),
             peer_access: cards.iter().all(|card| card.peer_access),
             settings,
         })
+    }
+
+    /// The ranks of `rank`'s node, itself too.
+    pub fn node_of(&self, rank: Rank) -> &[Rank] {
+        &self.of_nodes[&self.locations[rank as usize].node]
+    }
+
+    /// The ranks with which `rank` exchanges probes: those of its node that are on another device
+    /// or in another process, and its neighbours.
+    pub(super) fn probed_by(&self, rank: Rank) -> impl Iterator<Item = Rank> {
+        let location = |rank: Rank| self.locations[rank as usize];
+        let mates = self.node_of(rank).iter().copied();
+        mates.filter(move |&peer| peer.abs_diff(rank) == 1 || location(peer) != location(rank))
     }
 }

@@ -1,5 +1,8 @@
 //! A rank's end of a communicator: it turns calls into launches and reports failures.
 
+mod health;
+mod holdings;
+mod identity;
 mod membership;
 mod rendezvous;
 mod setup;
@@ -10,21 +13,21 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use health::Health;
+pub use identity::Identity;
 pub use membership::{Membership, Settings};
 pub use rendezvous::{Rendezvous, Ticket};
-pub use setup::{Identity, MAX_RANKS, Progress, Setup};
+pub use setup::{MAX_RANKS, Progress, Setup};
 pub use transfers::Transfer;
 
 use crate::algorithms::point_to_point::Role;
-use crate::arena::status;
 use crate::context::Allocation;
-use crate::device::{Device, Residence, StreamId};
-use crate::lane::{Cause, Failure};
+use crate::device::{Residence, StreamId};
 use crate::launch::{Job, Launch, Routine, Seat};
 use crate::operation::{Collective, DataType, Operation, ReduceOp};
-use crate::policy::{Call, Reservation};
-use crate::{Address, Error, Rank, Result, require};
-use setup::Holdings;
+use crate::policy::{Call, Moment, Reservation};
+use crate::{Address, Rank, Result, require};
+use holdings::Holdings;
 
 /// Plans kept for reuse. A job with ever-changing sizes starts the cache afresh at this many.
 const CACHED_ROUTINES: usize = 512;
@@ -41,119 +44,30 @@ pub struct Arguments {
 
 /// The owner lets [`Self::last_stream`] drain before it drops the communicator.
 pub struct Communicator {
-    identity: Identity,
     members: Arc<Membership>,
     seat: Arc<Seat>,
     holdings: Arc<Holdings>,
     routines: FxHashMap<(Operation, Option<Role>), Arc<Routine>>,
     last_stream: Option<StreamId>,
     splits: u64,
+    shrinks: u64,
     reserved: Vec<(Residence, Allocation)>,
     reserved_keys: FxHashSet<u64>,
-    health: Health,
+    health: Arc<Health>,
     /// A mark for later launches, which [`Health::failed_tag`] reports back.
     pub tag: u64,
 }
 
-/// Reads a communicator's state and aborts it, from any thread, without waiting for its owner.
-#[derive(Clone)]
-pub struct Health {
-    device: Arc<dyn Device>,
-    seat: Arc<Seat>,
-    _holdings: Arc<Holdings>,
-    /// The request of a one-rank communicator, which has no status block.
-    aborted_alone: Arc<std::sync::OnceLock<()>>,
-}
-
-impl Health {
-    /// The communicator's first failure. It never clears.
-    pub fn status(&self) -> Result<()> {
-        if self.seat.peers.is_empty() {
-            return self.aborted_alone.get().map_or(Ok(()), |()| Err(Error::Aborted { rank: 0 }));
-        }
-        let word = |offset| self.device.load_word(self.seat.own().status + offset);
-        let failure = [status::FAILURE, status::REQUEST]
-            .into_iter()
-            .find_map(|at| Failure::from_word(word(at)));
-        failure.map_or(Ok(()), |failure| Err(self.explain(failure)))
-    }
-
-    /// The tag of the launch in which the failure showed.
-    pub fn failed_tag(&self) -> u64 {
-        self.seat
-            .peers
-            .first()
-            .map_or(0, |_| self.device.load_word(self.seat.own().status + status::TAG))
-    }
-
-    fn explain(&self, Failure { cause, culprit, reporter }: Failure) -> Error {
-        let call = |index: u64| {
-            let words = self.seat.peers[reporter as usize].status + status::SIGNATURES + 16 * index;
-            let operation =
-                Operation::from_signature([words, words + 8].map(|at| self.device.load_word(at)));
-            operation.map_or_else(|| "another operation".into(), |operation| operation.to_string())
-        };
-        match cause {
-            Cause::Mismatch => Error::Mismatch {
-                rank: reporter,
-                called: call(0),
-                peer: culprit,
-                peer_called: call(1),
-            },
-            Cause::Timeout => Error::Timeout {
-                rank: culprit,
-                waiter: reporter,
-                after: self.seat.timeout.unwrap_or_default(),
-            },
-            Cause::Aborted => Error::Aborted { rank: culprit },
-            Cause::Left => Error::Left { rank: culprit },
-        }
-    }
-
-    /// Ends this rank's waits, and those of every rank that waits for it.
-    pub fn abort(&self) {
-        self.declare(Cause::Aborted);
-    }
-
-    /// Tells peers that this rank, whose streams are idle, will make no more calls.
-    pub fn leave(&self) {
-        self.declare(Cause::Left);
-    }
-
-    fn declare(&self, cause: Cause) {
-        let (rank, request) = (self.seat.rank, self.seat.own().status + status::REQUEST);
-        if self.seat.peers.is_empty() {
-            self.aborted_alone.get_or_init(|| ());
-        } else if self.device.load_word(request) == 0 {
-            self.device
-                .store_word(request, Failure { cause, culprit: rank, reporter: rank }.word());
-        }
-    }
-}
-
 impl Communicator {
-    fn new(
-        identity: Identity,
-        members: Arc<Membership>,
-        seat: Seat,
-        holdings: Arc<Holdings>,
-    ) -> Self {
-        let (device, seat) = (identity.context.device.clone(), Arc::new(seat));
-        let health = Health {
-            device,
-            seat: seat.clone(),
-            _holdings: holdings.clone(),
-            aborted_alone: Arc::default(),
-        };
-        let routines = FxHashMap::default();
+    fn new(health: Arc<Health>, holdings: Arc<Holdings>) -> Self {
         Self {
-            identity,
-            members,
-            seat,
+            members: health.seat.members.clone(),
+            seat: health.seat.clone(),
             holdings,
-            routines,
+            routines: FxHashMap::default(),
             last_stream: None,
             splits: 0,
+            shrinks: 0,
             reserved: Vec::new(),
             reserved_keys: FxHashSet::default(),
             health,
@@ -162,37 +76,42 @@ impl Communicator {
     }
 
     pub fn rank(&self) -> Rank {
-        self.identity.rank
+        self.health.identity.rank
     }
 
     pub fn ranks(&self) -> u32 {
-        self.identity.ranks
+        self.health.identity.ranks
     }
 
     pub fn id(&self) -> u128 {
-        self.identity.id
+        self.health.identity.id
     }
 
-    pub fn health(&self) -> &Health {
+    pub fn health(&self) -> &Arc<Health> {
         &self.health
     }
 
     /// Device memory that is this rank's alone.
     pub fn bytes(&self) -> u64 {
         let own = self.holdings.of_ranks.get(self.rank() as usize);
-        let arena =
-            own.filter(|_| self.identity.context.policy.pays_for_arenas()).map(|own| &own.arena);
+        let arena = own
+            .filter(|_| {
+                self.health.identity.context.policy.pays_for_arenas()
+                    && self.seat.layout.residence == Residence::Device
+            })
+            .map(|own| &own.arena);
         let reserved =
             self.reserved.iter().filter(|each| each.0 == Residence::Device).map(|each| &each.1);
         arena.into_iter().chain(reserved).map(Allocation::bytes).sum()
     }
 
     /// Takes what the policy wants held, and the communicator does not hold yet.
-    fn reserve(&mut self, job: Option<&Job>) -> Result<()> {
-        let (context, mut merged) = (&self.identity.context, Vec::<Reservation>::new());
-        for new in context.policy.reservations(&self.seat, job) {
-            let kind = |each: &Reservation| (each.purpose, each.residence, each.block_bytes);
-            if self.reserved_keys.insert(new.key) && new.blocks > 0 {
+    fn reserve(&mut self, moment: Moment) -> Result<()> {
+        let (context, mut merged) = (&self.health.identity.context, Vec::<Reservation>::new());
+        for new in context.policy.reservations(&self.seat, moment) {
+            let kind =
+                |each: &Reservation| (each.purpose, each.residence, each.block_bytes, each.claim);
+            if new.key.is_none_or(|key| self.reserved_keys.insert(key)) && new.blocks > 0 {
                 match merged.iter_mut().find(|known| kind(known) == kind(&new)) {
                     Some(known) => known.blocks += new.blocks,
                     None => merged.push(new),
@@ -201,7 +120,7 @@ impl Communicator {
         }
         for wanted in &merged {
             self.reserved
-                .push((wanted.residence, context.reserve(&self.identity.owner(), wanted)?));
+                .push((wanted.residence, context.reserve(&self.health.identity.owner(), wanted)?));
         }
         Ok(())
     }
@@ -222,11 +141,32 @@ impl Communicator {
         self.health.status()?;
         self.splits += 1;
         Setup::split(
-            Identity { name: name.into(), ..self.identity.clone() },
+            Identity { name: name.into(), ..self.health.identity.clone() },
             self.splits,
             (colour, key),
             now,
         )
+    }
+
+    /// Starts a communicator of all ranks but `excluded`, which take no part. It also works after a
+    /// failure. All the others call it with the same ranks.
+    pub fn shrink(&mut self, excluded: &[Rank], now: Duration) -> Result<Setup> {
+        let (rank, ranks, mut excluded) = (self.rank(), self.ranks(), excluded.to_vec());
+        excluded.sort_unstable();
+        excluded.dedup();
+        require!(!excluded.contains(&rank), "rank {rank} cannot shrink itself away");
+        if let Some(last) = excluded.last() {
+            require!(*last < ranks, "rank {last} is not one of the {ranks} ranks");
+        }
+        self.shrinks += 1;
+        let parent = &self.health.identity;
+        let survivor = Identity {
+            id: parent.child_id(("shrink", self.shrinks, &excluded)),
+            rank: rank - excluded.partition_point(|&gone| gone < rank) as Rank,
+            ranks: ranks - excluded.len() as u32,
+            ..parent.clone()
+        };
+        Setup::create(survivor, now)
     }
 
     /// The plans for a call, from the cache if it has them.
@@ -241,7 +181,7 @@ impl Communicator {
             members: &self.members,
             layout: &self.seat.layout,
         };
-        let make = || self.identity.context.policy.routine(&call);
+        let make = || self.health.identity.context.policy.routine(&call);
         self.routines.entry((operation, role)).or_insert_with(make).clone()
     }
 
@@ -292,17 +232,17 @@ impl Communicator {
 
     /// Whether all ranks can address each other's buffers.
     pub fn may_go_direct(&self) -> bool {
-        self.members.may_go_direct()
+        self.members.may_go_direct(&self.seat.layout)
     }
 
     fn is_shareable(&self, address: Address) -> bool {
-        address == 0 || self.seat.one_device || self.health.device.is_shareable(address)
+        address == 0 || self.seat.one_device || self.health.device().is_shareable(address)
     }
 
     /// Orders `stream` after this rank's earlier operations, which share one arena with the next.
     /// A graph that holds operations of this communicator needs this before each replay.
     pub fn move_to(&mut self, stream: StreamId) -> Result<()> {
-        let device = &self.health.device;
+        let device = self.health.device();
         if self.last_stream == Some(stream) || device.is_capturing(stream) {
             return Ok(());
         }
@@ -335,9 +275,12 @@ impl Communicator {
     fn launch(&mut self, jobs: &[Job], stream: StreamId) -> Result<()> {
         self.health.status()?;
         self.move_to(stream)?;
-        let reserved = jobs.iter().try_for_each(|job| self.reserve(Some(job)));
+        let reserves = !self.health.identity.context.policy.pays_for_arenas();
+        let is_captured = reserves && self.health.device().is_capturing(stream);
+        let reserved = (jobs.iter().filter(|_| reserves))
+            .try_for_each(|job| self.reserve(Moment::Launch { job, is_captured }));
         let launched = reserved.and_then(|()| {
-            self.health.device.launch(stream, &Launch { seat: &self.seat, jobs, tag: self.tag })
+            self.health.device().launch(stream, &Launch { seat: &self.seat, jobs, tag: self.tag })
         });
         // The peers have launched, or will, and must not wait for a rank that never comes.
         launched.inspect_err(|_| self.health.abort())

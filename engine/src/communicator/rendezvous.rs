@@ -18,6 +18,8 @@ pub type Meeting = (u128, u64);
 struct Pending {
     messages: Vec<Option<Message>>,
     missing: u32,
+    /// All ranks below this one have arrived.
+    first_missing: usize,
     summary: Summary,
 }
 
@@ -49,6 +51,7 @@ impl Rendezvous {
         let pending = all.entry(meeting).or_insert_with(|| Pending {
             messages: (0..ranks).map(|_| None).collect(),
             missing: ranks,
+            first_missing: 0,
             summary: Summary::default(),
         });
         let expected = pending.messages.len();
@@ -95,8 +98,10 @@ impl<S: Any + Send + Sync> Ticket<S> {
 
     /// The first rank that has not arrived.
     pub fn absentee(&self) -> Option<Rank> {
-        let all = self.rendezvous.pending.lock();
-        all.get(&self.meeting)?.messages.iter().position(Option::is_none).map(|rank| rank as Rank)
+        let mut all = self.rendezvous.pending.lock();
+        let Pending { messages, first_missing, .. } = all.get_mut(&self.meeting)?;
+        *first_missing += messages[*first_missing..].iter().position(Option::is_none)?;
+        Some(*first_missing as Rank)
     }
 }
 
@@ -110,6 +115,7 @@ impl<S> Drop for Ticket<S> {
         if Arc::ptr_eq(&pending.summary, &self.summary) {
             pending.messages[self.rank as usize] = None;
             pending.missing += 1;
+            pending.first_missing = pending.first_missing.min(self.rank as usize);
             if pending.missing as usize == pending.messages.len() {
                 all.remove(&self.meeting);
             }

@@ -1,23 +1,24 @@
 //! Creating and splitting communicators, as a state machine that is polled with the time.
 //!
-//! Ranks exchange cards, allocate and exchange arenas, then confirm that they reach each other.
-//! Each round ends with the same verdict on every rank, so all succeed or all fail.
+//! Ranks exchange cards, allocate and exchange arenas, send each other probes, and confirm them.
+//! Each round ends with the same verdict on every rank, so all go on, all retry with less, or all
+//! fail.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Communicator;
+use super::holdings::{self, Holding, Holdings};
 use super::membership::{Card, Membership};
-use super::rendezvous::{Rendezvous, Ticket};
-use crate::arena::{self, Layout, POOL_UNIT, Peer, status};
-use crate::context::{Allocation, Context};
-use crate::device::{Handle, Residence};
+use super::rendezvous::Ticket;
+use super::{Communicator, Health, Identity};
+use crate::arena::{Layout, Peer};
+use crate::config::Transport;
+use crate::device::Residence;
 use crate::lane::Failure;
 use crate::launch::Seat;
-use crate::ledger::Owner;
-use crate::{Address, Error, Rank, Result, require};
+use crate::policy::Moment;
+use crate::{Error, Rank, Result, require};
 
 /// The most ranks in a communicator.
 pub const MAX_RANKS: u32 = 1 << 20;
@@ -26,69 +27,37 @@ const _: () = assert!(MAX_RANKS <= 1 << Failure::RANK_BITS);
 /// Splits meet under round numbers that creation never reaches.
 const FIRST_SPLIT_ROUND: u64 = 1 << 32;
 
-/// Who is joining what.
-#[derive(Clone)]
-pub struct Identity {
-    pub context: Arc<Context>,
-    pub rendezvous: Arc<Rendezvous>,
-    pub id: u128,
-    pub name: Arc<str>,
-    pub rank: Rank,
-    pub ranks: u32,
-}
-
-/// One rank's memory. Every rank holds everyone's, because a peer may write to an arena for as
-/// long as it is a member.
-pub(super) struct Holding {
-    pub arena: Allocation,
-    _status: Allocation,
-    pool: Option<Arc<Allocation>>,
-    handles: [Option<Handle>; 3],
-}
-
-#[derive(Default)]
-pub(super) struct Holdings {
-    pub of_ranks: Vec<Holding>,
-    /// The addresses as their owners see them.
-    exported: Arc<[Peer]>,
-}
-
-impl Holding {
-    fn peer(&self, address: impl Fn(&Handle) -> Result<Address>) -> Result<Peer> {
-        let [arena, pool, status] =
-            self.handles.each_ref().map(|each| each.as_ref().map_or(Ok(0), &address));
-        Ok(Peer { arena: arena?, pool: pool?, status: status? })
-    }
-}
-
-impl Holdings {
-    fn new(of_ranks: Vec<Holding>) -> Arc<Self> {
-        let exported = of_ranks
-            .iter()
-            .filter_map(|each| each.peer(|handle| Ok(handle.address)).ok())
-            .collect();
-        Arc::new(Self { of_ranks, exported })
-    }
-}
-
 /// Where each rank of a parent goes: its colour, its new rank and the size of its group.
 type Placements = Vec<Option<(u32, Rank, u32)>>;
+
+#[derive(Clone)]
+struct Attempt {
+    members: Arc<Membership>,
+    layout: Layout,
+    /// How often this transport has been tried with more memory.
+    retries: u32,
+}
 
 enum Stage {
     Colours(Ticket<Placements>),
     Cards(Ticket<Result<Arc<Membership>>>),
-    Arenas(Arc<Membership>, Layout, Ticket<Result<Arc<Holdings>>>),
-    Verdicts(Option<Box<Communicator>>, Ticket<Result<()>>),
+    Arenas(Attempt, Ticket<Result<Arc<Holdings>>>),
+    Probes(Attempt, Arc<Holdings>, Arc<[Peer]>, Ticket<Result<()>>),
+    Verdicts(Attempt, Option<Box<Communicator>>, Ticket<Result<()>>),
+    /// Nothing of the failed attempt is held. Once that is so on all ranks, the next has room.
+    Cleared(Attempt, Ticket<Result<()>>),
+    Over,
 }
 
 pub struct Setup {
     identity: Identity,
     stage: Stage,
     round: u64,
-    retries: u32,
     started: Duration,
     /// This rank's own error in the current round, which says more than the common verdict.
     own_error: Option<Error>,
+    /// Why the transport was changed, and why the arena was made smaller.
+    concessions: [Option<String>; 2],
 }
 
 pub enum Progress {
@@ -122,72 +91,18 @@ fn place(choices: Vec<(Option<u32>, i64)>) -> Placements {
     placements
 }
 
-impl Identity {
-    pub(super) fn owner(&self) -> Owner {
-        Owner::Communicator { id: self.id, name: self.name.clone() }
-    }
-
-    fn introduce(&self) -> Result<Stage> {
-        let card = Card::of(&self.context);
-        let summarise = |cards: Vec<Card>| Membership::new(&cards).map(Arc::new);
-        self.rendezvous
-            .post((self.id, 0), (self.rank, self.ranks), card, summarise)
-            .map(Stage::Cards)
-    }
-
-    fn allocate(&self, layout: &Layout) -> Result<Holding> {
-        let (context, device) = (&self.context, &self.context.device);
-        let arena = context.allocate_for_lanes(self.owner(), "arena", layout.bytes())?;
-        device.zero(arena.address(), layout.slab())?;
-        let status = context.allocate_unlisted(status::BYTES, Residence::Host)?;
-        (0..status::BYTES)
-            .step_by(8)
-            .for_each(|word| device.store_word(status.address() + word, 0));
-        let pool = context.pool()?;
-        let export =
-            |memory: Option<&Allocation>| memory.map(|m| device.export(m.address())).transpose();
-        let handles = [export(Some(&arena))?, export(pool.as_deref())?, export(Some(&status))?];
-        Ok(Holding { arena, _status: status, pool, handles })
-    }
-
-    /// Imports the peers' memory and lists it in this rank's arena, where kernels look it up.
-    fn connect(&self, holdings: &Holdings) -> Result<Arc<[Peer]>> {
-        let device = &self.context.device;
-        if device.info().one_address_space {
-            return Ok(holdings.exported.clone());
-        }
-        let import = |holding: &Holding| holding.peer(|handle| device.import(handle));
-        let peers: Arc<[Peer]> = holdings.of_ranks.iter().map(import).collect::<Result<_>>()?;
-        let words = peers.iter().flat_map(|peer| [peer.arena, peer.pool, peer.status, 0]);
-        let table: Vec<u8> = words.flat_map(u64::to_le_bytes).collect();
-        device.write(peers[self.rank as usize].arena + arena::PEERS, &table)?;
-        Ok(peers)
-    }
-
-    fn seated(
-        &self,
-        members: Arc<Membership>,
-        layout: Layout,
-        holdings: Arc<Holdings>,
-    ) -> Result<Box<Communicator>> {
-        let own = holdings.of_ranks.get(self.rank as usize);
-        let pool_units =
-            own.and_then(|own| own.pool.as_ref()).map_or(0, |pool| pool.bytes() / POOL_UNIT - 1);
-        let seat = Seat {
-            rank: self.rank,
-            layout,
-            peers: if own.is_some() { self.connect(&holdings)? } else { Arc::default() },
-            members: members.clone(),
-            one_device: members.topology.ranks_per_device == self.ranks,
-            pool_slabs: pool_units as u32 / layout.slab_units(),
-            timeout: self.context.config.timeout,
-        };
-        let mut communicator = Box::new(Communicator::new(self.clone(), members, seat, holdings));
-        communicator.reserve(None).map(|()| communicator)
-    }
+fn introduce(identity: &Identity) -> Result<Stage> {
+    let Identity { id, rank, ranks, world_rank, .. } = *identity;
+    let summarise = |cards: Vec<Card>| Membership::new(&cards).map(Arc::new);
+    let card = Card::of(&identity.context, world_rank);
+    identity.rendezvous.post((id, 0), (rank, ranks), card, summarise).map(Stage::Cards)
 }
 
 impl Setup {
+    fn new(identity: Identity, stage: Stage, round: u64, started: Duration) -> Self {
+        Self { identity, stage, round, started, own_error: None, concessions: [None, None] }
+    }
+
     pub fn create(identity: Identity, now: Duration) -> Result<Self> {
         let Identity { rank, ranks, .. } = identity;
         require!(
@@ -195,8 +110,7 @@ impl Setup {
             "a communicator has 1 to {MAX_RANKS} ranks, not {ranks}"
         );
         require!(rank < ranks, "rank {rank} is not one of the {ranks} ranks");
-        let stage = identity.introduce()?;
-        Ok(Self { identity, stage, round: 0, retries: 0, started: now, own_error: None })
+        introduce(&identity).map(|stage| Self::new(identity, stage, 0, now))
     }
 
     /// `number` counts the parent's splits, which all its ranks make in the same order.
@@ -206,21 +120,13 @@ impl Setup {
         choice: (Option<u32>, i64),
         now: Duration,
     ) -> Result<Self> {
-        let round = FIRST_SPLIT_ROUND + number;
-        let ticket = parent.rendezvous.post(
-            (parent.id, round),
-            (parent.rank, parent.ranks),
-            choice,
-            place,
-        )?;
-        Ok(Self {
-            identity: parent,
-            stage: Stage::Colours(ticket),
-            round,
-            retries: 0,
-            started: now,
-            own_error: None,
-        })
+        let (round, seat) = (FIRST_SPLIT_ROUND + number, (parent.rank, parent.ranks));
+        let ticket = parent.rendezvous.post((parent.id, round), seat, choice, place)?;
+        Ok(Self::new(parent, Stage::Colours(ticket), round, now))
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.identity.rank
     }
 
     /// The first rank that the current round waits for.
@@ -228,12 +134,45 @@ impl Setup {
         match &self.stage {
             Stage::Colours(ticket) => ticket.absentee(),
             Stage::Cards(ticket) => ticket.absentee(),
-            Stage::Arenas(_, _, ticket) => ticket.absentee(),
-            Stage::Verdicts(_, ticket) => ticket.absentee(),
+            Stage::Arenas(_, ticket) => ticket.absentee(),
+            Stage::Probes(.., ticket) | Stage::Verdicts(.., ticket) | Stage::Cleared(_, ticket) => {
+                ticket.absentee()
+            }
+            Stage::Over => None,
         }
     }
 
+    fn members(&self) -> Option<Arc<Membership>> {
+        match &self.stage {
+            Stage::Cards(ticket) => (*ticket.summary()?).clone().ok(),
+            Stage::Arenas(attempt, _)
+            | Stage::Probes(attempt, ..)
+            | Stage::Verdicts(attempt, ..)
+            | Stage::Cleared(attempt, _) => Some(attempt.members.clone()),
+            Stage::Colours(_) | Stage::Over => None,
+        }
+    }
+
+    /// After an error the set-up holds nothing.
     pub fn poll(&mut self, now: Duration) -> Result<Progress> {
+        let progress = self.take_rounds(now);
+        match progress {
+            Ok(Progress::Pending) => {}
+            Ok(_) => self.stage = Stage::Over,
+            Err(_) => self.desert(),
+        }
+        progress
+    }
+
+    /// Peers that already count on this rank fail at once.
+    fn desert(&mut self) {
+        self.members().iter().for_each(|members| _ = members.deserter.set(self.identity.rank));
+        self.stage = Stage::Over;
+    }
+
+    fn take_rounds(&mut self, now: Duration) -> Result<Progress> {
+        // Read first: a rank that deserts because of a verdict has seen that verdict complete.
+        let deserter = self.members().and_then(|members| members.deserter.get().copied());
         loop {
             match self.take_round()? {
                 Some(Progress::Pending) => break,
@@ -241,9 +180,12 @@ impl Setup {
                 None => {}
             }
         }
-        let limit =
-            self.identity.context.config.timeout.filter(|&limit| now - self.started >= limit);
-        match limit.and_then(|after| Some((after, self.absentee()?))) {
+        if let Some(rank) = deserter {
+            return Err(Error::Aborted { rank });
+        }
+        let timeout = self.identity.context.config.timeout;
+        let passed = timeout.filter(|&limit| now.saturating_sub(self.started) >= limit);
+        match passed.and_then(|after| Some((after, self.absentee()?))) {
             Some((after, rank)) => Err(Error::Timeout { rank, waiter: self.identity.rank, after }),
             None => Ok(Progress::Pending),
         }
@@ -258,6 +200,15 @@ impl Setup {
                     None => return Ok(Some(Progress::Pending)),
                 }
             };
+            ($ticket:expr, $attempt:expr) => {
+                match (*summary!($ticket)).clone() {
+                    Ok(agreed) => ($attempt.clone(), agreed),
+                    Err(error) => {
+                        let failed = $attempt.clone();
+                        return self.retreat(failed, error).map(|()| None);
+                    }
+                }
+            };
         }
         self.stage = match &mut self.stage {
             Stage::Colours(ticket) => {
@@ -266,55 +217,122 @@ impl Setup {
                     return Ok(Some(Progress::Excluded));
                 };
                 (child.id, child.rank, child.ranks) =
-                    (child_id(child.id, self.round, colour), rank, ranks);
+                    (child.child_id((self.round, colour)), rank, ranks);
                 self.round = 0;
-                child.introduce()?
+                introduce(child)?
             }
             Stage::Cards(ticket) => {
                 let members = (*summary!(ticket)).clone()?;
-                let layout =
-                    self.identity.context.policy.layout(&members, 0).expect("a first attempt");
+                let may_try = members.peer_access || self.identity.context.policy.probes();
+                let on_device = may_try && members.settings.transport != Transport::Host;
+                let residence = if on_device { Residence::Device } else { Residence::Host };
+                let first = self.attempt(members, residence, 0).expect("a first attempt");
                 if self.identity.ranks == 1 {
-                    let alone = self.identity.seated(members, layout, Arc::default())?;
+                    let alone = self.seat(&first, Arc::default(), Arc::default())?;
                     return Ok(Some(Progress::Ready(alone)));
                 }
-                self.offer(members, layout)?
+                self.offer(first)?
             }
-            Stage::Arenas(members, layout, ticket) => {
-                let (members, layout, outcome) =
-                    (members.clone(), *layout, (*summary!(ticket)).clone());
-                match outcome {
-                    Ok(holdings) => {
-                        let (communicator, result) =
-                            match self.identity.seated(members, layout, holdings) {
-                                Ok(communicator) => (Some(communicator), Ok(())),
-                                Err(error) => (None, Err(error)),
-                            };
-                        Stage::Verdicts(communicator, self.post(result, |_| ())?)
-                    }
-                    Err(error) => {
-                        self.retries += 1;
-                        match self.identity.context.policy.layout(&members, self.retries) {
-                            Some(leaner) if error.is_memory() => self.offer(members, leaner)?,
-                            _ => return Err(self.own_error.take().unwrap_or(error)),
-                        }
-                    }
-                }
+            Stage::Cleared(attempt, ticket) => {
+                let (attempt, ()) = summary!(ticket, attempt);
+                self.offer(attempt)?
             }
-            Stage::Verdicts(communicator, ticket) => {
-                (*summary!(ticket))
-                    .clone()
-                    .map_err(|error| self.own_error.take().unwrap_or(error))?;
-                let finished = || Error::Invalid("the set-up has already finished".into());
-                return Ok(Some(Progress::Ready(communicator.take().ok_or_else(finished)?)));
+            Stage::Arenas(attempt, ticket) => {
+                let (attempt, holdings) = summary!(ticket, attempt);
+                let peers =
+                    holdings.reach(&self.identity, &attempt.members, attempt.layout.residence);
+                let ticket = self.post(peers.clone().map(drop), drop)?;
+                Stage::Probes(attempt, holdings, peers.unwrap_or_default(), ticket)
             }
+            Stage::Probes(attempt, holdings, peers, ticket) => {
+                let (attempt, ()) = summary!(ticket, attempt);
+                let (holdings, peers) = (holdings.clone(), peers.clone());
+                let seated = holdings::confirm(&self.identity, &attempt.members, &peers)
+                    .and_then(|()| self.seat(&attempt, holdings, peers));
+                let ticket = self.post(seated.as_ref().map(drop).map_err(Error::clone), drop)?;
+                Stage::Verdicts(attempt, seated.ok(), ticket)
+            }
+            Stage::Verdicts(attempt, communicator, ticket) => {
+                summary!(ticket, attempt);
+                let seated = communicator.take().expect("the verdict includes this rank's");
+                return Ok(Some(Progress::Ready(seated)));
+            }
+            Stage::Over => return Err(Error::Invalid("the set-up has already ended".into())),
         };
         Ok(None)
     }
 
-    fn offer(&mut self, members: Arc<Membership>, layout: Layout) -> Result<Stage> {
-        let holding = self.identity.allocate(&layout);
-        Ok(Stage::Arenas(members, layout, self.post(holding, Holdings::new)?))
+    fn attempt(
+        &self,
+        members: Arc<Membership>,
+        residence: Residence,
+        retries: u32,
+    ) -> Option<Attempt> {
+        let layout =
+            Layout { residence, ..self.identity.context.policy.layout(&members, retries)? };
+        Some(Attempt { members, layout, retries })
+    }
+
+    /// After a common verdict against an attempt, picks the next: less memory, or else host memory.
+    fn retreat(&mut self, failed: Attempt, error: Error) -> Result<()> {
+        let Attempt { members, layout: Layout { residence, .. }, retries } = failed;
+        let reason = match &error {
+            Error::PeerFailed { rank, cause } => {
+                format!("rank {}: {cause}", members.world_ranks[*rank as usize])
+            }
+            other => other.to_string(),
+        };
+        let may_move = self.identity.context.policy.probes()
+            && residence == Residence::Device
+            && error.root().requested().is_none();
+        let leaner = self.attempt(members.clone(), residence, retries + 1);
+        let next = if let Some(leaner) = leaner.filter(|_| error.is_memory()) {
+            let reason = match error.root() {
+                Error::OverBudget { .. } => "the budget is tight".into(),
+                _ => reason,
+            };
+            self.concessions[1] = Some(format!("has fewer channels and smaller chunks ({reason})"));
+            leaner
+        } else if let Some(moved) = self.attempt(members, Residence::Host, 0).filter(|_| may_move) {
+            self.concessions = [Some(format!("falls back to shared host memory ({reason})")), None];
+            moved
+        } else {
+            return Err(self.own_error.take().unwrap_or(error));
+        };
+        self.stage = Stage::Over;
+        self.stage = Stage::Cleared(next, self.post(Ok(()), drop)?);
+        Ok(())
+    }
+
+    fn offer(&mut self, attempt: Attempt) -> Result<Stage> {
+        let Attempt { members, layout, retries } = &attempt;
+        let ticket =
+            self.post(Holding::new(&self.identity, members, layout, *retries), Holdings::new)?;
+        Ok(Stage::Arenas(attempt, ticket))
+    }
+
+    fn seat(
+        &self,
+        Attempt { members, layout, .. }: &Attempt,
+        holdings: Arc<Holdings>,
+        peers: Arc<[Peer]>,
+    ) -> Result<Box<Communicator>> {
+        let Identity { rank, ranks, ref context, .. } = self.identity;
+        let pool_units = holdings.of_ranks.get(rank as usize).map_or(0, Holding::pool_units);
+        let seat = Seat {
+            rank,
+            layout: *layout,
+            peers,
+            members: members.clone(),
+            one_device: members.topology.ranks_per_device == ranks
+                && layout.residence == Residence::Device,
+            pool_slabs: pool_units / layout.slab_units(),
+            timeout: context.config.timeout,
+        };
+        let concessions = self.concessions.iter().flatten().cloned().collect();
+        let health = Health::new(self.identity.clone(), seat, holdings.clone(), concessions);
+        let mut communicator = Box::new(Communicator::new(health, holdings));
+        communicator.reserve(Moment::Joined).map(|()| communicator)
     }
 
     fn post<T: Send + 'static, S: Send + Sync + 'static>(
@@ -330,11 +348,8 @@ impl Setup {
     }
 }
 
-fn child_id(parent: u128, round: u64, colour: u32) -> u128 {
-    let half = |salt: u8| {
-        let mut hasher = DefaultHasher::new();
-        (salt, parent, round, colour).hash(&mut hasher);
-        u128::from(hasher.finish())
-    };
-    half(0) << 64 | half(1)
+impl Drop for Setup {
+    fn drop(&mut self) {
+        self.desert();
+    }
 }

@@ -4,7 +4,6 @@ use rustc_hash::FxHashMap;
 
 use super::Communicator;
 use crate::algorithms::point_to_point::Role;
-use crate::config::Transport;
 use crate::device::StreamId;
 use crate::launch::Job;
 use crate::operation::{Collective, DataType, Operation};
@@ -108,7 +107,6 @@ impl Communicator {
     fn may_expose_to(&self, peer: Rank) -> bool {
         let [own, theirs] = [self.rank(), peer].map(|rank| self.members.locations[rank as usize]);
         (own.node, own.process) == (theirs.node, theirs.process)
-            && self.members.peer_access
-            && self.members.settings.transport == Transport::Auto
+            && self.members.may_expose(&self.seat.layout)
     }
 }

@@ -8,6 +8,7 @@ pub enum Cause {
     Timeout = 2,
     Aborted = 3,
     Left = 4,
+    Died = 5,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +28,7 @@ impl Failure {
     }
 
     pub fn from_word(word: u64) -> Option<Self> {
-        let causes = [Cause::Mismatch, Cause::Timeout, Cause::Aborted, Cause::Left];
+        let causes = [Cause::Mismatch, Cause::Timeout, Cause::Aborted, Cause::Left, Cause::Died];
         let rank =
             |field: u32| (word >> (field * Self::RANK_BITS)) as Rank % (1 << Self::RANK_BITS);
         let cause =

@@ -152,7 +152,10 @@ impl Lane {
             let number = layout.mailbox_number(set, self.channel, self.seat.rank);
             let address = self.peer(contact.rank).arena + layout.sequence(number);
             let greeting = machine.load(contact.place_in(self.own_mailbox(contact.rank)));
-            if contact.is_current(greeting) && machine.load(address) < contact.sequence {
+            let declared = machine.load(self.peer(contact.rank).status + status::REQUEST);
+            let is_dead = Failure::from_word(declared).is_some_and(|f| f.cause == Cause::Died);
+            if contact.is_current(greeting) && !is_dead && machine.load(address) < contact.sequence
+            {
                 return Err(Wait { address, peer: contact.rank, awaited: Awaited::Departure });
             }
             self.position += 1;

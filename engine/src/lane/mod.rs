@@ -3,6 +3,7 @@
 
 mod failure;
 mod greeting;
+mod record;
 mod slab;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use crate::arena::{self, IN_POOL, MAILBOX_FLAGS, Mailboxes, Peer, status};
 use crate::arithmetic::Recipe;
 use crate::launch::{Job, Launch, Seat};
 use crate::plan::{Actions, Cursor, Flag, Flow, Move, Path, Place, Plan, Space};
+use crate::progress::Awaited;
 use crate::{Address, Rank};
 use greeting::Contact;
 use slab::Slab;
@@ -29,18 +31,6 @@ pub trait Machine {
     fn update(&mut self, address: Address, change: impl Fn(u64) -> u64) -> u64;
     /// Writes words to a peer. They arrive after the moves that this lane has finished.
     fn send(&mut self, peer: Rank, address: Address, words: &[u64]);
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Awaited {
-    /// The peer's arrival at this operation.
-    Greeting,
-    /// Data, room for data, or a farewell.
-    Flag,
-    /// A slab, which this rank's other channels hold.
-    Slab,
-    /// After a failure, the peer's last access to this rank's memory.
-    Departure,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +84,8 @@ pub struct Lane {
     position: usize,
     cursor: Cursor,
     actions: Actions,
+    /// The wait that the channel's record shows.
+    noted_wait: u64,
 }
 
 impl Lane {
@@ -118,6 +110,7 @@ impl Lane {
                 position: 0,
                 cursor: Cursor::default(),
                 actions: Actions::default(),
+                noted_wait: 0,
             })
         };
         launch.jobs.iter().flat_map(of_job).collect()
@@ -150,8 +143,15 @@ impl Lane {
         loop {
             match self.take_stage(machine) {
                 Ok(None) => {}
+                Ok(Some(Turn::Move)) => {
+                    self.note_move(machine);
+                    return Turn::Move;
+                }
                 Ok(Some(turn)) => return turn,
-                Err(wait) => return Turn::Blocked(wait),
+                Err(wait) => {
+                    self.note_wait(machine, wait);
+                    return Turn::Blocked(wait);
+                }
             }
         }
     }
@@ -218,6 +218,7 @@ impl Lane {
         {
             return self.fail(machine, failure, None);
         }
+        self.note_opening(machine);
         self.list_contacts(machine);
         self.cursor = Cursor::new(self.plan(), self.channel, self.job.partner);
         self.actions.clear();
@@ -267,6 +268,7 @@ impl Lane {
         }
         self.take_leave(machine);
         self.release_slab(machine);
+        self.note_closing(machine);
         if self.plan().path == Path::Staged && self.job.routine.mailboxes == Mailboxes::Collective {
             self.mark_finished(machine);
         }
@@ -281,6 +283,7 @@ impl Lane {
         if self.stage == Stage::Outwait {
             return false;
         }
+        self.note_long_wait(machine, wait);
         let (own, peer) = (self.seat.own(), self.peer(wait.peer));
         let words = [
             own.arena + arena::FAILURE,

@@ -87,6 +87,11 @@ impl Cursor {
         Self { channel, partner, turns: plan.turns(channel), ..Self::default() }
     }
 
+    /// The tiles that the present phase has done, and that it has.
+    pub fn tiles(&self) -> (u64, u64) {
+        (self.turn, self.turns)
+    }
+
     /// Replaces `actions` with the next step's. Returns false after the last step.
     pub fn next(&mut self, plan: &Plan, actions: &mut Actions) -> bool {
         actions.clear();

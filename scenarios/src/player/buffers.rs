@@ -12,6 +12,9 @@ use ringwright_engine::{Address, Result};
 use super::pattern;
 use crate::scenario::{Call, Place, Site};
 
+/// Made-up addresses start here, far from the simulator's own.
+const NOWHERE: Address = 1 << 55;
+
 /// Where test data lives, if there is any.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Data {
@@ -73,8 +76,8 @@ impl Prepared {
 
     fn reserve(&mut self, context: &Arc<Context>, bytes: u64, data: Data) -> Result<Address> {
         let Data::In(residence) = data else {
-            let address = MIB + self.pretended;
-            self.pretended += bytes.next_multiple_of(256);
+            let address = NOWHERE + self.pretended;
+            self.pretended = (self.pretended + bytes.next_multiple_of(256)) % (NOWHERE / 2);
             return Ok(address);
         };
         let allocation = context.allocate_unlisted(bytes, residence)?;

@@ -13,8 +13,6 @@ pub struct Member {
     pub group: Arc<Group>,
     pub place: Place,
     pub communicator: Communicator,
-    /// False once the workload has dropped its handle without destroying it.
-    named: bool,
 }
 
 #[derive(Default)]
@@ -34,7 +32,7 @@ impl Member {
             id,
             ranks: self.place.ranks,
             bytes,
-            leaked: !self.named,
+            leaked: self.communicator.health().is_leaked(),
         }
     }
 }
@@ -53,11 +51,13 @@ impl Groups {
     }
 
     pub fn add(&mut self, group: Arc<Group>, place: Place, communicator: Communicator) {
-        self.members.push(Member { group, place, communicator, named: true });
+        self.members.push(Member { group, place, communicator });
     }
 
     fn position(&self, name: &str) -> Option<usize> {
-        self.members.iter().rposition(|member| member.named && *member.group.name == *name)
+        self.members.iter().rposition(|member| {
+            !member.communicator.health().is_leaked() && *member.group.name == *name
+        })
     }
 
     pub fn named(&mut self, name: &str) -> Result<&mut Member> {
@@ -74,7 +74,7 @@ impl Groups {
 
     pub fn forget(&mut self, name: &str) {
         if let Some(index) = self.position(name) {
-            self.members[index].named = false;
+            self.members[index].communicator.health().mark_leaked();
         }
     }
 

@@ -2,6 +2,7 @@
 //! it with the time, on a thread of its own or from the simulator's event loop.
 
 mod buffers;
+mod ending;
 mod groups;
 mod pattern;
 mod record;
@@ -14,10 +15,11 @@ use std::time::Duration;
 use ringwright_engine::communicator::{Progress, Rendezvous, Setup, Ticket};
 use ringwright_engine::context::{Allocation, Context};
 use ringwright_engine::device::{GraphId, Residence, StreamId};
-use ringwright_engine::{Error, Rank, Result};
+use ringwright_engine::snapshot::State;
+use ringwright_engine::{Rank, Result};
 
 pub use buffers::{Data, bytes_needed};
-pub use record::{Fault, Method, Record, SiteRecord};
+pub use record::{Fault, Growth, Method, Record, SiteRecord};
 
 use crate::scenario::{BenchStep, Group, Place, Step, Workload};
 use buffers::Prepared;
@@ -82,11 +84,11 @@ pub struct Player<'a> {
     counters: Allocation,
     /// The line of the step in progress.
     line: Option<u32>,
+    growth: Growth,
+    /// What the rank was doing when it stopped.
+    last_state: Option<State>,
     record: Record,
 }
-
-/// A launch's tag holds the iteration above the site's number.
-const SITE_BITS: u32 = 32;
 
 impl<'a> Player<'a> {
     pub fn new(stage: &'a Stage<'a>, rank: Rank, context: Arc<Context>) -> Result<Self> {
@@ -110,6 +112,8 @@ impl<'a> Player<'a> {
             prepared: BTreeMap::new(),
             counters,
             line: None,
+            growth: Growth::default(),
+            last_state: None,
             record: Record {
                 sites: vec![SiteRecord::default(); workload.sites.len()],
                 ..Record::default()
@@ -169,6 +173,13 @@ impl<'a> Player<'a> {
             Some(Awaiting::Mark(_)) => self.record.marks.push(now),
             Some(Awaiting::Setup(setup, group, place)) => match setup.poll(now)? {
                 Progress::Ready(communicator) => {
+                    let concessions = communicator.health().concessions.iter();
+                    for warning in concessions.map(|each| format!("group `{}` {each}", group.name))
+                    {
+                        if place.rank == 0 && !self.record.warnings.contains(&warning) {
+                            self.record.warnings.push(warning);
+                        }
+                    }
                     self.groups.add(group.clone(), *place, *communicator)
                 }
                 _ => return Ok(Some(Pause::Meeting)),
@@ -179,12 +190,20 @@ impl<'a> Player<'a> {
     }
 
     fn end_pass(&mut self) -> Result<()> {
+        let is_loop = |frame: &Frame| matches!(frame.opener, Some(Step::Repeat { .. }));
+        let is_outermost = self.frames.iter().position(is_loop) == self.frames.len().checked_sub(1);
         let Some(frame) = self.frames.last_mut() else { return Ok(()) };
         frame.pass += 1;
+        if is_outermost {
+            self.growth = self.growth.after(frame.pass, self.context.totals().all);
+        }
         match frame.opener {
             Some(Step::Repeat { times, .. }) if frame.pass < *times => frame.next = 0,
             opener => {
                 self.frames.pop();
+                if is_outermost && self.growth.passes >= 2 {
+                    self.record.growth = Some(self.growth);
+                }
                 if let Some(Step::Capture { name, .. }) = opener {
                     self.end_capture(name)?;
                 }
@@ -205,10 +224,10 @@ impl<'a> Player<'a> {
         self.frames.iter().rev().fold(1.0, around)
     }
 
-    fn iteration(&self) -> u64 {
+    fn iteration(&self) -> Option<u64> {
         let outermost =
             self.frames.iter().find(|frame| matches!(frame.opener, Some(Step::Repeat { .. })));
-        outermost.map_or(0, |frame| frame.pass + 1)
+        outermost.map(|frame| frame.pass + 1)
     }
 
     /// The first busy stream. With none, any communicator's failure shows.
@@ -230,58 +249,10 @@ impl<'a> Player<'a> {
             return Ok(busy);
         }
         self.record.finished = now;
+        self.last_state.get_or_insert(State::Finished);
         // Peers that still wait for this rank learn that it will never come.
         self.groups.iter().for_each(|member| member.communicator.health().leave());
         Ok(Pause::Finished)
-    }
-
-    fn fail(&mut self, error: Error, now: Duration) -> Pause {
-        if self.has_failed() {
-            return Pause::Finished;
-        }
-        let request_number = error.requested().map(|bytes| self.context.requests_of(bytes));
-        let mut fault = Fault {
-            error,
-            within: None,
-            rank: self.rank,
-            at: now,
-            iteration: self.iteration(),
-            line: self.line,
-            request_number,
-        };
-        let failed = self
-            .groups
-            .iter()
-            .find(|member| member.communicator.health().status().as_ref() == Err(&fault.error));
-        if let Some(member) = failed {
-            // The host runs ahead, so only the launch itself knows where the workload was.
-            let tag = member.communicator.health().failed_tag();
-            (fault.iteration, fault.line) = (
-                tag >> SITE_BITS,
-                self.stage.workload.sites.get(tag as u32 as usize).map(|site| site.line),
-            );
-            fault.within = Some((member.group.clone(), member.place.set));
-        } else if let Some(Awaiting::Setup(_, group, place)) = &self.awaiting {
-            fault.within = Some((group.clone(), place.set));
-        }
-        self.record.fault = Some(fault);
-        self.awaiting = None;
-        self.groups.iter().for_each(|member| member.communicator.health().abort());
-        if let Some((stream, _)) = self.capturing.take() {
-            self.context
-                .device
-                .end_capture(stream)
-                .into_iter()
-                .for_each(|graph| self.context.device.destroy_graph(graph));
-        }
-        Pause::Stepped
-    }
-
-    /// Gives up because another rank has failed.
-    pub fn stop(&mut self, culprit: Rank, now: Duration) {
-        if !self.has_failed() {
-            self.fail(Error::Aborted { rank: culprit }, now);
-        }
     }
 
     pub fn record(&self) -> Record {

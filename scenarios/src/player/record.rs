@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ringwright_engine::{Error, Rank};
 
-use crate::scenario::Group;
+use crate::scenario::{Group, Position};
 
 #[derive(Clone, Debug, Default)]
 pub struct Record {
@@ -16,6 +16,28 @@ pub struct Record {
     /// The times of a benchmark's marks.
     pub marks: Vec<Duration>,
     pub fault: Option<Fault>,
+    pub warnings: Vec<String>,
+    /// Of the last outermost loop that kept growing to its end.
+    pub growth: Option<Growth>,
+}
+
+/// The ledger's total over a run of passes, each of which has added to it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Growth {
+    pub last_pass: u64,
+    pub passes: u64,
+    pub bytes_before: u64,
+    pub bytes: u64,
+}
+
+impl Growth {
+    /// Takes in the total at the end of a pass. The first pass may make whatever it needs once.
+    pub fn after(self, pass: u64, bytes: u64) -> Self {
+        match pass > 1 && bytes > self.bytes {
+            true => Self { last_pass: pass, passes: self.passes + 1, bytes, ..self },
+            false => Self { last_pass: pass, passes: 0, bytes_before: bytes, bytes },
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,6 +55,8 @@ pub struct Method {
     /// The path, or a simulated library's protocol.
     pub path: &'static str,
     pub channels: u32,
+    pub through_host: bool,
+    pub crosses_network: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,9 +76,7 @@ pub struct Fault {
     pub within: Option<(Arc<Group>, u32)>,
     pub rank: Rank,
     pub at: Duration,
-    /// The pass of the outermost `repeat`, from 1; 0 outside one.
-    pub iteration: u64,
-    pub line: Option<u32>,
+    pub position: Position,
     /// For a failed allocation, how many of that size the rank had asked for.
     pub request_number: Option<u64>,
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::communicator::{Communicator, Identity, Setup};
-use ringwright_engine::device::{Instrument, StreamId};
+use ringwright_engine::communicator::{Arguments, Communicator, Identity, Setup};
+use ringwright_engine::device::{Instrument, Residence, StreamId};
 use ringwright_engine::ledger::Owner;
 use ringwright_engine::operation::Collective;
 use ringwright_engine::{Address, Error, Result};
 
 use super::buffers::Prepared;
-use super::{Awaiting, Captured, Frame, Method, Pause, Player, SITE_BITS};
+use super::{Awaiting, Captured, Data, Frame, Method, Pause, Player};
 use crate::scenario::{self, BenchStep, Group, Site, Step};
 
 /// The id under which a benchmark's ranks meet; no communicator has it.
@@ -89,6 +89,8 @@ impl<'a> Player<'a> {
             rendezvous: self.stage.rendezvous.clone(),
             id: self.groups.next_id(group, place.set),
             name: group.name.clone(),
+            origin: self.line.map(|line| format!("line {line}").into()).unwrap_or_default(),
+            world_rank: self.rank,
             rank: place.rank,
             ranks: place.ranks,
         };
@@ -144,8 +146,7 @@ impl<'a> Player<'a> {
         let Some(prepared) = self.prepared.get(&site.number) else { return Ok(Pause::Stepped) };
         let (stream, clock, device) =
             (self.streams[site.stream], self.counter(site), &self.context.device);
-        let (is_timed, tag) =
-            (!self.stage.is_benchmark, self.iteration() << SITE_BITS | site.number as u64);
+        let (is_timed, tag) = (!self.stage.is_benchmark, site.tag(self.iteration()));
         self.line = Some(site.line);
         let communicator = &mut self.groups.named(&site.group.name)?.communicator;
         communicator.tag = tag;
@@ -153,7 +154,22 @@ impl<'a> Player<'a> {
             communicator.move_to(stream)?;
             device.instrument(stream, Instrument::StartClock(clock))?;
         }
-        communicator.enqueue_group(&prepared.collectives, &prepared.transfers, stream)?;
+        match site.buffer.as_ref().filter(|_| self.stage.data == Data::None) {
+            None => {
+                communicator.enqueue_group(&prepared.collectives, &prepared.transfers, stream)?
+            }
+            Some(name) => {
+                let newest = self.allocations.iter().rfind(|(known, _)| known == name);
+                let missing = || Error::Invalid(format!("`{name}` has been freed"));
+                let (start, own) =
+                    (newest.ok_or_else(missing)?.1.address(), prepared.collectives[0]);
+                let (input, output) = own.operation.in_place_offsets(communicator.rank());
+                communicator.enqueue(
+                    &Arguments { input: start + input, output: start + output, ..own },
+                    stream,
+                )?;
+            }
+        }
 
         let record = &mut self.record.sites[site.number];
         record.method.get_or_insert_with(|| method(communicator, site));
@@ -206,9 +222,12 @@ fn method(communicator: &mut Communicator, site: &Site) -> Method {
     let falls_back = operation.collective == Collective::SendRecv && !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
     let plan = routine.fallback.as_ref().filter(|_| falls_back).unwrap_or(&routine.plan);
+    let seat = &communicator.health().seat;
     Method {
         algorithm: routine.algorithm,
         path: routine.protocol.unwrap_or(plan.path.name()),
         channels: plan.channels,
+        through_host: seat.layout.ranks > 1 && seat.layout.residence == Residence::Host,
+        crosses_network: seat.members.topology.nodes > 1,
     }
 }

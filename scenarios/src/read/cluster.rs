@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use ringwright_engine::communicator::MAX_RANKS;
+use ringwright_engine::limit::Limit;
 use ringwright_engine::units;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, Layout, Network, NodeType, Wire};
@@ -12,8 +13,17 @@ use ringwright_sim::fabric::{Fabric, is_named};
 use crate::document::{Fields, Node, Read};
 use crate::source::Source;
 
-const NODE_KEYS: &[&str] =
-    &["nodes", "gpus_per_node", "gpu", "memory", "interconnect", "p2p", "sockets", "links"];
+const NODE_KEYS: &[&str] = &[
+    "nodes",
+    "gpus_per_node",
+    "gpu",
+    "memory",
+    "interconnect",
+    "p2p",
+    "gpudirect",
+    "sockets",
+    "links",
+];
 const MAX_PER_NODE: u32 = 128;
 const MAX_NVLINK_DOMAIN: u32 = 576;
 const MAX_WIRES: usize = 10_000;
@@ -35,7 +45,8 @@ pub fn presets() -> Vec<(String, Node)> {
 /// `folder` is where relative paths start.
 pub fn read(node: &Node, folder: &Path) -> Read<Cluster> {
     let (keys, mut node) = (
-        [NODE_KEYS, &["preset", "catalogue", "node_types", "ranks_per_gpu", "network"]].concat(),
+        [NODE_KEYS, &["preset", "catalogue", "node_types", "ranks_per_gpu", "network", "limits"]]
+            .concat(),
         node.clone(),
     );
     let presets = presets();
@@ -83,7 +94,9 @@ pub fn read(node: &Node, folder: &Path) -> Read<Cluster> {
     if gpus * u64::from(ranks_per_gpu) > MAX_RANKS.into() {
         return Err(node.error(format!("the cluster has more than the limit of {MAX_RANKS} ranks")));
     }
-    let cluster = Cluster { nodes, network: network(&network_fields, &catalogue)?, ranks_per_gpu };
+    let limits = fields.optional("limits", limits)?.unwrap_or_default();
+    let cluster =
+        Cluster { nodes, network: network(&network_fields, &catalogue)?, ranks_per_gpu, limits };
     if cluster.network.kind.is_nvlink && cluster.gpus() > MAX_NVLINK_DOMAIN {
         return Err(
             node.error(format!("NVLink joins at most {MAX_NVLINK_DOMAIN} GPUs, not {gpus}"))
@@ -93,6 +106,18 @@ pub fn read(node: &Node, folder: &Path) -> Read<Cluster> {
         Fabric::new(&cluster).map_err(|cause| node.error(cause))?;
     }
     Ok(cluster)
+}
+
+fn limits(node: &Node) -> Read<Vec<(Limit, u64)>> {
+    node.fields(&Limit::ALL.iter().map(|limit| limit.name()).collect::<Vec<_>>())?;
+    let limit = |(key, value): &(Node, Node)| {
+        let limit: Limit = key.word()?;
+        Ok((
+            limit,
+            if limit.is_bytes() { value.size()? } else { value.number(0, u32::MAX.into())? },
+        ))
+    };
+    node.entries()?.iter().filter(|(_, value)| !value.is("unlimited")).map(limit).collect()
 }
 
 fn network(fields: &Fields, catalogue: &Catalogue) -> Read<Network> {
@@ -129,6 +154,7 @@ fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<
     node.gpu.memory = fields.optional("memory", Node::size)?.unwrap_or(gpu.memory);
     node.interconnect = fields.optional("interconnect", Node::word)?.unwrap_or(gpu.interconnect);
     node.p2p = fields.optional("p2p", Node::truth)?.unwrap_or(true);
+    node.gpudirect = fields.optional("gpudirect", Node::truth)?.unwrap_or(true);
     node.sockets =
         fields.optional("sockets", |sockets| sockets.number(1, node.gpus))?.unwrap_or(node.sockets);
     node.nics = fields

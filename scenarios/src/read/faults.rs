@@ -9,40 +9,48 @@ use crate::document::{Fields, Node, Read, Value};
 pub fn read(list: &Node, cluster: &Cluster) -> Read<Vec<Fault>> {
     let mut faults = Vec::new();
     for fault in list.list()? {
-        let kinds = fault.fields(&["slow_link", "straggler", "jitter"])?;
+        let kinds = fault.fields(&["slow_link", "link_flap", "straggler", "kill", "jitter"])?;
         faults.extend(kinds.optional("slow_link", |node| slow_link(node, cluster))?);
-        if let Some(fields) =
-            kinds.optional("straggler", |node| node.fields(&["rank", "probability", "factor"]))?
+        faults.extend(kinds.optional("link_flap", |node| link_flap(node, cluster))?);
+        faults.extend(kinds.optional("straggler", |node| {
+            let (rank, factor) = of_rank(node, "factor", cluster)?;
+            Ok(Fault::Straggler { rank, factor: factors(factor)? })
+        })?);
+        faults.extend(kinds.optional("kill", |node| {
+            let (rank, at) = of_rank(node, "at", cluster)?;
+            Ok(Fault::Kill { rank, at: times(at)? })
+        })?);
+        if let Some(jitter) =
+            kinds.optional("jitter", |node| node.fields(&["compute", "launch", "step"]))?
         {
-            let factor = distribution(fields.required("factor")?, |node| node.number(0.0, 1000.0))?;
-            faults.push(Fault::Straggler {
-                rank: pick(
-                    fields.required("rank")?,
-                    cluster.ranks(),
-                    probability(&fields, "rank")?,
-                )?,
-                factor,
-            });
-        }
-        if let Some(fields) =
-            kinds.optional("jitter", |node| node.fields(&["compute", "launch"]))?
-        {
-            let seconds = |node: &Node| Ok(node.with(units::parse_time)?.as_secs_f64());
-            faults.extend(
-                fields
-                    .optional("compute", |node| {
-                        distribution(node, |node| node.number(0.0, 1000.0))
-                    })?
-                    .map(Fault::ComputeJitter),
-            );
-            faults.extend(
-                fields
-                    .optional("launch", |node| distribution(node, seconds))?
-                    .map(Fault::LaunchJitter),
-            );
+            faults.extend(jitter.optional("compute", factors)?.map(Fault::ComputeJitter));
+            faults.extend(jitter.optional("launch", times)?.map(Fault::LaunchJitter));
+            faults.extend(jitter.optional("step", times)?.map(Fault::StepJitter));
         }
     }
     Ok(faults)
+}
+
+fn factors(node: &Node) -> Read<Distribution> {
+    distribution(node, |node| node.number(0.0, 1000.0))
+}
+
+fn times(node: &Node) -> Read<Distribution> {
+    distribution(node, |node| Ok(node.with(units::parse_time)?.as_secs_f64()))
+}
+
+/// The rank that a fault strikes, and its one other value.
+fn of_rank<'a>(node: &'a Node, key: &str, cluster: &Cluster) -> Read<(Pick, &'a Node)> {
+    let fields = node.fields(&["rank", "probability", key])?;
+    let rank = pick(fields.required("rank")?, cluster.ranks(), probability(&fields, "rank")?)?;
+    Ok((rank, fields.required(key)?))
+}
+
+fn link_flap(node: &Node, cluster: &Cluster) -> Read<Fault> {
+    let fields = node.fields(&["node", "nic", "probability", "at", "for"])?;
+    let (node, nic) = link(&fields, "nic", cluster)?;
+    let (at, lasts) = (times(fields.required("at")?)?, times(fields.required("for")?)?);
+    Ok(Fault::LinkFlap { node, nic, at, lasts })
 }
 
 fn slow_link(node: &Node, cluster: &Cluster) -> Read<Fault> {
@@ -52,22 +60,25 @@ fn slow_link(node: &Node, cluster: &Cluster) -> Read<Fault> {
         (None, Some(_)) => (false, "gpu"),
         _ => return Err(node.error("a slow link needs either `nic` or `gpu`")),
     };
+    let (node, number) = link(&fields, key, cluster)?;
+    let factor = distribution(fields.required("factor")?, |node| node.number(0.001, 1.0))?;
+    Ok(Fault::SlowLink { node, is_nic, number, factor })
+}
+
+/// A node, and its `nic` or `gpu`.
+fn link(fields: &Fields, key: &str, cluster: &Cluster) -> Read<(Pick, Pick)> {
     // The probability is for each link, so it goes to the last choice that is left open.
     let is_open = fields.required(key)?.is("any");
-    let chance = probability(&fields, if is_open { key } else { "node" })?;
+    let chance = probability(fields, if is_open { key } else { "node" })?;
     let machine = fields
         .optional("node", |node| {
             pick(node, cluster.node_count(), if is_open { 1.0 } else { chance })
         })?
         .unwrap_or(Pick::Number(0));
     let kind = cluster.node(if let Pick::Number(number) = machine { number } else { 0 });
-    let number = pick(fields.required(key)?, if is_nic { kind.nics } else { kind.gpus }, chance)?;
-    Ok(Fault::SlowLink {
-        node: machine,
-        is_nic,
-        number,
-        factor: distribution(fields.required("factor")?, |node| node.number(0.001, 1.0))?,
-    })
+    let number =
+        pick(fields.required(key)?, if key == "nic" { kind.nics } else { kind.gpus }, chance)?;
+    Ok((machine, number))
 }
 
 fn probability(fields: &Fields, key: &str) -> Read<f64> {

@@ -35,8 +35,17 @@ pub fn catalogue(path: &Path) -> Read<Catalogue> {
 fn from_source(source: &Source, folder: &Path, overrides: &[String]) -> Read<Scenario> {
     let mut document = Node::parse(source)?;
     overrides.iter().try_for_each(|assignment| document.set(assignment))?;
-    let fields = document
-        .fields(&["cluster", "library", "env", "launch", "faults", "workload", "expect"])?;
+    let fields = document.fields(&[
+        "cluster",
+        "library",
+        "env",
+        "launch",
+        "nonblocking",
+        "quirks",
+        "faults",
+        "workload",
+        "expect",
+    ])?;
     let cluster = cluster::read(fields.required("cluster")?, folder)?;
     let (mut library, warning) =
         fields.optional("library", |node| node.with(Library::named))?.unwrap_or_default();
@@ -49,12 +58,16 @@ fn from_source(source: &Source, folder: &Path, overrides: &[String]) -> Read<Sce
         launch: fields.optional("launch", Node::word)?.unwrap_or(LaunchMode::ProcessPerGpu),
         workload: workload::read(fields.get("workload"), cluster.ranks())?,
         expect: fields.optional("expect", expectations)?.unwrap_or_default(),
-        simulation_keys: ["library", "launch", "faults"]
+        simulation_keys: ["library", "launch", "nonblocking", "faults"]
             .into_iter()
             .filter(|key| fields.get(key).is_some())
             .map(String::from)
             .collect(),
         faults: fields.optional("faults", |node| faults::read(node, &cluster))?.unwrap_or_default(),
+        quirks: fields
+            .optional("quirks", |node| node.list()?.iter().map(Node::word).collect())?
+            .unwrap_or_default(),
+        nonblocking: fields.optional("nonblocking", Node::truth)?.unwrap_or(false),
         library,
         cluster,
         warnings,

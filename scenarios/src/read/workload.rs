@@ -22,7 +22,8 @@ const TRANSFERS: &[&str] = &["send", "recv"];
 #[derive(Clone, Default)]
 struct Names {
     groups: BTreeMap<Arc<str>, Arc<Group>>,
-    allocations: BTreeMap<Arc<str>, ()>,
+    /// With their sizes.
+    allocations: BTreeMap<Arc<str>, u64>,
     /// The groups that each graph uses.
     graphs: BTreeMap<Arc<str>, Vec<Arc<Group>>>,
 }
@@ -102,8 +103,9 @@ impl Reader {
             "alloc" => {
                 let fields = node.fields(&["name", "size"])?;
                 let name = fields.required("name")?.name()?;
-                self.names.allocations.insert(name.clone(), ());
-                Step::Alloc { name, bytes: fields.required("size")?.size()?, line: node.line }
+                let bytes = fields.required("size")?.size()?;
+                self.names.allocations.insert(name.clone(), bytes);
+                Step::Alloc { name, bytes, line: node.line }
             }
             "free" => Step::Free(look_up("allocation", node, &self.names.allocations)?.0),
             "group" => Step::Group(self.group(node)?),
@@ -280,7 +282,9 @@ impl Reader {
             calls.push(call);
         }
         let (group, stream) = common.ok_or_else(|| node.error("a batch needs a call"))?;
+        let buffer = self.buffer(written, calls[0].size)?;
         let site = Arc::new(Site {
+            buffer,
             number: self.workload.sites.len(),
             line: node.line,
             group,
@@ -289,6 +293,18 @@ impl Reader {
         });
         self.workload.sites.push(site.clone());
         Ok(site)
+    }
+
+    fn buffer(&self, written: &[(&str, Node)], size: u64) -> Read<Option<Arc<str>>> {
+        let mut entries = written.iter().flat_map(|call| call.1.entries()).flatten();
+        let Some((_, node)) = entries.find(|(key, _)| key.is("buffer")) else { return Ok(None) };
+        match look_up("allocation", node, &self.names.allocations)? {
+            _ if written.len() > 1 => Err(node.error("the calls of a batch take no `buffer`")),
+            (name, &bytes) if bytes < size => {
+                Err(node.error(format!("`{name}` has {bytes} bytes, not {size}")))
+            }
+            (name, _) => Ok(Some(name)),
+        }
     }
 
     fn call(&mut self, kind: &str, node: &Node) -> Read<(Call, Arc<Group>, usize)> {
@@ -301,6 +317,7 @@ impl Reader {
             ("root", collective.has_root()),
             ("to", kind == "send"),
             ("from", kind == "recv"),
+            ("buffer", has_data && collective != Collective::SendRecv),
             ("group", true),
             ("stream", true),
         ];

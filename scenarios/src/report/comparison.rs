@@ -79,7 +79,9 @@ pub(super) fn remarks(report: &Report) -> impl Iterator<Item = &String> {
     report
         .failure
         .iter()
-        .map(|failure| &failure.cause)
+        .flat_map(|failure| {
+            [&failure.cause].into_iter().chain(&failure.chain).chain(&failure.remedies)
+        })
         .chain(&report.breaches)
         .chain(&report.warnings)
 }

@@ -1,13 +1,19 @@
 //! The first failure of a performance, in world ranks and plain words.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use ringwright_engine::limit::Limit;
+use ringwright_engine::snapshot::Diagnosis;
+use ringwright_engine::units::Span;
 use ringwright_engine::{Error, Rank};
 use serde::Serialize;
 
 use super::Performance;
 use crate::player::Fault;
-use crate::scenario::Site;
+use crate::scenario::{Position, Site};
+
+const SAME_CALLS: &str = "Make every rank of a group issue the same calls in the same order.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -29,18 +35,69 @@ pub struct Failure {
     pub request_bytes: Option<u64>,
     pub request_number: Option<u64>,
     pub cause: String,
+    /// Who waits for whom, up to that rank.
+    pub chain: Vec<String>,
     pub remedies: Vec<String>,
+}
+
+/// The end of a simulation in which no rank has been given an error.
+pub(crate) struct Standstill {
+    pub outcome: Outcome,
+    pub position: Position,
+    pub at: Duration,
+}
+
+impl Failure {
+    fn new(diagnosis: Diagnosis, Position { iteration, line }: Position) -> Self {
+        let Diagnosis { rank, cause, chain, remedies, .. } = diagnosis;
+        Self {
+            rank,
+            iteration,
+            line,
+            request_bytes: None,
+            request_number: None,
+            cause,
+            chain,
+            remedies,
+        }
+    }
+
+    /// Such as "hang, line 9, iteration 3".
+    pub(crate) fn headline(&self, outcome: Outcome) -> String {
+        match (Position { iteration: self.iteration, line: self.line }).to_string() {
+            position if position.is_empty() => outcome.to_string(),
+            position => format!("{outcome}, {position}"),
+        }
+    }
+}
+
+fn plain(rank: Rank, cause: String, remedies: &[&str]) -> Diagnosis {
+    let remedies = remedies.iter().map(|&remedy| remedy.into()).collect();
+    Diagnosis { rank, cause, remedies, ..Diagnosis::default() }
 }
 
 pub(crate) fn diagnose(
     performance: &Performance,
     sites: &[Arc<Site>],
 ) -> (Outcome, Option<Failure>) {
+    if let Some((standstill, waits)) =
+        performance.standstill.as_ref().zip(performance.waits.clone())
+    {
+        return (standstill.outcome, Some(Failure::new(waits, standstill.position)));
+    }
     let faults = performance.records.iter().filter_map(|record| record.fault.as_ref());
-    let is_consequence =
-        |fault: &Fault| matches!(fault.error, Error::Aborted { .. } | Error::PeerFailed { .. });
-    if let Some(fault) = faults.min_by_key(|fault| (is_consequence(fault), fault.at)) {
-        let (outcome, failure) = explain(fault, performance.has_deadline);
+    // A survivor knows better than the dead where the workload was.
+    let remoteness = |fault: &Fault| match fault.error {
+        Error::Died { .. } => u8::from(fault.within.is_none()),
+        Error::Aborted { .. } | Error::PeerFailed { .. } => 2,
+        _ => 0,
+    };
+    if let Some(fault) = faults.min_by_key(|fault| (remoteness(fault), fault.at)) {
+        let (outcome, diagnosis) = explain(fault, performance);
+        let (request_bytes, request_number) =
+            (fault.error.root().requested(), fault.request_number);
+        let failure =
+            Failure { request_bytes, request_number, ..Failure::new(diagnosis, fault.position) };
         return (outcome, Some(failure));
     }
     let mut results = (0..)
@@ -49,84 +106,76 @@ pub(crate) fn diagnose(
     let Some((rank, (site, record))) = results.find(|(_, (_, record))| record.wrong > 0) else {
         return (Outcome::Completed, None);
     };
-    let failure = Failure {
-        rank,
-        iteration: None,
-        line: Some(site.line),
-        request_bytes: None,
-        request_number: None,
-        cause: format!("rank {rank} got {} wrong elements", record.wrong),
-        remedies: vec![
-            "Check that all ranks make their calls in the same order; if so, report this as a bug."
-                .into(),
-        ],
-    };
-    (Outcome::Error, Some(failure))
+    let remedy =
+        "Check that all ranks make their calls in the same order; if so, report this as a bug.";
+    let diagnosis =
+        plain(rank, format!("rank {rank} got {} wrong elements", record.wrong), &[remedy]);
+    (
+        Outcome::Error,
+        Some(Failure::new(diagnosis, Position { iteration: None, line: Some(site.line) })),
+    )
 }
 
-fn explain(fault: &Fault, has_deadline: bool) -> (Outcome, Failure) {
+fn explain(fault: &Fault, performance: &Performance) -> (Outcome, Diagnosis) {
     let world = |rank: Rank| {
         fault.within.as_ref().map_or(rank, |(group, set)| group.world_rank(*set, rank))
     };
-    let (reporter, error) = match &fault.error {
-        Error::PeerFailed { rank, cause } => (world(*rank), &**cause),
+    let (reporter, error) = match fault.error.clone().renumbered(world) {
+        Error::PeerFailed { rank, cause } => (rank, *cause),
         error => (fault.rank, error),
     };
-    const SAME_CALLS: &str = "Make every rank of the group issue the same calls in the same order.";
-    let (outcome, rank, cause, remedies): (_, _, _, &[&str]) = match error.clone() {
+    let group = fault.within.iter().map(|(group, _)| format!(" (group `{}`)", group.name));
+    let told = format!("{error}{}", group.collect::<String>());
+    let hang = |rank| {
+        performance.waits.clone().unwrap_or_else(|| plain(rank, told.clone(), &[SAME_CALLS]))
+    };
+    match error {
         Error::OutOfMemory { .. } => {
-            let remedies = &[
-                "Destroy groups that are no longer used.",
-                "Allocate less, or use GPUs with more memory.",
-            ];
-            (Outcome::OutOfMemory, reporter, format!("rank {reporter} is {error}"), remedies)
+            (Outcome::OutOfMemory, plain(reporter, format!("rank {reporter} is {told}"), &[]))
         }
         Error::OverBudget { .. } => {
-            let remedies = &["Destroy groups that are no longer used.", "Raise RINGWRIGHT_BUDGET."];
-            (Outcome::OutOfMemory, reporter, format!("on rank {reporter}, {error}"), remedies)
+            let remedies = &["Raise RINGWRIGHT_BUDGET."];
+            (Outcome::OutOfMemory, plain(reporter, format!("on rank {reporter}, {told}"), remedies))
         }
-        Error::Mismatch { rank, called, peer, peer_called } => {
-            let (rank, peer) = (world(rank), world(peer));
-            (
-                Outcome::Mismatch,
-                peer,
-                Error::Mismatch { rank, called, peer, peer_called }.to_string(),
-                &[SAME_CALLS],
-            )
+        Error::Exhausted { limit, .. } => {
+            (Outcome::Error, plain(reporter, format!("rank {reporter} is {told}"), relief(limit)))
         }
-        Error::Timeout { rank, waiter, after } => {
-            let (rank, waiter) = (world(rank), world(waiter));
-            let cause = match has_deadline {
-                true => Error::Timeout { rank, waiter, after }.to_string(),
-                false => format!("rank {waiter} waits for ever for rank {rank}"),
+        Error::Mismatch { peer, .. } => {
+            let unnoticed = if performance.is_vendor {
+                "; this library does not check, and would hang or give wrong results"
+            } else {
+                ""
             };
-            let remedies = &[
-                SAME_CALLS,
-                "Put sends and receives that cross into one `batch`.",
-                "If the rank is only slow, raise RINGWRIGHT_TIMEOUT.",
-            ];
-            (Outcome::Hang, rank, cause, remedies)
+            (Outcome::Mismatch, plain(peer, told + unnoticed, &[SAME_CALLS]))
         }
-        Error::Left { rank } => {
-            let cause = format!(
-                "rank {} is done with the group, but rank {reporter} still waits for it",
-                world(rank)
-            );
-            (Outcome::Hang, world(rank), cause, &[SAME_CALLS])
+        Error::Timeout { rank, after, .. } => {
+            let waits = hang(rank);
+            let cause = format!("{}; the deadline passed after {}", waits.cause, Span(after));
+            (Outcome::Hang, Diagnosis { cause, ..waits })
         }
-        _ => (Outcome::Error, reporter, format!("rank {reporter}: {error}"), &[]),
-    };
-    let failure = Failure {
-        rank,
-        iteration: Some(fault.iteration).filter(|&iteration| iteration > 0),
-        line: fault.line.filter(|&line| line > 0),
-        request_bytes: error.requested(),
-        request_number: fault.request_number,
-        cause: fault
-            .within
-            .iter()
-            .fold(cause, |cause, (group, _)| format!("{cause} (group `{}`)", group.name)),
-        remedies: remedies.iter().map(|&remedy| remedy.into()).collect(),
-    };
-    (outcome, failure)
+        Error::Left { rank } => (Outcome::Hang, hang(rank)),
+        Error::Died { rank } => {
+            let remedies = &["Restart from a checkpoint, or shrink the group around the rank."];
+            (Outcome::Error, plain(rank, told, remedies))
+        }
+        _ => {
+            let quirks = performance.quirks.iter().filter(|_| matches!(error, Error::Driver(_)));
+            let known = quirks.clone().map(|quirk| format!("; here {}", quirk.description()));
+            let remedies: Vec<_> = quirks.flat_map(|quirk| quirk.remedies()).copied().collect();
+            let cause = format!("on rank {reporter}, {told}{}", known.collect::<String>());
+            (Outcome::Error, plain(reporter, cause, &remedies))
+        }
+    }
+}
+
+fn relief(limit: Limit) -> &'static [&'static str] {
+    match limit {
+        Limit::SharedMemory => &["Make /dev/shm larger; in Docker, with --shm-size."],
+        Limit::LockedMemory => &["Raise `ulimit -l`, and check it inside the launched processes."],
+        Limit::Descriptors => &["Share or destroy groups.", "Raise the hard limit of `ulimit -n`."],
+        Limit::Bar1 => {
+            &["Turn on resizable BAR, or use GPUs with a large BAR1.", "Turn GPUDirect off."]
+        }
+        _ => &["Set NCCL_NVLS_ENABLE=0, or make fewer groups of more than two GPUs in a node."],
+    }
 }

@@ -4,19 +4,17 @@ mod bottleneck;
 mod comparison;
 mod failure;
 pub mod html;
+mod memory;
 mod plot;
 pub mod table;
 mod text;
 pub mod trace;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 
-use ringwright_engine::Rank;
-use ringwright_engine::context::Context;
-use ringwright_engine::device::Residence;
-use ringwright_engine::ledger::Owner;
+use ringwright_engine::snapshot::Diagnosis;
 use ringwright_engine::units::Bytes;
+use ringwright_sim::quirks::Quirk;
 use ringwright_sim::{Activity, Fidelity, Time};
 use serde::Serialize;
 
@@ -24,19 +22,28 @@ use crate::player::Record;
 use crate::scenario::{Expectations, Scenario, Site};
 pub use bottleneck::{Bottleneck, Limit};
 pub use comparison::Comparison;
-pub(crate) use failure::diagnose;
 pub use failure::{Failure, Outcome};
+pub(crate) use failure::{Standstill, diagnose};
+pub(crate) use memory::DeviceState;
+pub use memory::{Holder, Memory};
 pub(crate) use text::microseconds;
 
 /// The version of every JSON document. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
 
 /// A driver's raw results.
+#[derive(Default)]
 pub(crate) struct Performance {
     pub records: Vec<Record>,
     pub devices: Vec<DeviceState>,
     pub checked: bool,
-    pub has_deadline: bool,
+    pub is_vendor: bool,
+    pub quirks: Vec<Quirk>,
+    /// Where the waits led, if it did not complete.
+    pub waits: Option<Diagnosis>,
+    pub standstill: Option<Standstill>,
+    /// What was not given back, if the simulation was played out.
+    pub leftovers: Vec<String>,
     /// The hardware, in words.
     pub setting: String,
     /// The library and the fidelity of a simulation.
@@ -54,46 +61,6 @@ pub(crate) struct Timeline {
     /// When a GPU's used bytes changed, and to what.
     pub memory: Vec<(Time, u32, u64)>,
     pub end: Time,
-}
-
-pub(crate) struct DeviceState {
-    ranks: Vec<Rank>,
-    /// The distinct contexts on the device.
-    contexts: Vec<Arc<Context>>,
-    capacity: u64,
-    driver_bytes: u64,
-    /// What the ledgers held when the workload ended.
-    pub held: u64,
-}
-
-impl DeviceState {
-    /// `contexts` belong to the ranks from `first`, `stride` apart.
-    pub fn new(
-        contexts: &[Arc<Context>],
-        first: Rank,
-        stride: u32,
-        capacity: u64,
-        driver_bytes: u64,
-    ) -> Self {
-        let ranks = (first..).step_by(stride as usize).take(contexts.len()).collect();
-        let mut contexts = contexts.to_vec();
-        contexts.dedup_by(|a, b| Arc::ptr_eq(a, b));
-        let held = contexts.iter().map(|context| context.totals().all).sum();
-        Self { ranks, contexts, capacity, driver_bytes, held }
-    }
-
-    pub fn peak(&self) -> u64 {
-        self.driver_bytes
-            + self.contexts.iter().map(|context| context.totals().all_peak).sum::<u64>()
-    }
-
-    fn library_peak(&self) -> u64 {
-        self.contexts.iter().map(|context| context.totals().library_peak).sum()
-    }
-
-    fn headroom(&self) -> u64 {
-        self.capacity.saturating_sub(self.peak())
-    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -121,30 +88,6 @@ pub struct Report {
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub(crate) timeline: Timeline,
-}
-
-/// The device with the least headroom, or the one that ran out.
-#[derive(Clone, Debug, Serialize)]
-pub struct Memory {
-    pub device: u32,
-    pub peak_bytes: u64,
-    pub library_peak_bytes: u64,
-    pub capacity_bytes: u64,
-    pub headroom_bytes: u64,
-    /// Who held what at the peak.
-    pub holders: Vec<Holder>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Holder {
-    /// `driver`, `user`, `shared` or `communicator`.
-    pub kind: &'static str,
-    pub name: String,
-    pub purpose: String,
-    /// Host memory counts towards no total.
-    pub on_host: bool,
-    pub allocations: u64,
-    pub bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -175,11 +118,24 @@ pub struct Collective {
     pub bottleneck: Option<Bottleneck>,
 }
 
+impl Performance {
+    /// A few of the ranks' own, and the soonest that growth would exhaust a device.
+    pub fn warnings(&self) -> Vec<String> {
+        let own: BTreeSet<_> = self.records.iter().flat_map(|record| &record.warnings).collect();
+        let mut own: Vec<_> = own.into_iter().cloned().collect();
+        // Sets of one group give the same warning but for the rank.
+        own.dedup_by(|a, b| a.split(" (rank ").next() == b.split(" (rank ").next());
+        let projections = self.devices.iter().filter_map(|device| device.projection(&self.records));
+        own.extend(projections.min_by_key(|projection| projection.0).map(|soonest| soonest.1));
+        own
+    }
+}
+
 impl Report {
     pub(crate) fn new(scenario: &Scenario, mut performance: Performance) -> Self {
         let (timeline, performance) = (std::mem::take(&mut performance.timeline), &performance);
         let (records, sites) = (&performance.records, &scenario.workload.sites);
-        let (outcome, failure) = failure::diagnose(performance, sites);
+        let (outcome, mut failure) = failure::diagnose(performance, sites);
         let failed_rank = failure
             .as_ref()
             .filter(|_| outcome == Outcome::OutOfMemory)
@@ -190,12 +146,16 @@ impl Report {
         let (number, device) = tightest.expect("a scenario has a device");
         let start = records.iter().map(|record| record.started).min().unwrap_or_default();
         let faults = records.iter().filter_map(|record| record.fault.as_ref());
-        let end = faults
-            .map(|fault| fault.at)
-            .min()
+        let standstill = performance.standstill.as_ref().map(|standstill| standstill.at);
+        let end = (standstill.or(faults.map(|fault| fault.at).max()))
             .or(records.iter().map(|record| record.finished).max());
         // The clocks of a run that was cut short are still running.
-        let measured = sites.iter().filter(|_| records.iter().all(|record| record.fault.is_none()));
+        let is_whole = standstill.is_none() && records.iter().all(|record| record.fault.is_none());
+        let (measured, memory) =
+            (sites.iter().filter(|_| is_whole), Memory::new(number, device, records));
+        if let Some(failure) = failure.as_mut().filter(|_| outcome == Outcome::OutOfMemory) {
+            memory.explain(device, failure);
+        }
         Self {
             schema: SCHEMA,
             scenario: scenario.name.clone(),
@@ -211,62 +171,19 @@ impl Report {
             skipped_passes: performance.skipped_passes,
             timeline,
             time_us: end.unwrap_or_default().saturating_sub(start).as_nanos() as f64 / 1e3,
-            memory: memory(number, device),
+            memory,
             communicators: communicators(device, records),
             collectives: measured.filter_map(|site| collective(site, performance)).collect(),
             checked: performance.checked,
             failure,
             breaches: breaches(&scenario.expect, performance),
-            warnings: scenario.warnings.clone(),
+            warnings: [scenario.warnings.clone(), performance.warnings()].concat(),
         }
     }
 
     /// Whether the workload completed and kept its `expect` limits.
     pub fn is_success(&self) -> bool {
         self.outcome == Outcome::Completed && self.breaches.is_empty()
-    }
-}
-
-fn memory(number: u32, device: &DeviceState) -> Memory {
-    let mut held = BTreeMap::new();
-    if device.driver_bytes > 0 {
-        held.insert(
-            (0, "driver", "driver".to_owned(), "context".to_owned(), false),
-            (1, device.driver_bytes),
-        );
-    }
-    for entry in device.contexts.iter().flat_map(|context| context.entries_at_peak()) {
-        let (order, kind, name) = match &entry.owner {
-            Owner::User => (1, "user", "user"),
-            Owner::Shared => (2, "shared", "shared"),
-            Owner::Communicator { name, .. } => (3, "communicator", &**name),
-        };
-        let (allocations, bytes) = held
-            .entry((
-                order,
-                kind,
-                name.to_owned(),
-                entry.purpose.to_string(),
-                entry.residence == Residence::Host,
-            ))
-            .or_insert((0, 0));
-        (*allocations, *bytes) = (*allocations + entry.count, *bytes + entry.bytes);
-    }
-    let holder = |((_, kind, name, purpose, on_host), (allocations, bytes))| Holder {
-        kind,
-        name,
-        purpose,
-        on_host,
-        allocations,
-        bytes,
-    };
-    Memory {
-        device: number,
-        peak_bytes: device.peak(),
-        library_peak_bytes: device.library_peak(),
-        capacity_bytes: device.capacity,
-        headroom_bytes: device.headroom(),
-        holders: held.into_iter().map(holder).collect(),
     }
 }
 

@@ -57,19 +57,12 @@ impl Report {
             };
             return writeln!(f, "Fits, and completes in {time}.{checked}{skipped}");
         };
-        let line = failure.line.map(|line| format!(", line {line}"));
-        let iteration = failure.iteration.map(|iteration| format!(", iteration {iteration}"));
-        writeln!(
-            f,
-            "Failed after {time}: {}{}{}.",
-            self.outcome,
-            line.unwrap_or_default(),
-            iteration.unwrap_or_default()
-        )?;
+        writeln!(f, "Failed after {time}: {}.", failure.headline(self.outcome))?;
         writeln!(f, "  Cause: {}", failure.cause)?;
         if let (Some(bytes), Some(number @ 2..)) = (failure.request_bytes, failure.request_number) {
             writeln!(f, "  It was the rank's request number {number} for {}.", Bytes(bytes))?;
         }
+        failure.chain.iter().try_for_each(|link| writeln!(f, "    {link}"))?;
         failure.remedies.iter().try_for_each(|remedy| writeln!(f, "  Remedy: {remedy}"))
     }
 
@@ -123,11 +116,7 @@ impl Report {
         )?;
         let mut table = Table::new(["holder", "purpose", ">blocks", ">memory"]);
         for holder in &memory.holders {
-            let name = if holder.kind == "communicator" {
-                format!("group {}", holder.name)
-            } else {
-                holder.name.clone()
-            };
+            let name = holder.label();
             let purpose =
                 format!("{}{}", holder.purpose, if holder.on_host { " (host memory)" } else { "" });
             table.row(&[&name, &purpose, &holder.allocations, &Bytes(holder.bytes)]);

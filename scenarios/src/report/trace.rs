@@ -79,7 +79,7 @@ pub fn perfetto(scenario: &Scenario, report: &Report) -> Vec<u8> {
     };
     for activity in &report.timeline.activities {
         let (track, streams) = (activity.stream as u64 + 1, workload.streams.len());
-        let site = activity.tag.and_then(|tag| workload.sites.get(tag as u32 as usize));
+        let site = activity.tag.and_then(|tag| workload.site_of(tag));
         let name = site.map_or("compute".into(), |site| {
             format!("{} on {}, line {}", site.calls[0].name(), site.group.name, site.line)
         });

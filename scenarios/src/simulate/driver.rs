@@ -3,201 +3,190 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::config::Config;
+use ringwright_engine::Rank;
 use ringwright_engine::context::Context;
-use ringwright_engine::device::Residence;
-use ringwright_engine::topology::Location;
-use ringwright_sim::{Fidelity, Options, Simulation, Time};
+use ringwright_engine::snapshot::{Diagnosis, Snapshot, State};
+use ringwright_sim::quirks::NONBLOCKING_CALL_TIME;
+use ringwright_sim::{Mishap, Simulation, Time};
 
 use super::SimOptions;
-use crate::BadInput;
-use crate::player::{Data, Pause, Player, Record, Stage};
-use crate::report::{Bottleneck, DeviceState, Performance, Timeline};
-use crate::scenario::{LaunchMode, Scenario, Workload};
+use crate::player::{Pause, Player, Stage};
+use crate::report::{Outcome, Standstill};
+use crate::scenario::{LaunchMode, Scenario};
+use crate::watch;
 
 /// The host's time for one launch.
 const CALL_TIME: Time = 4.3e-6;
 /// Commands on a stream beyond which a launch blocks.
 const QUEUE_DEPTH: u64 = 1024;
-/// Stands in for "no deadline", so that a simulation still ends and names who waits for whom.
-const FOR_EVER: Duration = Duration::from_secs(1 << 27);
+/// The token that has all ranks which wait to meet look again.
+const RECALL: u64 = Simulation::TICK - 1;
+/// Added to a rank's token for its death.
+const KILL: u64 = 1 << 32;
 
-/// A context for each rank. Ranks of one process on one GPU share theirs.
-fn contexts(scenario: &Scenario, simulation: &Simulation, config: &Config) -> Vec<Arc<Context>> {
-    let (per_gpu, separate) =
-        (scenario.cluster.ranks_per_gpu, scenario.launch == LaunchMode::ProcessPerGpu);
-    let mut contexts: Vec<Arc<Context>> = Vec::new();
-    for device in simulation.devices() {
-        for sharer in 0..per_gpu {
-            let process =
-                if separate { contexts.len() as u64 } else { device.info().location.process };
-            let location = Location { process, ..device.info().location };
-            let shared = contexts.last().filter(|_| sharer > 0 && !separate).cloned();
-            contexts.push(shared.unwrap_or_else(|| {
-                Context::with(device.clone(), config.clone(), simulation.policy(), location)
-            }));
-        }
-    }
-    contexts
+pub struct Driver<'a> {
+    pub scenario: &'a Scenario,
+    pub options: &'a SimOptions,
+    pub simulation: &'a Simulation,
+    pub stage: &'a Stage<'a>,
+    pub contexts: &'a [Arc<Context>],
 }
 
-pub(crate) fn perform(
-    scenario: &Scenario,
-    workload: &Workload,
-    options: &SimOptions,
-    fidelity: Fidelity,
-    is_benchmark: bool,
-) -> Result<Performance, BadInput> {
-    if options.check && fidelity == Fidelity::Flow {
-        return Err(BadInput("only exact fidelity moves bytes that can be checked".into()));
-    }
-    let (cluster, mut config) =
-        scenario.library.adapt(&scenario.cluster, scenario.configure(Config::default()));
-    let processes =
-        if scenario.launch == LaunchMode::ProcessPerGpu { cluster.ranks_per_gpu } else { 1 };
-    let (&SimOptions { check, seed, records, .. }, faults) = (options, scenario.faults.clone());
-    let settings = Options { fidelity, moves_bytes: check, records, processes, faults, seed };
-    let simulation = Simulation::new(&cluster, &scenario.library, settings).map_err(BadInput)?;
-    let has_deadline = config.timeout.is_some();
-    let timeout = *config.timeout.get_or_insert(FOR_EVER);
-    let contexts = contexts(scenario, &simulation, &config);
-    // A collective's own buffers are never charged to a simulated GPU.
-    let data = if options.check { Data::In(Residence::Host) } else { Data::None };
-    if options.check {
-        crate::run::refuse_if_too_large(
-            workload,
-            &[("this machine".into(), crate::run::host_memory())],
-            false,
-        )?;
-    }
-    let stage = Stage { workload, rendezvous: Arc::default(), data, is_benchmark };
-    let players =
-        (0..).zip(&contexts).map(|(rank, context)| Player::new(&stage, rank, context.clone()));
-    let mut players: Vec<_> =
-        players.collect::<Result<_, _>>().map_err(|error| BadInput(error.to_string()))?;
-    Driver { scenario, options, simulation: &simulation, stage: &stage, timeout }
-        .drive(&mut players);
-
-    let device = |(gpu, sharing): (u32, &[Arc<Context>])| {
-        let spec = &simulation.fabric().node_type(gpu).gpu;
-        DeviceState::new(
-            sharing,
-            gpu * cluster.ranks_per_gpu,
-            1,
-            spec.memory,
-            spec.context * u64::from(processes),
-        )
-    };
-    let (history, records) =
-        (simulation.take_history(), players.iter().map(Player::record).collect::<Vec<_>>());
-    let bottleneck = |site: usize| {
-        let times = || {
-            records.iter().map(|record: &Record| record.sites[site]).filter(|each| each.calls > 0)
-        };
-        let (usage, total) = (
-            history.usage.get(&(site as u32))?,
-            times().map(|each| each.nanoseconds as f64 / 1e9).sum::<f64>(),
-        );
-        let (link, busy) = usage.busiest().filter(|_| total > 0.0)?;
-        Some(Bottleneck::new(
-            simulation.fabric().link_name(link),
-            busy * times().count() as f64 / total,
-            usage.channel_time / total,
-        ))
-    };
-    Ok(Performance {
-        bottlenecks: (0..workload.sites.len()).map(bottleneck).collect(),
-        timeline: Timeline {
-            activities: history.activities,
-            memory: history.memory,
-            end: simulation.now(),
-        },
-        simulated: Some((scenario.library.name().into(), fidelity)),
-        skipped_passes: 0,
-        records,
-        devices: (0..).zip(contexts.chunks(cluster.ranks_per_gpu as usize)).map(device).collect(),
-        checked: options.check,
-        has_deadline,
-        setting: cluster.describe(),
-    })
-}
-
-struct Driver<'a> {
-    scenario: &'a Scenario,
-    options: &'a SimOptions,
-    simulation: &'a Simulation,
-    stage: &'a Stage<'a>,
-    timeout: Duration,
+enum End {
+    Finished,
+    Failed(Rank),
+    /// Nothing can happen any more. It has been so since this time.
+    Stuck(Time),
+    Halted(Mishap),
 }
 
 impl Driver<'_> {
-    /// Runs until every rank has finished or one has failed.
-    fn drive(&self, players: &mut [Player]) {
+    /// Runs until every rank has finished or one has failed, and says where the waits then lead.
+    pub fn drive(&self, players: &mut [Player]) -> (Option<Diagnosis>, Option<Standstill>) {
+        let (workload, at) = (self.stage.workload, Duration::from_secs_f64);
+        match self.run(players) {
+            End::Finished => (None, None),
+            End::Failed(rank) => (self.snapshot(players).explain_waits(Some(rank)), None),
+            End::Stuck(since) => {
+                let waits =
+                    self.snapshot(players).explain_waits(None).unwrap_or_else(|| Diagnosis {
+                        cause: "nothing can go on, though no rank waits for another".into(),
+                        ..Diagnosis::default()
+                    });
+                let mishaps = self.simulation.mishaps();
+                let stalled = mishaps.iter().find(|mishap| self.rank_of(mishap) == waits.rank);
+                let is_left =
+                    |player: &&Player| !matches!(player.state(), State::Finished | State::Dead);
+                let position = (stalled.map(|mishap| workload.position_of(mishap.tag)))
+                    .or_else(|| players.iter().find(is_left).map(Player::position))
+                    .unwrap_or_default();
+                (Some(waits), Some(Standstill { outcome: Outcome::Hang, position, at: at(since) }))
+            }
+            End::Halted(mishap) => {
+                let (rank, position) = (self.rank_of(&mishap), workload.position_of(mishap.tag));
+                let (cause, remedies) = words(&mishap);
+                let standstill =
+                    Standstill { outcome: Outcome::Error, position, at: at(self.simulation.now()) };
+                (
+                    Some(Diagnosis { rank, cause, remedies, ..Diagnosis::default() }),
+                    Some(standstill),
+                )
+            }
+        }
+    }
+
+    fn rank_of(&self, mishap: &Mishap) -> Rank {
+        (mishap.stream / self.stage.workload.streams.len()) as Rank
+    }
+
+    fn snapshot(&self, players: &[Player]) -> Snapshot {
+        self.simulation.write_records();
+        let sites = self.contexts.chunks(self.scenario.cluster.ranks_per_gpu as usize);
+        let distinct = sites.map(|site| {
+            if self.scenario.launch == LaunchMode::ProcessPerGpu { site } else { &site[..1] }
+        });
+        let mut snapshot =
+            watch::snapshot(self.stage.workload, distinct, players.iter().map(Player::state));
+        for mishap in self.simulation.mishaps() {
+            let (cause, remedies) = words(&mishap);
+            snapshot.ranks[self.rank_of(&mishap) as usize].state = State::Stuck { cause, remedies };
+        }
+        snapshot
+    }
+
+    fn run(&self, players: &mut [Player]) -> End {
         let simulation = self.simulation;
         let (mut unfinished, mut meeting, mut meetings_seen) =
             (players.len(), Vec::<(u64, Time)>::new(), 0);
+        let (mut is_over, mut first_failure) = (vec![false; players.len()], None);
         (0..players.len() as u64).for_each(|rank| simulation.wake_at(0.0, rank));
+        for (rank, at) in simulation.deaths() {
+            simulation.wake_at(at, KILL + u64::from(rank));
+        }
         let mut wake_ups = 0u64;
         while unfinished > 0 {
             let Some(token) = simulation.next_wake_up() else {
-                // Only deadlines are left: those of kernels, then those of ranks that wait to meet.
-                if !simulation.break_stall() {
-                    assert!(!meeting.is_empty(), "every wait has a deadline");
-                    let deadline = |since: Time| since + self.timeout.as_secs_f64() + 1e-3;
-                    meeting
-                        .drain(..)
-                        .for_each(|(rank, since)| simulation.wake_at(deadline(since), rank));
+                let since = simulation.now();
+                if simulation.break_stall() || self.wake_at_deadline(&mut meeting) {
+                    continue;
                 }
-                continue;
+                return End::Stuck(since);
             };
             wake_ups += 1;
-            if let Some(tell) = self
-                .options
-                .progress
-                .as_ref()
-                .filter(|_| token == Simulation::TICK || wake_ups % 1024 == 1)
-            {
-                tell(players[0].share_taken() * simulation.share_finished());
+            if token == Simulation::TICK || wake_ups % 1024 == 1 {
+                let share = || players[0].share_taken() * simulation.share_finished();
+                self.options.progress.iter().for_each(|tell| tell(share()));
             }
             if token == Simulation::TICK {
-                continue;
+                match simulation.mishaps().into_iter().find(|mishap| mishap.is_error) {
+                    Some(mishap) => return End::Halted(mishap),
+                    None => continue,
+                }
             }
+            let (rank, now) = ((token % KILL) as usize, simulation.now());
             if token == RECALL {
-                meeting.drain(..).for_each(|(rank, _)| simulation.wake_at(simulation.now(), rank));
+                meeting.drain(..).for_each(|(rank, _)| simulation.wake_at(now, rank));
+            }
+            if token == RECALL || is_over[rank] {
                 continue;
             }
-            let (player, now) = (&mut players[token as usize], simulation.now());
-            let mut pause = Pause::Stepped;
+            let (player, mut pause) = (&mut players[rank], Pause::Stepped);
+            if token >= KILL {
+                let streams =
+                    player.die(!self.scenario.library.is_vendor(), Duration::from_secs_f64(now));
+                streams.iter().for_each(|&stream| simulation.kill(stream));
+                simulation.wake_at(now, RECALL);
+                pause = Pause::Finished;
+            }
             while pause == Pause::Stepped {
                 pause = player.advance(Duration::from_secs_f64(now));
-                if player.has_failed() {
-                    return;
+                if player.has_failed() && first_failure.is_none() {
+                    first_failure = Some(End::Failed(rank as Rank));
+                }
+                if let Some(end) = first_failure.take_if(|_| !self.options.plays_out) {
+                    return end;
                 }
             }
             match pause {
                 Pause::Launched(stream) if simulation.backlog(stream) > QUEUE_DEPTH => {
                     simulation.wake_when_drained(stream, QUEUE_DEPTH / 2, token);
                 }
-                Pause::Launched(_) => simulation.wake_at(now + self.call_time(token as u32), token),
+                Pause::Launched(_) => simulation.wake_at(now + self.call_time(rank as u32), token),
                 Pause::Draining(stream) => simulation.wake_when_drained(stream, 0, token),
                 Pause::Meeting => meeting.push((token, now)),
-                Pause::Finished | Pause::Stepped => unfinished -= 1,
+                Pause::Finished | Pause::Stepped => {
+                    (unfinished, is_over[rank]) = (unfinished - 1, true)
+                }
             }
             let completed = self.stage.rendezvous.completed();
             if std::mem::replace(&mut meetings_seen, completed) != completed {
                 simulation.wake_at(now, RECALL);
             }
         }
+        first_failure.unwrap_or(End::Finished)
+    }
+
+    /// Has the ranks that wait to meet give up, if there are any and they have a deadline.
+    fn wake_at_deadline(&self, meeting: &mut Vec<(u64, Time)>) -> bool {
+        let timeout = self.contexts[0].config.timeout.filter(|_| !meeting.is_empty());
+        let Some(timeout) = timeout else { return false };
+        for (rank, since) in meeting.drain(..) {
+            self.simulation.wake_at(since + timeout.as_secs_f64() + 1e-3, rank);
+        }
+        true
     }
 
     /// One thread launches for each of a node's ranks in turn.
     fn call_time(&self, rank: u32) -> Time {
-        let per_gpu = self.scenario.cluster.ranks_per_gpu;
-        let on_node = self.simulation.fabric().node_type(rank / per_gpu).gpus * per_gpu;
-        CALL_TIME
-            * f64::from(if self.scenario.launch == LaunchMode::OneThread { on_node } else { 1 })
+        let Scenario { cluster, library, nonblocking, launch, .. } = self.scenario;
+        let on_node = self.simulation.fabric().node_type(rank / cluster.ranks_per_gpu).gpus
+            * cluster.ranks_per_gpu;
+        let each =
+            if *nonblocking && library.is_vendor() { NONBLOCKING_CALL_TIME } else { CALL_TIME };
+        each * f64::from(if *launch == LaunchMode::OneThread { on_node } else { 1 })
     }
 }
 
-/// The token that has all ranks which wait to meet look again.
-const RECALL: u64 = Simulation::TICK - 1;
+fn words(Mishap { symptom, .. }: &Mishap) -> (String, Vec<String>) {
+    (symptom.cause.clone(), symptom.remedies.iter().map(|&remedy| remedy.into()).collect())
+}

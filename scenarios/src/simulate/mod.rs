@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod agreement;
 mod driver;
+mod performance;
 mod steady;
 
 use std::rc::Rc;
@@ -27,17 +28,16 @@ pub struct SimOptions {
     pub seed: u64,
     /// Keep the history that a trace or a page shows.
     pub records: bool,
+    /// Go on after a failure until every rank has stopped, and look for leaks.
+    pub plays_out: bool,
     /// Told now and then what share of a run is done.
     pub progress: Option<Rc<dyn Fn(f64)>>,
 }
 
 pub fn simulate(scenario: &Scenario, options: &SimOptions) -> Result<Report, BadInput> {
-    let play = |workload: &Workload, fidelity| {
-        driver::perform(scenario, workload, options, fidelity, false)
-    };
-    let is_predictable =
-        !options.check && !scenario.faults.iter().any(|fault| fault.varies_with_time());
-    let shortened = if is_predictable {
+    let play =
+        |workload: &Workload, fidelity| perform(scenario, workload, options, fidelity, false);
+    let shortened = if !options.check && !has_hidden_state(scenario) {
         steady::extrapolate(
             &scenario.workload,
             |workload| options.pick_fidelity(workload, EXACT_STEPS),
@@ -53,7 +53,20 @@ pub fn simulate(scenario: &Scenario, options: &SimOptions) -> Result<Report, Bad
     Ok(Report::new(scenario, performance))
 }
 
-pub(crate) use driver::perform;
+/// Whether a later pass of a loop may differ, though all before it look alike.
+fn has_hidden_state(Scenario { faults, library, nonblocking, workload, .. }: &Scenario) -> bool {
+    fn captures(steps: &[Step]) -> bool {
+        steps.iter().any(|step| match step {
+            Step::Repeat { steps, .. } | Step::Only { steps, .. } => captures(steps),
+            step => matches!(step, Step::Capture { .. }),
+        })
+    }
+    faults.iter().any(|fault| fault.varies_with_time())
+        || *nonblocking && library.has_launch_race()
+        || library.faulty_queue_depth().is_some() && captures(&workload.steps)
+}
+
+pub(crate) use performance::perform;
 
 impl SimOptions {
     /// Exact if that takes at most about `most_steps`, or if bytes must move.

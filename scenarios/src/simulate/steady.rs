@@ -75,6 +75,7 @@ fn is_steady(base: &Performance, twice: &Performance, thrice: &Performance) -> b
                 })
         });
     ranks_agree
+        && [base, twice, thrice].iter().all(|each| each.standstill.is_none())
         && base
             .devices
             .iter()

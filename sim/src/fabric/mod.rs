@@ -40,6 +40,8 @@ pub struct Routing {
     pub spreads: bool,
     /// It sends through the NIC on the receiver's rail.
     pub keeps_to_rail: bool,
+    /// It does not use the links between a node's GPUs.
+    pub through_host: bool,
 }
 
 pub struct Fabric {
@@ -91,6 +93,12 @@ impl Fabric {
         }
     }
 
+    pub fn first_gpu(&self, node: u32) -> u32 {
+        let index = self.runs.partition_point(|run| run.first_node <= node) - 1;
+        let run = &self.runs[index];
+        run.first_gpu + (node - run.first_node) * self.cluster.nodes[index].0.gpus
+    }
+
     /// What libraries take for a GPU's node: all that NVLink reaches.
     pub fn domain(&self, gpu: u32) -> u32 {
         if self.cluster.network.kind.is_nvlink { 0 } else { self.position(gpu).node }
@@ -108,6 +116,10 @@ impl Fabric {
         &self.cluster.nodes[self.position(gpu).run].0
     }
 
+    pub fn has_gpudirect(&self, gpu: u32) -> bool {
+        self.cluster.network.kind.gpudirect && self.node_type(gpu).gpudirect
+    }
+
     pub fn is_mesh(&self, gpu: u32) -> bool {
         self.runs[self.position(gpu).run].wiring.is_mesh
     }
@@ -123,26 +135,29 @@ impl Fabric {
         ))
     }
 
-    /// Multiplies the rates of the links of one of a node's NICs, or of one of its GPUs.
-    pub fn slow_down(&mut self, node: u32, is_nic: bool, number: u32, factor: f64) {
+    /// The links of one of a node's NICs, or of one of its GPUs.
+    pub fn links_of(&self, node: u32, is_nic: bool, number: u32) -> Vec<LinkId> {
         let index = self.runs.partition_point(|run| run.first_node <= node) - 1;
         let (run, kind) = (&self.runs[index], &self.cluster.nodes[index].0);
-        // A NIC in a bond takes only its share of the bond with it.
-        let share =
-            if is_nic { f64::from(wiring::bonds(kind)) / f64::from(kind.nics) } else { 1.0 };
         let owner = if is_nic {
             format!("nic{}", number * wiring::bonds(kind) / kind.nics)
         } else {
             format!("gpu{number}")
         };
-        let first =
-            run.first_link as usize + (node - run.first_node) as usize * run.wiring.links.len();
-        for (rate, _) in self.rates[first..]
-            .iter_mut()
-            .zip(&run.wiring.links)
-            .filter(|(_, link)| link.owners.contains(&owner))
-        {
-            *rate *= 1.0 - share * (1.0 - factor);
+        let first = run.first_link + (node - run.first_node) * run.wiring.links.len() as u32;
+        let owned =
+            (first..).zip(&run.wiring.links).filter(|(_, link)| link.owners.contains(&owner));
+        owned.map(|(id, _)| id).collect()
+    }
+
+    /// Multiplies the rates of those links.
+    pub fn slow_down(&mut self, node: u32, is_nic: bool, number: u32, factor: f64) {
+        let kind = self.cluster.node(node);
+        // A NIC in a bond takes only its share of the bond with it.
+        let share =
+            if is_nic { f64::from(wiring::bonds(kind)) / f64::from(kind.nics) } else { 1.0 };
+        for link in self.links_of(node, is_nic, number) {
+            self.rates[link as usize] *= 1.0 - share * (1.0 - factor);
         }
     }
 
@@ -185,7 +200,8 @@ impl Fabric {
         let (source, target) = (&self.runs[from.run].wiring, &self.runs[to.run].wiring);
         let (sender, receiver) = (from.index as usize, to.index as usize);
         let is_local = from.node == to.node;
-        let by_ports = network.kind.is_nvlink || is_local && routing.spreads && source.is_mesh;
+        let by_ports = network.kind.is_nvlink
+            || is_local && routing.spreads && source.is_mesh && !routing.through_host;
         if by_ports && (!is_local || sender != receiver) {
             visit(from.first_link + source.ports[sender][0]);
             visit(to.first_link + target.ports[receiver][1]);
@@ -200,7 +216,8 @@ impl Fabric {
             route.latency
         };
         if is_local {
-            return (follow(from, &source.between[sender][receiver]), false);
+            let routes = if routing.through_host { &source.through_host } else { &source.between };
+            return (follow(from, &routes[sender][receiver]), false);
         }
         let relays = routing.keeps_to_rail && from.run == to.run;
         let ((out_nic, out), (in_nic, back)) =

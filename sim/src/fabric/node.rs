@@ -40,6 +40,8 @@ pub struct Node {
     pub links: Vec<Link>,
     /// By source GPU, then destination GPU.
     pub between: Vec<Vec<Route>>,
+    /// Likewise, for a library that has fallen back on host memory.
+    pub through_host: Vec<Vec<Route>>,
     /// For each GPU, all its links to other GPUs as one, out and in.
     pub ports: Vec<[u32; 2]>,
     /// Whether those links form a mesh, over which a library can spread its rings.
@@ -159,14 +161,17 @@ impl Node {
                 (nearest(gpu, "cpu")?[0], Route { links: Vec::new(), latency: PCIE_LATENCY });
             Ok(direct(from, host)?.then(&bounce).then(direct(host, to)?))
         };
-        let pair = |from: &String, to: &String| match from == to {
-            true => Ok(Route { links: Vec::new(), latency: MEMORY_LATENCY }),
-            false => route(from, to, to, node.p2p),
+        let all_pairs = |is_direct: bool| {
+            let pair = |from: &String, to: &String| match from == to {
+                true => Ok(Route { links: Vec::new(), latency: MEMORY_LATENCY }),
+                false => route(from, to, to, is_direct),
+            };
+            let from_one = |from| names.iter().map(|to| pair(from, to)).collect();
+            names.iter().map(from_one).collect::<Result<Vec<Vec<_>>, String>>()
         };
-        let between = names
-            .iter()
-            .map(|from| names.iter().map(|to| pair(from, to)).collect())
-            .collect::<Result<_, _>>()?;
+        let between = all_pairs(node.p2p)?;
+        // Explicit links may leave the processors out.
+        let through_host = all_pairs(false).unwrap_or_else(|_| between.clone());
 
         let choices = names
             .iter()
@@ -184,7 +189,7 @@ impl Node {
             let number: u32 = nic[3..].parse().unwrap_or(0);
             let [out, back] =
                 nics[number as usize].map(|link| Route { links: vec![link], latency: 0.0 });
-            let is_direct = network.kind.gpudirect;
+            let is_direct = network.kind.gpudirect && node.gpudirect;
             Ok((
                 number,
                 [
@@ -198,6 +203,6 @@ impl Node {
             && node.p2p
             && node.interconnect.is_fast()
             && !graph.0.contains_key("nvswitch");
-        Ok(Self { links, between, ports, is_mesh, network })
+        Ok(Self { links, between, through_host, ports, is_mesh, network })
     }
 }

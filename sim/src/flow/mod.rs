@@ -4,6 +4,7 @@
 //! not with their square or with the message.
 
 mod network;
+mod routines;
 mod sample;
 pub mod sharing;
 
@@ -15,7 +16,11 @@ use crate::Time;
 use crate::fabric::LinkId;
 use crate::timing::Pricing;
 use network::{Compiler, Network, part};
+pub use routines::SharedRoutines;
 use sample::{Bundle, Extent};
+
+/// Routines or estimates that are kept before a cache starts afresh.
+pub const CACHED: usize = 1 << 17;
 
 pub struct Estimate {
     /// From the last rank's arrival.

@@ -68,6 +68,24 @@ impl Sharing {
         self.flows.get(&id).map(|flow| flow.since + flow.left / flow.pace)
     }
 
+    /// Unhindered seconds that the flow has left at `now`, over all that it had.
+    pub fn share_left(&self, id: u64, now: Time) -> f64 {
+        let left = |flow: &Flow| flow.left - (now - flow.since).max(0.0) * flow.pace;
+        self.flows.get(&id).map_or(0.0, |flow| (left(flow) / flow.estimate.time).clamp(0.0, 1.0))
+    }
+
+    pub fn users_of(&self, link: LinkId) -> impl Iterator<Item = u64> {
+        self.links.get(link as usize).into_iter().flat_map(|link| &link.users).map(|user| user.0)
+    }
+
+    /// Stops the flow from `now` until `then`.
+    pub fn hold(&mut self, id: u64, now: Time, then: Time) {
+        if let Some(flow) = self.flows.get_mut(&id) {
+            flow.left -= (now - flow.since).max(0.0) * flow.pace;
+            flow.since = flow.since.max(then);
+        }
+    }
+
     /// Sets the paces anew, and returns the flows whose pace has changed.
     pub fn rebalance(&mut self, now: Time) -> Vec<u64> {
         let (mut reached, mut seen, mut contested) =
@@ -114,8 +132,11 @@ impl Sharing {
             let Some(flow) = self.flows.get_mut(id).filter(|flow| flow.pace != pace) else {
                 return false;
             };
-            (flow.left, flow.since, flow.pace) =
-                ((flow.left - (now - flow.since) * flow.pace).max(0.0), now, pace);
+            (flow.left, flow.since, flow.pace) = (
+                (flow.left - (now - flow.since).max(0.0) * flow.pace).max(0.0),
+                now.max(flow.since),
+                pace,
+            );
             true
         });
         reached

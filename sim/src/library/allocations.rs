@@ -3,7 +3,8 @@
 use ringwright_engine::Rank;
 use ringwright_engine::arena::Mailboxes;
 use ringwright_engine::device::Residence;
-use ringwright_engine::launch::Job;
+use ringwright_engine::launch::{Job, Seat};
+use ringwright_engine::limit::Limit;
 use ringwright_engine::operation::Collective;
 use ringwright_engine::policy::Reservation;
 use ringwright_engine::units::{KIB, MIB};
@@ -11,10 +12,13 @@ use ringwright_engine::units::{KIB, MIB};
 use super::Profile;
 use super::shape::{Local, Shape};
 use super::variables::Scheme;
+use crate::timing::gpu_of;
 
 const PAGE: u64 = 2 * MIB;
 /// Each end of a connection has one.
 const CONTROL: u64 = 4096;
+/// A communicator's listening and bootstrap sockets. The number is an estimate.
+const SOCKETS: u64 = 6;
 
 /// What a key is for; the rest of the key is an order, a peer and a direction.
 #[derive(Clone, Copy)]
@@ -28,12 +32,14 @@ pub struct Wants<'a> {
     profile: &'a Profile,
     shape: &'a Shape<'a>,
     rank: Rank,
+    has_gpudirect: bool,
     pub list: Vec<Reservation>,
 }
 
 impl<'a> Wants<'a> {
-    pub fn new(profile: &'a Profile, shape: &'a Shape<'a>, rank: Rank) -> Self {
-        Self { profile, shape, rank, list: Vec::new() }
+    pub fn new(profile: &'a Profile, shape: &'a Shape<'a>, seat: &Seat) -> Self {
+        let has_gpudirect = profile.fabric.has_gpudirect(gpu_of(seat, seat.rank));
+        Self { profile, shape, rank: seat.rank, has_gpudirect, list: Vec::new() }
     }
 
     fn has_cumem(&self) -> bool {
@@ -53,16 +59,46 @@ impl<'a> Wants<'a> {
         blocks: u32,
     ) {
         self.list.push(Reservation {
-            key: number << 2 | Kind::Single as u64,
+            key: Some(number << 2 | Kind::Single as u64),
             purpose,
             residence,
             block_bytes,
             blocks: blocks.into(),
+            claim: None,
         });
+    }
+
+    /// A block that is taken anew each time.
+    fn another(&mut self, purpose: &'static str, block_bytes: u64) {
+        let residence = Residence::Device;
+        self.list.push(Reservation {
+            key: None,
+            purpose,
+            residence,
+            block_bytes,
+            blocks: 1,
+            claim: None,
+        });
+    }
+
+    /// Has each block of the latest reservation take some of a limit too.
+    fn claiming(&mut self, limit: Limit, amount: u64) {
+        self.list.last_mut().into_iter().for_each(|latest| latest.claim = Some((limit, amount)));
+    }
+
+    /// A multicast object counts once for its node.
+    fn claiming_multicast(&mut self) {
+        if self.profile.release.needs_multicast_slots
+            && self.rank.is_multiple_of(self.shape.per_node)
+        {
+            self.claiming(Limit::MulticastSlots, 1);
+        }
     }
 
     pub fn at_creation(&mut self) {
         let (shape, release) = (self.shape, self.profile.release);
+        self.single(7, "sockets", Residence::Host, 0, 1);
+        self.claiming(Limit::Descriptors, SOCKETS + 2 * u64::from(shape.per_node - 1));
         if self.has_cumem() {
             self.single(
                 0,
@@ -79,13 +115,15 @@ impl<'a> Wants<'a> {
                 release.communicator_blocks,
             );
             if shape.nvls_channels > 0 {
+                self.single(2, "NVLS metadata", Residence::Device, PAGE, shape.channels);
                 self.single(
-                    2,
-                    "NVLS metadata",
+                    8,
+                    "NVLS credits",
                     Residence::Device,
                     PAGE,
-                    shape.channels + u32::from(release.lazy_connect),
+                    release.lazy_connect.into(),
                 );
+                self.claiming_multicast();
             }
         }
         let is_lazy = release.lazy_connect
@@ -98,9 +136,18 @@ impl<'a> Wants<'a> {
         }
     }
 
-    pub fn before(&mut self, job: &Job) {
-        let (shape, routine) = (self.shape, &job.routine);
+    pub fn before(&mut self, job: &Job, is_captured: bool) {
+        let (shape, routine, release) = (self.shape, &job.routine, self.profile.release);
         let operation = routine.operation;
+        if is_captured && release.has_old_work_queue && self.has_cumem() {
+            self.another("captured launches", PAGE);
+        }
+        if release.retains_scratch
+            && shape.nodes > 1
+            && operation.collective == Collective::ReduceScatter
+        {
+            self.another("reduce-scatter scratch", operation.size(shape.ranks));
+        }
         if !self.profile.release.has_tree {
             return self.single(
                 3,
@@ -199,6 +246,7 @@ impl<'a> Wants<'a> {
                     bytes.next_multiple_of(release.nvls_rounding),
                     1,
                 );
+                self.claiming_multicast();
             }
             Scheme::Pat if release.has_pat && shape.per_node == 1 => {
                 for (level, tree) in (0..=(shape.ranks - 1).ilog2())
@@ -260,9 +308,7 @@ impl<'a> Wants<'a> {
         let device = |bytes: u64| (Residence::Device, bytes.next_multiple_of(PAGE));
         let reads = self.shape.gpu.architecture == "sm80" && self.shape.local == Local::Nvlink;
         let (residence, block_bytes) = match (self.is_remote(peer), outgoing) {
-            (true, _) if !self.profile.fabric.cluster.network.kind.gpudirect => {
-                (Residence::Host, all + 2 * CONTROL)
-            }
+            (true, _) if !self.has_gpudirect => (Residence::Host, all + 2 * CONTROL),
             (true, true) => device(release.ll128_bytes + simple),
             (true, false) => device(all),
             (false, _) if self.shape.local == Local::Shm => {
@@ -271,12 +317,19 @@ impl<'a> Wants<'a> {
             (false, true) => device(CONTROL + if reads { simple } else { 0 }),
             (false, false) => device(CONTROL + if reads { flagged } else { all }),
         };
+        let in_files = !(release.has_host_cumem && self.has_cumem());
+        let limit = match self.is_remote(peer) {
+            true => Some(registration(residence)),
+            false => (residence == Residence::Host && in_files).then_some(Limit::SharedMemory),
+        };
+        let (key, claim) = (Some(key), limit.map(|limit| (limit, block_bytes)));
         self.list.push(Reservation {
             key,
             purpose,
             residence,
             block_bytes,
             blocks: channels.into(),
+            claim,
         });
     }
 
@@ -288,15 +341,19 @@ impl<'a> Wants<'a> {
         };
         let chunk =
             (if all_nvlink { 512 * KIB } else { 128 * KIB }).min(self.profile.buffer_bytes() / 8);
-        let on_host = shape.nodes > 1 && !self.profile.fabric.cluster.network.kind.gpudirect;
+        let on_host = shape.nodes > 1 && !self.has_gpudirect;
         let (number, purpose) =
             if outgoing { (5, "network send pool") } else { (6, "network receive pool") };
-        self.single(
-            number,
-            purpose,
-            if on_host { Residence::Host } else { Residence::Device },
-            u64::from(shape.p2p_channels) * 16 * chunk,
-            1,
-        );
+        let residence = if on_host { Residence::Host } else { Residence::Device };
+        let bytes = u64::from(shape.p2p_channels) * 16 * chunk;
+        self.single(number, purpose, residence, bytes, 1);
+        if shape.nodes > 1 {
+            self.claiming(registration(residence), bytes);
+        }
     }
+}
+
+/// What memory takes when it is registered with a NIC.
+fn registration(residence: Residence) -> Limit {
+    if residence == Residence::Host { Limit::LockedMemory } else { Limit::Bar1 }
 }

@@ -36,6 +36,20 @@ entry! {
         nvls_domain_channels: u32 as Count,
         /// Taken for the first collective across nodes.
         scratch: u64 as Size,
+        /// Whether each reduce-scatter across nodes keeps a buffer the size of its input.
+        retains_scratch: bool as Switch,
+        /// What a channel's share of the elements is rounded up to; 0 for nothing.
+        share_elements: u32 as Count,
+        /// Whether a captured launch has a work buffer of its own, and poisons the work queue.
+        has_old_work_queue: bool as Switch,
+        has_launch_race: bool as Switch,
+        keeps_stale_mappings: bool as Switch,
+        /// Whether host buffers come from the driver, given `cumem`, and not from `/dev/shm`.
+        has_host_cumem: bool as Switch,
+        /// Whether it fails when multicast slots run out. Earlier versions go on without NVLS.
+        needs_multicast_slots: bool as Switch,
+        /// The default of `NCCL_IB_TIMEOUT`.
+        ib_timeout: u32 as Count,
     }
 }
 

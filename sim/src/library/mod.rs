@@ -14,10 +14,11 @@ use ringwright_engine::algorithms::{Algorithm, Resources};
 use ringwright_engine::arena::{Layout, MAILBOX_BYTES};
 use ringwright_engine::communicator::Membership;
 use ringwright_engine::config::Config;
-use ringwright_engine::launch::{Job, Routine, Seat};
+use ringwright_engine::device::Residence;
+use ringwright_engine::launch::{Routine, Seat};
 use ringwright_engine::operation::Collective;
 use ringwright_engine::plan::Path;
-use ringwright_engine::policy::{Call, MAX_TRANSFERS, Policy, Reservation, Ringwright};
+use ringwright_engine::policy::{Call, MAX_TRANSFERS, Moment, Policy, Reservation, Ringwright};
 use ringwright_engine::units::{self, GIB, MIB};
 
 use crate::cluster::Cluster;
@@ -30,6 +31,7 @@ use variables::{Protocol, Scheme, Variables};
 
 const VENDORS: [&str; 3] = ["nccl", "rccl", "oneccl"];
 const DEFAULT_BUFFER: u64 = 4 * MIB;
+const DEFAULT_QUEUE_DEPTH: u32 = 65_536;
 /// Room for every plan's slots. It is not the library's memory, and costs nothing.
 const SLAB: u64 = 16 * MIB;
 /// What starting and ending a kernel that reduces in the switch adds.
@@ -119,6 +121,35 @@ impl Library {
         self.vendor.as_ref().map_or("ringwright", |vendor| &vendor.1)
     }
 
+    pub fn is_vendor(&self) -> bool {
+        self.vendor.is_some()
+    }
+
+    fn has(&self, feature: fn(&Release) -> bool) -> bool {
+        self.vendor.as_ref().is_some_and(|(release, _)| feature(release))
+    }
+
+    /// The slots of a work queue that graph capture poisons.
+    pub fn faulty_queue_depth(&self) -> Option<u64> {
+        let depth = self.variables.queue_depth.unwrap_or(DEFAULT_QUEUE_DEPTH);
+        self.has(|release| release.has_old_work_queue).then_some(depth.into())
+    }
+
+    pub fn has_launch_race(&self) -> bool {
+        self.has(|release| release.has_launch_race)
+    }
+
+    pub(crate) fn keeps_stale_mappings(&self) -> bool {
+        self.has(|release| release.keeps_stale_mappings)
+            && self.variables.mapping_cache != Some(false)
+    }
+
+    /// How long a NIC retries: seven times InfiniBand's timeout.
+    pub(crate) fn retry_budget(&self) -> f64 {
+        let usual = self.vendor.as_ref().map_or(20, |(release, _)| release.ib_timeout);
+        7.0 * 4.096e-6 * 2f64.powi(self.variables.ib_timeout.unwrap_or(usual) as i32)
+    }
+
     /// Applies a variable of the library's own. Returns false if it has no effect on it.
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool, String> {
         if name.starts_with("RINGWRIGHT") {
@@ -126,8 +157,9 @@ impl Library {
                 .set(name, value)
                 .map(|()| self.vendor.is_none() || name == "RINGWRIGHT_TIMEOUT");
         }
-        let reads_them =
-            self.vendor.as_ref().is_some_and(|(release, _)| !release.name.starts_with("oneccl"));
+        let reads_them = self.vendor.as_ref().is_some_and(|(release, _)| {
+            release.name.starts_with("oneccl") == name.starts_with("CCL_")
+        });
         if reads_them { self.variables.set(name, value) } else { Ok(false) }
     }
 
@@ -189,6 +221,7 @@ impl Profile {
             routing: Routing {
                 spreads: false,
                 keeps_to_rail: shape.local == Local::Nvlink && shape.per_node > 1,
+                through_host: false,
             },
         }
     }
@@ -281,6 +314,7 @@ impl Policy for Profile {
             transfer_channels: shape.p2p_channels.max(2),
             transfers: MAX_TRANSFERS,
             mailbox_bytes: MAILBOX_BYTES * plans::SLOTS,
+            residence: Residence::Device,
         })
     }
 
@@ -298,16 +332,20 @@ impl Policy for Profile {
         Arc::new(Routine { protocol: Some(protocol.name()), ..routine })
     }
 
+    fn probes(&self) -> bool {
+        false
+    }
+
     fn pays_for_arenas(&self) -> bool {
         false
     }
 
-    fn reservations(&self, seat: &Seat, job: Option<&Job>) -> Vec<Reservation> {
+    fn reservations(&self, seat: &Seat, moment: Moment) -> Vec<Reservation> {
         let shape = Shape::new(self, &seat.members);
-        let mut wants = Wants::new(self, &shape, seat.rank);
-        match job {
-            Some(job) => wants.before(job),
-            None => wants.at_creation(),
+        let mut wants = Wants::new(self, &shape, seat);
+        match moment {
+            Moment::Launch { job, is_captured } => wants.before(job, is_captured),
+            Moment::Joined => wants.at_creation(),
         }
         wants.list
     }

@@ -52,7 +52,13 @@ pub fn choose(profile: &Profile, shape: &Shape, operation: &Operation) -> Choice
     } else {
         shape.channels
     };
-    Choice { scheme, protocol, channels: (bytes / per_channel).clamp(1, most.into()) as u32 }
+    let mut channels = (bytes / per_channel).clamp(1, most.into());
+    if let granule @ 1.. = u64::from(profile.release.share_elements) {
+        let elements = bytes / operation.data_type.bytes();
+        channels =
+            elements.div_ceil(elements.div_ceil(channels).next_multiple_of(granule).max(1)).max(1);
+    }
+    Choice { scheme, protocol, channels: channels as u32 }
 }
 
 /// Microseconds, and GB/s of algorithm bandwidth; `None` where the pair does not apply.

@@ -88,7 +88,9 @@ impl<'a> Shape<'a> {
 
         let has_switch = node.interconnect == Interconnect::NvSwitch
             && node.wires.is_none()
-            && local == Local::Nvlink;
+            && local == Local::Nvlink
+            && (nodes == 1
+                || fabric.cluster.nodes.iter().all(|(each, _)| each.gpu.nvls_channels > 0));
         let has_nvls = has_switch
             && per_node > 2
             && topology.ranks_per_device == 1

@@ -1,4 +1,4 @@
-//! The `NCCL_*` variables that profiles model.
+//! The vendors' variables that profiles model.
 
 use ringwright_engine::named_enum;
 use ringwright_engine::units::{self, GIB, KIB};
@@ -23,6 +23,9 @@ pub struct Variables {
     pub runtime_connect: Option<bool>,
     pub nvls: Option<bool>,
     pub p2p_disabled: bool,
+    pub queue_depth: Option<u32>,
+    pub ib_timeout: Option<u32>,
+    pub mapping_cache: Option<bool>,
 }
 
 /// A list such as `Ring,Tree`, or with `^` all but those. CollNet is known, but never available.
@@ -70,6 +73,12 @@ impl Variables {
             "NCCL_RUNTIME_CONNECT" => self.runtime_connect = Some(number(0, 1)? == 1),
             "NCCL_NVLS_ENABLE" => self.nvls = Some(number(0, 2)? > 0),
             "NCCL_P2P_DISABLE" => self.p2p_disabled = number(0, 1)? == 1,
+            "NCCL_WORK_FIFO_DEPTH" => match number(64, 1 << 30)? {
+                depth if depth.is_power_of_two() => self.queue_depth = Some(depth),
+                _ => return Err(format!("{name} takes a power of two")),
+            },
+            "NCCL_IB_TIMEOUT" => self.ib_timeout = Some(number(1, 31)?),
+            "CCL_ZE_CACHE_OPEN_IPC_HANDLES" => self.mapping_cache = Some(number(0, 1)? == 1),
             _ => return Ok(false),
         }
         Ok(true)

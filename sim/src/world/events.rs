@@ -22,6 +22,10 @@ pub enum Event {
     PartFinished(usize),
     Rebalance,
     FlowEnds(u64),
+    /// The outage of this number begins.
+    LinkDown(usize),
+    /// A NIC has run out of retries.
+    GiveUp,
     /// Words reach a peer's mailbox.
     Arrive {
         address: Address,

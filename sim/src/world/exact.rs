@@ -101,7 +101,7 @@ impl World {
 
     pub(super) fn serve(&mut self, id: usize) {
         let Some(mut running) = self.lanes[id].take() else { return };
-        let end = self.occupy_links(&mut running);
+        let end = self.occupy_links(&mut running) + self.noise.step_delay();
         self.events.schedule(end, Event::Resume(id));
         if self.options.moves_bytes {
             let moved = self.move_bytes(&running.lane);
@@ -148,6 +148,7 @@ impl World {
             channel_time,
             loads.iter().map(|&(link, _, carrying)| (link, carrying.into())),
         );
+        self.meet_outages(lane.tag(), |link| loads.iter().any(|load| load.0 == link));
         let (release, end) =
             serve(self.now, running.busy_until, cost, &loads, 1.0, &mut self.links_free_at);
         running.busy_until = end;
@@ -162,7 +163,7 @@ impl World {
                 self.lanes.push(None);
                 self.lanes.len() - 1
             });
-            let wire = Wire::of(&lane.job().routine);
+            let wire = Wire::of(&lane.job().routine, lane.seat());
             self.lanes[id] = Some(Running { lane, stream, wire, busy_until: 0.0, blocked: None });
             self.events.schedule(on_grid(self.now + wire.launch), Event::Resume(id));
         }

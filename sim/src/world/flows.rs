@@ -2,27 +2,26 @@
 //! runs as one flow.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-use ringwright_engine::Rank;
 use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::arena::{Layout, Mailboxes, status};
-use ringwright_engine::communicator::Membership;
+use ringwright_engine::arena::{Mailboxes, status};
 use ringwright_engine::lane::{Cause, Failure};
 use ringwright_engine::launch::{HeldLaunch, Job, Routine, Seat};
-use ringwright_engine::operation::{Collective, Operation};
-use ringwright_engine::policy::{Call, Policy, Reservation};
-use rustc_hash::FxHashMap;
+use ringwright_engine::operation::Collective;
+use ringwright_engine::policy::Call;
+use ringwright_engine::progress::{self, Awaited};
+use ringwright_engine::{Address, Rank};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Event, World};
 use crate::Time;
+use crate::fabric::LinkId;
 use crate::flow::sharing::Sharing;
-use crate::flow::{self, Estimate, Terms};
+use crate::flow::{self, CACHED, Estimate, Terms};
+use crate::memory::Memory;
 use crate::timing::{Pricing, Wire};
 
-/// Estimates that are kept before the cache starts afresh.
-const CACHED: usize = 1 << 17;
 /// In larger operations, what early ranks do before the last arrives is left out.
 const MAX_STAGGERED_RANKS: usize = 256;
 /// Head starts are rounded to this share of an operation's time, so that estimates can be reused.
@@ -48,6 +47,8 @@ struct Arrival {
     stream: usize,
     tag: u64,
     at: Time,
+    /// Its first channel's progress record, which stands for all.
+    record: Option<Address>,
 }
 
 /// An operation that some ranks have reached.
@@ -56,6 +57,27 @@ struct Gathering {
     since: Time,
     arrivals: Vec<Arrival>,
     all_exposed: bool,
+}
+
+impl Gathering {
+    fn absentee(&self, pair: Option<(Rank, Rank)>) -> Option<Rank> {
+        let present: FxHashSet<_> = self.arrivals.iter().map(|each| each.seat.rank).collect();
+        members(&self.arrivals[0].seat, pair).find(|rank| !present.contains(rank))
+    }
+
+    fn show(&self, memory: &mut Memory, tiles: u64, wait: u64) {
+        let [kind, count] = self.job.routine.operation.signature();
+        for (record, tag) in self.arrivals.iter().filter_map(|each| Some((each.record?, each.tag)))
+        {
+            let words = (record..).step_by(8).zip([kind, count, tag, tiles, wait]);
+            words.for_each(|(at, word)| memory.set_word(at, word));
+        }
+    }
+
+    fn show_waiting(&self, memory: &mut Memory, pair: Option<(Rank, Rank)>) {
+        let wait = self.absentee(pair).map(|rank| progress::wait_word(Awaited::Greeting, rank));
+        self.show(memory, 0, wait.unwrap_or(0));
+    }
 }
 
 #[derive(Default)]
@@ -72,51 +94,6 @@ pub struct Flows {
 impl Flows {
     pub fn waiting(&self) -> usize {
         self.gatherings.len()
-    }
-}
-
-/// A policy whose ranks all share one routine. A flow plans each rank afresh and keeps no plan, so
-/// a plan for every rank would only take memory.
-pub struct SharedRoutines {
-    pub inner: Arc<dyn Policy>,
-    routines: Mutex<FxHashMap<RoutineKey, KeptRoutine>>,
-}
-
-/// A membership's address, and a call on it.
-type RoutineKey = (usize, Operation, Option<Role>);
-/// The weak reference keeps the membership's address from being reused.
-type KeptRoutine = (Weak<Membership>, Arc<Routine>);
-
-impl SharedRoutines {
-    pub fn new(inner: Arc<dyn Policy>) -> Self {
-        Self { inner, routines: Mutex::default() }
-    }
-}
-
-impl Policy for SharedRoutines {
-    fn layout(&self, members: &Membership, retries: u32) -> Option<Layout> {
-        self.inner.layout(members, retries)
-    }
-
-    fn routine(&self, call: &Call) -> Arc<Routine> {
-        let mut routines = self.routines.lock();
-        if routines.len() >= CACHED {
-            routines.clear();
-        }
-        let key = (Arc::as_ptr(call.members) as usize, call.operation, call.role);
-        routines
-            .entry(key)
-            .or_insert_with(|| (Arc::downgrade(call.members), self.inner.routine(call)))
-            .1
-            .clone()
-    }
-
-    fn pays_for_arenas(&self) -> bool {
-        self.inner.pays_for_arenas()
-    }
-
-    fn reservations(&self, seat: &Seat, job: Option<&Job>) -> Vec<Reservation> {
-        self.inner.reservations(seat, job)
     }
 }
 
@@ -143,7 +120,10 @@ impl World {
         let seat = launch.seat;
         self.streams[stream].running = launch.jobs.len();
         for job in launch.jobs {
-            let arrival = Arrival { seat: seat.clone(), stream, tag: launch.tag, at: self.now };
+            let row = seat.layout.first_row(job.routine.mailboxes);
+            let record = seat.peers.first().map(|_| seat.own().arena + seat.layout.record(row));
+            let arrival =
+                Arrival { seat: seat.clone(), stream, tag: launch.tag, at: self.now, record };
             if !seat.peers.is_empty() && self.memory.word(seat.own().status + status::FAILURE) != 0
             {
                 self.part_finished(stream);
@@ -198,9 +178,9 @@ impl World {
     }
 
     fn fail_gathering(&mut self, id: u64, failure: Failure) {
-        for Arrival { seat, stream, tag, .. } in
-            self.take_gathering(id).into_iter().flat_map(|(_, gathering)| gathering.arrivals)
-        {
+        let Some(((_, pair), gathering)) = self.take_gathering(id) else { return };
+        gathering.show_waiting(&mut self.memory, pair);
+        for Arrival { seat, stream, tag, .. } in gathering.arrivals {
             self.memory.set_word(seat.own().status + status::TAG, tag);
             self.memory.set_word(seat.own().status + status::FAILURE, failure.word());
             self.part_finished(stream);
@@ -212,19 +192,13 @@ impl World {
         let mut failures = Vec::new();
         for (&id, ((_, pair), gathering)) in &self.flows.gatherings {
             let seat = &gathering.arrivals[0].seat;
-            let mut present = vec![false; seat.layout.ranks as usize];
-            gathering
-                .arrivals
-                .iter()
-                .for_each(|arrival| present[arrival.seat.rank as usize] = true);
             let words = members(seat, *pair).flat_map(|rank| {
                 [status::FAILURE, status::REQUEST]
                     .map(|word| seat.peers[rank as usize].status + word)
             });
             let declared =
                 words.into_iter().find_map(|word| Failure::from_word(self.memory.word(word)));
-            let culprit =
-                members(seat, *pair).find(|&rank| !present[rank as usize]).unwrap_or(seat.rank);
+            let culprit = gathering.absentee(*pair).unwrap_or(seat.rank);
             let deadline =
                 seat.timeout.map_or(Time::INFINITY, |limit| gathering.since + limit.as_secs_f64());
             match declared.or((self.now >= deadline).then_some(Failure {
@@ -262,8 +236,14 @@ impl World {
             estimate.loads.iter().zip(&estimate.carrying).map(|(load, &seconds)| (load.0, seconds)),
         );
 
+        let (first, uses) =
+            (&gathering.arrivals[0], |link| estimate.loads.iter().any(|load| load.0 == link));
+        let link_up = self.meet_outages(first.tag, uses);
         self.flows.running.insert(id, gathering);
-        self.disturb(|sharing, now| sharing.start(id, estimate, now));
+        self.disturb(|sharing, now| {
+            sharing.start(id, estimate, now);
+            sharing.hold(id, now, link_up);
+        });
     }
 
     fn cached_estimate(
@@ -311,7 +291,7 @@ impl World {
                 Arc::into_inner(self.policy.routine(&call)).expect("only `SharedRoutines` shares");
             (fallback.filter(|_| falls_back).unwrap_or(plan), partner)
         };
-        let pricing = Pricing { fabric: &self.fabric, seat, wire: Wire::of(routine) };
+        let pricing = Pricing { fabric: &self.fabric, seat, wire: Wire::of(routine, seat) };
         let period = seat.members.topology.team;
         flow::estimate(
             &pricing,
@@ -343,11 +323,55 @@ impl World {
     pub(super) fn end_flow(&mut self, id: u64) {
         if self.flows.sharing.end(id).is_some_and(|end| end <= self.now) {
             self.disturb(|sharing, _| sharing.stop(id));
-            for arrival in
-                self.flows.running.remove(&id).into_iter().flat_map(|gathering| gathering.arrivals)
-            {
-                self.part_finished(arrival.stream);
+            let Some(Gathering { job, arrivals, .. }) = self.flows.running.remove(&id) else {
+                return;
+            };
+            for Arrival { stream, record, .. } in arrivals {
+                if let Some(record) = record {
+                    let moved = self.memory.word(record + progress::MOVED);
+                    self.memory.set_word(
+                        record + progress::MOVED,
+                        moved.wrapping_add(job.routine.plan.tiling.end),
+                    );
+                    self.memory.set_word(record + progress::SIGNATURE, 0);
+                }
+                self.part_finished(stream);
             }
+        }
+    }
+
+    /// Stops the flows that use a link which has just gone down.
+    pub(super) fn hold_flows(&mut self, link: LinkId) {
+        for id in self.flows.sharing.users_of(link).collect::<Vec<_>>() {
+            let tag = self.flows.running[&id].arrivals[0].tag;
+            let link_up = self.meet_outages(tag, |used| used == link);
+            self.flows.sharing.hold(id, self.now, link_up);
+            if let Some(end) = self.flows.sharing.end(id).filter(|end| end.is_finite()) {
+                self.events.schedule(end, Event::FlowEnds(id));
+            }
+        }
+    }
+
+    /// Takes a dead rank out of the operations that it was waiting in.
+    pub(super) fn withdraw(&mut self, stream: usize) {
+        let Flows { gatherings, open, .. } = &mut self.flows;
+        gatherings.retain(|_, (channel, gathering)| {
+            gathering.arrivals.retain(|arrival| arrival.stream != stream);
+            !gathering.arrivals.is_empty() || open.remove(channel).is_none()
+        });
+    }
+
+    /// Flows keep no progress records as they go, so this writes them.
+    pub fn write_records(&mut self) {
+        const TILES: u64 = 1000;
+        for ((_, pair), gathering) in self.flows.gatherings.values() {
+            gathering.show_waiting(&mut self.memory, *pair);
+        }
+        let mut running: Vec<_> = self.flows.running.iter().collect();
+        running.sort_by_key(|flow| flow.0);
+        for (&id, gathering) in running {
+            let done = (1.0 - self.flows.sharing.share_left(id, self.now)) * TILES as f64;
+            gathering.show(&mut self.memory, (done as u64) << 32 | TILES, 0);
         }
     }
 }

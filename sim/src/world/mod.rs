@@ -4,26 +4,30 @@ mod events;
 mod exact;
 mod flows;
 mod history;
+mod mishaps;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ringwright_engine::device::{self, Instrument};
-use ringwright_engine::launch::HeldLaunch;
+use ringwright_engine::launch::{HeldLaunch, Launch};
+use ringwright_engine::limit::Limit;
 use ringwright_engine::policy::Policy;
 use ringwright_engine::{Address, Error, Result, named_enum};
 use rustc_hash::FxHashMap;
 
 use crate::fabric::{Fabric, LinkId};
 use crate::faults::{Fault, Noise};
+use crate::library::Library;
 use crate::memory::Memory;
+use crate::quirks::{self, Defect, Launching, Quirk};
 use crate::{Time, timing};
 pub use events::Event;
 use events::Events;
 use exact::Running;
 use flows::Flows;
-pub use flows::SharedRoutines;
 pub use history::{Activity, History, Usage};
+pub use mishaps::Mishap;
 
 /// How long a waiting kernel goes without looking for failures.
 const WATCH_INTERVAL: Time = 1e-3;
@@ -48,6 +52,9 @@ pub struct Options {
     /// How many processes keep a driver context on each GPU.
     pub processes: u32,
     pub faults: Vec<Fault>,
+    pub quirks: Vec<Quirk>,
+    /// Whether the library launches from a background thread, with a watchdog polling it.
+    pub nonblocking: bool,
     pub seed: u64,
 }
 
@@ -59,6 +66,8 @@ impl Default for Options {
             records: false,
             processes: 1,
             faults: Vec::new(),
+            quirks: Vec::new(),
+            nonblocking: false,
             seed: 0,
         }
     }
@@ -70,6 +79,8 @@ pub enum Command {
         launch: HeldLaunch,
         is_captured: bool,
     },
+    /// A launch that never runs.
+    Stall(Box<Mishap>),
     Instrument(Instrument),
     /// Waits until a stream has finished this many commands.
     After(usize, u64),
@@ -88,6 +99,7 @@ pub struct Stream {
     pub capture: Option<Vec<Command>>,
     /// Events for when so many commands have finished.
     waiters: Vec<(u64, Event)>,
+    is_dead: bool,
 }
 
 pub struct World {
@@ -99,7 +111,13 @@ pub struct World {
     pub streams: Vec<Stream>,
     pub history: History,
     policy: Arc<dyn Policy>,
-    noise: Noise,
+    pub noise: Noise,
+    defects: Vec<Box<dyn Defect>>,
+    pub mishaps: Vec<Mishap>,
+    /// How long a NIC retries, and the launch for which that will not be enough.
+    retry_budget: Time,
+    doomed: Option<Mishap>,
+    claimed: FxHashMap<(Limit, u32), u64>,
     flows: Flows,
     links_free_at: Vec<Time>,
     /// The first illegal access. As on a GPU, it fails every later poll.
@@ -107,6 +125,8 @@ pub struct World {
     pub live_streams: Vec<u32>,
     lanes: Vec<Option<Running>>,
     vacant_lanes: Vec<usize>,
+    /// Events may still name these, so their numbers are not reused.
+    dead_lanes: usize,
     /// The lanes that wait for each word.
     watchers: FxHashMap<Address, Vec<usize>>,
     next_deadline: Time,
@@ -116,16 +136,27 @@ impl World {
     pub fn new(
         fabric: Arc<Fabric>,
         options: Options,
+        library: &Library,
         policy: Arc<dyn Policy>,
         noise: Noise,
         free: Vec<u64>,
     ) -> Self {
+        let mut events = Events::default();
+        for (number, outage) in noise.outages.iter().enumerate() {
+            events.schedule(outage.start, Event::LinkDown(number));
+        }
         Self {
             now: 0.0,
+            defects: quirks::defects(library, &options),
+            mishaps: Vec::new(),
+            retry_budget: library.retry_budget(),
+            doomed: None,
+            claimed: FxHashMap::default(),
+            dead_lanes: 0,
             options,
             live_streams: vec![0; free.len()],
             memory: Memory::new(free),
-            events: Events::default(),
+            events,
             streams: Vec::new(),
             links_free_at: vec![0.0; fabric.link_count()],
             history: History::default(),
@@ -145,6 +176,21 @@ impl World {
         self.live_streams[gpu as usize] += 1;
         self.streams.push(Stream { gpu, ..Stream::default() });
         self.streams.len() - 1
+    }
+
+    pub fn launch(&mut self, stream: usize, launch: &Launch) {
+        let is_captured = self.streams[stream].capture.is_some();
+        let launching = Launching { launch, is_captured, now: self.now, memory: &self.memory };
+        let command = match self.defects.iter_mut().find_map(|defect| defect.strike(&launching)) {
+            Some(symptom) => Command::Stall(Box::new(Mishap {
+                stream,
+                tag: launch.tag,
+                symptom,
+                is_error: false,
+            })),
+            None => Command::Launch { launch: launch.hold(), is_captured },
+        };
+        self.submit(stream, command);
     }
 
     pub fn submit(&mut self, id: usize, command: Command) {
@@ -173,8 +219,9 @@ impl World {
     }
 
     fn start(&mut self, id: usize) {
-        match self.streams[id].queue.pop_front() {
+        match self.streams[id].queue.pop_front().filter(|_| !self.streams[id].is_dead) {
             None => {}
+            Some(Command::Stall(mishap)) => self.mishaps.push(Mishap { stream: id, ..*mishap }),
             Some(Command::After(other, count)) => self.after(other, count, Event::Finish(id)),
             Some(Command::Instrument(Instrument::Delay(time))) => {
                 let time = self.noise.compute_time(self.streams[id].gpu, time.as_secs_f64());
@@ -295,6 +342,8 @@ impl World {
             Event::Resume(lane) => self.resume(lane),
             Event::Serve(lane) => self.serve(lane),
             Event::PartFinished(stream) => self.part_finished(stream),
+            Event::LinkDown(outage) => self.take_down(outage),
+            Event::GiveUp => self.mishaps.extend(self.doomed.take()),
             Event::Rebalance => self.rebalance(),
             Event::FlowEnds(flow) => self.end_flow(flow),
             Event::Arrive { address, words, count } => {
@@ -317,8 +366,9 @@ impl World {
     /// With no event left, lets waiting lanes notice failures, or else reach their deadline.
     /// Returns false if that changes nothing: whatever still waits, waits for ever.
     pub fn break_stall(&mut self) -> bool {
-        let waiting =
-            |world: &Self| world.lanes.len() - world.vacant_lanes.len() + world.flows.waiting();
+        let waiting = |world: &Self| {
+            world.lanes.len() - world.vacant_lanes.len() - world.dead_lanes + world.flows.waiting()
+        };
         let before = waiting(self);
         let changed = |world: &Self| world.events.next_time().is_some() || waiting(world) != before;
         if before > 0 {

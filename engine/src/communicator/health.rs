@@ -1,0 +1,140 @@
+//! A rank's state, as any thread may read it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::Identity;
+use super::holdings::Holdings;
+use crate::arena::status;
+use crate::device::Device;
+use crate::lane::{Cause, Failure};
+use crate::launch::Seat;
+use crate::operation::Operation;
+use crate::progress::{RECORD_WORDS, Record};
+use crate::{Error, Result};
+
+/// Reads a communicator's state and aborts it, from any thread, without waiting for its owner.
+pub struct Health {
+    pub identity: Identity,
+    pub seat: Arc<Seat>,
+    /// Why the set-up settled for less than it first tried.
+    pub concessions: Vec<String>,
+    is_leaked: AtomicBool,
+    _holdings: Arc<Holdings>,
+    /// The request of a one-rank communicator, which has no status block.
+    aborted_alone: OnceLock<()>,
+}
+
+impl Health {
+    pub(super) fn new(
+        identity: Identity,
+        seat: Seat,
+        holdings: Arc<Holdings>,
+        concessions: Vec<String>,
+    ) -> Arc<Self> {
+        let (seat, is_leaked, aborted_alone) = (seat.into(), false.into(), OnceLock::new());
+        let health =
+            Self { identity, seat, concessions, is_leaked, _holdings: holdings, aborted_alone };
+        let health = Arc::new(health);
+        health.identity.context.register(&health);
+        health
+    }
+
+    pub(super) fn device(&self) -> &dyn Device {
+        &*self.identity.context.device
+    }
+
+    /// Notes that the program has lost its handle, and so can never destroy the communicator.
+    pub fn mark_leaked(&self) {
+        self.is_leaked.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_leaked(&self) -> bool {
+        self.is_leaked.load(Ordering::Relaxed)
+    }
+
+    /// A record for each of the arena's rows.
+    pub fn progress(&self) -> Result<Vec<Record>> {
+        let layout = &self.seat.layout;
+        if self.seat.peers.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut words = vec![0; layout.rows() as usize * RECORD_WORDS];
+        self.device().read_words(self.seat.own().arena + layout.record(0), &mut words)?;
+        Ok(words.as_chunks().0.iter().map(|&words| Record::decode(words, layout.ranks)).collect())
+    }
+
+    /// The communicator's first failure. It never clears.
+    pub fn status(&self) -> Result<()> {
+        if self.seat.peers.is_empty() {
+            return self.aborted_alone.get().map_or(Ok(()), |()| Err(Error::Aborted { rank: 0 }));
+        }
+        let word = |offset| self.device().load_word(self.seat.own().status + offset);
+        let failure = [status::FAILURE, status::REQUEST]
+            .into_iter()
+            .find_map(|at| Failure::from_word(word(at)));
+        failure.map_or(Ok(()), |failure| Err(self.explain(failure)))
+    }
+
+    /// The tag of the launch in which the failure showed.
+    pub fn failed_tag(&self) -> u64 {
+        self.seat
+            .peers
+            .first()
+            .map_or(0, |_| self.device().load_word(self.seat.own().status + status::TAG))
+    }
+
+    fn explain(&self, Failure { cause, culprit, reporter }: Failure) -> Error {
+        let call = |index: u64| {
+            let words = self.seat.peers[reporter as usize].status + status::SIGNATURES + 16 * index;
+            let operation =
+                Operation::from_signature([words, words + 8].map(|at| self.device().load_word(at)));
+            operation.map_or_else(|| "another operation".into(), |operation| operation.to_string())
+        };
+        match cause {
+            Cause::Mismatch => Error::Mismatch {
+                rank: reporter,
+                called: call(0),
+                peer: culprit,
+                peer_called: call(1),
+            },
+            Cause::Timeout => Error::Timeout {
+                rank: culprit,
+                waiter: reporter,
+                after: self.seat.timeout.unwrap_or_default(),
+            },
+            Cause::Aborted => Error::Aborted { rank: culprit },
+            Cause::Left => Error::Left { rank: culprit },
+            Cause::Died => Error::Died { rank: culprit },
+        }
+    }
+
+    /// Ends this rank's waits, and those of every rank that waits for it.
+    pub fn abort(&self) {
+        self.declare(Cause::Aborted);
+    }
+
+    /// Tells peers that this rank, whose streams are idle, will make no more calls.
+    pub fn leave(&self) {
+        self.declare(Cause::Left);
+    }
+
+    /// Tells peers, as a closed connection would, that this rank and its lanes are gone.
+    pub fn declare_dead(&self) {
+        let rank = self.seat.rank;
+        if !self.seat.peers.is_empty() {
+            let death = Failure { cause: Cause::Died, culprit: rank, reporter: rank };
+            self.device().store_word(self.seat.own().status + status::REQUEST, death.word());
+        }
+    }
+
+    fn declare(&self, cause: Cause) {
+        let (rank, request) = (self.seat.rank, self.seat.own().status + status::REQUEST);
+        if self.seat.peers.is_empty() {
+            self.aborted_alone.get_or_init(|| ());
+        } else if self.device().load_word(request) == 0 {
+            self.device()
+                .store_word(request, Failure { cause, culprit: rank, reporter: rank }.word());
+        }
+    }
+}

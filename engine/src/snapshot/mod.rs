@@ -1,0 +1,175 @@
+//! A job at one moment, whether it is simulated, recorded or live. Ranks are world ranks.
+
+mod observe;
+mod waits;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Rank;
+use crate::progress::Awaited;
+pub use observe::{Site, observe};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    pub title: String,
+    pub library: String,
+    pub time_us: f64,
+    pub devices: Vec<Device>,
+    /// Devices that hold the same share one of these.
+    pub ledgers: Vec<Vec<Holding>>,
+    /// In order.
+    pub ranks: Vec<Worker>,
+    pub groups: Vec<Group>,
+    /// What the groups' channels are running.
+    pub calls: Vec<Call>,
+    pub links: Vec<Link>,
+    /// What has ended since the previous snapshot.
+    pub spans: Vec<Span>,
+    pub diagnosis: Option<Diagnosis>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub name: Arc<str>,
+    pub node: u32,
+    pub capacity_bytes: u64,
+    /// The most that the library may take.
+    pub budget_bytes: Option<u64>,
+    /// In use, but in no ledger: driver contexts, and other allocators.
+    pub context_bytes: u64,
+    pub ledger: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Holder {
+    User,
+    Pool,
+    Communicator,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Holding {
+    pub holder: Holder,
+    /// Tells the device's communicators apart, in order of creation.
+    pub number: u32,
+    pub name: Arc<str>,
+    pub origin: Arc<str>,
+    pub is_leaked: bool,
+    pub purpose: Arc<str>,
+    pub on_host: bool,
+    pub blocks: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Worker {
+    pub rank: Rank,
+    pub device: u32,
+    pub state: State,
+}
+
+/// What is known of a rank's host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Running,
+    Joining {
+        group: Arc<str>,
+        absentee: Rank,
+    },
+    Finished,
+    Dead,
+    /// By a fault of its library or its driver.
+    Stuck {
+        cause: String,
+        remedies: Vec<String>,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub name: Arc<str>,
+    pub origin: Arc<str>,
+    pub ranks: u32,
+    /// Whether its traffic goes through host memory.
+    pub through_host: bool,
+    pub is_leaked: bool,
+    pub failure: Option<String>,
+    /// Those that the snapshot's source can see.
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub rank: Rank,
+    /// By all of its operations that have finished.
+    pub moved_bytes: u64,
+    /// Those that are not idle.
+    pub channels: Vec<Channel>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Channel {
+    pub number: u32,
+    pub call: usize,
+    pub share_done: f32,
+    pub moved_bytes: u64,
+    pub wait: Option<(Awaited, Rank)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// Such as `all_reduce` or `send`.
+    pub name: String,
+    pub bytes: u64,
+    pub algorithm: String,
+    /// Where in the program it is, in words; or empty.
+    pub place: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Condition {
+    #[default]
+    Sound,
+    Slow,
+    /// The ranks that would use it go through host memory instead.
+    FallenBack,
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub node: u32,
+    pub name: Arc<str>,
+    pub rate_gbs: f32,
+    /// Since the start.
+    pub carried_bytes: f64,
+    pub condition: Condition,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Span {
+    pub rank: Rank,
+    /// A call's name, or `compute`.
+    pub name: Arc<str>,
+    pub start_us: f64,
+    pub end_us: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    pub headline: String,
+    /// The rank at the root of it.
+    pub rank: Rank,
+    pub cause: String,
+    /// Who waits for whom, up to the root.
+    pub chain: Vec<String>,
+    pub remedies: Vec<String>,
+}

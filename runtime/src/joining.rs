@@ -1,0 +1,107 @@
+//! Communicators that are being set up.
+
+use std::panic::Location;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ringwright_engine::communicator::{Identity, Progress, Rendezvous, Setup};
+
+use crate::stream::wait;
+use crate::{Communicator, CommunicatorId, Device, Error, Result};
+
+static RENDEZVOUS: LazyLock<Arc<Rendezvous>> = LazyLock::new(Arc::default);
+
+pub(crate) fn now() -> Duration {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed()
+}
+
+enum State {
+    Pending(Box<Setup>),
+    /// `None` for a rank that a split leaves out, or once the communicator has been taken.
+    Ready(Option<Communicator>),
+    Failed(Error),
+}
+
+/// A rank's set-up in progress. It advances when any thread polls it.
+///
+/// Dropping it gives up, and frees all that it holds.
+pub struct Joining {
+    device: Device,
+    state: Mutex<State>,
+}
+
+impl Joining {
+    pub(crate) fn new(device: &Device, setup: Setup) -> Self {
+        Self { device: device.clone(), state: Mutex::new(State::Pending(Box::new(setup))) }
+    }
+
+    pub(crate) fn create(
+        device: &Device,
+        id: CommunicatorId,
+        (rank, ranks): (u32, u32),
+        caller: &Location,
+    ) -> Result<Self> {
+        let identity = Identity {
+            context: device.0.clone(),
+            rendezvous: RENDEZVOUS.clone(),
+            id: id.0,
+            name: "world".into(),
+            origin: format!("{}:{}", caller.file(), caller.line()).into(),
+            rank,
+            ranks,
+            world_rank: rank,
+        };
+        Setup::create(identity, now()).map(|setup| Self::new(device, setup))
+    }
+
+    /// Whether [`Self::wait`] would return a communicator at once. An error is final.
+    pub fn poll(&self) -> Result<bool> {
+        self.device.0.device.help();
+        let mut state = self.state.lock();
+        if let State::Pending(setup) = &mut *state {
+            *state = match setup.poll(now()) {
+                Ok(Progress::Pending) => return Ok(false),
+                Ok(Progress::Ready(made)) => {
+                    State::Ready(Some(Communicator::wrap(&self.device, *made)))
+                }
+                Ok(Progress::Excluded) => State::Ready(None),
+                Err(error) => State::Failed(error),
+            };
+        }
+        if let State::Failed(error) = &*state { Err(error.clone()) } else { Ok(true) }
+    }
+
+    /// Gives up, unless the set-up is complete. Peers that have already met this rank fail at once.
+    pub fn abort(&self) {
+        let mut state = self.state.lock();
+        if let State::Pending(setup) = &*state {
+            *state = State::Failed(Error::Aborted { rank: setup.rank() });
+        }
+    }
+
+    /// Waits for the other ranks, until the deadline.
+    pub fn wait(self) -> Result<Communicator> {
+        finish(&[self]).map(|mut made| made.remove(0))
+    }
+
+    fn absentee(&self) -> Option<u32> {
+        if let State::Pending(setup) = &*self.state.lock() { setup.absentee() } else { None }
+    }
+}
+
+/// Polls set-ups until each has ended, and returns their communicators in the same order.
+pub(crate) fn finish(all: &[Joining]) -> Result<Vec<Communicator>> {
+    let poll = || all.iter().try_fold(true, |ready, each| Ok(each.poll()? && ready));
+    let awaited = || match all.iter().find_map(Joining::absentee) {
+        Some(rank) => format!("rank {rank} to join"),
+        None => "a communicator".into(),
+    };
+    wait(|| poll().map(|ready| ready.then_some(())), awaited)?;
+    let take = |each: &Joining| match &mut *each.state.lock() {
+        State::Ready(communicator) => communicator.take(),
+        _ => None,
+    };
+    Ok(all.iter().filter_map(take).collect())
+}

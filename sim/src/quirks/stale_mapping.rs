@@ -1,0 +1,28 @@
+//! oneCCL's cache of peers' opened buffers, which outlives them (uxlfoundation/oneCCL 212; 2021.17).
+//!
+//! An allocator hands a freed address out again for the same size. The simulator's never does, so
+//! here the size stands for the address by which the cache finds a mapping.
+
+use ringwright_engine::Address;
+use rustc_hash::FxHashMap;
+
+use super::{Defect, Launching, Symptom};
+
+/// By arena and size, the buffer that peers have mapped.
+#[derive(Default)]
+pub struct StaleMappings(FxHashMap<(Address, u64), Address>);
+
+impl Defect for StaleMappings {
+    fn strike(&mut self, &Launching { launch, memory, .. }: &Launching) -> Option<Symptom> {
+        let (seat, (buffer, bytes)) = (launch.seat, memory.device_block(launch.jobs[0].input)?);
+        let is_mapped =
+            !seat.members.topology.one_process && seat.members.node_of(seat.rank).len() > 1;
+        let cached = *self.0.entry((seat.own().arena, bytes)).or_insert(buffer);
+        (is_mapped && memory.device_block(cached).is_none()).then(|| Symptom {
+            cause: "the buffer was freed and allocated again, but peers use their cached mapping of \
+                    the old one: the GPU faults, and the library waits for an event that never comes"
+                .into(),
+            remedies: &["Set CCL_ZE_CACHE_OPEN_IPC_HANDLES=0.", "Keep communication buffers allocated."],
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The things that a doctor really tries, each in a child process.
+
+use std::error::Error;
+use std::io::Write;
+
+use ringwright_backends::cuda::{self, Cuda};
+use ringwright_backends::{Backoff, runtimes};
+use ringwright_engine::Address;
+use ringwright_engine::device::{Device, Instrument, Residence};
+use ringwright_engine::units::{Bytes, MIB};
+use serde::{Deserialize, Serialize};
+
+use super::child::{self, DEADLINE};
+
+const BYTES: u64 = 8 * MIB;
+/// Starts the message of a peer copy that finishes but delivers nothing.
+pub const WRONG_BYTES: &str = "wrong bytes";
+pub const NO_PEER_ACCESS: &str = "no peer access";
+
+type Answer<T = String> = Result<T, Box<dyn Error>>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Gpu {
+    pub name: String,
+    pub memory_bytes: u64,
+}
+
+/// Prints the probe's answer, and returns whether it has passed.
+pub fn serve(arguments: &[String]) -> bool {
+    let answer = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["runtime", name] => runtime(name),
+        ["gpus"] => gpus(),
+        ["allocation"] => allocation(),
+        ["peer-copies"] => peer_copies(),
+        ["ipc"] => ipc_export(),
+        ["ipc", handle] => ipc_import(handle),
+        ["shared-memory"] => shared_memory(),
+        ["shared-memory", path] => {
+            std::fs::read(path).map_err(Into::into).and_then(|bytes| compare(&bytes, 0))
+        }
+        _ => Err("no such probe".into()),
+    };
+    let passed = answer.is_ok();
+    writeln!(std::io::stdout(), "{}", answer.unwrap_or_else(|error| error.to_string())).is_ok()
+        && passed
+}
+
+fn pattern(salt: usize) -> Vec<u8> {
+    (0..BYTES as usize).map(|index| ((index + salt) % 251 + 1) as u8).collect()
+}
+
+fn compare(bytes: &[u8], salt: usize) -> Answer {
+    if bytes == pattern(salt) {
+        Ok(format!("{} checked", Bytes(BYTES)))
+    } else {
+        Err(WRONG_BYTES.into())
+    }
+}
+
+fn filled(gpu: &Cuda, salt: usize) -> Answer<Address> {
+    let address = gpu.allocate(BYTES, Residence::Device)?;
+    Ok(gpu.write(address, &pattern(salt)).map(|()| address)?)
+}
+
+fn check(gpu: &Cuda, address: Address, salt: usize) -> Answer {
+    let mut bytes = vec![0; BYTES as usize];
+    gpu.read(address, &mut bytes)?;
+    compare(&bytes, salt)
+}
+
+fn open_all() -> Answer<Vec<Cuda>> {
+    Ok((0..cuda::device_count()?).map(Cuda::open).collect::<Result<_, _>>()?)
+}
+
+fn runtime(name: &str) -> Answer {
+    let known = runtimes::RUNTIMES.iter().find(|runtime| runtime.0 == name);
+    Ok(known.and_then(|runtime| runtimes::find(runtime.1)).unwrap_or_default().into())
+}
+
+fn gpus() -> Answer {
+    let describe =
+        |gpu: &Cuda| Ok(Gpu { name: gpu.info().name.clone(), memory_bytes: gpu.memory()?.total });
+    Ok(serde_json::to_string(&open_all()?.iter().map(describe).collect::<Answer<Vec<_>>>()?)?)
+}
+
+fn allocation() -> Answer {
+    for (number, gpu) in open_all()?.iter().enumerate() {
+        let tried = filled(gpu, number).and_then(|address| check(gpu, address, number));
+        tried.map_err(|error| format!("GPU {number}: {error}"))?;
+    }
+    Ok(format!("{} written and read back on each GPU", Bytes(BYTES)))
+}
+
+fn peer_copies() -> Answer {
+    let gpus = open_all()?;
+    let pairs = (0..gpus.len()).flat_map(|from| (0..gpus.len()).map(move |to| (from, to)));
+    for (salt, (from, to)) in pairs.filter(|(from, to)| from != to).enumerate() {
+        let (sender, receiver) = (&gpus[from], &gpus[to]);
+        let (source, target) = (filled(sender, salt)?, filled(receiver, salt + 1)?);
+        let Ok(imported) = sender.import(&receiver.export(target, Residence::Device)?) else {
+            return Ok(format!("{NO_PEER_ACCESS} from GPU {from} to GPU {to}"));
+        };
+        let (stream, mut backoff) = (sender.create_stream()?, Backoff::default());
+        sender.instrument(stream, Instrument::Copy { from: source, to: imported, bytes: BYTES })?;
+        while !sender.poll(stream)? {
+            backoff.pause();
+        }
+        check(receiver, target, salt)
+            .map_err(|error| format!("{error} from GPU {from} to GPU {to}"))?;
+        sender.destroy_stream(stream);
+        sender.free(source);
+        receiver.free(target);
+    }
+    Ok(format!("{} checked between every pair", Bytes(BYTES)))
+}
+
+fn second_process(arguments: &[&str]) -> Answer {
+    Ok(child::probe(arguments, DEADLINE / 2)
+        .map_err(|trouble| format!("in a second process: {trouble}"))?)
+}
+
+fn ipc_export() -> Answer {
+    let gpu = Cuda::open(0)?;
+    let handle = gpu.ipc_export(filled(&gpu, 0)?)?;
+    second_process(&["ipc", &serde_json::to_string(&handle[..])?])
+}
+
+fn ipc_import(handle: &str) -> Answer {
+    let (gpu, handle) = (Cuda::open(0)?, serde_json::from_str::<Vec<u8>>(handle)?);
+    let address = gpu.ipc_open(handle[..].try_into()?)?;
+    let checked = check(&gpu, address, 0);
+    gpu.ipc_close(address)?;
+    checked
+}
+
+fn shared_memory() -> Answer {
+    let mut file = tempfile::Builder::new().prefix("ringwright-").tempfile_in("/dev/shm")?;
+    file.write_all(&pattern(0))?;
+    second_process(&["shared-memory", &file.path().to_string_lossy()])
+}
