@@ -3,6 +3,7 @@
 mod commands;
 mod doctor;
 mod output;
+mod viewing;
 
 use std::process::ExitCode;
 
@@ -24,6 +25,7 @@ enum Command {
     Sim(commands::sim::Arguments),
     Run(commands::run::Arguments),
     Bench(commands::bench::Arguments),
+    Top(commands::top::Arguments),
     Doctor(commands::doctor::Arguments),
     List(commands::list::Arguments),
     Soak(commands::soak::Arguments),
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         Command::Sim(arguments) => commands::sim::main(&arguments),
         Command::Run(arguments) => commands::run::main(&arguments),
         Command::Bench(arguments) => commands::bench::main(&arguments),
+        Command::Top(arguments) => commands::top::main(&arguments),
         Command::Doctor(arguments) => commands::doctor::main(&arguments),
         Command::Soak(arguments) => commands::soak::main(&arguments),
         Command::List(arguments) => commands::list::main(&arguments),

@@ -69,3 +69,13 @@ impl Drop for Progress {
         self.0.finish_and_clear();
     }
 }
+
+pub fn refuse_to_overwrite(input: &Path, output: &Path) -> Result<(), BadInput> {
+    match output
+        .canonicalize()
+        .is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output))
+    {
+        true => Err(BadInput(format!("the output would overwrite {input:?}"))),
+        false => Ok(()),
+    }
+}

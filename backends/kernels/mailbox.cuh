@@ -87,7 +87,7 @@ INLINE void open_record(const Seat& seat) {
 
 INLINE void close_record(u64 moved) {
   store_relaxed(trouble.record, 0);
-  atomicAdd((u64*)(trouble.record + RECORD_MOVED), moved);
+  atomicAdd((u64*)(trouble.record + RECORD_MOVED), moved + (moved == 0));
 }
 
 // Notes a long wait. Returns a failure that has been declared here or at `peer`, or the deadline's.

@@ -178,6 +178,22 @@ impl Context {
         self.record(entry)?.claiming(limits.iter().map(|&limit| (limit, bytes)))
     }
 
+    /// Fails if `bytes` are more than a quarter of what is left of the budget or of a limit.
+    pub(crate) fn require_plenty(
+        &self,
+        bytes: u64,
+        (residence, limits): (Residence, &[Limit]),
+    ) -> Result<()> {
+        if let Some(budget) = self.config.budget.filter(|_| residence == Residence::Device)
+            && 4 * bytes > budget.saturating_sub(self.totals().library)
+        {
+            return Err(Error::OverBudget { requested: bytes, budget });
+        }
+        limits.iter().try_for_each(|&limit| {
+            self.device.claim(limit, 4 * bytes).map(|()| self.device.unclaim(limit, 4 * bytes))
+        })
+    }
+
     /// Memory that is not the ledger's concern: host memory, or a test rig's buffers.
     pub fn allocate_unlisted(
         self: &Arc<Self>,
@@ -209,7 +225,12 @@ impl Context {
         let most = self.config.budget.map_or(MAX_POOL, |budget| MAX_POOL.min(budget / 2));
         let mut units = (self.config.pool_bytes.min(most) / POOL_UNIT) >> (2 * retries);
         while units >= 2 {
-            match self.allocate_for_lanes(Owner::Shared, "staging pool", units * POOL_UNIT, place) {
+            // The budget has had its say above.
+            let limits = if self.policy.pays_for_arenas() { place.1 } else { &[] };
+            let plenty = self.require_plenty(units * POOL_UNIT, (Residence::Host, limits));
+            match plenty.and_then(|()| {
+                self.allocate_for_lanes(Owner::Shared, "staging pool", units * POOL_UNIT, place)
+            }) {
                 Ok(pool) => {
                     self.device.zero(pool.address, units.div_ceil(64) * 8)?;
                     let pool = Arc::new(pool);

@@ -7,6 +7,8 @@ use ringwright_backends::host::Host;
 use ringwright_engine::context::Context;
 use ringwright_engine::named_enum;
 
+use crate::watch::sampler;
+use crate::watch::socket::Server;
 use crate::{Buffer, Config, Element, Error, Result, Stream};
 
 named_enum! {
@@ -49,7 +51,10 @@ pub fn config_from_env() -> Result<Config> {
 
 /// A GPU or the host, with its memory ledger and staging pool. Open it once and clone it.
 #[derive(Clone)]
-pub struct Device(pub(crate) Arc<Context>);
+pub struct Device(
+    pub(crate) Arc<Context>,
+    #[expect(dead_code, reason = "it serves while it lives")] Option<Arc<Server>>,
+);
 
 /// A device's memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +73,7 @@ pub struct MemoryUse {
 impl Device {
     /// Opens device number `index` of a backend.
     pub fn open(backend: Backend, index: usize, config: Config) -> Result<Self> {
-        Ok(Self(match backend {
+        Ok(Self::from_context(match backend {
             Backend::Host if index == 0 => Context::new(Arc::new(Host::default()), config),
             Backend::Host => {
                 return Err(Error::Unavailable(format!("the host is device 0, not {index}")));
@@ -79,12 +84,18 @@ impl Device {
 
     /// The same device with other settings, and a ledger and a pool of its own.
     pub fn with_config(&self, config: Config) -> Self {
-        Self(Context::with(self.0.device.clone(), config, self.0.policy.clone(), self.0.location))
+        Self::from_context(Context::with(
+            self.0.device.clone(),
+            config,
+            self.0.policy.clone(),
+            self.0.location,
+        ))
     }
 
     #[doc(hidden)]
     pub fn from_context(context: Arc<Context>) -> Self {
-        Self(context)
+        sampler::register(&context);
+        Self(context, Server::shared())
     }
 
     #[doc(hidden)]

@@ -1,16 +1,31 @@
 //! Communicators that are being set up.
 
 use std::panic::Location;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringwright_engine::communicator::{Identity, Progress, Rendezvous, Setup};
+use ringwright_engine::snapshot;
 
 use crate::stream::wait;
 use crate::{Communicator, CommunicatorId, Device, Error, Result};
 
 static RENDEZVOUS: LazyLock<Arc<Rendezvous>> = LazyLock::new(Arc::default);
+
+/// Set-ups of `world`s, whose ranks are world ranks.
+static CREATING: Mutex<Vec<Weak<Mutex<State>>>> = Mutex::new(Vec::new());
+
+/// Each rank that waits for another to create a communicator.
+pub(crate) fn waits() -> Vec<(u32, snapshot::State)> {
+    let all: Vec<_> = CREATING.lock().iter().filter_map(Weak::upgrade).collect();
+    let wait = |state: &Arc<Mutex<State>>| {
+        let State::Pending(setup) = &*state.try_lock()? else { return None };
+        let (group, absentee) = (setup.identity().name.clone(), setup.absentee()?);
+        Some((setup.identity().world_rank, snapshot::State::Joining { group, absentee }))
+    };
+    all.iter().filter_map(wait).collect()
+}
 
 pub(crate) fn now() -> Duration {
     static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -29,12 +44,15 @@ enum State {
 /// Dropping it gives up, and frees all that it holds.
 pub struct Joining {
     device: Device,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
 }
 
 impl Joining {
     pub(crate) fn new(device: &Device, setup: Setup) -> Self {
-        Self { device: device.clone(), state: Mutex::new(State::Pending(Box::new(setup))) }
+        Self {
+            device: device.clone(),
+            state: Arc::new(Mutex::new(State::Pending(Box::new(setup)))),
+        }
     }
 
     pub(crate) fn create(
@@ -53,7 +71,11 @@ impl Joining {
             ranks,
             world_rank: rank,
         };
-        Setup::create(identity, now()).map(|setup| Self::new(device, setup))
+        let (joining, mut all) =
+            (Self::new(device, Setup::create(identity, now())?), CREATING.lock());
+        all.retain(|each| each.strong_count() > 0);
+        all.push(Arc::downgrade(&joining.state));
+        Ok(joining)
     }
 
     /// Whether [`Self::wait`] would return a communicator at once. An error is final.
@@ -77,7 +99,7 @@ impl Joining {
     pub fn abort(&self) {
         let mut state = self.state.lock();
         if let State::Pending(setup) = &*state {
-            *state = State::Failed(Error::Aborted { rank: setup.rank() });
+            *state = State::Failed(Error::Aborted { rank: setup.identity().rank });
         }
     }
 

@@ -25,6 +25,8 @@ mod device;
 mod element;
 mod joining;
 mod stream;
+#[doc(hidden)]
+pub mod watch;
 
 pub use buffer::{Buffer, Slice};
 pub use call::{Call, Op};
@@ -44,4 +46,5 @@ pub use stream::{Graph, Stream};
 pub mod internal {
     pub use ringwright_backends::Backoff;
     pub use ringwright_backends::cuda::ask_for_all_queues;
+    pub use ringwright_backends::host::Host;
 }

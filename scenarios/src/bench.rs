@@ -148,7 +148,8 @@ impl Sweep {
         let script = self.script(machine.ranks(), REPEATS, &[false, true], |size| {
             if size <= 2 * MIB { 200 } else { 10 }
         })?;
-        let results = self.results(&script, &machine.perform(&script.workload, true)?);
+        let results =
+            self.results(&script, &machine.perform("bench", &script.workload, true, None)?);
         Ok(Results { copy_gbs: crate::copy_rate::measure(machine.first_context()).ok(), ..results })
     }
 

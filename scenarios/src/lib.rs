@@ -2,6 +2,7 @@
 //! This crate is internal to Ringwright; `docs/scenarios.md` describes the format.
 
 pub mod bench;
+mod capacity;
 mod copy_rate;
 mod document;
 pub mod examples;
@@ -20,7 +21,7 @@ mod watch;
 pub use document::BadInput;
 pub use listing::Listing;
 pub use read::{catalogue, load, parse};
-pub use run::{Machine, run};
+pub use run::{Audience, Machine, run};
 pub use scenario::Scenario;
 pub use simulate::{SimOptions, simulate};
 pub use source::printable;

@@ -1,22 +1,28 @@
 //! Plays a scenario on real devices, a thread for each rank.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
 
-use ringwright_engine::config::Config;
 use ringwright_engine::context::Context;
 use ringwright_engine::device::Residence;
-use ringwright_engine::units::{Bytes, MIB};
+use ringwright_engine::snapshot::Snapshot;
 use ringwright_engine::{Error, Rank};
 use ringwright_runtime::internal::Backoff;
+use ringwright_runtime::watch::{Sampler, set_narrator};
 use ringwright_runtime::{Backend, Device, config_from_env};
 use ringwright_sim::quirks;
 
-use crate::player::{Data, Pause, Player, Stage, bytes_needed};
+use crate::BadInput;
+use crate::capacity::refuse_if_too_large;
+use crate::player::{Data, Pause, Player, Stage};
 use crate::report::{DeviceState, Performance, Report};
-use crate::scenario::{self, BenchStep, Scenario, Step, Workload};
-use crate::{BadInput, watch};
+use crate::scenario::{Scenario, Workload};
+use crate::watch::Bulletin;
+
+const FRAME_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Is shown snapshots of a run, and answers whether it should go on.
+pub type Audience<'a> = Option<&'a mut dyn FnMut(Snapshot) -> bool>;
 
 /// More threads than this would spend their time on each other.
 const MAX_THREADS: u32 = 1024;
@@ -99,8 +105,10 @@ impl Machine {
 
     pub(crate) fn perform(
         &self,
+        title: &str,
         workload: &Workload,
         is_benchmark: bool,
+        mut audience: Audience,
     ) -> Result<Performance, BadInput> {
         let room = |device: &Device| Ok((device.name().to_owned(), device.memory()?.free));
         refuse_if_too_large(
@@ -121,20 +129,35 @@ impl Machine {
         let mut players = players.collect::<Result<Vec<_>, Error>>()?;
 
         let (epoch, first_failure) = (Instant::now(), OnceLock::new());
+        let (bulletin, mut sampler) =
+            (Arc::new(Bulletin::new(title, workload)), Sampler::default());
+        set_narrator(Arc::<Bulletin>::downgrade(&bulletin));
         std::thread::scope(|scope| {
+            let (first_failure, bulletin, (running, all_done)) =
+                (&first_failure, &*bulletin, mpsc::channel::<()>());
             for (rank, (player, context)) in (0..).zip(&mut players) {
-                let first_failure = &first_failure;
-                let thread = std::thread::Builder::new()
-                    .spawn_scoped(scope, move || play(rank, player, context, epoch, first_failure));
-                if let Err(error) = thread {
+                let running = running.clone();
+                let work = move || {
+                    (play(rank, player, context, bulletin, epoch, first_failure), drop(running))
+                };
+                if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, work) {
                     first_failure.get_or_init(|| rank);
                     return Err(BadInput(format!(
                         "cannot start a thread for rank {rank}: {error}"
                     )));
                 }
             }
+            drop(running);
+            while let Some(show) = &mut audience
+                && all_done.recv_timeout(FRAME_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout)
+            {
+                if !show(sampler.sample()) {
+                    first_failure.get_or_init(|| 0);
+                }
+            }
             Ok(())
         })?;
+        let last = (audience.is_some() || first_failure.get().is_some()).then(|| sampler.sample());
 
         let state = |(index, device): (u32, &Device)| {
             let sharing = vec![
@@ -153,12 +176,11 @@ impl Machine {
             records: players.iter().map(|(player, _)| player.record()).collect(),
             devices: (0..).zip(&self.devices).map(state).collect::<Result<_, Error>>()?,
             checked: true,
-            waits: first_failure.get().and_then(|&rank| {
-                let states = players.iter().map(|(player, _)| player.state());
-                let sites =
-                    self.devices.iter().map(|device| std::slice::from_ref(device.context()));
-                watch::snapshot(workload, sites, states).explain_waits(Some(rank))
-            }),
+            waits: first_failure
+                .get()
+                .zip(last.as_ref())
+                .and_then(|(&rank, last)| last.explain_waits(Some(rank))),
+            frames: Vec::from_iter(last),
             setting: format!("{} × {}", self.devices.len(), self.devices[0].name()),
             ..Performance::default()
         })
@@ -169,12 +191,14 @@ fn play(
     rank: Rank,
     player: &mut Player,
     context: &Context,
+    bulletin: &Bulletin,
     epoch: Instant,
     first_failure: &OnceLock<Rank>,
 ) {
-    let mut backoff = Backoff::default();
+    let (mut backoff, mut previous) = (Backoff::default(), Pause::Stepped);
     loop {
         let pause = player.advance(epoch.elapsed());
+        bulletin.post(rank, player, [std::mem::replace(&mut previous, pause), pause]);
         if player.has_failed() {
             first_failure.get_or_init(|| rank);
         } else if let Some(&culprit) = first_failure.get() {
@@ -192,88 +216,6 @@ fn play(
     }
 }
 
-pub fn run(scenario: &Scenario, machine: &Machine) -> Result<Report, BadInput> {
-    Ok(Report::new(scenario, machine.perform(&scenario.workload, false)?))
-}
-
-pub(crate) fn host_memory() -> u64 {
-    Device::open(Backend::Host, 0, Config::default())
-        .and_then(|host| host.memory())
-        .map_or(u64::MAX, |memory| memory.free)
-}
-
-/// The most that `steps` have allocated at once, given what they start with.
-fn peak_allocated(
-    steps: &[Step],
-    rank: Rank,
-    sizes: &mut HashMap<Arc<str>, u64>,
-    held: &mut u64,
-) -> u64 {
-    let mut peak = *held;
-    for step in steps {
-        match step {
-            Step::Alloc { name, bytes, .. } => {
-                sizes.insert(name.clone(), *bytes);
-                *held = held.saturating_add(*bytes);
-            }
-            Step::Free(name) => *held = held.saturating_sub(sizes.get(name).copied().unwrap_or(0)),
-            Step::Only { ranks, steps } if ranks.contains(&rank) => {
-                peak = peak.max(peak_allocated(steps, rank, sizes, held))
-            }
-            Step::Repeat { times: times @ 1.., steps } => {
-                let before = *held;
-                let first_peak = peak_allocated(steps, rank, sizes, held);
-                let later_growth = held.saturating_sub(before).saturating_mul(times - 1);
-                (peak, *held) = (
-                    peak.max(first_peak.saturating_add(later_growth)),
-                    held.saturating_add(later_growth),
-                );
-            }
-            _ => {}
-        }
-        peak = peak.max(*held);
-    }
-    peak
-}
-
-/// Refuses a workload whose test buffers, and `alloc`s if they are real, exceed some device's room.
-pub(crate) fn refuse_if_too_large(
-    workload: &Workload,
-    rooms: &[(String, u64)],
-    allocates: bool,
-) -> Result<(), BadInput> {
-    /// A generous allowance for a device's pool and arenas.
-    const LIBRARY: u64 = 128 * MIB;
-    let mut needs = vec![LIBRARY; rooms.len()];
-    for rank in 0..workload.ranks {
-        let (mut kept, mut largest_passing, mut seen) = (0u64, 0, HashSet::new());
-        let bytes = |site: &scenario::Site| {
-            site.group.place(rank).map_or(0, |place| bytes_needed(site, place))
-        };
-        scenario::visit(&workload.steps, rank, &mut |step| match step {
-            Step::Bench(BenchStep::Prepare(site)) => {
-                seen.insert(site.buffer_key());
-                largest_passing = largest_passing.max(bytes(site));
-            }
-            Step::Call(site) if seen.insert(site.buffer_key()) => {
-                kept = kept.saturating_add(bytes(site))
-            }
-            _ => {}
-        });
-        let allocated = if allocates {
-            peak_allocated(&workload.steps, rank, &mut HashMap::new(), &mut 0)
-        } else {
-            0
-        };
-        let need = &mut needs[rank as usize % rooms.len()];
-        *need = [kept, largest_passing, allocated].into_iter().fold(*need, u64::saturating_add);
-    }
-    match needs.iter().zip(rooms).find(|(need, (_, free))| *need > free) {
-        Some((&need, (name, free))) => Err(BadInput(format!(
-            "the ranks on {name} need {} for their allocations and test buffers, and {} is free",
-            Bytes(need),
-            Bytes(*free)
-        ))),
-        None => Ok(()),
-    }
+pub fn run(scenario: &Scenario, machine: &Machine, audience: Audience) -> Result<Report, BadInput> {
+    Ok(Report::new(scenario, machine.perform(&scenario.name, &scenario.workload, false, audience)?))
 }

@@ -1,17 +1,17 @@
 //! Snapshots of a workload that is being played.
 
-use ringwright_engine::snapshot::{self, Site, Snapshot, State, Worker};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use ringwright_engine::Rank;
+use ringwright_engine::snapshot::{Snapshot, State, Worker};
+use ringwright_runtime::watch::Narrator;
+
+use crate::player::{Pause, Player};
 use crate::scenario::Workload;
 
-/// `states` has each rank's, in order.
-pub fn snapshot<'a>(
-    workload: &Workload,
-    sites: impl Iterator<Item = Site<'a>>,
-    states: impl Iterator<Item = State>,
-) -> Snapshot {
-    let mut snapshot = snapshot::observe(sites, &|tag| workload.position_of(tag).to_string());
-    // A rank that is in no communicator has not been seen.
+/// `states` has each rank's, in order. A rank that is in no communicator has not been seen yet.
+pub fn set_states(snapshot: &mut Snapshot, states: impl Iterator<Item = State>) {
     let mut seen = std::mem::take(&mut snapshot.ranks).into_iter().peekable();
     let worker = |(rank, state)| Worker {
         rank,
@@ -19,5 +19,49 @@ pub fn snapshot<'a>(
         ..seen.next_if(|worker| worker.rank == rank).unwrap_or_default()
     };
     snapshot.ranks = (0..).zip(states).map(worker).collect();
-    snapshot
+}
+
+/// What the threads of a real run have told of themselves.
+pub struct Bulletin {
+    title: String,
+    workload: Workload,
+    states: Vec<Mutex<State>>,
+    iteration: AtomicU64,
+}
+
+impl Bulletin {
+    pub fn new(title: &str, workload: &Workload) -> Self {
+        let states = (0..workload.ranks).map(|_| Mutex::default()).collect();
+        Self { title: title.into(), workload: workload.clone(), states, iteration: 0.into() }
+    }
+
+    /// Only a meeting, its end and the rank's own change its state.
+    pub fn post(&self, rank: Rank, player: &Player, pauses: [Pause; 2]) {
+        if pauses.iter().any(|pause| matches!(pause, Pause::Meeting | Pause::Finished)) {
+            self.states[rank as usize]
+                .lock()
+                .into_iter()
+                .for_each(|mut state| *state = player.state());
+        }
+        if rank == 0 {
+            self.iteration.store(player.iteration().unwrap_or(0), Ordering::Relaxed);
+        }
+    }
+}
+
+impl Narrator for Bulletin {
+    fn place(&self, tag: u64) -> String {
+        self.workload.position_of(tag).to_string()
+    }
+
+    fn annotate(&self, snapshot: &mut Snapshot) {
+        snapshot.title.clone_from(&self.title);
+        snapshot.iteration = Some(self.iteration.load(Ordering::Relaxed)).filter(|&pass| pass > 0);
+        set_states(
+            snapshot,
+            self.states
+                .iter()
+                .map(|state| state.lock().map(|state| state.clone()).unwrap_or_default()),
+        );
+    }
 }

@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 use crate::Time;
 use crate::cluster::Cluster;
 use crate::fabric::Fabric;
-use crate::faults::Noise;
+use crate::faults::{Noise, Outage};
 use crate::flow::SharedRoutines;
 use crate::library::Library;
 use crate::quirks;
@@ -147,10 +147,18 @@ impl Simulation {
             .map_or(0.0, |stream| stream.finished as f64 / stream.submitted.max(1) as f64)
     }
 
-    /// Runs until the driver is due, and returns its token; `None` when no event is left.
-    pub fn next_wake_up(&self) -> Option<u64> {
+    /// The token of a wake-up in the middle of a long gap between events, while a film is made.
+    pub const LULL: u64 = u64::MAX - 1;
+
+    /// Runs until the driver is due, for at most `events`, which it counts down. Returns the token;
+    /// `None` when no event is left.
+    pub fn next_wake_up(&self, events: &mut u64) -> Option<u64> {
         let mut world = self.0.world.lock();
-        for _ in 0..1 << 16 {
+        while *events > 0 {
+            if world.options.films && world.edge_forward() {
+                return Some(Self::LULL);
+            }
+            *events -= 1;
             match world.step()? {
                 Event::Host(token) => return Some(token),
                 Event::GiveUp => break,
@@ -158,6 +166,15 @@ impl Simulation {
             }
         }
         Some(Self::TICK)
+    }
+
+    /// For how long each link has carried bytes, if a film is made.
+    pub fn link_use(&self) -> Vec<Time> {
+        self.0.world.lock().link_use()
+    }
+
+    pub fn outages(&self) -> Vec<Outage> {
+        self.0.world.lock().noise.outages.clone()
     }
 
     /// With no event left, lets what still waits fail. Returns whether anything happened.

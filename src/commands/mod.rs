@@ -6,6 +6,7 @@ pub mod list;
 pub mod run;
 pub mod sim;
 pub mod soak;
+pub mod top;
 
 use ringwright_engine::units;
 use ringwright_runtime::Backend;

@@ -1,9 +1,14 @@
 use std::path::PathBuf;
+use std::sync::mpsc::{self, Sender};
 
+use ringwright_engine::snapshot::Snapshot;
 use ringwright_runtime::Backend;
-use ringwright_scenarios::{BadInput, Machine, load, run};
+use ringwright_scenarios::report::Report;
+use ringwright_scenarios::{BadInput, Machine, Scenario, load, run};
+use ringwright_tui::App;
 
 use crate::output;
+use crate::viewing::{self, Recorder, Viewing};
 
 /// Play a scenario on this machine's devices, and check every result
 #[derive(clap::Args)]
@@ -17,13 +22,35 @@ pub struct Arguments {
     /// Override one value of the scenario
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    #[command(flatten)]
+    viewing: Viewing,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
 }
 
+/// The run is aborted when the screen is closed, or the recording cannot be written.
+fn run_watched(
+    scenario: &Scenario,
+    machine: &Machine,
+    mut recorder: Recorder,
+    screen: Option<Sender<Snapshot>>,
+) -> Result<Report, BadInput> {
+    let mut written = Ok(());
+    let mut show = |snapshot: Snapshot| {
+        if written.is_ok() {
+            written = recorder.add(&snapshot);
+        }
+        written.is_ok() && screen.as_ref().is_none_or(|screen| screen.send(snapshot).is_ok())
+    };
+    let mut report = run(scenario, machine, Some(&mut show))?;
+    report.frames.drain(..).for_each(|last| _ = show(last));
+    written.map(|()| report)
+}
+
 pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
     let scenario = load(&arguments.scenario, &arguments.set)?;
+    let recorder = arguments.viewing.recorder(&arguments.scenario)?;
     let machine = Machine::open(arguments.backend, scenario.workload.ranks, Some(&scenario))?;
     machine.mapping().into_iter().for_each(output::note);
     let ignored = ["the cluster's hardware"]
@@ -33,7 +60,17 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         "ignored outside simulation: {}",
         ignored.collect::<Vec<_>>().join(", ")
     ));
-    let report = run(&scenario, &machine)?;
+    let report = match &arguments.viewing {
+        Viewing { tui: true, .. } => std::thread::scope(|scope| {
+            let (screen, feed) = mpsc::channel();
+            let job = scope.spawn(|| run_watched(&scenario, &machine, recorder, Some(screen)));
+            let shown = viewing::show(App::live(), Some(feed));
+            let report = job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            shown.and(report)
+        })?,
+        Viewing { record: Some(_), .. } => run_watched(&scenario, &machine, recorder, None)?,
+        _ => run(&scenario, &machine, None)?,
+    };
     output::result(&report, arguments.json)?;
     Ok(report.is_success())
 }

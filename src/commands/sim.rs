@@ -4,8 +4,10 @@ use ringwright_scenarios::bench::Sweep;
 use ringwright_scenarios::report::{Comparison, Report, html, trace};
 use ringwright_scenarios::{BadInput, Scenario, SimOptions, load, seeds, simulate};
 use ringwright_sim::Fidelity;
+use ringwright_tui::App;
 
 use crate::output::{self, Progress};
+use crate::viewing::{self, Viewing};
 
 /// Predict a scenario's time and memory
 #[derive(clap::Args)]
@@ -27,7 +29,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Run this many seeds, and report their outcomes and the spread of their times
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000), conflicts_with_all = ["trace", "html"])]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000), conflicts_with_all = ["trace", "html", "tui", "record"])]
     seeds: Option<u64>,
     /// Move real bytes, and verify every result
     #[arg(long)]
@@ -38,6 +40,8 @@ pub struct Arguments {
     /// Write the report as one page, with plots
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    #[command(flatten)]
+    viewing: Viewing,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -46,19 +50,13 @@ pub struct Arguments {
 impl Arguments {
     /// The scenario under each library.
     fn scenarios(&self) -> Result<Vec<Scenario>, BadInput> {
-        if self.library.len() > 1 && self.trace.is_some() {
-            return Err(BadInput("a trace shows one library; give --library only one".into()));
+        if self.library.len() > 1 && (self.trace.is_some() || self.viewing.is_wanted()) {
+            return Err(BadInput(
+                "--trace, --tui and --record show one library; give --library only one".into(),
+            ));
         }
-        let written = [&self.trace, &self.html]
-            .into_iter()
-            .flatten()
-            .filter_map(|path| path.canonicalize().ok());
-        if written
-            .into_iter()
-            .any(|path| self.scenario.canonicalize().is_ok_and(|scenario| scenario == path))
-        {
-            return Err(BadInput("the output would overwrite the scenario".into()));
-        }
+        let mut written = [&self.trace, &self.html].into_iter().flatten();
+        written.try_for_each(|path| output::refuse_to_overwrite(&self.scenario, path))?;
         let under = |library: &String| {
             load(&self.scenario, &[&self.set[..], &[format!("library={library}")]].concat())
         };
@@ -80,6 +78,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         check,
         records,
         plays_out: false,
+        films: arguments.viewing.is_wanted(),
         progress: Some(progress.callback()),
     };
     if let Some(runs) = arguments.seeds {
@@ -95,11 +94,13 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         return Ok(summaries.iter().all(|summary| summary.first_failing_seed.is_none()));
     }
 
-    let reports = scenarios
+    let mut recorder = arguments.viewing.recorder(&arguments.scenario)?;
+    let mut reports = scenarios
         .iter()
         .map(|scenario| simulate(scenario, &options))
         .collect::<Result<Vec<_>, _>>()?;
-    let quick = SimOptions { fidelity: None, check: false, records: false, ..options };
+    let quick =
+        SimOptions { fidelity: None, check: false, records: false, films: false, ..options };
     let sweep = |scenario| Sweep::typical_of(scenario).simulate(scenario, &quick);
     let sweeps = scenarios
         .iter()
@@ -107,6 +108,11 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         .map(sweep)
         .collect::<Result<Vec<_>, _>>()?;
     drop(progress);
+    let frames = std::mem::take(&mut reports[0].frames);
+    frames.iter().try_for_each(|frame| recorder.add(frame))?;
+    if arguments.viewing.tui {
+        viewing::show(App::playing(frames), None)?;
+    }
     match &reports[..] {
         [report] => output::result(report, json)?,
         several => output::result(&Comparison::new(several), json)?,

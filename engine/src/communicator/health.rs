@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use super::Identity;
 use super::holdings::Holdings;
 use crate::arena::status;
-use crate::device::Device;
+use crate::config::Transport;
+use crate::device::{Device, Residence};
 use crate::lane::{Cause, Failure};
 use crate::launch::Seat;
 use crate::operation::Operation;
@@ -51,6 +52,12 @@ impl Health {
 
     pub fn is_leaked(&self) -> bool {
         self.is_leaked.load(Ordering::Relaxed)
+    }
+
+    /// Whether the devices failed to reach each other, so that host memory is used unasked.
+    pub fn has_fallen_back(&self) -> bool {
+        self.seat.layout.residence == Residence::Host
+            && self.seat.members.settings.transport != Transport::Host
     }
 
     /// A record for each of the arena's rows.

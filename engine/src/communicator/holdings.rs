@@ -42,13 +42,9 @@ impl Holding {
     ) -> Result<Self> {
         let (context, device) = (&own.context, &own.context.device);
         let place = (layout.residence, &limits(members, layout.residence)[..]);
-        // A budget is for later communicators too, so only the leanest arena may take most of it.
-        if let Some(budget) =
-            context.config.budget.filter(|_| layout.residence == Residence::Device)
-            && 4 * layout.bytes() > budget.saturating_sub(context.totals().library)
-            && context.policy.layout(members, retries + 1).is_some()
-        {
-            return Err(Error::OverBudget { requested: layout.bytes(), budget });
+        // Later communicators need room too, so only the leanest arena may take most of it.
+        if context.policy.layout(members, retries + 1).is_some() {
+            context.require_plenty(layout.bytes(), place)?;
         }
         let arena = context.allocate_for_lanes(own.owner(), "arena", layout.bytes(), place)?;
         device.zero(arena.address(), layout.slab())?;

@@ -125,8 +125,8 @@ impl Setup {
         Ok(Self::new(parent, Stage::Colours(ticket), round, now))
     }
 
-    pub fn rank(&self) -> Rank {
-        self.identity.rank
+    pub fn identity(&self) -> &Identity {
+        &self.identity
     }
 
     /// The first rank that the current round waits for.

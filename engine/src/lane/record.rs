@@ -58,7 +58,8 @@ impl Lane {
 
     pub(super) fn note_closing(&mut self, machine: &mut impl Machine) {
         let Some(record) = self.record() else { return };
-        let share = self.plan().tiling.end / u64::from(self.plan().channels);
+        // At least a byte, so that a barrier counts as progress.
+        let share = (self.plan().tiling.end / u64::from(self.plan().channels)).max(1);
         let moved = machine.load(record + progress::MOVED).wrapping_add(share);
         self.show_wait(machine, 0);
         self.note(machine, progress::MOVED, moved);

@@ -17,6 +17,10 @@ pub struct Snapshot {
     pub title: String,
     pub library: String,
     pub time_us: f64,
+    /// The pass of a scenario's outermost loop that the first rank's host is in.
+    pub iteration: Option<u64>,
+    /// A live job's `spans` are not known.
+    pub is_simulated: bool,
     pub devices: Vec<Device>,
     /// Devices that hold the same share one of these.
     pub ledgers: Vec<Vec<Holding>>,
@@ -146,11 +150,13 @@ pub enum Condition {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Link {
-    pub node: u32,
+    /// `None` for one that belongs to no node.
+    pub node: Option<u32>,
     pub name: Arc<str>,
+    /// 0 where it is not known.
     pub rate_gbs: f32,
-    /// Since the start.
-    pub carried_bytes: f64,
+    /// The share of the time since the previous snapshot for which it was busy.
+    pub load: f32,
     pub condition: Condition,
 }
 

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Call, Channel, Device, Group, Holder, Holding, Member, Snapshot, Worker};
+use super::{
+    Call, Channel, Condition, Device, Group, Holder, Holding, Link, Member, Snapshot, Worker,
+};
 use crate::algorithms::point_to_point::Role;
 use crate::arena::Mailboxes;
 use crate::communicator::Health;
@@ -13,6 +15,8 @@ use crate::device::Residence;
 use crate::ledger::Owner;
 use crate::operation::Operation;
 use crate::{Error, Rank, policy};
+
+const MAX_WARNINGS: usize = 8;
 
 /// The contexts on one device.
 pub type Site<'a> = &'a [Arc<Context>];
@@ -99,6 +103,14 @@ impl Observer<'_> {
             context_bytes: used.saturating_sub(listed),
             ledger,
         });
+        if communicators.iter().any(|health| health.has_fallen_back()) {
+            self.snapshot.links.push(Link {
+                node: Some(first.location.node as u32),
+                name: format!("gpu{device} to its peers").into(),
+                condition: Condition::FallenBack,
+                ..Link::default()
+            });
+        }
         for health in &communicators {
             let rank = health.identity.world_rank;
             self.snapshot.ranks.push(Worker { rank, device, ..Worker::default() });
@@ -142,6 +154,14 @@ impl Observer<'_> {
         let failure = health.status().err().filter(|error| !is_orderly(error));
         group.failure =
             group.failure.take().or(failure.map(|error| error.renumbered(world).to_string()));
+        for warning in
+            health.concessions.iter().map(|each| format!("group `{}` {each}", group.name))
+        {
+            let warnings = &mut self.snapshot.warnings;
+            if seat.rank == 0 && warnings.len() < MAX_WARNINGS && !warnings.contains(&warning) {
+                warnings.push(warning);
+            }
+        }
         group.is_leaked |= health.is_leaked();
         group.members.push(member);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Call, Diagnosis, Snapshot, State};
+use super::{Call, Diagnosis, Group, Member, Snapshot, State};
 use crate::Rank;
 use crate::progress::Awaited;
 use crate::units::Bytes;
@@ -34,6 +34,23 @@ impl Edge<'_> {
     fn describe(&self) -> String {
         let what = if self.awaited == Awaited::Greeting { "to arrive" } else { "to move data" };
         format!("rank {} in {} waits for rank {} {what}", self.waiter, self.activity(), self.peer)
+    }
+}
+
+impl Group {
+    pub fn first_waiter(&self) -> Option<Rank> {
+        let waits = |member: &&Member| member.channels.iter().any(|channel| channel.wait.is_some());
+        self.members.iter().find(waits).map(|member| member.rank)
+    }
+
+    /// Whether this is the same group, and no member has got any further.
+    pub fn stands_as(&self, other: &Self) -> bool {
+        let progress = |member: &Member| {
+            let shares = member.channels.iter().map(|channel| channel.share_done).sum::<f32>();
+            (member.rank, member.moved_bytes, member.channels.len(), shares)
+        };
+        (&self.name, &self.origin) == (&other.name, &other.origin)
+            && self.members.iter().map(progress).eq(other.members.iter().map(progress))
     }
 }
 

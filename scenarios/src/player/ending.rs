@@ -64,7 +64,6 @@ impl Player<'_> {
             return Pause::Finished;
         }
         self.note_fault(error, now);
-        self.groups.iter().for_each(|member| member.communicator.health().abort());
         if let Some((stream, _)) = self.capturing.take() {
             let device = &self.context.device;
             device.end_capture(stream).into_iter().for_each(|graph| device.destroy_graph(graph));

@@ -130,7 +130,12 @@ impl<'a> Player<'a> {
 
     /// Takes one step. After a failure, the player aborts its communicators and drains.
     pub fn advance(&mut self, now: Duration) -> Pause {
-        let result = if self.record.fault.is_some() { self.finish(now) } else { self.play(now) };
+        let result = if self.has_failed() {
+            self.groups.iter().for_each(|member| member.communicator.health().abort());
+            self.finish(now)
+        } else {
+            self.play(now)
+        };
         result.unwrap_or_else(|error| self.fail(error, now))
     }
 
@@ -224,7 +229,7 @@ impl<'a> Player<'a> {
         self.frames.iter().rev().fold(1.0, around)
     }
 
-    fn iteration(&self) -> Option<u64> {
+    pub fn iteration(&self) -> Option<u64> {
         let outermost =
             self.frames.iter().find(|frame| matches!(frame.opener, Some(Step::Repeat { .. })));
         outermost.map(|frame| frame.pass + 1)

@@ -28,7 +28,7 @@ pub fn input(operation: &Operation, rank: Rank, ranks: u32) -> Vec<u8> {
         // A narrow type, or a product, stays exact only if few ranks contribute to an element.
         let is_dense = bytes >= 4 && operation.op != ReduceOp::Prod;
         let contributes =
-            [1, 2].iter().any(|&pick| mix(index, pick) % u64::from(ranks) == rank.into());
+            [1, 2].iter().any(|&pick| mix(index, pick) % u64::from(ranks) == u64::from(rank));
         let value = match operation.op {
             _ if is_dense => 1 + noise % 13,
             ReduceOp::Prod => {

@@ -12,7 +12,7 @@ pub mod trace;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ringwright_engine::snapshot::Diagnosis;
+use ringwright_engine::snapshot::{Diagnosis, Snapshot};
 use ringwright_engine::units::Bytes;
 use ringwright_sim::quirks::Quirk;
 use ringwright_sim::{Activity, Fidelity, Time};
@@ -51,6 +51,7 @@ pub(crate) struct Performance {
     /// For each site, in a simulation.
     pub bottlenecks: Vec<Option<Bottleneck>>,
     pub timeline: Timeline,
+    pub frames: Vec<Snapshot>,
     pub skipped_passes: u64,
 }
 
@@ -88,6 +89,9 @@ pub struct Report {
     pub warnings: Vec<String>,
     #[serde(skip)]
     pub(crate) timeline: Timeline,
+    /// If they were asked for. The last has the diagnosis.
+    #[serde(skip)]
+    pub frames: Vec<Snapshot>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -133,6 +137,7 @@ impl Performance {
 
 impl Report {
     pub(crate) fn new(scenario: &Scenario, mut performance: Performance) -> Self {
+        let frames = std::mem::take(&mut performance.frames);
         let (timeline, performance) = (std::mem::take(&mut performance.timeline), &performance);
         let (records, sites) = (&performance.records, &scenario.workload.sites);
         let (outcome, mut failure) = failure::diagnose(performance, sites);
@@ -156,8 +161,9 @@ impl Report {
         if let Some(failure) = failure.as_mut().filter(|_| outcome == Outcome::OutOfMemory) {
             memory.explain(device, failure);
         }
-        Self {
+        let report = Self {
             schema: SCHEMA,
+            frames,
             scenario: scenario.name.clone(),
             outcome,
             ranks: scenario.workload.ranks,
@@ -178,7 +184,24 @@ impl Report {
             failure,
             breaches: breaches(&scenario.expect, performance),
             warnings: [scenario.warnings.clone(), performance.warnings()].concat(),
-        }
+        };
+        report.with_last_frame_told()
+    }
+
+    fn with_last_frame_told(mut self) -> Self {
+        let Some(last) = self.frames.last_mut() else { return self };
+        last.diagnosis = self.failure.clone().map(|failure| Diagnosis {
+            headline: failure.headline(self.outcome),
+            rank: failure.rank,
+            cause: failure.cause,
+            chain: failure.chain,
+            remedies: failure.remedies,
+        });
+        let skipped = self.skipped_passes;
+        let skipped = (skipped > 0).then(|| format!("only the first passes of loops in steady state are shown; {skipped} were extrapolated"));
+        last.warnings =
+            self.breaches.iter().chain(&self.warnings).cloned().chain(skipped).collect();
+        self
     }
 
     /// Whether the workload completed and kept its `expect` limits.

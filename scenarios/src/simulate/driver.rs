@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use ringwright_engine::Rank;
 use ringwright_engine::context::Context;
-use ringwright_engine::snapshot::{Diagnosis, Snapshot, State};
+use ringwright_engine::snapshot::{Diagnosis, Snapshot, State, observe};
 use ringwright_sim::quirks::NONBLOCKING_CALL_TIME;
 use ringwright_sim::{Mishap, Simulation, Time};
 
 use super::SimOptions;
+use super::film::Film;
 use crate::player::{Pause, Player, Stage};
 use crate::report::{Outcome, Standstill};
 use crate::scenario::{LaunchMode, Scenario};
@@ -20,7 +21,9 @@ const CALL_TIME: Time = 4.3e-6;
 /// Commands on a stream beyond which a launch blocks.
 const QUEUE_DEPTH: u64 = 1024;
 /// The token that has all ranks which wait to meet look again.
-const RECALL: u64 = Simulation::TICK - 1;
+const RECALL: u64 = Simulation::LULL - 1;
+/// Events between two looks at the progress.
+const TICK_EVENTS: u64 = 1 << 16;
 /// Added to a rank's token for its death.
 const KILL: u64 = 1 << 32;
 
@@ -30,6 +33,7 @@ pub struct Driver<'a> {
     pub simulation: &'a Simulation,
     pub stage: &'a Stage<'a>,
     pub contexts: &'a [Arc<Context>],
+    pub film: Option<Film>,
 }
 
 enum End {
@@ -42,9 +46,11 @@ enum End {
 
 impl Driver<'_> {
     /// Runs until every rank has finished or one has failed, and says where the waits then lead.
-    pub fn drive(&self, players: &mut [Player]) -> (Option<Diagnosis>, Option<Standstill>) {
+    pub fn drive(&mut self, players: &mut [Player]) -> (Option<Diagnosis>, Option<Standstill>) {
         let (workload, at) = (self.stage.workload, Duration::from_secs_f64);
-        match self.run(players) {
+        let end = self.run(players);
+        self.shoot(players);
+        match end {
             End::Finished => (None, None),
             End::Failed(rank) => (self.snapshot(players).explain_waits(Some(rank)), None),
             End::Stuck(since) => {
@@ -75,6 +81,13 @@ impl Driver<'_> {
         }
     }
 
+    fn shoot(&mut self, players: &[Player]) {
+        if let Some(mut film) = self.film.take() {
+            film.add(self.snapshot(players), self.simulation);
+            self.film = Some(film);
+        }
+    }
+
     fn rank_of(&self, mishap: &Mishap) -> Rank {
         (mishap.stream / self.stage.workload.streams.len()) as Rank
     }
@@ -86,7 +99,13 @@ impl Driver<'_> {
             if self.scenario.launch == LaunchMode::ProcessPerGpu { site } else { &site[..1] }
         });
         let mut snapshot =
-            watch::snapshot(self.stage.workload, distinct, players.iter().map(Player::state));
+            observe(distinct, &|tag| self.stage.workload.position_of(tag).to_string());
+        watch::set_states(&mut snapshot, players.iter().map(Player::state));
+        (snapshot.title, snapshot.library) =
+            (self.scenario.name.clone(), self.scenario.library.name().into());
+        (snapshot.time_us, snapshot.iteration) =
+            (self.simulation.now() * 1e6, players[0].iteration());
+        snapshot.is_simulated = true;
         for mishap in self.simulation.mishaps() {
             let (cause, remedies) = words(&mishap);
             snapshot.ranks[self.rank_of(&mishap) as usize].state = State::Stuck { cause, remedies };
@@ -94,7 +113,7 @@ impl Driver<'_> {
         snapshot
     }
 
-    fn run(&self, players: &mut [Player]) -> End {
+    fn run(&mut self, players: &mut [Player]) -> End {
         let simulation = self.simulation;
         let (mut unfinished, mut meeting, mut meetings_seen) =
             (players.len(), Vec::<(u64, Time)>::new(), 0);
@@ -103,9 +122,9 @@ impl Driver<'_> {
         for (rank, at) in simulation.deaths() {
             simulation.wake_at(at, KILL + u64::from(rank));
         }
-        let mut wake_ups = 0u64;
+        let (mut wake_ups, mut events) = (0u64, 0);
         while unfinished > 0 {
-            let Some(token) = simulation.next_wake_up() else {
+            let Some(token) = simulation.next_wake_up(&mut events) else {
                 let since = simulation.now();
                 if simulation.break_stall() || self.wake_at_deadline(&mut meeting) {
                     continue;
@@ -117,7 +136,9 @@ impl Driver<'_> {
                 let share = || players[0].share_taken() * simulation.share_finished();
                 self.options.progress.iter().for_each(|tell| tell(share()));
             }
-            if token == Simulation::TICK {
+            if token == Simulation::TICK || token == Simulation::LULL {
+                self.shoot(players);
+                events = self.film.as_ref().map_or(TICK_EVENTS, |film| film.stride);
                 match simulation.mishaps().into_iter().find(|mishap| mishap.is_error) {
                     Some(mishap) => return End::Halted(mishap),
                     None => continue,

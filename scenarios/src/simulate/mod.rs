@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod agreement;
 mod driver;
+mod film;
 mod performance;
 mod steady;
 
@@ -28,6 +29,8 @@ pub struct SimOptions {
     pub seed: u64,
     /// Keep the history that a trace or a page shows.
     pub records: bool,
+    /// Take snapshots as it goes.
+    pub films: bool,
     /// Go on after a failure until every rank has stopped, and look for leaks.
     pub plays_out: bool,
     /// Told now and then what share of a run is done.

@@ -10,6 +10,7 @@ use ringwright_sim::{Fidelity, Options, Simulation};
 
 use super::SimOptions;
 use super::driver::Driver;
+use super::film::Film;
 use crate::BadInput;
 use crate::player::{Data, Player, Record, Stage};
 use crate::report::{Bottleneck, DeviceState, Performance, Timeline};
@@ -49,11 +50,13 @@ pub(crate) fn perform(
     let (cluster, config) = scenario.library.adapt(&scenario.cluster, scenario.configure(usual));
     let processes =
         if scenario.launch == LaunchMode::ProcessPerGpu { cluster.ranks_per_gpu } else { 1 };
-    let (&SimOptions { check, seed, records, .. }, faults) = (options, scenario.faults.clone());
+    let (&SimOptions { check, seed, records, films, .. }, faults) =
+        (options, scenario.faults.clone());
     let settings = Options {
         fidelity,
         moves_bytes: check,
-        records,
+        records: records || films,
+        films,
         processes,
         faults,
         quirks: scenario.quirks.clone(),
@@ -65,9 +68,9 @@ pub(crate) fn perform(
     // A collective's own buffers are never charged to a simulated GPU.
     let data = if options.check { Data::In(Residence::Host) } else { Data::None };
     if options.check {
-        crate::run::refuse_if_too_large(
+        crate::capacity::refuse_if_too_large(
             workload,
-            &[("this machine".into(), crate::run::host_memory())],
+            &[("this machine".into(), crate::capacity::host_memory())],
             false,
         )?;
     }
@@ -76,8 +79,15 @@ pub(crate) fn perform(
         (0..).zip(&contexts).map(|(rank, context)| Player::new(&stage, rank, context.clone()));
     let mut players: Vec<_> =
         players.collect::<Result<_, _>>().map_err(|error| BadInput(error.to_string()))?;
-    let driver =
-        Driver { scenario, options, simulation: &simulation, stage: &stage, contexts: &contexts };
+    let film = films.then(|| Film::new(workload.ranks));
+    let mut driver = Driver {
+        scenario,
+        options,
+        simulation: &simulation,
+        stage: &stage,
+        contexts: &contexts,
+        film,
+    };
     let (waits, standstill) = driver.drive(&mut players);
 
     let device = |(gpu, sharing): (u32, &[Arc<Context>])| {
@@ -107,7 +117,10 @@ pub(crate) fn perform(
             usage.channel_time / total,
         ))
     };
+    let develop =
+        |film: Film| film.develop(&simulation, workload, &history.activities, &scenario.quirks);
     Ok(Performance {
+        frames: driver.film.map(develop).unwrap_or_default(),
         bottlenecks: (0..workload.sites.len()).map(bottleneck).collect(),
         timeline: Timeline {
             activities: history.activities,

@@ -165,6 +165,8 @@ pub fn case(seed: u64) -> Case {
         when("long flap", &flap("1min")),
         when("kill", ", { kill: { rank: random, at: { uniform: [0, 150us] } } }"),
     ];
+    // Host memory is outside the budget.
+    let thriftiest = if faults.contains(&"no budget") { "staged" } else { "host" };
     let mut steps = dice.workload(ranks);
     steps.extend(mistake(fatal.map_or("", |fatal| fatal.0), ranks, dice.pick(&[8, 4096, 120_000])));
     let text = format!(
@@ -174,7 +176,7 @@ pub fn case(seed: u64) -> Case {
          faults: [ {{ jitter: {{ launch: {{ exponential: {} }}, step: {{ exponential: {} }} }} }}{} ]\nworkload:\n  - {}\n",
         dice.pick(&["process-per-gpu", "thread-per-gpu", "thread-per-gpu", "one-thread"]),
         quirk.unwrap_or(""),
-        dice.pick(&["auto", "auto", "auto", "staged", "host"]),
+        dice.pick(&["auto", "auto", "auto", "staged", thriftiest]),
         dice.pick(&["0", "1MiB", "64MiB"]),
         dice.pick(&[2, 3, 8, 32]),
         dice.pick(&["100ns", "20us"]),

@@ -48,6 +48,8 @@ pub struct Fabric {
     pub cluster: Cluster,
     runs: Vec<Run>,
     rates: Vec<f64>,
+    /// The links that faults have slowed.
+    pub slowed: Vec<LinkId>,
     /// Each leaf has a link up and a link down, after the nodes' links.
     first_leaf_link: LinkId,
     leaves_per_group: u32,
@@ -77,7 +79,14 @@ impl Fabric {
         rates.extend(
             (0..2 * leaves).map(|_| nics_per_leaf * network.nic_rate() / network.oversubscription),
         );
-        Ok(Self { cluster: cluster.clone(), runs, rates, first_leaf_link, leaves_per_group })
+        Ok(Self {
+            cluster: cluster.clone(),
+            runs,
+            rates,
+            slowed: Vec::new(),
+            first_leaf_link,
+            leaves_per_group,
+        })
     }
 
     pub fn position(&self, gpu: u32) -> Position {
@@ -158,6 +167,7 @@ impl Fabric {
             if is_nic { f64::from(wiring::bonds(kind)) / f64::from(kind.nics) } else { 1.0 };
         for link in self.links_of(node, is_nic, number) {
             self.rates[link as usize] *= 1.0 - share * (1.0 - factor);
+            self.slowed.push(link);
         }
     }
 
@@ -171,16 +181,24 @@ impl Fabric {
     }
 
     pub fn link_name(&self, link: LinkId) -> String {
+        match self.link_place(link) {
+            (Some(node), name) => format!("node {node} {name}"),
+            (None, name) => name,
+        }
+    }
+
+    /// The link's node, and its name there.
+    pub fn link_place(&self, link: LinkId) -> (Option<u32>, String) {
         if let Some(offset) = link.checked_sub(self.first_leaf_link) {
-            return format!("leaf {} {}", offset / 2, ["uplink", "downlink"][offset as usize % 2]);
+            return (
+                None,
+                format!("leaf {} {}", offset / 2, ["uplink", "downlink"][offset as usize % 2]),
+            );
         }
         let run = &self.runs[self.runs.partition_point(|run| run.first_link <= link) - 1];
         let (offset, per_node) = ((link - run.first_link) as usize, run.wiring.links.len());
-        format!(
-            "node {} {}",
-            run.first_node as usize + offset / per_node,
-            run.wiring.links[offset % per_node].name
-        )
+        let built = &run.wiring.links[offset % per_node];
+        (Some(run.first_node + (offset / per_node) as u32), built.name.clone())
     }
 
     pub fn memory_link(&self, gpu: u32) -> LinkId {

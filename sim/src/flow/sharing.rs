@@ -74,6 +74,15 @@ impl Sharing {
         self.flows.get(&id).map_or(0.0, |flow| (left(flow) / flow.estimate.time).clamp(0.0, 1.0))
     }
 
+    /// Adds to each link the time for which the flow has used it by `now`.
+    pub fn add_use(&self, id: u64, now: Time, busy: &mut [Time]) {
+        let Some(flow) = self.flows.get(&id).filter(|_| !busy.is_empty()) else { return };
+        let done = 1.0 - self.share_left(id, now);
+        for (&(link, _), carrying) in flow.estimate.loads.iter().zip(&flow.estimate.carrying) {
+            busy[link as usize] += done * carrying;
+        }
+    }
+
     pub fn users_of(&self, link: LinkId) -> impl Iterator<Item = u64> {
         self.links.get(link as usize).into_iter().flat_map(|link| &link.users).map(|user| user.0)
     }

@@ -148,6 +148,12 @@ impl World {
             channel_time,
             loads.iter().map(|&(link, _, carrying)| (link, carrying.into())),
         );
+        for &(link, _, carrying) in &loads {
+            self.links_busy
+                .get_mut(link as usize)
+                .into_iter()
+                .for_each(|busy| *busy += f64::from(carrying));
+        }
         self.meet_outages(lane.tag(), |link| loads.iter().any(|load| load.0 == link));
         let (release, end) =
             serve(self.now, running.busy_until, cost, &loads, 1.0, &mut self.links_free_at);

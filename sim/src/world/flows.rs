@@ -322,6 +322,7 @@ impl World {
     /// An end that a change of pace has put off is ignored.
     pub(super) fn end_flow(&mut self, id: u64) {
         if self.flows.sharing.end(id).is_some_and(|end| end <= self.now) {
+            self.flows.sharing.add_use(id, self.now, &mut self.links_busy);
             self.disturb(|sharing, _| sharing.stop(id));
             let Some(Gathering { job, arrivals, .. }) = self.flows.running.remove(&id) else {
                 return;
@@ -359,6 +360,16 @@ impl World {
             gathering.arrivals.retain(|arrival| arrival.stream != stream);
             !gathering.arrivals.is_empty() || open.remove(channel).is_none()
         });
+    }
+
+    /// For how long each link has carried bytes, those of running flows too.
+    pub fn link_use(&self) -> Vec<Time> {
+        let mut busy = self.links_busy.clone();
+        self.flows
+            .running
+            .keys()
+            .for_each(|&id| self.flows.sharing.add_use(id, self.now, &mut busy));
+        busy
     }
 
     /// Flows keep no progress records as they go, so this writes them.

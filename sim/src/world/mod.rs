@@ -49,6 +49,8 @@ pub struct Options {
     pub moves_bytes: bool,
     /// Whether to keep a [`History`] of commands and memory.
     pub records: bool,
+    /// Whether snapshots will be taken as it goes.
+    pub films: bool,
     /// How many processes keep a driver context on each GPU.
     pub processes: u32,
     pub faults: Vec<Fault>,
@@ -64,6 +66,7 @@ impl Default for Options {
             fidelity: Fidelity::Exact,
             moves_bytes: false,
             records: false,
+            films: false,
             processes: 1,
             faults: Vec::new(),
             quirks: Vec::new(),
@@ -120,6 +123,8 @@ pub struct World {
     claimed: FxHashMap<(Limit, u32), u64>,
     flows: Flows,
     links_free_at: Vec<Time>,
+    /// For how long each link has carried bytes. Empty unless a film is made.
+    pub links_busy: Vec<Time>,
     /// The first illegal access. As on a GPU, it fails every later poll.
     pub fault: Option<Error>,
     pub live_streams: Vec<u32>,
@@ -147,6 +152,7 @@ impl World {
         }
         Self {
             now: 0.0,
+            links_busy: vec![0.0; if options.films { fabric.link_count() } else { 0 }],
             defects: quirks::defects(library, &options),
             mishaps: Vec::new(),
             retry_budget: library.retry_budget(),
@@ -326,6 +332,16 @@ impl World {
         if !stream.queue.is_empty() {
             self.events.schedule(self.now, Event::Start(id));
         }
+    }
+
+    /// Moves the clock part of the way, if the next event is a long way off.
+    pub fn edge_forward(&mut self) -> bool {
+        let Some(next) = self.events.next_time().map(|next| next.min(self.next_deadline)) else {
+            return false;
+        };
+        let is_far = next - self.now > next / 16.0 + 1e-6;
+        self.now += if is_far { next / 16.0 } else { 0.0 };
+        is_far
     }
 
     /// Handles one event. Returns it, or `None` if there is none.

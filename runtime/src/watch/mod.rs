@@ -1,0 +1,7 @@
+//! Snapshots of this process: taking them, serving them, and keeping them in files.
+
+pub mod recording;
+pub(crate) mod sampler;
+pub mod socket;
+
+pub use sampler::{Narrator, Sampler, set_narrator};

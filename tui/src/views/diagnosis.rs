@@ -1,0 +1,81 @@
+//! The failure: its cause, who waits for whom, who holds the memory, and what to do.
+
+use std::cmp::Reverse;
+
+use ratatui::style::{Style, Stylize};
+use ratatui::text::Line;
+use ringwright_engine::snapshot::{Diagnosis, Snapshot};
+
+use super::memory::{device_line, families};
+use crate::history::{ledger_of, root_device};
+use crate::page::{Page, Request};
+
+const MAX_COLUMNS: usize = 110;
+const HOLDERS_SHOWN: usize = 5;
+
+struct Writer<'a> {
+    page: Page<'a>,
+    width: usize,
+}
+
+impl Writer<'_> {
+    fn line(&mut self, line: Line<'static>) {
+        self.page.leaf(vec![self.page.rows.len() as u64], move |_| line.clone());
+    }
+
+    fn paragraph(&mut self, lead: &str, text: &str, style: Style) {
+        let (text, hanging) =
+            (text.replace(char::is_control, "?"), " ".repeat(lead.chars().count()));
+        let options =
+            textwrap::Options::new(self.width).initial_indent(lead).subsequent_indent(&hanging);
+        textwrap::wrap(&text, options)
+            .into_iter()
+            .for_each(|line| self.line(Line::styled(line.into_owned(), style)));
+    }
+
+    fn section(&mut self, title: &str, lead: &str, items: &[String]) {
+        if !items.is_empty() {
+            self.line(Line::default());
+            self.line(title.to_owned().bold().into());
+            items.iter().for_each(|item| self.paragraph(lead, item, Style::new()));
+        }
+    }
+
+    fn holders(&mut self, now: &Snapshot) -> Option<()> {
+        let number = root_device(now)?;
+        let (device, ledger) = (now.devices.get(number)?, ledger_of(now, number));
+        self.line(Line::default());
+        self.line(device_line(number, device, ledger, self.width));
+        let mut families = families(ledger);
+        families.sort_by_key(|family| Reverse(family.bytes));
+        families.iter().take(HOLDERS_SHOWN).for_each(|family| self.line(family.line(self.width)));
+        Some(())
+    }
+}
+
+pub fn page(Request { moment, width, .. }: Request) -> Page {
+    let now = moment.now;
+    let mut writer =
+        Writer { page: Page::default(), width: width.saturating_sub(3).clamp(10, MAX_COLUMNS) };
+    match &now.diagnosis {
+        None => writer.paragraph("", "Nothing has failed at this point.", Style::new().green()),
+        Some(Diagnosis { headline, rank, cause, chain, remedies }) => {
+            writer.paragraph(
+                "",
+                &format!("FAILED: {headline}. Rank {rank} is at the root of it."),
+                Style::new().red().bold(),
+            );
+            let mut letters = cause.chars();
+            let sentence =
+                letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']);
+            writer.section("Cause", "  ", &[sentence.collect()]);
+            writer.section("Who waits for whom", "  → ", chain);
+            if headline.starts_with("out of memory") {
+                writer.holders(now);
+            }
+            writer.section("Remedies", "  • ", remedies);
+        }
+    }
+    writer.section("Warnings", "  • ", &now.warnings);
+    writer.page
+}
