@@ -35,7 +35,7 @@ def main() -> None:
         program = str(ROOT / "target/release/ringwright")
         subprocess.run([*tmux, "new-session", "-d", *size, program, *ARGUMENTS], check=True)
         try:
-            screen_showing(tmux, "FAILED")
+            screen_showing(tmux, "Remedies")
             subprocess.run([*tmux, "send-keys", "1"], check=True)
             screen = screen_showing(tmux, "GROWING")
         finally:

@@ -206,7 +206,7 @@ fn is_restored(screen: &vt100::Screen) -> bool {
 #[test]
 fn the_binary_follows_keys_and_resizes_and_gives_the_terminal_back() {
     let mut terminal = Terminal::run(&["sim", "leaked-groups", "--tui"]);
-    terminal.expect("", shows("FAILED: out of memory"));
+    terminal.expect("", shows("Out of memory, line 12"));
     terminal.expect("1", shows("GROWING"));
     terminal.expect("g", |screen| !screen.contents().contains("LEAKED"));
     terminal.expect(" ", shows("LEAKED"));

@@ -14,6 +14,10 @@ KERNEL delay(u64 duration) {
 KERNEL add_time(u64* total, u64 sign) { atomicAdd(total, sign * nanoseconds()); }
 
 KERNEL verify(u8* actual, const u8* expected, u64 elements, u64 element_bytes, u64* wrong) {
+  // `wrong` is in host memory, where an atomic for each thread would take seconds.
+  __shared__ u64 in_block;
+  if (threadIdx.x == 0) in_block = 0;
+  __syncthreads();
   u64 found = 0;
   for (u64 element = (u64)blockIdx.x * blockDim.x + threadIdx.x; element < elements; element += (u64)gridDim.x * blockDim.x) {
     bool differs = false;
@@ -23,5 +27,7 @@ KERNEL verify(u8* actual, const u8* expected, u64 elements, u64 element_bytes, u
     }
     found += differs;
   }
-  if (found != 0) atomicAdd(wrong, found);
+  if (found != 0) atomicAdd(&in_block, found);
+  __syncthreads();
+  if (threadIdx.x == 0 && in_block != 0) atomicAdd(wrong, in_block);
 }

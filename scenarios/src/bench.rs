@@ -212,7 +212,9 @@ impl Sweep {
         steps.push(repeat(self.warm_up, &call));
         let mut batch = repeat(iterations, &call);
         if self.graph_launches > 0 {
-            steps.push(Step::Capture { name: name.clone(), stream: 0, steps: vec![batch] });
+            // A driver may wait for all kernels when it makes a graph, so none may wait for a rank.
+            let capture = Step::Capture { name: name.clone(), stream: 0, steps: vec![batch] };
+            steps.extend([Step::Sync, mark.clone(), capture, mark.clone()]);
             batch = repeat(self.graph_launches, &Step::Replay { name, stream: 0 });
         }
         // Verifying poisons the output, so the last check is of the timed calls alone. In place,
@@ -228,27 +230,30 @@ impl Sweep {
 
     fn results(&self, script: &Script, performance: &Performance) -> Results {
         let (records, Workload { ranks, sites, .. }) = (&performance.records, &script.workload);
+        let untimed = if self.graph_launches > 0 { 2 } else { 0 };
         let measurements =
-            records[0].marks.chunks_exact(2 * script.repeats).zip(sites).map(|(marks, site)| {
-                let mut times: Vec<Duration> =
-                    marks.chunks(2).map(|pair| pair[1] - pair[0]).collect();
-                times.sort();
-                let time_us = times[times.len() / 2].as_nanos() as f64
-                    / 1e3
-                    / script.calls[site.number] as f64;
-                let algbw_gbs =
-                    if time_us > 0.0 { site.calls[0].size as f64 / time_us / 1e3 } else { 0.0 };
-                let wrong = records.iter().map(|record| record.sites[site.number].wrong).sum();
-                (
-                    site,
-                    Figures {
-                        time_us,
-                        algbw_gbs,
-                        busbw_gbs: algbw_gbs * self.collective.bus_factor(*ranks),
-                        wrong,
-                    },
-                )
-            });
+            records[0].marks.chunks_exact(untimed + 2 * script.repeats).zip(sites).map(
+                |(marks, site)| {
+                    let mut times: Vec<Duration> =
+                        marks[untimed..].chunks(2).map(|pair| pair[1] - pair[0]).collect();
+                    times.sort();
+                    let time_us = times[times.len() / 2].as_nanos() as f64
+                        / 1e3
+                        / script.calls[site.number] as f64;
+                    let algbw_gbs =
+                        if time_us > 0.0 { site.calls[0].size as f64 / time_us / 1e3 } else { 0.0 };
+                    let wrong = records.iter().map(|record| record.sites[site.number].wrong).sum();
+                    (
+                        site,
+                        Figures {
+                            time_us,
+                            algbw_gbs,
+                            busbw_gbs: algbw_gbs * self.collective.bus_factor(*ranks),
+                            wrong,
+                        },
+                    )
+                },
+            );
         let mut measurements = measurements.peekable();
         let row = || {
             let (site, out_of_place) = measurements.next()?;

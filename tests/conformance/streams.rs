@@ -162,9 +162,8 @@ pub fn graphs_come_and_go_while_a_call_waits(rig: &Rig) {
         let call = || communicator.enqueue(stream, Call::all_reduce(&buffer, &buffer, Op::Max));
         if rank == 0 {
             call().unwrap();
-            for _ in 0..20 {
-                drop(stream.capture(|| (0..50).try_for_each(|_| call())).unwrap());
-            }
+            let graph = |_| stream.capture(|| (0..50).try_for_each(|_| call())).unwrap();
+            drop((0..20).map(graph).collect::<Vec<_>>());
         }
         member.threads.wait();
         if rank != 0 {

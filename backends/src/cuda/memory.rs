@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUresult};
 use ringwright_engine::device::Residence;
 use ringwright_engine::{Address, Error, Result};
 
-use super::driver::{self, Shared, call, fetch};
+use super::driver::{self, call, fetch};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Block {
@@ -23,8 +23,6 @@ struct Block {
 pub struct Blocks {
     live: BTreeMap<Address, Block>,
     released: Vec<(Address, Block)>,
-    /// Destroying a graph frees memory too.
-    released_graphs: Vec<Shared<sys::CUgraphExec_st>>,
 }
 
 impl Blocks {
@@ -51,17 +49,12 @@ impl Blocks {
         self.released.extend(self.live.remove_entry(&address));
     }
 
-    pub fn release_graph(&mut self, graph: Shared<sys::CUgraphExec_st>) {
-        self.released_graphs.push(graph);
-    }
-
     pub fn has_released(&self) -> bool {
-        !self.released.is_empty() || !self.released_graphs.is_empty()
+        !self.released.is_empty()
     }
 
     /// Gives released blocks back to the driver. The device must be idle.
     pub fn flush(&mut self) {
-        self.released_graphs.drain(..).for_each(|graph| _ = call!(cuGraphExecDestroy(graph.0)));
         for (address, block) in self.released.drain(..) {
             // A failure here means that the context is already lost, and its memory with it.
             let _ = match block.residence {

@@ -5,8 +5,11 @@ mod driver;
 mod encode;
 mod ipc;
 mod memory;
+mod pace;
 
+use std::collections::HashMap;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -23,6 +26,7 @@ use ringwright_engine::{Address, Error, Result};
 use crate::{Backoff, host};
 use driver::{Context, Kernels, Shared, call, fetch};
 use memory::Blocks;
+use pace::Pace;
 
 const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 /// Blocks that fill a GPU's links, and leave most multiprocessors to the program.
@@ -30,6 +34,8 @@ const CHANNELS: u32 = 32;
 /// How long an allocation that does not fit waits for a chance to free released memory.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
+const SPARE_GRAPHS: u32 = 32;
+const WINDOW_WORDS: usize = 4096;
 /// How long a peer's memory may take to accept a word.
 const PROBE_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -59,10 +65,14 @@ pub struct Cuda {
     kernels: Kernels,
     /// Carries the copies that are ordered with no other stream.
     service: Shared<sys::CUstream_st>,
+    /// Pinned memory through which words are read: the driver waits for a copy to any other
+    /// memory inside the call, where it can keep other threads from launching.
+    window: Mutex<Address>,
     /// Submitting work holds this for reading; freeing memory tries for it, and never waits.
     no_free: RwLock<()>,
     streams: Mutex<Streams>,
     stream_count: AtomicU32,
+    paces: RwLock<HashMap<StreamId, Arc<Mutex<Pace>>>>,
     blocks: Mutex<Blocks>,
     /// The UUIDs of the other GPUs that this one has been given access to.
     peers: Mutex<Vec<(u128, Context)>>,
@@ -159,17 +169,35 @@ impl Cuda {
             one_address_space: false,
         };
         let spare = (0..info.queues.0).map(|_| new_stream()).collect::<Result<_>>()?;
-        Ok(Self {
+        let cuda = Self {
             info,
             kernels,
             service: Shared(raw(new_stream()?)),
+            window: Mutex::new(memory::allocate(8 * WINDOW_WORDS as u64, Residence::Host)?),
             no_free: RwLock::default(),
             streams: Mutex::new(Streams { live: Vec::new(), spare }),
             stream_count: AtomicU32::new(0),
+            paces: RwLock::default(),
             blocks: Mutex::default(),
             peers: Mutex::default(),
             context,
-        })
+        };
+        cuda.make_room_for_graphs().map(|()| cuda)
+    }
+
+    /// The driver waits for all kernels when it enlarges its store of graphs, first for the fourth.
+    fn make_room_for_graphs(&self) -> Result<()> {
+        let stream = self.create_stream()?;
+        let graph = |_| {
+            self.begin_capture(stream)?;
+            (0..4).try_for_each(|_| self.instrument(stream, Instrument::Delay(Duration::ZERO)))?;
+            self.end_capture(stream)
+        };
+        let graphs = (0..SPARE_GRAPHS).map(graph).collect::<Result<Vec<_>>>()?;
+        graphs.into_iter().for_each(|graph| self.destroy_graph(graph));
+        self.submit(|| call!(cuStreamSynchronize(raw(stream))))?;
+        self.destroy_stream(stream);
+        Ok(())
     }
 
     /// Frees released memory if that cannot block: nothing is running, and nothing can start.
@@ -203,6 +231,18 @@ impl Cuda {
     fn submit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (_no_free, _entered) = (self.no_free.read(), self.context.enter()?);
         work()
+    }
+
+    fn enqueue(
+        &self,
+        stream: StreamId,
+        weight: u32,
+        work: impl FnOnce(sys::CUstream) -> Result<()>,
+    ) -> Result<()> {
+        let (pace, _entered) = (self.paces.read().get(&stream).cloned(), self.context.enter()?);
+        pace.iter().try_for_each(|pace| pace.lock().admit(raw(stream), weight))?;
+        let _no_free = self.no_free.read();
+        work(raw(stream))
     }
 
     fn service(&self, copy: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
@@ -243,6 +283,9 @@ impl Drop for Cuda {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else { return };
         self.blocks.get_mut().flush();
+        self.paces.get_mut().clear();
+        let _ =
+            call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(*self.window.get_mut() as usize)));
         let Streams { live, spare } = self.streams.get_mut();
         for stream in live.iter().chain(&*spare).map(|&stream| raw(stream)).chain([self.service.0])
         {
@@ -350,13 +393,22 @@ impl Device for Cuda {
     }
 
     fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
-        if !self.is_on_host(address) {
-            return self.read(address, bytemuck::cast_slice_mut(words));
+        let (is_on_host, window) = (self.is_on_host(address), self.window.lock());
+        for (words, mut from) in
+            words.chunks_mut(WINDOW_WORDS).zip((address..).step_by(8 * WINDOW_WORDS))
+        {
+            if !is_on_host {
+                let to = ptr::with_exposed_provenance_mut(*window as usize);
+                self.service(|stream| {
+                    call!(cuMemcpyDtoHAsync_v2(to, from, size_of_val(words), stream))
+                })?;
+                from = *window;
+            }
+            words
+                .iter_mut()
+                .zip((from..).step_by(8))
+                .for_each(|(word, at)| *word = self.load_word(at));
         }
-        words
-            .iter_mut()
-            .zip((address..).step_by(8))
-            .for_each(|(word, at)| *word = self.load_word(at));
         Ok(())
     }
 
@@ -372,6 +424,7 @@ impl Device for Cuda {
         let (mut streams, _entered) = (self.streams.lock(), self.context.enter()?);
         let stream = streams.spare.pop().map_or_else(new_stream, Ok)?;
         streams.live.push(stream);
+        self.paces.write().entry(stream).or_default();
         self.stream_count.fetch_add(1, Ordering::Relaxed);
         Ok(stream)
     }
@@ -393,19 +446,20 @@ impl Device for Cuda {
             // Rows of whole wavefronts, so that no row's wait holds another up.
             let row = packets.chunk.div_ceil(8).next_multiple_of(64);
             let grid = (launch.lanes_for(&launch.jobs[0], lanes), row, packets.seat.ranks);
-            return self
-                .submit(|| driver::launch(self.kernels.packets, grid, raw(stream), [&packets]));
+            return self.enqueue(stream, 1, |stream| {
+                driver::launch(self.kernels.packets, grid, stream, [&packets])
+            });
         }
         let mut arguments = abi::Launch::zeroed();
         let blocks = encode::plans(launch, lanes, &mut arguments)?;
-        self.submit(|| {
-            driver::launch(self.kernels.plans, (blocks, abi::THREADS, 1), raw(stream), [&arguments])
+        self.enqueue(stream, pace::LARGE_LAUNCH, |stream| {
+            driver::launch(self.kernels.plans, (blocks, abi::THREADS, 1), stream, [&arguments])
         })
     }
 
     fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
-        let (kernels, stream) = (&self.kernels, raw(stream));
-        self.submit(|| match instrument {
+        let kernels = &self.kernels;
+        self.enqueue(stream, 1, |stream| match instrument {
             Instrument::Delay(time) => {
                 driver::launch(kernels.delay, (1, 1, 1), stream, [&(time.as_nanos() as u64)])
             }
@@ -460,18 +514,16 @@ impl Device for Cuda {
             let executable = fetch!(cuGraphInstantiateWithFlags(graph, 0));
             call!(cuGraphDestroy(graph))?;
             let executable = executable?;
-            // Behind a kernel that waits for a peer, the upload could hold up that peer's copies.
-            self.service(|service| call!(cuGraphUpload(executable, service)))?;
+            call!(cuGraphUpload(executable, raw(stream)))?;
             Ok(GraphId(executable.expose_provenance() as u64))
         })
     }
 
     fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
-        self.submit(|| call!(cuGraphLaunch(raw_graph(graph), raw(stream))))
+        self.enqueue(stream, pace::GRAPH, |stream| call!(cuGraphLaunch(raw_graph(graph), stream)))
     }
 
     fn destroy_graph(&self, graph: GraphId) {
-        self.blocks.lock().release_graph(Shared(raw_graph(graph)));
-        self.flush_if_idle();
+        let _ = self.submit(|| call!(cuGraphExecDestroy(raw_graph(graph))));
     }
 }

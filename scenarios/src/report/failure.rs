@@ -140,13 +140,13 @@ fn explain(fault: &Fault, performance: &Performance) -> (Outcome, Diagnosis) {
         Error::Exhausted { limit, .. } => {
             (Outcome::Error, plain(reporter, format!("rank {reporter} is {told}"), relief(limit)))
         }
-        Error::Mismatch { peer, .. } => {
+        Error::Mismatch { rank, peer, .. } => {
             let unnoticed = if performance.is_vendor {
                 "; this library does not check, and would hang or give wrong results"
             } else {
                 ""
             };
-            (Outcome::Mismatch, plain(peer, told + unnoticed, &[SAME_CALLS]))
+            (Outcome::Mismatch, plain(rank.max(peer), told + unnoticed, &[SAME_CALLS]))
         }
         Error::Timeout { rank, after, .. } => {
             let waits = hang(rank);

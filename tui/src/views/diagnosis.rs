@@ -53,6 +53,11 @@ impl Writer<'_> {
     }
 }
 
+fn capitalised(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
 pub fn page(Request { moment, width, .. }: Request) -> Page {
     let now = moment.now;
     let mut writer =
@@ -62,13 +67,10 @@ pub fn page(Request { moment, width, .. }: Request) -> Page {
         Some(Diagnosis { headline, rank, cause, chain, remedies }) => {
             writer.paragraph(
                 "",
-                &format!("FAILED: {headline}. Rank {rank} is at the root of it."),
+                &format!("{}. Rank {rank} is at the root of it.", capitalised(headline)),
                 Style::new().red().bold(),
             );
-            let mut letters = cause.chars();
-            let sentence =
-                letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']);
-            writer.section("Cause", "  ", &[sentence.collect()]);
+            writer.section("Cause", "  ", &[capitalised(cause) + "."]);
             writer.section("Who waits for whom", "  → ", chain);
             if headline.starts_with("out of memory") {
                 writer.holders(now);
