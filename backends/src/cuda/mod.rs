@@ -6,6 +6,7 @@ mod encode;
 mod ipc;
 mod memory;
 mod pace;
+mod warm_up;
 
 use std::collections::HashMap;
 use std::ptr;
@@ -34,7 +35,6 @@ const CHANNELS: u32 = 32;
 /// How long an allocation that does not fit waits for a chance to free released memory.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
-const SPARE_GRAPHS: u32 = 32;
 const WINDOW_WORDS: usize = 4096;
 /// How long a peer's memory may take to accept a word.
 const PROBE_DEADLINE: Duration = Duration::from_secs(5);
@@ -182,22 +182,7 @@ impl Cuda {
             peers: Mutex::default(),
             context,
         };
-        cuda.make_room_for_graphs().map(|()| cuda)
-    }
-
-    /// The driver waits for all kernels when it enlarges its store of graphs, first for the fourth.
-    fn make_room_for_graphs(&self) -> Result<()> {
-        let stream = self.create_stream()?;
-        let graph = |_| {
-            self.begin_capture(stream)?;
-            (0..4).try_for_each(|_| self.instrument(stream, Instrument::Delay(Duration::ZERO)))?;
-            self.end_capture(stream)
-        };
-        let graphs = (0..SPARE_GRAPHS).map(graph).collect::<Result<Vec<_>>>()?;
-        graphs.into_iter().for_each(|graph| self.destroy_graph(graph));
-        self.submit(|| call!(cuStreamSynchronize(raw(stream))))?;
-        self.destroy_stream(stream);
-        Ok(())
+        cuda.warm_up().map(|()| cuda)
     }
 
     /// Frees released memory if that cannot block: nothing is running, and nothing can start.
@@ -514,7 +499,8 @@ impl Device for Cuda {
             let executable = fetch!(cuGraphInstantiateWithFlags(graph, 0));
             call!(cuGraphDestroy(graph))?;
             let executable = executable?;
-            call!(cuGraphUpload(executable, raw(stream)))?;
+            // An upload that is queued behind a waiting kernel holds up the making of later graphs.
+            self.service(|service| call!(cuGraphUpload(executable, service)))?;
             Ok(GraphId(executable.expose_provenance() as u64))
         })
     }

@@ -16,6 +16,7 @@ pub const LARGE_LAUNCH: u32 = 4;
 pub const GRAPH: u32 = 16;
 const BETWEEN_MARKS: u32 = 64;
 const MAX_MARKS: usize = 8;
+pub const CAPACITY: u32 = BETWEEN_MARKS * MAX_MARKS as u32;
 
 /// Events along a stream's queue. A context must be current while it is used or dropped.
 #[derive(Default)]

@@ -1,0 +1,67 @@
+//! Doing everything once while no kernel runs.
+//!
+//! The driver allocates at the first use of a kernel, a stream, an event or a graph, and may then
+//! wait for all kernels while it keeps other threads out. With ranks that share a GPU, those kernels
+//! may be waiting for one of those threads.
+
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use ringwright_engine::Result;
+use ringwright_engine::device::{Device, Instrument, StreamId};
+
+use super::driver::{self, call};
+use super::{Cuda, abi, pace, raw};
+
+/// Long enough for a stream's queue to fill behind it.
+const HOLD: Duration = Duration::from_millis(2);
+const GRAPHS: u32 = 8;
+const GRAPH_LAUNCHES: u32 = 50;
+
+impl Cuda {
+    pub(super) fn warm_up(&self) -> Result<()> {
+        let streams =
+            (0..self.info.queues.0).map(|_| self.create_stream()).collect::<Result<Vec<_>>>()?;
+        let (word, first) = (*self.window.lock(), streams[0]);
+        let verify = Instrument::Verify {
+            actual: word,
+            expected: word,
+            elements: 0,
+            element_bytes: 1,
+            wrong: word,
+        };
+        self.instrument(first, verify)?;
+        self.instrument(first, Instrument::StartClock(word))?;
+        self.enqueue(first, 1, |stream| {
+            driver::launch(self.kernels.packets, (1, 64, 1), stream, [&abi::Packets::zeroed()])
+        })?;
+        for &stream in &streams {
+            self.instrument(stream, Instrument::Delay(HOLD))?;
+            self.launch_nothing(stream, pace::CAPACITY / pace::LARGE_LAUNCH)?;
+        }
+        let graph = |_| {
+            self.begin_capture(first)?;
+            self.launch_nothing(first, GRAPH_LAUNCHES)?;
+            self.end_capture(first).and_then(|graph| self.replay(graph, first).map(|()| graph))
+        };
+        let graphs = (0..GRAPHS).map(graph).collect::<Result<Vec<_>>>()?;
+        streams
+            .iter()
+            .try_for_each(|&stream| self.submit(|| call!(cuStreamSynchronize(raw(stream)))))?;
+        graphs.into_iter().for_each(|graph| self.destroy_graph(graph));
+        streams.into_iter().rev().for_each(|stream| self.destroy_stream(stream));
+        Ok(())
+    }
+
+    /// Launches the interpreter with a job of no channels.
+    fn launch_nothing(&self, stream: StreamId, times: u32) -> Result<()> {
+        let (mut arguments, job) =
+            (abi::Launch::zeroed(), [abi::Job { blocks: 1, ..Zeroable::zeroed() }]);
+        let words: &[u64] = bytemuck::cast_slice(&job);
+        arguments.words[..words.len()].copy_from_slice(words);
+        arguments.seat.words = words.len() as u16;
+        let launch =
+            |stream| driver::launch(self.kernels.plans, (1, abi::THREADS, 1), stream, [&arguments]);
+        (0..times).try_for_each(|_| self.enqueue(stream, pace::LARGE_LAUNCH, launch))
+    }
+}
