@@ -325,7 +325,7 @@ fn the_doctor_describes_this_machine_as_a_scenario() {
         serde_json::from_str(&ringwright(&["doctor", "--json"]).stdout).unwrap();
     let checks = examination["checks"].as_array().unwrap();
     let shared = checks.iter().find(|check| check["name"] == "shared memory").unwrap();
-    assert_eq!(shared["status"] == "ok", tempfile::tempfile_in("/dev/shm").is_ok());
+    assert_eq!(shared["detail"], "8 MiB checked");
     let machine = examination["scenario"].as_str().unwrap();
     completes(&format!("{machine}workload: [ {{ all_reduce: {{ size: 1MiB }} }} ]"), &[]);
 }

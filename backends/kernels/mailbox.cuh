@@ -123,7 +123,7 @@ template <class Ready> INLINE bool wait_for(const Seat& seat, u32 peer, Awaited 
     looked = now;
     failure = find_failure(seat, peer, awaited, now - since);
   }
-  if (failure == 0 || (failure >> 2 * RANK_BITS == LEFT && ready())) {
+  if (failure == 0 || (failure >> 2 * RANK_BITS >= LEFT && ready())) {
     if (looked != since) store_relaxed(trouble.record + RECORD_WAIT, 0);
     return true;
   }

@@ -5,6 +5,9 @@
 mod backoff;
 pub mod cuda;
 pub mod host;
+mod machine;
+mod mapping;
+pub mod net;
 pub mod runtimes;
 
 pub use backoff::Backoff;

@@ -93,6 +93,8 @@ pub struct Layout {
     pub mailbox_bytes: u64,
     /// Where arenas and pools are: the transport that the ranks have agreed on.
     pub residence: Residence,
+    /// Whether even the ranks of one node reach each other through the network.
+    pub over_network: bool,
 }
 
 impl Layout {

@@ -17,6 +17,8 @@ named_enum! {
         Staged = "staged",
         /// Through a pool in host memory, with no traffic between devices.
         Host = "host" | "shm",
+        /// Over TCP, even within a machine. Ranks that met within one process use host memory.
+        Tcp = "tcp",
     }
 }
 

@@ -25,9 +25,25 @@ pub struct Context {
     /// Where the context's ranks say they are: the device's place, unless a test rig pretends.
     pub location: Location,
     ledger: Mutex<Ledger>,
-    /// On the device, and in host memory.
-    pools: Mutex<[Weak<Allocation>; 2]>,
+    /// For each residence, unshared and shared.
+    pools: Mutex<[Weak<Allocation>; 4]>,
     communicators: Mutex<Vec<Weak<Health>>>,
+}
+
+/// Where memory is, and who else reaches it.
+#[derive(Clone, Copy)]
+pub(crate) struct Placement {
+    pub residence: Residence,
+    /// Whether other processes map it.
+    pub is_shared: bool,
+    /// What registering it with NICs takes.
+    pub limit: Option<Limit>,
+}
+
+impl From<Residence> for Placement {
+    fn from(residence: Residence) -> Self {
+        Self { residence, is_shared: false, limit: None }
+    }
 }
 
 /// Memory that goes back to the device, and off the ledger, when it is dropped.
@@ -113,26 +129,26 @@ impl Context {
         purpose: &str,
         bytes: u64,
     ) -> Result<Allocation> {
-        self.record(Entry {
-            owner,
-            purpose: purpose.into(),
-            residence: Residence::Device,
-            count: 1,
-            bytes,
-        })
+        self.record(
+            Entry { owner, purpose: purpose.into(), residence: Residence::Device, count: 1, bytes },
+            false,
+        )
     }
 
     /// Takes a reservation's blocks. If they do not fit, the error is that of the first that fails.
     pub fn reserve(self: &Arc<Self>, owner: &Owner, wanted: &Reservation) -> Result<Allocation> {
         let Reservation { purpose, residence, block_bytes, blocks, claim, .. } = *wanted;
         let take = |count| {
-            let allocation = self.record(Entry {
-                owner: owner.clone(),
-                purpose: purpose.into(),
-                residence,
-                count,
-                bytes: count * block_bytes,
-            })?;
+            let allocation = self.record(
+                Entry {
+                    owner: owner.clone(),
+                    purpose: purpose.into(),
+                    residence,
+                    count,
+                    bytes: count * block_bytes,
+                },
+                false,
+            )?;
             allocation.claiming(claim.map(|(limit, each)| (limit, count * each)))
         };
         take(blocks).map_err(|error| {
@@ -141,7 +157,7 @@ impl Context {
         })
     }
 
-    fn record(self: &Arc<Self>, entry: Entry) -> Result<Allocation> {
+    fn record(self: &Arc<Self>, entry: Entry, is_shared: bool) -> Result<Allocation> {
         // Held across the allocation, so that two ranks cannot both take the last of the budget.
         let (mut ledger, bytes) = (self.ledger.lock(), entry.bytes);
         *ledger.requests_of(bytes / entry.count) += entry.count;
@@ -152,7 +168,7 @@ impl Context {
             ledger.refused = Some(entry);
             return Err(Error::OverBudget { requested: bytes, budget });
         }
-        let address = self.device.allocate(bytes, entry.residence);
+        let address = self.obtain(bytes, Placement { is_shared, ..entry.residence.into() });
         let address = address.inspect_err(|_| ledger.refused = Some(entry.clone()))?;
         Ok(Allocation {
             context: self.clone(),
@@ -169,27 +185,27 @@ impl Context {
         owner: Owner,
         purpose: &str,
         bytes: u64,
-        (residence, limits): (Residence, &[Limit]),
+        Placement { residence, is_shared, limit }: Placement,
     ) -> Result<Allocation> {
         if !self.policy.pays_for_arenas() {
             return self.allocate_unlisted(bytes, Residence::Host);
         }
         let entry = Entry { owner, purpose: purpose.into(), residence, count: 1, bytes };
-        self.record(entry)?.claiming(limits.iter().map(|&limit| (limit, bytes)))
+        self.record(entry, is_shared)?.claiming(limit.map(|limit| (limit, bytes)))
     }
 
     /// Fails if `bytes` are more than a quarter of what is left of the budget or of a limit.
     pub(crate) fn require_plenty(
         &self,
         bytes: u64,
-        (residence, limits): (Residence, &[Limit]),
+        Placement { residence, limit, .. }: Placement,
     ) -> Result<()> {
         if let Some(budget) = self.config.budget.filter(|_| residence == Residence::Device)
             && 4 * bytes > budget.saturating_sub(self.totals().library)
         {
             return Err(Error::OverBudget { requested: bytes, budget });
         }
-        limits.iter().try_for_each(|&limit| {
+        limit.into_iter().try_for_each(|limit| {
             self.device.claim(limit, 4 * bytes).map(|()| self.device.unclaim(limit, 4 * bytes))
         })
     }
@@ -200,7 +216,22 @@ impl Context {
         bytes: u64,
         residence: Residence,
     ) -> Result<Allocation> {
-        let address = self.device.allocate(bytes, residence)?;
+        self.allocate_placed(bytes, residence.into())
+    }
+
+    fn obtain(&self, bytes: u64, place: Placement) -> Result<Address> {
+        match place.is_shared {
+            true => self.device.allocate_shared(bytes, place.residence),
+            false => self.device.allocate(bytes, place.residence),
+        }
+    }
+
+    pub(crate) fn allocate_placed(
+        self: &Arc<Self>,
+        bytes: u64,
+        place: Placement,
+    ) -> Result<Allocation> {
+        let address = self.obtain(bytes, place)?;
         Ok(Allocation {
             context: self.clone(),
             address,
@@ -215,10 +246,11 @@ impl Context {
     /// Each retry quarters it, since what it takes may be what other ranks' arenas lack.
     pub(crate) fn pool(
         self: &Arc<Self>,
-        place: (Residence, &[Limit]),
+        place: Placement,
         retries: u32,
     ) -> Result<Option<Arc<Allocation>>> {
-        let shared = &mut self.pools.lock()[place.0 as usize];
+        let shared =
+            &mut self.pools.lock()[2 * place.residence as usize + usize::from(place.is_shared)];
         if let Some(pool) = shared.upgrade() {
             return Ok(Some(pool));
         }
@@ -226,8 +258,9 @@ impl Context {
         let mut units = (self.config.pool_bytes.min(most) / POOL_UNIT) >> (2 * retries);
         while units >= 2 {
             // The budget has had its say above.
-            let limits = if self.policy.pays_for_arenas() { place.1 } else { &[] };
-            let plenty = self.require_plenty(units * POOL_UNIT, (Residence::Host, limits));
+            let limit = place.limit.filter(|_| self.policy.pays_for_arenas());
+            let plenty = self
+                .require_plenty(units * POOL_UNIT, Placement { limit, ..Residence::Host.into() });
             match plenty.and_then(|()| {
                 self.allocate_for_lanes(Owner::Shared, "staging pool", units * POOL_UNIT, place)
             }) {

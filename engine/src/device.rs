@@ -23,9 +23,13 @@ pub struct DeviceInfo {
     pub peer_access: bool,
     /// Whether peers' memory needs no import, and lanes need no table of it in the arena.
     pub one_address_space: bool,
+    /// Whether lanes can send through a seat's network.
+    pub drives_network: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub enum Residence {
     Device,
     /// Host memory that devices can address and that the host can read while they are stuck.
@@ -39,11 +43,13 @@ pub struct MemoryInfo {
 }
 
 /// An allocation as another device may import it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Handle {
     pub owner: Location,
     pub residence: Residence,
     pub address: Address,
+    /// What another process needs to map it; empty unless it was allocated to be shared.
+    pub key: Vec<u8>,
 }
 
 /// An in-order queue of commands.
@@ -91,10 +97,18 @@ pub trait Device: Send + Sync {
     fn memory(&self) -> Result<MemoryInfo>;
     /// Returns at least 256-byte aligned memory with unspecified contents.
     fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address>;
+    /// Like [`Self::allocate`], for memory that other processes will import.
+    fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
+        self.allocate(bytes, residence)
+    }
+    /// Says that nobody else will import this memory, so that its key can go.
+    fn seal(&self, _address: Address) {}
     /// Never blocks behind a running command; the memory may go back to the driver later.
     fn free(&self, address: Address);
     fn export(&self, address: Address, residence: Residence) -> Result<Handle>;
     fn import(&self, handle: &Handle) -> Result<Address>;
+    /// Undoes an import from another process.
+    fn close(&self, _address: Address) {}
     /// Copies a word from this device's memory to imported memory, over the link that lanes would
     /// use. It ends by a deadline, and success does not mean that the word has arrived.
     fn probe(&self, from: Address, to: Address, residence: Residence) -> Result<()>;

@@ -10,7 +10,7 @@ use crate::units::{Bytes, Span};
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a call failed. Ranks are numbered within the communicator of the call.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     /// The arguments or settings make no sense. Nothing was enqueued.

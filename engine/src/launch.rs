@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::arena::{Layout, Mailboxes, Peer};
 use crate::arithmetic::Reduction;
-use crate::communicator::Membership;
+use crate::communicator::{Membership, Network};
 use crate::operation::Operation;
 use crate::plan::Plan;
 use crate::{Address, Rank};
@@ -24,9 +24,16 @@ pub struct Seat {
     /// Slabs that this rank's pool has room for.
     pub pool_slabs: u32,
     pub timeout: Option<Duration>,
+    /// Only where the ranks have met through a courier.
+    pub network: Option<Arc<dyn Network>>,
 }
 
 impl Seat {
+    /// The network, if the peer's memory can only be written through it.
+    pub fn network_to(&self, peer: Rank) -> Option<&dyn Network> {
+        self.network.as_deref().filter(|_| self.members.is_remote(&self.layout, self.rank, peer))
+    }
+
     pub fn own(&self) -> Peer {
         self.peers.get(self.rank as usize).copied().unwrap_or_default()
     }

@@ -119,6 +119,7 @@ impl Policy for Ringwright {
             transfers: share.unwrap_or(MAX_TRANSFERS).clamp(2, MAX_TRANSFERS),
             mailbox_bytes: MAILBOX_BYTES,
             residence: Residence::Device,
+            over_network: false,
         })
     }
 

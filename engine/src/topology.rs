@@ -5,7 +5,9 @@ use rustc_hash::FxHashMap;
 use crate::plan::MAX_TEAM;
 
 /// Where a device is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Location {
     pub node: u64,
     /// Ranks of one process share an address space.
@@ -15,7 +17,7 @@ pub struct Location {
 }
 
 /// Estimates by which algorithms are ranked. Rates are bytes a second out of one device.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Links {
     /// Seconds for one step between two devices of a node.
     pub local_latency: f64,

@@ -98,7 +98,7 @@ macro_rules! named_enum {
         $($(#[$doc:meta])* $variant:ident = $name:literal $(| $alias:literal)*),+ $(,)?
     }) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
         pub enum $type { $($(#[$doc])* $variant),+ }
 
         impl $type {

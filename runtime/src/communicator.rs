@@ -1,7 +1,6 @@
 //! Communicators: the engine's, driven by real threads and a real clock.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use ringwright_engine::communicator::{self as engine, Health};
@@ -9,21 +8,9 @@ use ringwright_engine::communicator::{self as engine, Health};
 use crate::call::Lowered;
 use crate::joining::{self, Joining, now};
 use crate::stream::{Held, Resource};
-use crate::{Call, Device, Error, Result, Stream};
+use crate::{Call, CommunicatorId, Device, Error, Result, Stream};
 
-/// Names a communicator that is yet to be created. One rank makes it and hands it to the others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CommunicatorId(pub(crate) u128);
-
-impl CommunicatorId {
-    /// An id that this process has not used.
-    pub fn unique() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed).into())
-    }
-}
-
-/// One rank's end of a group of ranks in this process.
+/// One rank's end of a group of ranks.
 ///
 /// Dropping it destroys it once its calls have finished. A peer that still waits for it then fails
 /// with [`Error::Left`]. Its memory is freed when all ranks have dropped theirs.
@@ -55,7 +42,8 @@ impl Communicator {
         }
     }
 
-    /// Joins as `rank` of `ranks`, and waits for the others, which call this on other threads.
+    /// Joins as `rank` of `ranks`, and waits for the others, which call this on other threads or in
+    /// other processes.
     #[track_caller]
     pub fn create(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Self> {
         Self::begin(device, id, rank, ranks)?.wait()
@@ -135,6 +123,11 @@ impl Communicator {
             communicator.follow(stream);
             communicator.enqueue_group(&lowered.collectives, &lowered.transfers, stream)
         })
+    }
+
+    #[doc(hidden)]
+    pub fn engine(&self) -> (&Mutex<engine::Communicator>, &Health) {
+        self.parts()
     }
 
     /// The communicator's first failure. After one, every call fails and outputs are undefined.

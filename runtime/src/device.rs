@@ -110,6 +110,7 @@ impl Device {
 
     /// Who holds the device's memory.
     pub fn memory(&self) -> Result<MemoryUse> {
+        ringwright_backends::net::collect();
         let (driver, totals) = (self.0.device.memory()?, self.0.totals());
         Ok(MemoryUse {
             library: totals.library,

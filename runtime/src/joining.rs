@@ -5,13 +5,11 @@ use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringwright_engine::communicator::{Identity, Progress, Rendezvous, Setup};
+use ringwright_engine::communicator::{Identity, Progress, Setup};
 use ringwright_engine::snapshot;
 
 use crate::stream::wait;
 use crate::{Communicator, CommunicatorId, Device, Error, Result};
-
-static RENDEZVOUS: LazyLock<Arc<Rendezvous>> = LazyLock::new(Arc::default);
 
 /// Set-ups of `world`s, whose ranks are world ranks.
 static CREATING: Mutex<Vec<Weak<Mutex<State>>>> = Mutex::new(Vec::new());
@@ -61,10 +59,11 @@ impl Joining {
         (rank, ranks): (u32, u32),
         caller: &Location,
     ) -> Result<Self> {
+        let (id, rendezvous) = id.resolve()?;
         let identity = Identity {
             context: device.0.clone(),
-            rendezvous: RENDEZVOUS.clone(),
-            id: id.0,
+            rendezvous,
+            id,
             name: "world".into(),
             origin: format!("{}:{}", caller.file(), caller.line()).into(),
             rank,

@@ -23,18 +23,22 @@ mod call;
 mod communicator;
 mod device;
 mod element;
+mod id;
 mod joining;
+mod launcher;
 mod stream;
 #[doc(hidden)]
 pub mod watch;
 
 pub use buffer::{Buffer, Slice};
 pub use call::{Call, Op};
-pub use communicator::{Communicator, CommunicatorId};
+pub use communicator::Communicator;
 pub use device::{Backend, Device, MemoryUse, config_from_env};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
+pub use id::CommunicatorId;
 pub use joining::Joining;
+pub use launcher::Launcher;
 pub use ringwright_engine::algorithms::Algorithm;
 pub use ringwright_engine::config::{Config, Transport};
 pub use ringwright_engine::limit::Limit;

@@ -107,6 +107,7 @@ impl Simulation {
                 queues: (31, "a GPU has 32 hardware queues"),
                 peer_access: node.p2p,
                 one_address_space: true,
+                drives_network: false,
             };
             quirks::wrap(Arc::new(Gpu { shared: self.0.clone(), number, info }), &quirks)
         };
@@ -246,7 +247,7 @@ impl Device for Gpu {
     }
 
     fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
-        Ok(Handle { owner: self.info.location, residence, address })
+        Ok(Handle { owner: self.info.location, residence, address, key: Vec::new() })
     }
 
     fn import(&self, handle: &Handle) -> Result<Address> {

@@ -84,7 +84,8 @@ impl Examination {
         }
         found.find_gpus();
         let (p2p, quirks) = found.try_gpus();
-        let remedy = "Mount a writable /dev/shm with room in it.";
+        let remedy =
+            "Let a user's processes open each other's files under /proc; until then they use TCP.";
         found.checks.push(Check::of("shared memory", &ask(&["shared-memory"]), remedy));
 
         let (system, limits) = (System(Path::new("/")), system::limits());

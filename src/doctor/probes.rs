@@ -4,6 +4,7 @@ use std::error::Error;
 use std::io::Write;
 
 use ringwright_backends::cuda::{self, Cuda};
+use ringwright_backends::host::Host;
 use ringwright_backends::{Backoff, runtimes};
 use ringwright_engine::Address;
 use ringwright_engine::device::{Device, Instrument, Residence};
@@ -35,9 +36,7 @@ pub fn serve(arguments: &[String]) -> bool {
         ["ipc"] => ipc_export(),
         ["ipc", handle] => ipc_import(handle),
         ["shared-memory"] => shared_memory(),
-        ["shared-memory", path] => {
-            std::fs::read(path).map_err(Into::into).and_then(|bytes| compare(&bytes, 0))
-        }
+        ["shared-memory", handle] => map_shared_memory(handle),
         _ => Err("no such probe".into()),
     };
     let passed = answer.is_ok();
@@ -62,9 +61,9 @@ fn filled(gpu: &Cuda, salt: usize) -> Answer<Address> {
     Ok(gpu.write(address, &pattern(salt)).map(|()| address)?)
 }
 
-fn check(gpu: &Cuda, address: Address, salt: usize) -> Answer {
+fn check(device: &dyn Device, address: Address, salt: usize) -> Answer {
     let mut bytes = vec![0; BYTES as usize];
-    gpu.read(address, &mut bytes)?;
+    device.read(address, &mut bytes)?;
     compare(&bytes, salt)
 }
 
@@ -121,20 +120,27 @@ fn second_process(arguments: &[&str]) -> Answer {
 
 fn ipc_export() -> Answer {
     let gpu = Cuda::open(0)?;
-    let handle = gpu.ipc_export(filled(&gpu, 0)?)?;
-    second_process(&["ipc", &serde_json::to_string(&handle[..])?])
+    let address = gpu.allocate_shared(BYTES, Residence::Device)?;
+    gpu.write(address, &pattern(0))?;
+    second_process(&["ipc", &serde_json::to_string(&gpu.export(address, Residence::Device)?)?])
 }
 
 fn ipc_import(handle: &str) -> Answer {
-    let (gpu, handle) = (Cuda::open(0)?, serde_json::from_str::<Vec<u8>>(handle)?);
-    let address = gpu.ipc_open(handle[..].try_into()?)?;
-    let checked = check(&gpu, address, 0);
-    gpu.ipc_close(address)?;
-    checked
+    let gpu = Cuda::open(0)?;
+    check(&gpu, gpu.import(&serde_json::from_str(handle)?)?, 0)
 }
 
 fn shared_memory() -> Answer {
-    let mut file = tempfile::Builder::new().prefix("ringwright-").tempfile_in("/dev/shm")?;
-    file.write_all(&pattern(0))?;
-    second_process(&["shared-memory", &file.path().to_string_lossy()])
+    let host = Host::default();
+    let address = host.allocate_shared(BYTES, Residence::Host)?;
+    host.write(address, &pattern(0))?;
+    second_process(&[
+        "shared-memory",
+        &serde_json::to_string(&host.export(address, Residence::Host)?)?,
+    ])
+}
+
+fn map_shared_memory(handle: &str) -> Answer {
+    let host = Host::default();
+    check(&host, host.import(&serde_json::from_str(handle)?)?, 0)
 }

@@ -12,24 +12,30 @@ use ringwright_engine::device::Residence;
 use ringwright_engine::{Address, Error, Result};
 
 use super::driver::{self, call, fetch};
+use super::sharing::Regions;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Block {
     bytes: u64,
     residence: Residence,
+    /// Whether other processes may have it open.
+    is_shared: bool,
 }
 
 #[derive(Default)]
 pub struct Blocks {
     live: BTreeMap<Address, Block>,
     released: Vec<(Address, Block)>,
+    pub regions: Regions,
 }
 
 impl Blocks {
     /// A released block of just this kind, now live again.
     pub fn reuse(&mut self, bytes: u64, residence: Residence) -> Option<Address> {
-        let index =
-            self.released.iter().rposition(|(_, block)| *block == Block { bytes, residence })?;
+        let index = self
+            .released
+            .iter()
+            .rposition(|(_, block)| *block == Block { bytes, residence, is_shared: false })?;
         let (address, block) = self.released.swap_remove(index);
         self.live.insert(address, block);
         Some(address)
@@ -42,19 +48,29 @@ impl Blocks {
     }
 
     pub fn record(&mut self, address: Address, bytes: u64, residence: Residence) {
-        self.live.insert(address, Block { bytes, residence });
+        self.live.insert(address, Block { bytes, residence, is_shared: false });
+    }
+
+    pub fn mark_shared(&mut self, address: Address) {
+        self.live.entry(address).and_modify(|block| block.is_shared = true);
+    }
+
+    pub fn is_shared(&self, address: Address) -> bool {
+        self.live.get(&address).is_some_and(|block| block.is_shared)
     }
 
     pub fn release(&mut self, address: Address) {
         self.released.extend(self.live.remove_entry(&address));
+        self.regions.release(address);
     }
 
     pub fn has_released(&self) -> bool {
-        !self.released.is_empty()
+        !self.released.is_empty() || self.regions.has_released()
     }
 
     /// Gives released blocks back to the driver. The device must be idle.
     pub fn flush(&mut self) {
+        self.regions.flush();
         for (address, block) in self.released.drain(..) {
             // A failure here means that the context is already lost, and its memory with it.
             let _ = match block.residence {

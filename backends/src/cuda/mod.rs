@@ -3,9 +3,9 @@
 mod abi;
 mod driver;
 mod encode;
-mod ipc;
 mod memory;
 mod pace;
+mod sharing;
 mod warm_up;
 
 use std::collections::HashMap;
@@ -21,10 +21,11 @@ use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
 };
 use ringwright_engine::launch::Launch;
-use ringwright_engine::topology::{Links, Location};
+use ringwright_engine::topology::Links;
 use ringwright_engine::{Address, Error, Result};
 
-use crate::{Backoff, host};
+use crate::mapping::Mapping;
+use crate::{Backoff, host, machine};
 use driver::{Context, Kernels, Shared, call, fetch};
 use memory::Blocks;
 use pace::Pace;
@@ -155,11 +156,7 @@ impl Cuda {
             .unwrap_or(8u32);
         let info = DeviceInfo {
             name,
-            location: Location {
-                node: 0,
-                process: std::process::id().into(),
-                device: driver::uuid(device)?,
-            },
+            location: machine::location(driver::uuid(device)?),
             links: links(device, count),
             channels: CHANNELS.min(resident / 4),
             resident_channels: Some(resident),
@@ -167,6 +164,7 @@ impl Cuda {
             queues: (queues.clamp(2, 32) - 1, "CUDA_DEVICE_MAX_CONNECTIONS=32 allows the most, 31"),
             peer_access: true,
             one_address_space: false,
+            drives_network: false,
         };
         let spare = (0..info.queues.0).map(|_| new_stream()).collect::<Result<_>>()?;
         let cuda = Self {
@@ -311,16 +309,48 @@ impl Device for Cuda {
         Ok(address)
     }
 
+    fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
+        if residence == Residence::Device {
+            let address = self.allocate(bytes.next_multiple_of(sharing::GRANULE), residence)?;
+            self.blocks.lock().mark_shared(address);
+            return Ok(address);
+        }
+        let _entered = self.context.enter()?;
+        self.blocks.lock().regions.pin(Mapping::create(bytes)?)
+    }
+
+    fn seal(&self, address: Address) {
+        self.blocks.lock().regions.mapping(address).into_iter().for_each(Mapping::seal);
+    }
+
+    fn close(&self, address: Address) {
+        self.free(address);
+    }
+
     fn free(&self, address: Address) {
         self.blocks.lock().release(address);
         self.flush_if_idle();
     }
 
     fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
-        Ok(Handle { owner: self.info.location, residence, address })
+        let (mut blocks, _entered) = (self.blocks.lock(), self.context.enter()?);
+        let key = match blocks.is_shared(address) {
+            true => sharing::export(address)?,
+            false => blocks
+                .regions
+                .mapping(address)
+                .map(|mapping| mapping.key())
+                .transpose()?
+                .unwrap_or_default(),
+        };
+        Ok(Handle { owner: self.info.location, residence, address, key })
     }
 
     fn import(&self, handle: &Handle) -> Result<Address> {
+        if handle.owner.process != self.info.location.process {
+            let _entered = self.context.enter()?;
+            return self.blocks.lock().regions.open(handle);
+        }
         if handle.residence == Residence::Device && handle.owner.device != self.info.location.device
         {
             self.enable_access(handle.owner.device)?;

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use ringwright_engine::arithmetic::{Operands, Recipe};
 use ringwright_engine::device::MemoryInfo;
 use ringwright_engine::lane::Machine;
+use ringwright_engine::launch::Seat;
 use ringwright_engine::{Address, Error, Rank, Result};
 
 fn pointer(address: Address) -> *mut u8 {
@@ -93,9 +94,9 @@ pub fn verify(actual: Address, expected: Address, elements: u64, element_bytes: 
 }
 
 /// The words of arenas, pools and status blocks.
-pub struct Words;
+pub struct Words<'a>(pub &'a Seat);
 
-impl Machine for Words {
+impl Machine for Words<'_> {
     fn load(&mut self, address: Address) -> u64 {
         word(address).load(Ordering::SeqCst)
     }
@@ -110,13 +111,26 @@ impl Machine for Words {
         old
     }
 
-    fn send(&mut self, _: Rank, address: Address, words: &[u64]) {
-        // The first word goes last and with a full fence: a retraction relies on its order.
-        for (index, &value) in words.iter().enumerate().rev() {
-            let order = if index == 0 { Ordering::SeqCst } else { Ordering::Release };
-            word(address + 8 * index as u64).store(value, order);
+    fn send(&mut self, peer: Rank, address: Address, words: &[u64]) {
+        match self.0.network_to(peer) {
+            Some(network) => network.put_words(peer, address, words),
+            None => write_words(address, words),
         }
     }
+}
+
+/// The first word goes last and with a full fence: a retraction relies on its order.
+pub fn write_words(address: Address, words: &[u64]) {
+    for (index, &value) in words.iter().enumerate().rev() {
+        let order = if index == 0 { Ordering::SeqCst } else { Ordering::Release };
+        word(address + 8 * index as u64).store(value, order);
+    }
+}
+
+/// Lends a range that a lane has been granted.
+pub fn with_bytes(address: Address, bytes: u64, read: impl FnOnce(&[u8])) {
+    // SAFETY: the range is live, and the plan's flags keep writers away during the move.
+    read(unsafe { slice::from_raw_parts(pointer(address), bytes as usize) })
 }
 
 /// The operands of a move that a lane has been granted.

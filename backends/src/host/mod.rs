@@ -18,12 +18,13 @@ use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
 };
 use ringwright_engine::launch::Launch;
-use ringwright_engine::topology::{Links, Location};
+use ringwright_engine::topology::Links;
 use ringwright_engine::{Address, Error, Result, require};
 
-use crate::Backoff;
+use crate::mapping::Mapping;
+use crate::{Backoff, machine};
 use memory::{Heap, Vectors};
-pub(crate) use memory::{word, write};
+pub(crate) use memory::{word, write, write_words};
 use stream::{Command, Core, Stream};
 
 /// Commands that may be queued on a stream before a further one waits, as on a GPU.
@@ -35,6 +36,8 @@ pub struct Host {
     info: DeviceInfo,
     core: Core,
     heap: Heap,
+    /// Memory that is shared with other processes, this one's and theirs.
+    mappings: Mutex<BTreeMap<Address, Mapping>>,
     next_id: AtomicU64,
     streams: RwLock<BTreeMap<u64, Arc<Stream>>>,
     graphs: Mutex<BTreeMap<u64, Arc<[Command]>>>,
@@ -45,18 +48,24 @@ impl Default for Host {
         let vectors = Vectors::available().pop().unwrap_or(Vectors::Portable);
         let info = DeviceInfo {
             name: format!("host ({vectors:?})").to_lowercase(),
-            location: Location { process: std::process::id().into(), ..Location::default() },
-            links: Links::uniform(0.3e-6, 10e9),
+            location: machine::location(0),
+            links: Links {
+                network_latency: 20e-6,
+                network_rate: 1.5e9,
+                ..Links::uniform(0.3e-6, 10e9)
+            },
             channels: 2,
             resident_channels: None,
             queues: (u32::MAX, ""),
             peer_access: true,
             one_address_space: true,
+            drives_network: true,
         };
         Self {
             info,
             core: Core { vectors, epoch: Instant::now() },
             heap: Heap::default(),
+            mappings: Mutex::default(),
             next_id: AtomicU64::new(0),
             streams: RwLock::default(),
             graphs: Mutex::default(),
@@ -71,6 +80,12 @@ impl Host {
             .get(&id.0)
             .cloned()
             .ok_or_else(|| Error::Invalid("no such stream".into()))
+    }
+
+    fn keep(&self, mapping: Mapping) -> Address {
+        let address = mapping.address();
+        self.mappings.lock().insert(address, mapping);
+        address
     }
 
     fn drive(&self, stream: &Stream) {
@@ -108,20 +123,35 @@ impl Device for Host {
         self.heap.allocate(bytes)
     }
 
+    fn allocate_shared(&self, bytes: u64, _: Residence) -> Result<Address> {
+        Mapping::create(bytes).map(|mapping| self.keep(mapping))
+    }
+
+    fn seal(&self, address: Address) {
+        self.mappings.lock().entry(address).and_modify(Mapping::seal);
+    }
+
+    fn close(&self, address: Address) {
+        self.mappings.lock().remove(&address);
+    }
+
     fn free(&self, address: Address) {
+        self.close(address);
         self.heap.free(address);
     }
 
     fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
-        Ok(Handle { owner: self.info.location, residence, address })
+        let key =
+            self.mappings.lock().get(&address).map(Mapping::key).transpose()?.unwrap_or_default();
+        Ok(Handle { owner: self.info.location, residence, address, key })
     }
 
     fn import(&self, handle: &Handle) -> Result<Address> {
-        require!(
-            handle.owner == self.info.location,
-            "the host cannot reach another device's memory"
-        );
-        Ok(handle.address)
+        require!(handle.owner.device == 0, "the host cannot reach another device's memory");
+        match handle.owner.process == self.info.location.process {
+            true => Ok(handle.address),
+            false => Mapping::open(&handle.key).map(|mapping| self.keep(mapping)),
+        }
     }
 
     fn probe(&self, from: Address, to: Address, _: Residence) -> Result<()> {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use ringwright_engine::device::Instrument;
 use ringwright_engine::lane::{Lane, Turn, Wait};
-use ringwright_engine::launch::HeldLaunch;
+use ringwright_engine::launch::{HeldLaunch, Seat};
 
 use super::memory::{self, Addresses, Vectors, Words};
 
@@ -38,7 +38,14 @@ enum Current {
 #[derive(Default)]
 struct Executor {
     current: Option<Current>,
+    operands: Scratch,
+}
+
+#[derive(Default)]
+struct Scratch {
     operands: Addresses,
+    /// Holds a reduction that goes over the network.
+    result: Vec<u8>,
 }
 
 /// What all streams of a host share.
@@ -143,30 +150,47 @@ impl Executor {
 
 impl Running {
     /// Returns whether the lane has finished.
-    fn advance(&mut self, vectors: Vectors, operands: &mut Addresses) -> bool {
+    fn advance(&mut self, vectors: Vectors, operands: &mut Scratch) -> bool {
+        let seat = self.lane.seat().clone();
         loop {
-            match self.lane.advance(&mut Words) {
+            match self.lane.advance(&mut Words(&seat)) {
                 Turn::Finished => return true,
                 Turn::Move => {
                     self.blocked = None;
-                    for (recipe, sources, destinations) in self.lane.moves() {
-                        for (addresses, places) in [
-                            (&mut operands.sources, sources),
-                            (&mut operands.destinations, destinations),
-                        ] {
-                            addresses.clear();
-                            addresses.extend(places.iter().map(|place| self.lane.address(place)));
-                        }
-                        vectors.perform(&recipe, operands);
-                    }
+                    self.move_bytes(vectors, operands);
                 }
-                Turn::Blocked(wait) if self.fails_in(wait) => {}
+                Turn::Blocked(wait) if self.fails_in(wait, &seat) => {}
                 Turn::Blocked(_) => return false,
             }
         }
     }
 
-    fn fails_in(&mut self, wait: Wait) -> bool {
+    fn move_bytes(&self, vectors: Vectors, Scratch { operands, result }: &mut Scratch) {
+        let (lane, seat) = (&self.lane, self.lane.seat());
+        for (recipe, sources, destinations) in lane.moves() {
+            let local = destinations.iter().filter(|place| seat.network_to(place.rank).is_none());
+            operands.sources.clear();
+            operands.sources.extend(sources.iter().map(|place| lane.address(place)));
+            operands.destinations.clear();
+            operands.destinations.extend(local.map(|place| lane.address(place)));
+            let is_sent = operands.destinations.len() < destinations.len();
+            let mut sent = operands.sources[0];
+            if is_sent && !recipe.is_copy() {
+                result.resize(result.len().max(recipe.bytes as usize), 0);
+                sent = result.as_mut_ptr().expose_provenance() as u64;
+                operands.destinations.push(sent);
+            }
+            vectors.perform(&recipe, operands);
+            for place in destinations.iter().filter(|_| is_sent) {
+                let Some(network) = seat.network_to(place.rank) else { continue };
+                memory::with_bytes(sent, recipe.bytes, |bytes| {
+                    network.put(place.rank, lane.address(place), bytes)
+                });
+            }
+        }
+    }
+
+    fn fails_in(&mut self, wait: Wait, seat: &Seat) -> bool {
         self.blocked.take_if(|blocked| blocked.0 != wait);
         let (_, polls, since) = self.blocked.get_or_insert((wait, 0, None));
         *polls = polls.wrapping_add(1);
@@ -174,6 +198,6 @@ impl Running {
             return false;
         }
         let waited: Duration = since.get_or_insert_with(Instant::now).elapsed();
-        self.lane.watch(&mut Words, wait, waited)
+        self.lane.watch(&mut Words(seat), wait, waited)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::Identity;
-use super::holdings::Holdings;
+use super::holdings::Tenure;
 use crate::arena::status;
 use crate::config::Transport;
 use crate::device::{Device, Residence};
@@ -21,7 +21,7 @@ pub struct Health {
     /// Why the set-up settled for less than it first tried.
     pub concessions: Vec<String>,
     is_leaked: AtomicBool,
-    _holdings: Arc<Holdings>,
+    _tenure: Option<Arc<Tenure>>,
     /// The request of a one-rank communicator, which has no status block.
     aborted_alone: OnceLock<()>,
 }
@@ -30,12 +30,12 @@ impl Health {
     pub(super) fn new(
         identity: Identity,
         seat: Seat,
-        holdings: Arc<Holdings>,
+        tenure: Option<Arc<Tenure>>,
         concessions: Vec<String>,
     ) -> Arc<Self> {
         let (seat, is_leaked, aborted_alone) = (seat.into(), false.into(), OnceLock::new());
         let health =
-            Self { identity, seat, concessions, is_leaked, _holdings: holdings, aborted_alone };
+            Self { identity, seat, concessions, is_leaked, _tenure: tenure, aborted_alone };
         let health = Arc::new(health);
         health.identity.context.register(&health);
         health
@@ -57,7 +57,7 @@ impl Health {
     /// Whether the devices failed to reach each other, so that host memory is used unasked.
     pub fn has_fallen_back(&self) -> bool {
         self.seat.layout.residence == Residence::Host
-            && self.seat.members.settings.transport != Transport::Host
+            && matches!(self.seat.members.settings.transport, Transport::Auto | Transport::Staged)
     }
 
     /// A record for each of the arena's rows.
@@ -132,6 +132,7 @@ impl Health {
         if !self.seat.peers.is_empty() {
             let death = Failure { cause: Cause::Died, culprit: rank, reporter: rank };
             self.device().store_word(self.seat.own().status + status::REQUEST, death.word());
+            self.seat.network.iter().for_each(|network| network.announce(death));
         }
     }
 
@@ -140,8 +141,9 @@ impl Health {
         if self.seat.peers.is_empty() {
             self.aborted_alone.get_or_init(|| ());
         } else if self.device().load_word(request) == 0 {
-            self.device()
-                .store_word(request, Failure { cause, culprit: rank, reporter: rank }.word());
+            let declared = Failure { cause, culprit: rank, reporter: rank };
+            self.device().store_word(request, declared.word());
+            self.seat.network.iter().for_each(|network| network.announce(declared));
         }
     }
 }

@@ -1,17 +1,19 @@
 //! What all ranks know of each other. One copy serves every rank of a process.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use rustc_hash::FxHashMap;
 
+use super::Identity;
 use crate::algorithms::Algorithm;
+use crate::arena::Layout;
 use crate::config::Transport;
-use crate::context::Context;
 use crate::topology::{Links, Location, Topology};
 use crate::{Rank, Result, require};
 
 /// The settings on which ranks must agree, because plans depend on them.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Settings {
     pub transport: Transport,
     pub algorithm: Option<Algorithm>,
@@ -19,28 +21,36 @@ pub struct Settings {
 }
 
 /// How a rank introduces itself.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Card {
+    address: Vec<u8>,
     world_rank: Rank,
     location: Location,
     links: Links,
     channels: u32,
     resident_channels: Option<u32>,
-    queues: (u32, &'static str),
+    queues: (u32, Cow<'static, str>),
+    drives_network: bool,
     peer_access: bool,
     settings: Settings,
 }
 
 impl Card {
-    pub fn of(context: &Context, world_rank: Rank) -> Self {
+    pub fn of(Identity { context, rendezvous, world_rank, .. }: &Identity) -> Self {
         let (info, config) = (context.device.info(), &context.config);
         Self {
-            world_rank,
+            address: rendezvous
+                .courier
+                .as_ref()
+                .map(|courier| courier.address())
+                .unwrap_or_default(),
+            world_rank: *world_rank,
             location: context.location,
             links: info.links,
             channels: info.channels,
             resident_channels: info.resident_channels,
-            queues: info.queues,
+            queues: (info.queues.0, info.queues.1.into()),
+            drives_network: info.drives_network,
             peer_access: info.peer_access,
             settings: Settings {
                 transport: config.transport,
@@ -58,6 +68,9 @@ pub struct Membership {
     pub locations: Vec<Location>,
     /// Each member's rank in the job.
     pub world_ranks: Vec<Rank>,
+    /// How each member's process is reached, if they have met through a courier.
+    pub addresses: Vec<Vec<u8>>,
+    pub drives_network: bool,
     of_nodes: FxHashMap<u64, Vec<Rank>>,
     /// The first rank that gave up on the set-up.
     pub(super) deserter: OnceLock<Rank>,
@@ -79,9 +92,9 @@ impl Membership {
         let links = cards.iter().map(|card| card.links).fold(cards[0].links, Links::slower_of);
         let topology = Topology::new(&locations, links);
         let (sharing, queues, remedy) =
-            (topology.ranks_per_device, least(|c| c.queues.0), cards[0].queues.1);
+            (topology.ranks_per_device, least(|c| c.queues.0), &cards[0].queues.1);
         require!(
-            sharing <= queues,
+            sharing <= queues || !topology.one_process,
             "{sharing} ranks share a device that runs {queues} streams at once; {remedy}"
         );
         let mut of_nodes = FxHashMap::<u64, Vec<Rank>>::default();
@@ -92,6 +105,12 @@ impl Membership {
             topology,
             locations,
             world_ranks: cards.iter().map(|card| card.world_rank).collect(),
+            addresses: cards
+                .iter()
+                .map(|card| card.address.clone())
+                .filter(|address| !address.is_empty())
+                .collect(),
+            drives_network: cards.iter().all(|card| card.drives_network),
             of_nodes,
             deserter: OnceLock::new(),
             channels: least(|card| card.channels),
@@ -99,6 +118,18 @@ impl Membership {
             peer_access: cards.iter().all(|card| card.peer_access),
             settings,
         })
+    }
+
+    pub fn address_of(&self, rank: Rank) -> &[u8] {
+        self.addresses.get(rank as usize).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether two ranks reach each other only through the network.
+    pub fn is_remote(&self, layout: &Layout, rank: Rank, peer: Rank) -> bool {
+        let node = |rank: Rank| self.locations[rank as usize].node;
+        !self.addresses.is_empty()
+            && rank != peer
+            && (layout.over_network || node(rank) != node(peer))
     }
 
     /// The ranks of `rank`'s node, itself too.

@@ -1,5 +1,6 @@
 //! A rank's end of a communicator: it turns calls into launches and reports failures.
 
+mod courier;
 mod health;
 mod holdings;
 mod identity;
@@ -13,10 +14,11 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use courier::{Courier, Network, Parcel, Terminal};
 pub use health::Health;
 pub use identity::Identity;
 pub use membership::{Membership, Settings};
-pub use rendezvous::{Rendezvous, Ticket};
+pub use rendezvous::{Meeting, Rendezvous, Ticket};
 pub use setup::{MAX_RANKS, Progress, Setup};
 pub use transfers::Transfer;
 
@@ -27,7 +29,6 @@ use crate::launch::{Job, Launch, Routine, Seat};
 use crate::operation::{Collective, DataType, Operation, ReduceOp};
 use crate::policy::{Call, Moment, Reservation};
 use crate::{Address, Rank, Result, require};
-use holdings::Holdings;
 
 /// Plans kept for reuse. A job with ever-changing sizes starts the cache afresh at this many.
 const CACHED_ROUTINES: usize = 512;
@@ -46,7 +47,6 @@ pub struct Arguments {
 pub struct Communicator {
     members: Arc<Membership>,
     seat: Arc<Seat>,
-    holdings: Arc<Holdings>,
     routines: FxHashMap<(Operation, Option<Role>), Arc<Routine>>,
     last_stream: Option<StreamId>,
     splits: u64,
@@ -59,11 +59,10 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    fn new(health: Arc<Health>, holdings: Arc<Holdings>) -> Self {
+    fn new(health: Arc<Health>) -> Self {
         Self {
             members: health.seat.members.clone(),
             seat: health.seat.clone(),
-            holdings,
             routines: FxHashMap::default(),
             last_stream: None,
             splits: 0,
@@ -93,16 +92,11 @@ impl Communicator {
 
     /// Device memory that is this rank's alone.
     pub fn bytes(&self) -> u64 {
-        let own = self.holdings.of_ranks.get(self.rank() as usize);
-        let arena = own
-            .filter(|_| {
-                self.health.identity.context.policy.pays_for_arenas()
-                    && self.seat.layout.residence == Residence::Device
-            })
-            .map(|own| &own.arena);
-        let reserved =
-            self.reserved.iter().filter(|each| each.0 == Residence::Device).map(|each| &each.1);
-        arena.into_iter().chain(reserved).map(Allocation::bytes).sum()
+        let (layout, policy) = (&self.seat.layout, &self.health.identity.context.policy);
+        let has_arena =
+            layout.ranks > 1 && layout.residence == Residence::Device && policy.pays_for_arenas();
+        let reserved = self.reserved.iter().filter(|each| each.0 == Residence::Device);
+        reserved.map(|each| each.1.bytes()).chain(has_arena.then(|| layout.bytes())).sum()
     }
 
     /// Takes what the policy wants held, and the communicator does not hold yet.
@@ -142,6 +136,7 @@ impl Communicator {
         self.splits += 1;
         Setup::split(
             Identity { name: name.into(), ..self.health.identity.clone() },
+            self.members.clone(),
             self.splits,
             (colour, key),
             now,
@@ -160,7 +155,9 @@ impl Communicator {
         }
         self.shrinks += 1;
         let parent = &self.health.identity;
+        let leader = (0..ranks).find(|rank| excluded.binary_search(rank).is_err()).unwrap_or(rank);
         let survivor = Identity {
+            rendezvous: parent.rendezvous.towards(self.members.address_of(leader))?,
             id: parent.child_id(("shrink", self.shrinks, &excluded)),
             rank: rank - excluded.partition_point(|&gone| gone < rank) as Rank,
             ranks: ranks - excluded.len() as u32,

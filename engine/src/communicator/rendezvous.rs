@@ -1,4 +1,4 @@
-//! Where the ranks of one process exchange set-up messages.
+//! Where ranks exchange set-up messages: in this process's memory, or through a courier.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,7 +7,11 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::{Rank, Result, require};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::courier::{Courier, Parcel};
+use crate::{Error, Rank, Result, require};
 
 type Message = Box<dyn Any + Send>;
 type Summary = Arc<OnceLock<Arc<dyn Any + Send + Sync>>>;
@@ -27,7 +31,11 @@ struct Pending {
 pub struct Rendezvous {
     pending: Mutex<FxHashMap<Meeting, Pending>>,
     completed: AtomicU64,
+    pub(super) courier: Option<Arc<dyn Courier>>,
 }
+
+/// Decodes all ranks' messages and summarises them.
+type Opener<S> = Box<dyn Fn(&[Vec<u8>]) -> Result<S> + Send + Sync>;
 
 /// A rank's place at a meeting. Dropping it before the meeting is complete withdraws the rank.
 pub struct Ticket<S> {
@@ -35,18 +43,59 @@ pub struct Ticket<S> {
     meeting: Meeting,
     rank: Rank,
     summary: Summary,
-    kind: std::marker::PhantomData<fn() -> S>,
+    posted: Option<(Box<dyn Parcel>, Opener<S>)>,
+}
+
+fn garbled(error: postcard::Error) -> Error {
+    Error::Invalid(format!(
+        "a rank's set-up message makes no sense ({error}); are all ranks on one release?"
+    ))
 }
 
 impl Rendezvous {
+    pub fn through(courier: Arc<dyn Courier>) -> Arc<Self> {
+        Arc::new(Self { courier: Some(courier), ..Self::default() })
+    }
+
+    /// Where ranks meet when the process at `address` is their hub.
+    pub(super) fn towards(self: &Arc<Self>, address: &[u8]) -> Result<Arc<Self>> {
+        self.courier
+            .as_ref()
+            .map_or(Ok(self.clone()), |courier| courier.towards(address).map(Self::through))
+    }
+
     /// Adds a rank's message. The last rank to arrive summarises all of them, once for everyone.
-    pub fn post<M: Any + Send, S: Any + Send + Sync>(
+    pub fn post<M: Any + Send + Serialize + DeserializeOwned, S: Any + Send + Sync>(
         self: &Arc<Self>,
         meeting: Meeting,
         (rank, ranks): (Rank, u32),
         message: M,
-        summarise: impl FnOnce(Vec<M>) -> S,
+        summarise: impl Fn(Vec<M>) -> S + Send + Sync + 'static,
     ) -> Result<Ticket<S>> {
+        if let Some(courier) = &self.courier {
+            let parcel = courier.post(
+                meeting,
+                (rank, ranks),
+                postcard::to_allocvec(&message).map_err(garbled)?,
+            );
+            let open = move |all: &[Vec<u8>]| {
+                require!(
+                    all.len() == ranks as usize,
+                    "{} ranks have answered, not {ranks}",
+                    all.len()
+                );
+                let messages = all.iter().map(|bytes| postcard::from_bytes(bytes).map_err(garbled));
+                messages.collect::<Result<_>>().map(&summarise)
+            };
+            let (rendezvous, summary) = (self.clone(), Summary::default());
+            return Ok(Ticket {
+                rendezvous,
+                meeting,
+                rank,
+                summary,
+                posted: Some((parcel, Box::new(open))),
+            });
+        }
         let mut all = self.pending.lock();
         let pending = all.entry(meeting).or_insert_with(|| Pending {
             messages: (0..ranks).map(|_| None).collect(),
@@ -76,13 +125,7 @@ impl Rendezvous {
             summary.get_or_init(|| Arc::new(summarise(messages)));
             self.completed.fetch_add(1, Ordering::Relaxed);
         }
-        Ok(Ticket {
-            rendezvous: self.clone(),
-            meeting,
-            rank,
-            summary,
-            kind: std::marker::PhantomData,
-        })
+        Ok(Ticket { rendezvous: self.clone(), meeting, rank, summary, posted: None })
     }
 
     /// How many meetings are complete. Polling again is useless until this changes.
@@ -92,12 +135,20 @@ impl Rendezvous {
 }
 
 impl<S: Any + Send + Sync> Ticket<S> {
-    pub fn summary(&self) -> Option<Arc<S>> {
-        self.summary.get()?.clone().downcast().ok()
+    pub fn summary(&self) -> Result<Option<Arc<S>>> {
+        if let Some((parcel, open)) = self.posted.as_ref().filter(|_| self.summary.get().is_none())
+            && let Some(all) = parcel.answer()?
+        {
+            let _ = self.summary.set(Arc::new(open(&all)?));
+        }
+        Ok(self.summary.get().and_then(|summary| summary.clone().downcast().ok()))
     }
 
     /// The first rank that has not arrived.
     pub fn absentee(&self) -> Option<Rank> {
+        if let Some((parcel, _)) = &self.posted {
+            return parcel.absentee();
+        }
         let mut all = self.rendezvous.pending.lock();
         let Pending { messages, first_missing, .. } = all.get_mut(&self.meeting)?;
         *first_missing += messages[*first_missing..].iter().position(Option::is_none)?;

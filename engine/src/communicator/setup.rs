@@ -8,11 +8,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::holdings::{self, Holding, Holdings};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::holdings::{Holding, Holdings, Owned, Tenure};
 use super::membership::{Card, Membership};
 use super::rendezvous::Ticket;
-use super::{Communicator, Health, Identity};
-use crate::arena::{Layout, Peer};
+use super::{Communicator, Courier, Health, Identity, Terminal};
+use crate::arena::Layout;
 use crate::config::Transport;
 use crate::device::Residence;
 use crate::lane::Failure;
@@ -27,22 +30,40 @@ const _: () = assert!(MAX_RANKS <= 1 << Failure::RANK_BITS);
 /// Splits meet under round numbers that creation never reaches.
 const FIRST_SPLIT_ROUND: u64 = 1 << 32;
 
-/// Where each rank of a parent goes: its colour, its new rank and the size of its group.
-type Placements = Vec<Option<(u32, Rank, u32)>>;
+/// Where a rank of a parent goes.
+#[derive(Clone, Copy)]
+struct Placement {
+    colour: u32,
+    rank: Rank,
+    ranks: u32,
+    /// The parent's number for the new group's first rank.
+    leader: Rank,
+}
+
+type Placements = Vec<Option<Placement>>;
+
+/// The transports, in the order in which they are tried.
+#[derive(Clone, Copy, PartialEq)]
+enum Rung {
+    Device,
+    Host,
+    Network,
+}
 
 #[derive(Clone)]
 struct Attempt {
     members: Arc<Membership>,
+    rung: Rung,
     layout: Layout,
     /// How often this transport has been tried with more memory.
     retries: u32,
 }
 
 enum Stage {
-    Colours(Ticket<Placements>),
+    Colours(Arc<Membership>, Ticket<Placements>),
     Cards(Ticket<Result<Arc<Membership>>>),
-    Arenas(Attempt, Ticket<Result<Arc<Holdings>>>),
-    Probes(Attempt, Arc<Holdings>, Arc<[Peer]>, Ticket<Result<()>>),
+    Arenas(Attempt, Option<Arc<Owned>>, Ticket<Result<Arc<Holdings>>>),
+    Probes(Attempt, Option<Arc<Tenure>>, Ticket<Result<()>>),
     Verdicts(Attempt, Option<Box<Communicator>>, Ticket<Result<()>>),
     /// Nothing of the failed attempt is held. Once that is so on all ranks, the next has room.
     Cleared(Attempt, Ticket<Result<()>>),
@@ -58,6 +79,7 @@ pub struct Setup {
     own_error: Option<Error>,
     /// Why the transport was changed, and why the arena was made smaller.
     concessions: [Option<String>; 2],
+    has_common_error: bool,
 }
 
 pub enum Progress {
@@ -85,22 +107,35 @@ fn place(choices: Vec<(Option<u32>, i64)>) -> Placements {
     for (colour, mut members) in groups {
         members.sort_unstable();
         for (&(_, parent_rank), rank) in members.iter().zip(0..) {
-            placements[parent_rank] = Some((colour, rank, members.len() as u32));
+            placements[parent_rank] = Some(Placement {
+                colour,
+                rank,
+                ranks: members.len() as u32,
+                leader: members[0].1 as Rank,
+            });
         }
     }
     placements
 }
 
 fn introduce(identity: &Identity) -> Result<Stage> {
-    let Identity { id, rank, ranks, world_rank, .. } = *identity;
+    let Identity { id, rank, ranks, .. } = *identity;
     let summarise = |cards: Vec<Card>| Membership::new(&cards).map(Arc::new);
-    let card = Card::of(&identity.context, world_rank);
+    let card = Card::of(identity);
     identity.rendezvous.post((id, 0), (rank, ranks), card, summarise).map(Stage::Cards)
 }
 
 impl Setup {
     fn new(identity: Identity, stage: Stage, round: u64, started: Duration) -> Self {
-        Self { identity, stage, round, started, own_error: None, concessions: [None, None] }
+        Self {
+            identity,
+            stage,
+            round,
+            started,
+            own_error: None,
+            concessions: [None, None],
+            has_common_error: false,
+        }
     }
 
     pub fn create(identity: Identity, now: Duration) -> Result<Self> {
@@ -116,13 +151,14 @@ impl Setup {
     /// `number` counts the parent's splits, which all its ranks make in the same order.
     pub(super) fn split(
         parent: Identity,
+        members: Arc<Membership>,
         number: u64,
         choice: (Option<u32>, i64),
         now: Duration,
     ) -> Result<Self> {
         let (round, seat) = (FIRST_SPLIT_ROUND + number, (parent.rank, parent.ranks));
         let ticket = parent.rendezvous.post((parent.id, round), seat, choice, place)?;
-        Ok(Self::new(parent, Stage::Colours(ticket), round, now))
+        Ok(Self::new(parent, Stage::Colours(members, ticket), round, now))
     }
 
     pub fn identity(&self) -> &Identity {
@@ -132,9 +168,9 @@ impl Setup {
     /// The first rank that the current round waits for.
     pub fn absentee(&self) -> Option<Rank> {
         match &self.stage {
-            Stage::Colours(ticket) => ticket.absentee(),
+            Stage::Colours(_, ticket) => ticket.absentee(),
             Stage::Cards(ticket) => ticket.absentee(),
-            Stage::Arenas(_, ticket) => ticket.absentee(),
+            Stage::Arenas(.., ticket) => ticket.absentee(),
             Stage::Probes(.., ticket) | Stage::Verdicts(.., ticket) | Stage::Cleared(_, ticket) => {
                 ticket.absentee()
             }
@@ -144,12 +180,12 @@ impl Setup {
 
     fn members(&self) -> Option<Arc<Membership>> {
         match &self.stage {
-            Stage::Cards(ticket) => (*ticket.summary()?).clone().ok(),
-            Stage::Arenas(attempt, _)
+            Stage::Cards(ticket) => (*ticket.summary().ok()??).clone().ok(),
+            Stage::Arenas(attempt, ..)
             | Stage::Probes(attempt, ..)
             | Stage::Verdicts(attempt, ..)
             | Stage::Cleared(attempt, _) => Some(attempt.members.clone()),
-            Stage::Colours(_) | Stage::Over => None,
+            Stage::Colours(..) | Stage::Over => None,
         }
     }
 
@@ -159,6 +195,8 @@ impl Setup {
         match progress {
             Ok(Progress::Pending) => {}
             Ok(_) => self.stage = Stage::Over,
+            // The others have had the same verdict.
+            Err(_) if self.has_common_error => self.stage = Stage::Over,
             Err(_) => self.desert(),
         }
         progress
@@ -166,12 +204,15 @@ impl Setup {
 
     /// Peers that already count on this rank fail at once.
     fn desert(&mut self) {
-        self.members().iter().for_each(|members| _ = members.deserter.set(self.identity.rank));
+        if let Some(members) = self.members() {
+            let Identity { id, rank, rendezvous, .. } = &self.identity;
+            let _ = members.deserter.set(*rank);
+            rendezvous.courier.iter().for_each(|courier| courier.desert(*id, *rank));
+        }
         self.stage = Stage::Over;
     }
 
     fn take_rounds(&mut self, now: Duration) -> Result<Progress> {
-        // Read first: a rank that deserts because of a verdict has seen that verdict complete.
         let deserter = self.members().and_then(|members| members.deserter.get().copied());
         loop {
             match self.take_round()? {
@@ -195,7 +236,7 @@ impl Setup {
     fn take_round(&mut self) -> Result<Option<Progress>> {
         macro_rules! summary {
             ($ticket:expr) => {
-                match $ticket.summary() {
+                match $ticket.summary()? {
                     Some(summary) => summary,
                     None => return Ok(Some(Progress::Pending)),
                 }
@@ -211,24 +252,39 @@ impl Setup {
             };
         }
         self.stage = match &mut self.stage {
-            Stage::Colours(ticket) => {
+            Stage::Colours(parent, ticket) => {
                 let child = &mut self.identity;
-                let Some((colour, rank, ranks)) = summary!(ticket)[child.rank as usize] else {
+                let Some(Placement { colour, rank, ranks, leader }) =
+                    summary!(ticket)[child.rank as usize]
+                else {
                     return Ok(Some(Progress::Excluded));
                 };
                 (child.id, child.rank, child.ranks) =
                     (child.child_id((self.round, colour)), rank, ranks);
-                self.round = 0;
+                (child.rendezvous, self.round) =
+                    (child.rendezvous.towards(parent.address_of(leader))?, 0);
                 introduce(child)?
             }
             Stage::Cards(ticket) => {
-                let members = (*summary!(ticket)).clone()?;
+                let members =
+                    (*summary!(ticket)).clone().inspect_err(|_| self.has_common_error = true)?;
                 let may_try = members.peer_access || self.identity.context.policy.probes();
-                let on_device = may_try && members.settings.transport != Transport::Host;
-                let residence = if on_device { Residence::Device } else { Residence::Host };
-                let first = self.attempt(members, residence, 0).expect("a first attempt");
+                let rung = match members.settings.transport {
+                    Transport::Tcp if !members.addresses.is_empty() => Rung::Network,
+                    Transport::Auto | Transport::Staged if may_try => Rung::Device,
+                    _ => Rung::Host,
+                };
+                let is_far = rung == Rung::Network
+                    || members.topology.nodes > 1 && !members.addresses.is_empty();
+                if is_far && !members.drives_network && self.identity.ranks > 1 {
+                    self.has_common_error = true;
+                    return Err(Error::Unavailable(
+                        "this backend cannot reach ranks over a network".into(),
+                    ));
+                }
+                let first = self.attempt(members, rung, 0).expect("a first attempt");
                 if self.identity.ranks == 1 {
-                    let alone = self.seat(&first, Arc::default(), Arc::default())?;
+                    let alone = self.seat(&first, None)?;
                     return Ok(Some(Progress::Ready(alone)));
                 }
                 self.offer(first)?
@@ -237,24 +293,26 @@ impl Setup {
                 let (attempt, ()) = summary!(ticket, attempt);
                 self.offer(attempt)?
             }
-            Stage::Arenas(attempt, ticket) => {
-                let (attempt, holdings) = summary!(ticket, attempt);
-                let peers =
-                    holdings.reach(&self.identity, &attempt.members, attempt.layout.residence);
-                let ticket = self.post(peers.clone().map(drop), drop)?;
-                Stage::Probes(attempt, holdings, peers.unwrap_or_default(), ticket)
+            Stage::Arenas(attempt, own, ticket) => {
+                let (attempt, all) = summary!(ticket, attempt);
+                let own = own.take().expect("the verdict includes this rank's");
+                let tenure =
+                    Tenure::reach(&self.identity, (&attempt.members, &attempt.layout), own, all);
+                let ticket = self.post(tenure.clone().map(drop), drop)?;
+                Stage::Probes(attempt, tenure.ok(), ticket)
             }
-            Stage::Probes(attempt, holdings, peers, ticket) => {
+            Stage::Probes(attempt, tenure, ticket) => {
                 let (attempt, ()) = summary!(ticket, attempt);
-                let (holdings, peers) = (holdings.clone(), peers.clone());
-                let seated = holdings::confirm(&self.identity, &attempt.members, &peers)
-                    .and_then(|()| self.seat(&attempt, holdings, peers));
+                let tenure = tenure.take().expect("the verdict includes this rank's");
+                let seated = (tenure.confirm(&self.identity, &attempt.members, &attempt.layout))
+                    .and_then(|()| self.seat(&attempt, Some(tenure)));
                 let ticket = self.post(seated.as_ref().map(drop).map_err(Error::clone), drop)?;
                 Stage::Verdicts(attempt, seated.ok(), ticket)
             }
             Stage::Verdicts(attempt, communicator, ticket) => {
                 summary!(ticket, attempt);
                 let seated = communicator.take().expect("the verdict includes this rank's");
+                seated.seat.network.iter().for_each(|network| network.establish());
                 return Ok(Some(Progress::Ready(seated)));
             }
             Stage::Over => return Err(Error::Invalid("the set-up has already ended".into())),
@@ -262,41 +320,48 @@ impl Setup {
         Ok(None)
     }
 
-    fn attempt(
-        &self,
-        members: Arc<Membership>,
-        residence: Residence,
-        retries: u32,
-    ) -> Option<Attempt> {
-        let layout =
-            Layout { residence, ..self.identity.context.policy.layout(&members, retries)? };
-        Some(Attempt { members, layout, retries })
+    fn attempt(&self, members: Arc<Membership>, rung: Rung, retries: u32) -> Option<Attempt> {
+        let residence = if rung == Rung::Device { Residence::Device } else { Residence::Host };
+        let usual = self.identity.context.policy.layout(&members, retries)?;
+        let layout = Layout { residence, over_network: rung == Rung::Network, ..usual };
+        Some(Attempt { members, rung, layout, retries })
     }
 
-    /// After a common verdict against an attempt, picks the next: less memory, or else host memory.
-    fn retreat(&mut self, failed: Attempt, error: Error) -> Result<()> {
-        let Attempt { members, layout: Layout { residence, .. }, retries } = failed;
+    /// After a common verdict against an attempt, picks the next: less memory, or the next transport.
+    fn retreat(
+        &mut self,
+        Attempt { members, rung, retries, .. }: Attempt,
+        error: Error,
+    ) -> Result<()> {
         let reason = match &error {
+            error if matches!(error.root(), Error::OverBudget { .. }) => {
+                "the budget is tight".into()
+            }
             Error::PeerFailed { rank, cause } => {
                 format!("rank {}: {cause}", members.world_ranks[*rank as usize])
             }
             other => other.to_string(),
         };
-        let may_move = self.identity.context.policy.probes()
-            && residence == Residence::Device
-            && error.root().requested().is_none();
-        let leaner = self.attempt(members.clone(), residence, retries + 1);
-        let next = if let Some(leaner) = leaner.filter(|_| error.is_memory()) {
-            let reason = match error.root() {
-                Error::OverBudget { .. } => "the budget is tight".into(),
-                _ => reason,
-            };
+        let lower = match rung {
+            _ if !self.identity.context.policy.probes() || error.root().requested().is_some() => {
+                None
+            }
+            Rung::Device => Some((Rung::Host, "shared host memory")),
+            Rung::Host if members.drives_network && !members.addresses.is_empty() => {
+                Some((Rung::Network, "TCP"))
+            }
+            _ => None,
+        };
+        let next = if let Some(leaner) =
+            self.attempt(members.clone(), rung, retries + 1).filter(|_| error.is_memory())
+        {
             self.concessions[1] = Some(format!("has fewer channels and smaller chunks ({reason})"));
             leaner
-        } else if let Some(moved) = self.attempt(members, Residence::Host, 0).filter(|_| may_move) {
-            self.concessions = [Some(format!("falls back to shared host memory ({reason})")), None];
-            moved
+        } else if let Some((rung, name)) = lower {
+            self.concessions = [Some(format!("falls back to {name} ({reason})")), None];
+            self.attempt(members, rung, 0).expect("a first attempt")
         } else {
+            self.has_common_error = true;
             return Err(self.own_error.take().unwrap_or(error));
         };
         self.stage = Stage::Over;
@@ -305,37 +370,55 @@ impl Setup {
     }
 
     fn offer(&mut self, attempt: Attempt) -> Result<Stage> {
-        let Attempt { members, layout, retries } = &attempt;
-        let ticket =
-            self.post(Holding::new(&self.identity, members, layout, *retries), Holdings::new)?;
-        Ok(Stage::Arenas(attempt, ticket))
+        let holding =
+            Holding::new(&self.identity, &attempt.members, &attempt.layout, attempt.retries);
+        let own = holding.as_ref().ok().and_then(|holding| holding.owned.clone());
+        Ok(Stage::Arenas(attempt, own, self.post(holding, Holdings::new)?))
     }
 
+    /// A communicator of one rank has no tenure.
     fn seat(
         &self,
         Attempt { members, layout, .. }: &Attempt,
-        holdings: Arc<Holdings>,
-        peers: Arc<[Peer]>,
+        tenure: Option<Arc<Tenure>>,
     ) -> Result<Box<Communicator>> {
-        let Identity { rank, ranks, ref context, .. } = self.identity;
-        let pool_units = holdings.of_ranks.get(rank as usize).map_or(0, Holding::pool_units);
+        let Identity { id, rank, ranks, ref context, ref rendezvous, .. } = self.identity;
+        let connect = |(courier, tenure): (&Arc<dyn Courier>, &Arc<Tenure>)| {
+            courier.connect(Terminal {
+                id,
+                attempt: self.round,
+                rank,
+                members: members.clone(),
+                device: context.device.clone(),
+                peers: tenure.peers.clone(),
+                writable: tenure.writable(),
+                memory: tenure.clone(),
+            })
+        };
         let seat = Seat {
             rank,
             layout: *layout,
-            peers,
+            peers: tenure.as_ref().map(|tenure| tenure.peers.clone()).unwrap_or_default(),
             members: members.clone(),
             one_device: members.topology.ranks_per_device == ranks
                 && layout.residence == Residence::Device,
-            pool_slabs: pool_units / layout.slab_units(),
+            pool_slabs: tenure.as_ref().map_or(0, |tenure| tenure.pool_units())
+                / layout.slab_units(),
             timeout: context.config.timeout,
+            network: rendezvous.courier.as_ref().zip(tenure.as_ref()).map(connect).transpose()?,
+        };
+        // Whoever made the id may go; from here on the first rank's process is the hub.
+        let identity = Identity {
+            rendezvous: rendezvous.towards(members.address_of(0))?,
+            ..self.identity.clone()
         };
         let concessions = self.concessions.iter().flatten().cloned().collect();
-        let health = Health::new(self.identity.clone(), seat, holdings.clone(), concessions);
-        let mut communicator = Box::new(Communicator::new(health, holdings));
+        let mut communicator =
+            Box::new(Communicator::new(Health::new(identity, seat, tenure, concessions)));
         communicator.reserve(Moment::Joined).map(|()| communicator)
     }
 
-    fn post<T: Send + 'static, S: Send + Sync + 'static>(
+    fn post<T: Send + Serialize + DeserializeOwned + 'static, S: Send + Sync + 'static>(
         &mut self,
         result: Result<T>,
         summarise: fn(Vec<T>) -> S,
@@ -343,7 +426,7 @@ impl Setup {
         let Identity { id, rank, ranks, .. } = self.identity;
         self.round += 1;
         self.own_error = result.as_ref().err().cloned();
-        let summarise = |results| verdict(results).map(summarise);
+        let summarise = move |results| verdict(results).map(summarise);
         self.identity.rendezvous.post((id, self.round), (rank, ranks), result, summarise)
     }
 }

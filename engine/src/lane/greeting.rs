@@ -136,9 +136,14 @@ impl Lane {
             machine.store(own.status + status::FAILURE, first(earlier));
         }
         for contact in &self.contacts {
-            machine.update(self.peer(contact.rank).arena + arena::FAILURE, |theirs| {
-                if theirs == 0 { first(earlier) } else { theirs }
-            });
+            let word = self.peer(contact.rank).arena + arena::FAILURE;
+            match self.seat.network_to(contact.rank) {
+                Some(_) => machine.send(contact.rank, word, &[first(earlier)]),
+                None => {
+                    _ = machine
+                        .update(word, |theirs| if theirs == 0 { first(earlier) } else { theirs })
+                }
+            }
             let place = contact.place_in(self.peer_mailbox(contact.rank));
             machine.send(contact.rank, place, &[contact.tagged(RETRACTED)]);
         }
@@ -147,7 +152,12 @@ impl Lane {
     /// Waits for the contacts that may have read this rank's greeting before its retraction.
     /// A contact greets before it reads, so one that has not greeted will see the retraction.
     pub(super) fn outwait_contacts(&mut self, machine: &mut impl Machine) -> Result<(), Wait> {
+        self.seat.network.iter().for_each(|network| network.shut_out());
         while let Some(contact) = self.contacts.get(self.position) {
+            if self.seat.network_to(contact.rank).is_some() {
+                self.position += 1;
+                continue;
+            }
             let (layout, set) = (&self.seat.layout, self.job.routine.mailboxes.opposite());
             let number = layout.mailbox_number(set, self.channel, self.seat.rank);
             let address = self.peer(contact.rank).arena + layout.sequence(number);

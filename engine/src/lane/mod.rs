@@ -23,6 +23,8 @@ use slab::Slab;
 /// On the direct path, the flag that says "I have finished with your buffers".
 pub const FAREWELL: u8 = Flow::Inward.filled(0);
 
+const DEPARTURE_DEADLINE: Duration = Duration::from_secs(5);
+
 /// Sequentially consistent access to words of arenas, pools and status blocks.
 pub trait Machine {
     fn load(&mut self, address: Address) -> u64;
@@ -281,7 +283,10 @@ impl Lane {
     /// Returns whether the lane has failed, and so should be advanced.
     pub fn watch(&mut self, machine: &mut impl Machine, wait: Wait, waited: Duration) -> bool {
         if self.stage == Stage::Outwait {
-            return false;
+            // A process that is stopped neither leaves nor dies. The slab then stays claimed.
+            let gives_up = waited >= DEPARTURE_DEADLINE && !self.seat.members.addresses.is_empty();
+            self.stage = if gives_up { Stage::Finished } else { self.stage };
+            return gives_up;
         }
         self.note_long_wait(machine, wait);
         let (own, peer) = (self.seat.own(), self.peer(wait.peer));
@@ -300,7 +305,9 @@ impl Lane {
         self.scrutinises = true;
         let Some(failure) = declared.or(late.then_some(timeout)) else { return false };
         // A peer may have sent what is awaited just before it left.
-        if failure.cause == Cause::Left && !self.is_still_blocked(machine, wait) {
+        if matches!(failure.cause, Cause::Left | Cause::Died)
+            && !self.is_still_blocked(machine, wait)
+        {
             return false;
         }
         self.fail(machine, failure, None);

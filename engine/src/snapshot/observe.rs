@@ -26,6 +26,7 @@ struct Observer<'a> {
     place: &'a dyn Fn(u64) -> String,
     ledgers: FxHashMap<Vec<Holding>, usize>,
     groups: FxHashMap<u128, usize>,
+    nodes: FxHashMap<u64, u32>,
     calls: FxHashMap<(Operation, Option<Role>, u64, u32), usize>,
 }
 
@@ -34,8 +35,8 @@ pub fn observe<'a>(
     sites: impl Iterator<Item = Site<'a>>,
     place: &dyn Fn(u64) -> String,
 ) -> Snapshot {
-    let (snapshot, ledgers, groups, calls) = Default::default();
-    let mut observer = Observer { snapshot, place, ledgers, groups, calls };
+    let (snapshot, ledgers, groups, nodes, calls) = Default::default();
+    let mut observer = Observer { snapshot, place, ledgers, groups, nodes, calls };
     sites.for_each(|site| observer.add_device(site));
     let mut snapshot = observer.snapshot;
     snapshot.ranks.sort_by_key(|worker| worker.rank);
@@ -86,6 +87,8 @@ impl Observer<'_> {
     fn add_device(&mut self, site: Site) {
         let (first, device) = (&site[0], self.snapshot.devices.len() as u32);
         let communicators: Vec<_> = site.iter().flat_map(|each| each.communicators()).collect();
+        let next_node = self.nodes.len() as u32;
+        let node = *self.nodes.entry(first.location.node).or_insert(next_node);
         let ledgers = &mut self.snapshot.ledgers;
         let ledger =
             *self.ledgers.entry(holdings(site, &communicators)).or_insert_with_key(|new| {
@@ -97,7 +100,7 @@ impl Observer<'_> {
             .map_or((0, 0), |memory| (memory.total, memory.total.saturating_sub(memory.free)));
         self.snapshot.devices.push(Device {
             name: first.device.info().name.as_str().into(),
-            node: first.location.node as u32,
+            node,
             capacity_bytes,
             budget_bytes: first.config.budget,
             context_bytes: used.saturating_sub(listed),
@@ -105,7 +108,7 @@ impl Observer<'_> {
         });
         if communicators.iter().any(|health| health.has_fallen_back()) {
             self.snapshot.links.push(Link {
-                node: Some(first.location.node as u32),
+                node: Some(node),
                 name: format!("gpu{device} to its peers").into(),
                 condition: Condition::FallenBack,
                 ..Link::default()

@@ -172,7 +172,7 @@ impl<'a> Player<'a> {
     fn continue_waiting(&mut self, now: Duration) -> Result<Option<Pause>> {
         match &mut self.awaiting {
             None => return Ok(None),
-            Some(Awaiting::Mark(ticket)) if ticket.summary().is_none() => {
+            Some(Awaiting::Mark(ticket)) if ticket.summary()?.is_none() => {
                 return self.check_health().map(|()| Some(Pause::Meeting));
             }
             Some(Awaiting::Mark(_)) => self.record.marks.push(now),

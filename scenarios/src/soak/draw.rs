@@ -18,7 +18,7 @@ pub struct Case {
 
 /// Faults that the engine must ride out.
 const SURVIVABLE: [&str; 6] =
-    ["slow link", "straggler", "short flap", "no p2p", "tight budget", "small shm"];
+    ["slow link", "straggler", "short flap", "no p2p", "tight budget", "small BAR1"];
 /// Faults of which a case has at most one, with the outcomes that each allows.
 const FATAL: [(&str, &[Outcome]); 7] = [
     ("mismatch", &[Outcome::Mismatch]),
@@ -139,14 +139,14 @@ pub fn case(seed: u64) -> Case {
     let quirk = dice.chance(0.15).then(|| dice.pick(Quirk::ALL).name());
     let fatal = (ranks > 1 && dice.chance(0.3)).then(|| dice.pick(&FATAL));
     faults.extend(quirk.into_iter().chain(fatal.map(|fatal| fatal.0)));
-    faults.retain(|fault| nodes > 1 || !fault.ends_with("flap"));
+    faults.retain(|fault| nodes > 1 || !fault.ends_with("flap") && !fault.ends_with("BAR1"));
     let when = |fault: &str, text: &str| {
         if faults.contains(&fault) { text.to_owned() } else { String::new() }
     };
 
     let gpu = dice.pick(&["h100-sxm", "v100-sxm2-16gb", "mi300x", "l40s", "a100-pcie-40gb"]);
     let network = dice.pick(&["infiniband", "efa", "tcp"]);
-    let options = when("no p2p", ", p2p: false") + &when("small shm", ", limits: { shm: 8MiB }");
+    let options = when("no p2p", ", p2p: false") + &when("small BAR1", ", limits: { bar1: 2MiB }");
     let algorithm = if dice.chance(0.3) { "auto" } else { dice.pick(Algorithm::ALL).name() };
     let budget = if faults.contains(&"no budget") {
         ", RINGWRIGHT_BUDGET: 1K".into()

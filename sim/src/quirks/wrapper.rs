@@ -48,6 +48,9 @@ impl Device for Quirky {
         info() -> &DeviceInfo;
         memory() -> Result<MemoryInfo>;
         allocate(bytes: u64, residence: Residence) -> Result<Address>;
+        allocate_shared(bytes: u64, residence: Residence) -> Result<Address>;
+        seal(address: Address);
+        close(address: Address);
         free(address: Address);
         import(handle: &Handle) -> Result<Address>;
         claim(limit: Limit, amount: u64) -> Result<()>;

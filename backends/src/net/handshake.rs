@@ -1,0 +1,115 @@
+//! Making a connection on which both ends have shown the listener's secret.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use ringwright_engine::{Error, Result};
+
+use super::ID_BYTES;
+use super::endpoint::Secret;
+
+/// For one attempt to connect, and for a caller to show the secret.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How long an address has before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_millis(20);
+
+fn expect(mut stream: &TcpStream, half: &[u8]) -> io::Result<()> {
+    let mut shown = [0; size_of::<Secret>() / 2];
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.read_exact(&mut shown)?;
+    match shown.iter().zip(half).fold(0, |difference, (a, b)| difference | (a ^ b)) {
+        0 => stream.set_read_timeout(None),
+        _ => Err(ErrorKind::PermissionDenied.into()),
+    }
+}
+
+/// The listener's side.
+pub fn admit(mut stream: &TcpStream, secret: &Secret) -> io::Result<()> {
+    expect(stream, &secret[..16]).and_then(|()| stream.write_all(&secret[16..]))
+}
+
+fn knock(address: SocketAddr, secret: &Secret) -> io::Result<TcpStream> {
+    let mut stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+    stream.set_nodelay(true)?;
+    stream.write_all(&secret[..16])?;
+    expect(&stream, &secret[16..]).map(|()| stream)
+}
+
+/// Takes the first address at which the right process answers. It is a refusal only if all are.
+pub fn connect(addresses: &[SocketAddr], secret: Secret) -> io::Result<TcpStream> {
+    let ((sender, results), mut worst) =
+        (mpsc::channel(), io::Error::from(ErrorKind::ConnectionRefused));
+    let mut judge = |result: io::Result<TcpStream>| match result {
+        Err(error) if error.kind() != ErrorKind::ConnectionRefused => (worst = error, None).1,
+        result => result.ok(),
+    };
+    for &address in addresses {
+        let sender = sender.clone();
+        std::thread::Builder::new().spawn(move || _ = sender.send(knock(address, &secret)))?;
+        if let Some(stream) = results.recv_timeout(HEAD_START).ok().and_then(&mut judge) {
+            return Ok(stream);
+        }
+    }
+    drop(sender);
+    results.into_iter().find_map(judge).ok_or(worst)
+}
+
+/// Hands `id` to `callers` processes that know the secret, at an address on which they have agreed.
+pub fn offer_id(
+    address: SocketAddr,
+    secret: Secret,
+    id: [u8; ID_BYTES],
+    callers: u32,
+) -> Result<()> {
+    let fail =
+        |error: io::Error| Error::Unavailable(format!("cannot listen on {address}: {error}"));
+    let (listener, (served, count)) = (TcpListener::bind(address).map_err(fail)?, mpsc::channel());
+    listener.set_nonblocking(true).map_err(fail)?;
+    let serve = move || {
+        let mut left = callers as usize;
+        while left > 0 {
+            if let Ok((mut caller, _)) = listener.accept() {
+                let served = served.clone();
+                let answer = move || {
+                    admit(&caller, &secret)
+                        .and_then(|()| caller.write_all(&id))
+                        .map(|()| served.send(()))
+                };
+                let _ = std::thread::Builder::new().spawn(answer);
+            } else {
+                std::thread::sleep(RETRY / 4);
+            }
+            left = left.saturating_sub(count.try_iter().count());
+        }
+    };
+    std::thread::Builder::new().spawn(serve).map(drop).map_err(fail)
+}
+
+/// Keeps asking at `address`, a host and a port, until the id is on offer.
+pub fn fetch_id(
+    address: &str,
+    secret: Secret,
+    timeout: Option<Duration>,
+) -> Result<[u8; ID_BYTES]> {
+    let (start, mut id) = (Instant::now(), [0; ID_BYTES]);
+    let fail = |error: io::Error| {
+        Error::Unavailable(format!("cannot reach rank 0 at {address:?}: {error}"))
+    };
+    let addresses: Vec<_> = address.to_socket_addrs().map_err(fail)?.collect();
+    loop {
+        let asked = connect(&addresses, secret).and_then(|mut stream| {
+            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.read_exact(&mut id)
+        });
+        match asked {
+            Ok(()) => return Ok(id),
+            Err(error) if timeout.is_some_and(|limit| start.elapsed() >= limit) => {
+                return Err(fail(error));
+            }
+            Err(_) => std::thread::sleep(RETRY),
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! A communicator's ranks in this process: what they send, and what is written into their memory.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock};
+use ringwright_engine::arena::status;
+use ringwright_engine::communicator::{Network, Terminal};
+use ringwright_engine::lane::{Cause, Failure};
+use ringwright_engine::{Address, Rank, Result};
+
+use super::endpoint::Endpoint;
+use super::frame::{Frame, Key};
+use super::link::Link;
+use super::switchboard::Switchboard;
+use crate::host;
+
+/// With the hub dead, nobody says when all ranks have gone. By this time their kernels have ended.
+const ORPHAN_WAIT: Duration = Duration::from_secs(10);
+
+struct Entry {
+    terminal: Terminal,
+    /// Each rank's process.
+    processes: Vec<u64>,
+    is_open: RwLock<bool>,
+}
+
+/// Entries are dropped only in [`Self::collect`] or by their owner, never by a receiving thread.
+#[derive(Default)]
+pub struct Terminals {
+    live: RwLock<HashMap<(Key, Rank), Arc<Entry>>>,
+    /// Those that peers may still write to, and when they can be dropped.
+    retired: Mutex<Vec<(Arc<Entry>, Option<Instant>)>>,
+}
+
+impl Entry {
+    fn key(&self) -> Key {
+        (self.terminal.id, self.terminal.attempt)
+    }
+
+    /// Lanes that wait for the rank look at this word.
+    fn note(&self, rank: Rank, word: u64) {
+        let Some(peer) = self.terminal.peers.get(rank as usize) else { return };
+        let (device, request) = (&self.terminal.device, peer.status + status::REQUEST);
+        let is_death = Failure::from_word(word).is_some_and(|failure| failure.cause == Cause::Died);
+        let earlier = Failure::from_word(device.load_word(request));
+        // A rank that aborts and then dies will never finish its lanes.
+        if earlier.is_none_or(|earlier| is_death && earlier.cause == Cause::Aborted) {
+            device.store_word(request, word);
+        }
+    }
+
+    fn mourn(&self, process: u64) {
+        for (rank, _) in (0..).zip(&self.processes).filter(|each| *each.1 == process) {
+            self.note(rank, Failure { cause: Cause::Died, culprit: rank, reporter: rank }.word());
+        }
+    }
+}
+
+impl Terminals {
+    pub fn put(&self, to: (Key, Rank), address: Address, bytes: &[u8], is_words: bool) {
+        let live = self.live.read();
+        let Some(entry) = live.get(&to) else { return };
+        let end = address.saturating_add(bytes.len() as u64);
+        let region = entry
+            .terminal
+            .writable
+            .iter()
+            .position(|range| range.start <= address && end <= range.end);
+        let is_open = entry.is_open.read();
+        match region {
+            Some(0) if is_words && address.is_multiple_of(8) => {
+                let words: Vec<_> =
+                    bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
+                host::write_words(address, &words);
+            }
+            Some(_) if !is_words && *is_open => host::write(address, bytes),
+            _ => {}
+        }
+    }
+
+    pub fn hear(&self, key: Key, rank: Rank, word: u64) {
+        self.live
+            .read()
+            .values()
+            .filter(|entry| entry.key() == key)
+            .for_each(|entry| entry.note(rank, word));
+    }
+
+    pub fn mourn(&self, process: u64) {
+        self.live.read().values().for_each(|entry| entry.mourn(process));
+        self.set_due(|entry| entry.processes[0] == process, ORPHAN_WAIT);
+    }
+
+    pub fn release(&self, key: Key) {
+        self.set_due(|entry| entry.key() == key, Duration::ZERO);
+    }
+
+    fn set_due(&self, applies: impl Fn(&Entry) -> bool, after: Duration) {
+        let mut retired = self.retired.lock();
+        retired
+            .iter_mut()
+            .filter(|each| applies(&each.0))
+            .for_each(|each| _ = each.1.get_or_insert(Instant::now() + after));
+    }
+
+    pub fn collect(&self) {
+        let is_due =
+            |each: &mut (_, Option<Instant>)| each.1.is_some_and(|due| due <= Instant::now());
+        let due: Vec<_> = self.retired.lock().extract_if(.., is_due).collect();
+        drop(due);
+    }
+}
+
+pub struct Connected {
+    board: &'static Switchboard,
+    entry: Arc<Entry>,
+    /// To each rank that has been written to.
+    links: Vec<OnceLock<Option<Arc<Link>>>>,
+    is_established: AtomicBool,
+}
+
+impl std::fmt::Debug for Connected {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("TCP")
+    }
+}
+
+impl Connected {
+    pub fn new(board: &'static Switchboard, terminal: Terminal) -> Result<Self> {
+        let introduce = |address: &Vec<u8>| Ok(board.introduce(Endpoint::from_bytes(address)?));
+        let processes =
+            terminal.members.addresses.iter().map(introduce).collect::<Result<Vec<_>>>()?;
+        let (links, rank) = (processes.iter().map(|_| OnceLock::new()).collect(), terminal.rank);
+        let entry = Arc::new(Entry { terminal, processes, is_open: true.into() });
+        board.terminals.live.write().insert((entry.key(), rank), entry.clone());
+        entry
+            .processes
+            .iter()
+            .filter(|&&process| board.end_of(process).is_some())
+            .for_each(|&process| entry.mourn(process));
+        // The hub and each member then have a connection whose end the other sees.
+        match rank {
+            0 => board.with_hub(|hub| hub.enrol(entry.key(), entry.processes.clone())),
+            _ => board.send(entry.processes[0], &Frame::Present),
+        }
+        Ok(Self { board, entry, links, is_established: false.into() })
+    }
+
+    fn send(&self, rank: Rank, address: Address, bytes: &[u8], is_words: bool) {
+        let link = self.links[rank as usize]
+            .get_or_init(|| self.board.link(self.entry.processes[rank as usize]));
+        link.iter().for_each(|link| {
+            link.send(&Frame::Put { key: self.entry.key(), rank, address, is_words }, bytes)
+        });
+    }
+}
+
+impl Network for Connected {
+    fn put(&self, peer: Rank, address: Address, bytes: &[u8]) {
+        self.send(peer, address, bytes, false);
+    }
+
+    fn put_words(&self, peer: Rank, address: Address, words: &[u64]) {
+        self.send(peer, address, bytemuck::cast_slice(words), true);
+    }
+
+    fn shut_out(&self) {
+        *self.entry.is_open.write() = false;
+    }
+
+    /// Straight to those that have a connection from here, so that it follows the data.
+    fn announce(&self, declared: Failure) {
+        let (key, rank, word) = (self.entry.key(), self.entry.terminal.rank, declared.word());
+        let mut told: Vec<_> = self
+            .entry
+            .processes
+            .iter()
+            .copied()
+            .filter(|&process| self.board.has_link(process))
+            .collect();
+        told.dedup();
+        told.iter().for_each(|&process| self.board.send(process, &Frame::News { key, rank, word }));
+        self.board.send(self.entry.processes[0], &Frame::Announce { key, rank, word, told });
+    }
+
+    fn establish(&self) {
+        self.is_established.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Connected {
+    fn drop(&mut self) {
+        let (board, key, rank, hub) =
+            (self.board, self.entry.key(), self.entry.terminal.rank, self.entry.processes[0]);
+        board.terminals.live.write().remove(&(key, rank));
+        if *self.is_established.get_mut() {
+            board.terminals.retired.lock().push((self.entry.clone(), None));
+            if board.end_of(hub).is_some() {
+                board.terminals.mourn(hub);
+            }
+        } else if rank == 0 {
+            board.hub.lock().strike_off(key);
+        }
+        board.send(hub, &Frame::Gone { key, rank });
+        board.terminals.collect();
+    }
+}
