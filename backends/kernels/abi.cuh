@@ -25,6 +25,14 @@ constexpr u64 RECORD_WAIT = 32;
 constexpr u64 RECORD_MOVED = 40;
 constexpr u64 RECORD_TILES = 24;
 constexpr u64 RECORD_BYTES = 48;
+constexpr u64 DESK_TICKET = 0;
+constexpr u64 DESK_PHASE = 8;
+constexpr u64 DESK_PULSE = 16;
+constexpr u64 DESK_DESERTED = 24;
+constexpr u64 DESK_ORDERS = 128;
+constexpr u64 DESK_FINISHED = 1048576;
+constexpr u32 ORDER_HEAD = 5;
+constexpr u64 ORDER_BYTES = 2176;
 constexpr u32 RANK_BITS = 28;
 constexpr u32 WINDOW = 2;
 constexpr u32 FAREWELL = 0;
@@ -141,3 +149,11 @@ struct Packets {
   PacketPeer peers[MAX_PACKET_RANKS];
 };
 static_assert(sizeof(Packets) == 296, "");
+
+// One step of a stepped launch.
+struct Shift {
+  u64 desk, status;
+  u64 patience;  // with a host that shows no sign of life
+  u32 phase, rank;
+};
+static_assert(sizeof(Shift) == 32, "");

@@ -1,11 +1,14 @@
 // The entry points. `build_ptx.py` compiles this file into the embedded `kernels.ptx`.
 #include "interpreter.cuh"
 #include "packets.cuh"
+#include "steps.cuh"
 
 #define KERNEL extern "C" __global__ void
 
 KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) { interpret(arguments); }
 KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW, 1) run_packets(BY_VALUE Packets plan) { run_exchanges(plan); }
+KERNEL __launch_bounds__(THREADS, 1) run_step_orders(BY_VALUE Shift shift) { work(shift); }
+KERNEL post_ticket(u64 desk, u64 ticket) { post(desk, ticket); }
 
 KERNEL delay(u64 duration) {
   for (u64 start = nanoseconds(); nanoseconds() - start < duration;) back_off();

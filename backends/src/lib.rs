@@ -9,5 +9,6 @@ mod machine;
 mod mapping;
 pub mod net;
 pub mod runtimes;
+mod stepped;
 
 pub use backoff::Backoff;

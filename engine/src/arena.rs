@@ -2,6 +2,7 @@
 //! The GPU kernels repeat these constants, and a test of the backends compares them.
 
 use crate::algorithms::Resources;
+use crate::desk::Desk;
 use crate::device::Residence;
 use crate::progress;
 use crate::units::KIB;
@@ -95,9 +96,15 @@ pub struct Layout {
     pub residence: Residence,
     /// Whether even the ranks of one node reach each other through the network.
     pub over_network: bool,
+    /// Set if plans run in steps. Arenas are then in host memory, wherever the pools are.
+    pub desk: Option<Desk>,
 }
 
 impl Layout {
+    pub fn arena_residence(&self) -> Residence {
+ if self.desk.is_some() { Residence::Host } else { self.residence }
+}
+
     /// Mailboxes form a table with a column for each peer and a row for each channel of each set.
     pub fn first_row(&self, set: Mailboxes) -> u32 {
         match set {

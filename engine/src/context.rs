@@ -4,7 +4,6 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use crate::arena::POOL_UNIT;
 use crate::communicator::Health;
 use crate::config::Config;
 use crate::device::{Device, Residence};
@@ -12,11 +11,8 @@ use crate::ledger::{Entry, Ledger, Owner, Totals};
 use crate::limit::Limit;
 use crate::policy::{Policy, Reservation, Ringwright};
 use crate::topology::Location;
-use crate::units::GIB;
+use crate::pool::Pool;
 use crate::{Address, Error, Result};
-
-/// The claim bits of a larger pool would not be searched quickly.
-const MAX_POOL: u64 = 4 * GIB;
 
 pub struct Context {
     pub device: Arc<dyn Device>,
@@ -25,8 +21,8 @@ pub struct Context {
     /// Where the context's ranks say they are: the device's place, unless a test rig pretends.
     pub location: Location,
     ledger: Mutex<Ledger>,
-    /// For each residence, unshared and shared.
-    pools: Mutex<[Weak<Allocation>; 4]>,
+    /// For each residence; unshared and shared; fused and stepped.
+    pub(crate) pools: Mutex<[Weak<Pool>; 8]>,
     communicators: Mutex<Vec<Weak<Health>>>,
 }
 
@@ -105,17 +101,6 @@ impl Context {
     /// The ranks on this context that have not been destroyed, oldest first.
     pub fn communicators(&self) -> Vec<Arc<Health>> {
         self.communicators.lock().iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// Bytes of the pools that channels have claimed.
-    pub fn pool_in_use(&self) -> Result<u64> {
-        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
-        let claimed = |pool: &Arc<Allocation>| {
-            let mut bits = vec![0; (pool.bytes / POOL_UNIT).div_ceil(64) as usize];
-            self.device.read_words(pool.address, &mut bits)?;
-            Ok(bits.iter().map(|word| u64::from(word.count_ones()) * POOL_UNIT).sum::<u64>())
-        };
-        pools.iter().map(claimed).sum()
     }
 
     /// How often a block of this size has been asked for.
@@ -239,42 +224,6 @@ impl Context {
             ledger_number: None,
             claims: Vec::new(),
         })
-    }
-
-    /// The staging pool, which lives as long as a communicator holds it. It takes at most half of
-    /// the budget and shrinks to what fits; without one, communicators stage through their arenas.
-    /// Each retry quarters it, since what it takes may be what other ranks' arenas lack.
-    pub(crate) fn pool(
-        self: &Arc<Self>,
-        place: Placement,
-        retries: u32,
-    ) -> Result<Option<Arc<Allocation>>> {
-        let shared =
-            &mut self.pools.lock()[2 * place.residence as usize + usize::from(place.is_shared)];
-        if let Some(pool) = shared.upgrade() {
-            return Ok(Some(pool));
-        }
-        let most = self.config.budget.map_or(MAX_POOL, |budget| MAX_POOL.min(budget / 2));
-        let mut units = (self.config.pool_bytes.min(most) / POOL_UNIT) >> (2 * retries);
-        while units >= 2 {
-            // The budget has had its say above.
-            let limit = place.limit.filter(|_| self.policy.pays_for_arenas());
-            let plenty = self
-                .require_plenty(units * POOL_UNIT, Placement { limit, ..Residence::Host.into() });
-            match plenty.and_then(|()| {
-                self.allocate_for_lanes(Owner::Shared, "staging pool", units * POOL_UNIT, place)
-            }) {
-                Ok(pool) => {
-                    self.device.zero(pool.address, units.div_ceil(64) * 8)?;
-                    let pool = Arc::new(pool);
-                    *shared = Arc::downgrade(&pool);
-                    return Ok(Some(pool));
-                }
-                Err(error) if error.is_memory() => units /= 2,
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(None)
     }
 }
 

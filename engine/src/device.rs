@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::launch::Launch;
+use crate::launch::{Launch, Seat};
 use crate::limit::Limit;
 use crate::topology::{Links, Location};
 use crate::{Address, Result};
@@ -23,8 +23,16 @@ pub struct DeviceInfo {
     pub peer_access: bool,
     /// Whether peers' memory needs no import, and lanes need no table of it in the arena.
     pub one_address_space: bool,
-    /// Whether lanes can send through a seat's network.
-    pub drives_network: bool,
+    pub steps: Steps,
+}
+
+/// When a device runs plans in [steps](crate::desk), and not whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub enum Steps {
+    Never,
+    /// To reach a network, and when processes take turns on the device.
+    WhenNeeded,
+    Always,
 }
 
 #[derive(
@@ -137,6 +145,8 @@ pub trait Device: Send + Sync {
     fn destroy_stream(&self, stream: StreamId);
     /// Enqueues whole plans as one command. Never allocates device memory or synchronises.
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()>;
+    /// Says that the seat's launches have finished, and that no more will come.
+    fn retire(&self, _seat: &Seat) {}
     fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()>;
     /// Makes what `later` is given from now on wait for what `earlier` has been given.
     fn order(&self, earlier: StreamId, later: StreamId) -> Result<()>;

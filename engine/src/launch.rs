@@ -23,6 +23,10 @@ pub struct Seat {
     pub one_device: bool,
     /// Slabs that this rank's pool has room for.
     pub pool_slabs: u32,
+    /// The bits by which they are claimed.
+    pub claims: Address,
+    /// 0 unless plans run in steps.
+    pub desk: Address,
     pub timeout: Option<Duration>,
     /// Only where the ranks have met through a courier.
     pub network: Option<Arc<dyn Network>>,

@@ -83,6 +83,8 @@ const MIN_SLAB: u64 = 16 * KIB;
 /// Mailboxes that an arena may have before it gets fewer channels, down to `FEW_CHANNELS`.
 const MAILBOXES: u32 = 16_384;
 const FEW_CHANNELS: u32 = 16;
+/// With slabs of 2 MiB, they fill the default pool.
+const STEPPED_CHANNELS: u32 = 30;
 /// The most sends and receives in one launch.
 pub const MAX_TRANSFERS: u32 = 16;
 
@@ -92,15 +94,17 @@ impl Policy for Ringwright {
         let share = members.resident_channels.map(|resident| resident / topology.ranks_per_device);
         // Ranks that share a device move their data with its multiprocessors alone.
         let wanted = share.filter(|_| topology.ranks_per_device > 1).unwrap_or(members.channels);
+        // Steps share each move out, and gain most from much in flight.
+        let (wanted, sharing) = if members.takes_turns { (STEPPED_CHANNELS, 1) } else { (wanted, topology.ranks_per_device) };
         let channels = wanted
             .min(members.settings.max_channels.unwrap_or(MAX_CHANNELS))
             .min((MAILBOXES / ranks).max(FEW_CHANNELS))
             .clamp(2, MAX_CHANNELS);
 
         let small = ranks <= MAX_PACKET_RANKS;
-        let pool_share = 63 * MIB / u64::from(channels * topology.ranks_per_device);
+        let pool_share = 63 * MIB / u64::from(channels * sharing);
         let slab_bytes =
-            (1 << pool_share.max(POOL_UNIT).ilog2()).min(if small { MIB / 2 } else { 2 * MIB });
+            (1 << pool_share.max(POOL_UNIT).ilog2()).min(if small && !members.takes_turns { MIB / 2 } else { 2 * MIB });
         if retries > 0 && slab_bytes >> (retries - 1) <= MIN_SLAB {
             return None;
         }
@@ -119,7 +123,7 @@ impl Policy for Ringwright {
             transfers: share.unwrap_or(MAX_TRANSFERS).clamp(2, MAX_TRANSFERS),
             mailbox_bytes: MAILBOX_BYTES,
             residence: Residence::Device,
-            over_network: false,
+            over_network: false, desk: None,
         })
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
+    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
 };
 use ringwright_engine::launch::Launch;
 use ringwright_engine::limit::Limit;
@@ -107,7 +107,7 @@ impl Simulation {
                 queues: (31, "a GPU has 32 hardware queues"),
                 peer_access: node.p2p,
                 one_address_space: true,
-                drives_network: false,
+                steps: Steps::Never,
             };
             quirks::wrap(Arc::new(Gpu { shared: self.0.clone(), number, info }), &quirks)
         };

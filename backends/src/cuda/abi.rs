@@ -70,13 +70,14 @@ structures! {
         seat: Seat, input: u64, output: u64, signature: [u64; 2], reduction: Reduction,
         chunk: u32, bytes: u32, channels: u32, folds: u32, peers: [PacketPeer; PACKET_RANKS],
     }
+    Shift { desk: u64, status: u64, patience: u64, phase: u32, rank: u32 }
 }
 
 #[cfg(test)]
 mod tests {
     use ringwright_engine::arena::{self, status};
     use ringwright_engine::operation::DataType;
-    use ringwright_engine::{lane, plan, policy, progress};
+    use ringwright_engine::{desk, lane, plan, policy, progress};
 
     use super::*;
 
@@ -107,7 +108,14 @@ mod tests {
             ("RECORD_MOVED", progress::MOVED),
             ("RECORD_TILES", progress::TILES),
             ("RECORD_BYTES", progress::RECORD_BYTES),
-            ("RANK_BITS", lane::Failure::RANK_BITS.into()),
+            ("DESK_TICKET", desk::TICKET),
+("DESK_PHASE", desk::PHASE),
+("DESK_PULSE", desk::PULSE),
+("DESK_DESERTED", desk::DESERTED),
+("DESK_ORDERS", desk::ORDERS),
+("DESK_FINISHED", desk::FINISHED),
+("ORDER_HEAD", desk::ORDER_HEAD), ("ORDER_BYTES", desk::ORDER_BYTES),
+("RANK_BITS", lane::Failure::RANK_BITS.into()),
             ("WINDOW", plan::WINDOW),
             ("FAREWELL", lane::FAREWELL.into()),
             ("MAX_FAN", plan::MAX_FAN.into()),

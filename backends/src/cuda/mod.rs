@@ -1,8 +1,9 @@
-//! NVIDIA GPUs, through the driver alone. Every plan runs fused, as one kernel.
+//! NVIDIA GPUs, through the driver alone.
 
 mod abi;
 mod driver;
 mod encode;
+mod launch;
 mod memory;
 mod pace;
 mod sharing;
@@ -14,18 +15,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use bytemuck::Zeroable;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use parking_lot::{Mutex, RwLock};
 use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
+    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
 };
-use ringwright_engine::launch::Launch;
+use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::topology::Links;
 use ringwright_engine::{Address, Error, Result};
 
 use crate::mapping::Mapping;
-use crate::{Backoff, host, machine};
+use crate::{Backoff, host, machine, stepped};
 use driver::{Context, Kernels, Shared, call, fetch};
 use memory::Blocks;
 use pace::Pace;
@@ -164,7 +164,7 @@ impl Cuda {
             queues: (queues.clamp(2, 32) - 1, "CUDA_DEVICE_MAX_CONNECTIONS=32 allows the most, 31"),
             peer_access: true,
             one_address_space: false,
-            drives_network: false,
+            steps: Steps::WhenNeeded,
         };
         let spare = (0..info.queues.0).map(|_| new_stream()).collect::<Result<_>>()?;
         let cuda = Self {
@@ -454,22 +454,14 @@ impl Device for Cuda {
     }
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        // Every stream may be running a kernel that waits for another, so all must fit at once.
-        let streams = self.stream_count.load(Ordering::Relaxed).max(1);
-        let lanes = self.info.resident_channels.unwrap_or(1) / streams;
-        if let Some(packets) = encode::packets(launch) {
-            // Rows of whole wavefronts, so that no row's wait holds another up.
-            let row = packets.chunk.div_ceil(8).next_multiple_of(64);
-            let grid = (launch.lanes_for(&launch.jobs[0], lanes), row, packets.seat.ranks);
-            return self.enqueue(stream, 1, |stream| {
-                driver::launch(self.kernels.packets, grid, stream, [&packets])
-            });
+        match launch.seat.layout.desk {
+            Some(desk) => self.launch_steps(stream, launch, desk),
+            None => self.launch_fused(stream, launch),
         }
-        let mut arguments = abi::Launch::zeroed();
-        let blocks = encode::plans(launch, lanes, &mut arguments)?;
-        self.enqueue(stream, pace::LARGE_LAUNCH, |stream| {
-            driver::launch(self.kernels.plans, (blocks, abi::THREADS, 1), stream, [&arguments])
-        })
+    }
+
+    fn retire(&self, seat: &Seat) {
+        stepped::retire(seat);
     }
 
     fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {

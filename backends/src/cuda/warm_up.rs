@@ -8,10 +8,13 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use ringwright_engine::Result;
+use ringwright_engine::desk::{self, Desk};
 use ringwright_engine::device::{Device, Instrument, StreamId};
 
 use super::driver::{self, call};
 use super::{Cuda, abi, pace, raw};
+use crate::host;
+use crate::stepped::Booking;
 
 /// Long enough for a stream's queue to fill behind it.
 const HOLD: Duration = Duration::from_millis(2);
@@ -35,6 +38,7 @@ impl Cuda {
         self.enqueue(first, 1, |stream| {
             driver::launch(self.kernels.packets, (1, 64, 1), stream, [&abi::Packets::zeroed()])
         })?;
+        self.warm_up_steps(first);
         for &stream in &streams {
             self.instrument(stream, Instrument::Delay(HOLD))?;
             self.launch_nothing(stream, pace::CAPACITY / pace::LARGE_LAUNCH)?;
@@ -51,6 +55,17 @@ impl Cuda {
         graphs.into_iter().for_each(|graph| self.destroy_graph(graph));
         streams.into_iter().rev().for_each(|stream| self.destroy_stream(stream));
         Ok(())
+    }
+
+    /// Posts to a desk that workers have deserted, so that no step has anything to wait for.
+    fn warm_up_steps(&self, stream: StreamId) {
+        let window = *self.window.lock();
+        // The first words are the instruments'.
+        let shift = abi::Shift { desk: window + 128, status: window, ..Zeroable::zeroed() };
+        host::write(shift.desk, &[0; Desk::order(1) as usize]);
+        self.store_word(shift.desk + desk::DESERTED, 1);
+        // A device without stream waits can still run fused plans.
+        let _ = self.enqueue_steps(stream, shift, 1, Booking { ticket: 1, steps: 2 });
     }
 
     /// Launches the interpreter with a job of no channels.

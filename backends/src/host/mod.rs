@@ -4,6 +4,7 @@
 //! keeps polling also runs the other streams. So one thread can drive many ranks, and a rank that
 //! has no core does not hold the others up.
 
+mod lane;
 mod memory;
 mod stream;
 
@@ -15,16 +16,17 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
+    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
 };
-use ringwright_engine::launch::Launch;
+use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::topology::Links;
 use ringwright_engine::{Address, Error, Result, require};
 
 use crate::mapping::Mapping;
-use crate::{Backoff, machine};
+use crate::{Backoff, machine, stepped};
 use memory::{Heap, Vectors};
-pub(crate) use memory::{word, write, write_words};
+pub(crate) use lane::Watched;
+pub(crate) use memory::{Addresses, with_bytes, word, write, write_words};
 use stream::{Command, Core, Stream};
 
 /// Commands that may be queued on a stream before a further one waits, as on a GPU.
@@ -59,7 +61,7 @@ impl Default for Host {
             queues: (u32::MAX, ""),
             peer_access: true,
             one_address_space: true,
-            drives_network: true,
+            steps: Steps::Never,
         };
         Self {
             info,
@@ -74,6 +76,13 @@ impl Default for Host {
 }
 
 impl Host {
+    /// A host that runs plans in steps, so that they can be tested without a GPU.
+    pub fn stepped() -> Self {
+        let mut host = Self::default();
+        host.info.steps = Steps::Always;
+        host
+    }
+
     fn stream(&self, id: StreamId) -> Result<Arc<Stream>> {
         self.streams
             .read()
@@ -205,7 +214,15 @@ impl Device for Host {
     }
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        self.submit(stream, [Command::Launch(launch.hold())])
+        let command = match launch.seat.layout.desk {
+            Some(_) => Command::Steps(launch.seat.clone(), stepped::book(launch, self.is_capturing(stream))?),
+            None => Command::Launch(launch.hold()),
+        };
+        self.submit(stream, [command])
+    }
+
+    fn retire(&self, seat: &Seat) {
+        stepped::retire(seat);
     }
 
     fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {

@@ -1,36 +1,33 @@
 //! A host stream: a queue of commands that whichever thread polls it carries out.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
+use ringwright_engine::desk::{self, Desk};
 use ringwright_engine::device::Instrument;
-use ringwright_engine::lane::{Lane, Turn, Wait};
+use ringwright_engine::lane::{Lane, Turn};
 use ringwright_engine::launch::{HeldLaunch, Seat};
 
-use super::memory::{self, Addresses, Vectors, Words};
-
-/// Polls of one wait after which the lane looks for failures and the deadline.
-const POLLS_PER_WATCH: u32 = 16;
+use super::Watched;
+use super::memory::{self, Addresses, Vectors};
+use crate::stepped::{Booking, order};
 
 #[derive(Clone)]
 pub enum Command {
     Launch(HeldLaunch),
+    Steps(Arc<Seat>, Booking),
     Instrument(Instrument),
     /// Waits until another stream has finished this many commands.
     After(Arc<Stream>, u64),
 }
 
-struct Running {
-    lane: Lane,
-    /// The current wait, how often it was polled, and since when it has been watched.
-    blocked: Option<(Wait, u32, Option<Instant>)>,
-}
-
 enum Current {
-    Lanes(Vec<Running>),
+    Lanes(Vec<Watched>),
+    Steps(Arc<Seat>, Range<u32>),
     Until(Instant),
     After(Arc<Stream>, u64),
 }
@@ -104,10 +101,11 @@ fn start(command: Command, core: Core) -> Option<Current> {
     let now = || core.epoch.elapsed().as_nanos() as u64;
     let (total, amount) = match command {
         Command::Launch(launch) => {
-            let lanes = Lane::all(&launch.borrow(), 1).into_iter();
-            return Some(Current::Lanes(
-                lanes.map(|lane| Running { lane, blocked: None }).collect(),
-            ));
+            return Some(Current::Lanes(Watched::all(&launch.borrow(), 1).collect()));
+        }
+        Command::Steps(seat, Booking { ticket, steps }) => {
+            memory::write_words(seat.desk + desk::TICKET, &[ticket, 0]);
+            return Some(Current::Steps(seat, 0..steps));
         }
         Command::After(stream, count) => return Some(Current::After(stream, count)),
         Command::Instrument(Instrument::Delay(time)) => {
@@ -141,32 +139,33 @@ impl Executor {
                 stream.finished.load(Ordering::Acquire) >= *count
             }
             Some(Current::Lanes(lanes)) => {
-                lanes.retain_mut(|running| !running.advance(core.vectors, &mut self.operands));
+                lanes.retain_mut(|lane| !self.operands.run(lane, core.vectors));
                 lanes.is_empty()
+            }
+            Some(Current::Steps(seat, Range { start, end })) => {
+                while start < end && self.operands.work(seat, *start, core.vectors) {
+                    *start += 1;
+                }
+                start == end
             }
         }
     }
 }
 
-impl Running {
+impl Scratch {
     /// Returns whether the lane has finished.
-    fn advance(&mut self, vectors: Vectors, operands: &mut Scratch) -> bool {
-        let seat = self.lane.seat().clone();
+    fn run(&mut self, lane: &mut Watched, vectors: Vectors) -> bool {
+        let seat = lane.seat().clone();
         loop {
-            match self.lane.advance(&mut Words(&seat)) {
-                Turn::Finished => return true,
-                Turn::Move => {
-                    self.blocked = None;
-                    self.move_bytes(vectors, operands);
-                }
-                Turn::Blocked(wait) if self.fails_in(wait, &seat) => {}
-                Turn::Blocked(_) => return false,
+            match lane.advance(&seat) {
+                Turn::Move => self.move_bytes(lane, vectors),
+                turn => return turn == Turn::Finished,
             }
         }
     }
 
-    fn move_bytes(&self, vectors: Vectors, Scratch { operands, result }: &mut Scratch) {
-        let (lane, seat) = (&self.lane, self.lane.seat());
+    fn move_bytes(&mut self, lane: &Lane, vectors: Vectors) {
+        let (Self { operands, result }, seat) = (self, lane.seat());
         for (recipe, sources, destinations) in lane.moves() {
             let local = destinations.iter().filter(|place| seat.network_to(place.rank).is_none());
             operands.sources.clear();
@@ -190,14 +189,16 @@ impl Running {
         }
     }
 
-    fn fails_in(&mut self, wait: Wait, seat: &Seat) -> bool {
-        self.blocked.take_if(|blocked| blocked.0 != wait);
-        let (_, polls, since) = self.blocked.get_or_insert((wait, 0, None));
-        *polls = polls.wrapping_add(1);
-        if *polls % POLLS_PER_WATCH != 0 {
-            return false;
+    /// Does what a GPU's workers do. Returns whether the step is over.
+    fn work(&mut self, seat: &Seat, step: u32, vectors: Vectors) -> bool {
+        let (phase, own) = (memory::word(seat.desk + desk::PHASE).load(Ordering::Acquire), 2 * u64::from(step));
+        let workers = seat.layout.desk.filter(|_| phase >= own).map_or(0, |desk| desk.workers);
+        for at in (0..workers).map(|worker| seat.desk + Desk::order(worker)) {
+            if let Some(recipe) = order::read(at, &mut self.operands) {
+                vectors.perform(&recipe, &mut self.operands);
+                memory::word(at).store(0, Ordering::Release);
+            }
         }
-        let waited: Duration = since.get_or_insert_with(Instant::now).elapsed();
-        self.lane.watch(&mut Words(seat), wait, waited)
+        phase > own
     }
 }

@@ -57,6 +57,7 @@ impl Health {
     /// Whether the devices failed to reach each other, so that host memory is used unasked.
     pub fn has_fallen_back(&self) -> bool {
         self.seat.layout.residence == Residence::Host
+ && !self.seat.members.needs_host_pools()
             && matches!(self.seat.members.settings.transport, Transport::Auto | Transport::Staged)
     }
 

@@ -8,15 +8,18 @@ use serde::{Deserialize, Serialize};
 use super::{Identity, Membership};
 use crate::arena::{self, Layout, PEER_BYTES, POOL_UNIT, Peer, status};
 use crate::context::{Allocation, Context, Placement};
+use crate::desk::Desk;
 use crate::device::{Handle, Residence};
 use crate::limit::Limit;
+use crate::pool::Pool;
 use crate::{Address, Error, Rank, Result};
 
 /// One rank's memory.
 pub(super) struct Owned {
     arena: Allocation,
     status: Allocation,
-    pool: Option<Arc<Allocation>>,
+    pool: Option<Arc<Pool>>,
+    desk: Option<Allocation>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,13 +76,19 @@ impl Holding {
             is_shared,
             limit: (members.topology.nodes > 1).then_some(registered),
         };
+        let arena_place = Placement { residence: layout.arena_residence(), ..place };
         // Later communicators need room too, so only the leanest arena may take most of it.
         if context.policy.layout(members, retries + 1).is_some() {
-            context.require_plenty(layout.bytes(), place)?;
+            context.require_plenty(layout.bytes(), arena_place)?;
         }
-        let arena = context.allocate_for_lanes(own.owner(), "arena", layout.bytes(), place)?;
+        let arena = context.allocate_for_lanes(own.owner(), "arena", layout.bytes(), arena_place)?;
         device.zero(arena.address(), layout.slab())?;
-        let (status, pool) = (status_blocks(context, 1, is_shared)?, context.pool(place, retries)?);
+        let (status, pool) = (status_blocks(context, 1, is_shared)?, context.pool(place, layout.desk.is_some(), retries)?);
+        let open = |desk: Desk| {
+            let memory = context.allocate_for_lanes(own.owner(), "steps", desk.bytes(), Residence::Host.into())?;
+            device.zero(memory.address(), Desk::order(desk.workers)).map(|()| memory)
+        };
+        let desk = layout.desk.map(open).transpose()?;
         let export = |memory: &Allocation, residence| match layout.over_network {
             true => Ok(Handle {
                 owner: context.location,
@@ -90,11 +99,11 @@ impl Holding {
             false => device.export(memory.address(), residence),
         };
         let handles = [
-            Some(export(&arena, residence)?),
-            pool.as_deref().map(|pool| export(pool, residence)).transpose()?,
+            Some(export(&arena, arena_place.residence)?),
+            pool.as_deref().map(|pool| export(&pool.memory, residence)).transpose()?,
             Some(export(&status, Residence::Host)?),
         ];
-        Ok(Self { handles, owned: Some(Arc::new(Owned { arena, status, pool })) })
+        Ok(Self { handles, owned: Some(Arc::new(Owned { arena, status, pool, desk })) })
     }
 
     fn peer(&self, mut address: impl FnMut(&Handle) -> Result<Address>) -> Result<Peer> {
@@ -155,12 +164,12 @@ impl Tenure {
                 };
             tenure.peers = (0..).zip(&all.of_ranks).map(import).collect::<Result<_>>()?;
         }
-        let source = tenure.probe_word(rank, rank);
+        let source = tenure.probe_word(layout, rank, rank);
         if context.policy.probes() {
             device.write_word(source, token(rank))?;
         }
         probed(identity, members, layout).try_for_each(|peer| {
-            device.probe(source, tenure.probe_word(peer, rank), layout.residence)
+            device.probe(source, tenure.probe_word(layout, peer, rank), layout.residence)
         })?;
         Ok(Arc::new(tenure))
     }
@@ -178,11 +187,13 @@ impl Tenure {
         Ok(self.mirrors.insert(mirrors).address() + status::BYTES * u64::from(peer))
     }
 
-    fn probe_word(&self, receiver: Rank, sender: Rank) -> Address {
-        self.peers[receiver as usize].arena
-            + arena::PEERS
-            + PEER_BYTES * u64::from(sender)
-            + arena::PROBE
+    /// It is in a device's memory if the data will be. A stepped pool's first unit is spare.
+fn probe_word(&self, layout: &Layout, receiver: Rank, sender: Rank) -> Address {
+        let Peer { arena, pool, .. } = self.peers[receiver as usize];
+        match pool != 0 && layout.residence != layout.arena_residence() {
+            true => pool + 8 * u64::from(sender) % POOL_UNIT,
+            false => arena + arena::PEERS + PEER_BYTES * u64::from(sender) + arena::PROBE,
+        }
     }
 
     /// Once all ranks have sent their probes, checks this rank's. Then lists the peers in its
@@ -192,7 +203,7 @@ impl Tenure {
         [&self.own.arena, &self.own.status].iter().for_each(|memory| device.seal(memory.address()));
         for sender in probed(own, members, layout) {
             let mut arrived = [0];
-            device.read_words(self.probe_word(own.rank, sender), &mut arrived)?;
+            device.read_words(self.probe_word(layout, own.rank, sender), &mut arrived)?;
             if arrived != [token(sender)] {
                 let sender = members.world_ranks[sender as usize];
                 return Err(Error::Driver(format!(
@@ -208,14 +219,17 @@ impl Tenure {
         device.write(self.own.arena.address() + arena::PEERS, &table)
     }
 
-    /// The units that channels can claim.
-    pub fn pool_units(&self) -> u32 {
-        self.own.pool.as_ref().map_or(0, |pool| pool.bytes() / POOL_UNIT - 1) as u32
+    pub fn pool(&self) -> Option<&Pool> {
+self.own.pool.as_deref()
+}
+
+pub fn desk(&self) -> Address {
+self.own.desk.as_ref().map_or(0, Allocation::address)
     }
 
     /// What remote peers write to, if there are any.
     pub fn writable(&self) -> Vec<Range<Address>> {
-        let memories = [&self.own.arena].into_iter().chain(self.own.pool.as_deref());
+        let memories = [&self.own.arena].into_iter().chain(self.pool().map(|pool| &pool.memory));
         let range = |memory: &Allocation| memory.address()..memory.address() + memory.bytes();
         memories.filter(|_| self.mirrors.is_some()).map(range).collect()
     }

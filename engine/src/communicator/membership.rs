@@ -9,8 +9,13 @@ use super::Identity;
 use crate::algorithms::Algorithm;
 use crate::arena::Layout;
 use crate::config::Transport;
+use crate::desk::Desk;
+use crate::device::Steps;
 use crate::topology::{Links, Location, Topology};
 use crate::{Rank, Result, require};
+
+/// More workers than this would only wait for the network.
+const SENDING_WORKERS: u32 = 16;
 
 /// The settings on which ranks must agree, because plans depend on them.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -30,7 +35,7 @@ pub struct Card {
     channels: u32,
     resident_channels: Option<u32>,
     queues: (u32, Cow<'static, str>),
-    drives_network: bool,
+    steps: Steps,
     peer_access: bool,
     settings: Settings,
 }
@@ -50,7 +55,7 @@ impl Card {
             channels: info.channels,
             resident_channels: info.resident_channels,
             queues: (info.queues.0, info.queues.1.into()),
-            drives_network: info.drives_network,
+            steps: info.steps,
             peer_access: info.peer_access,
             settings: Settings {
                 transport: config.transport,
@@ -70,7 +75,9 @@ pub struct Membership {
     pub world_ranks: Vec<Rank>,
     /// How each member's process is reached, if they have met through a courier.
     pub addresses: Vec<Vec<u8>>,
-    pub drives_network: bool,
+    steps: Steps,
+    /// Whether a device runs ranks of several processes, one process at a time.
+    pub takes_turns: bool,
     of_nodes: FxHashMap<u64, Vec<Rank>>,
     /// The first rank that gave up on the set-up.
     pub(super) deserter: OnceLock<Rank>,
@@ -101,6 +108,10 @@ impl Membership {
         (0..)
             .zip(&locations)
             .for_each(|(rank, at)| of_nodes.entry(at.node).or_default().push(rank));
+        let (steps, mut owners) = (cards[0].steps, FxHashMap::default());
+        require!(cards.iter().all(|card| card.steps == steps), "the ranks have different kinds of device");
+        let is_second = |at: &Location| *owners.entry((at.node, at.device)).or_insert(at.process) != at.process;
+        let takes_turns = steps != Steps::Never && locations.iter().any(is_second);
         Ok(Self {
             topology,
             locations,
@@ -110,7 +121,7 @@ impl Membership {
                 .map(|card| card.address.clone())
                 .filter(|address| !address.is_empty())
                 .collect(),
-            drives_network: cards.iter().all(|card| card.drives_network),
+            steps, takes_turns,
             of_nodes,
             deserter: OnceLock::new(),
             channels: least(|card| card.channels),
@@ -118,6 +129,27 @@ impl Membership {
             peer_access: cards.iter().all(|card| card.peer_access),
             settings,
         })
+    }
+
+    fn spans_machines(&self) -> bool {
+        self.topology.nodes > 1 && !self.addresses.is_empty()
+    }
+
+    /// Whether pools must be in host memory, where the network writes.
+    pub(super) fn needs_host_pools(&self) -> bool {
+        self.steps != Steps::Never && self.spans_machines()
+    }
+
+    pub(super) fn desk(&self, over_network: bool) -> Option<Desk> {
+        let (sends, yields) = (over_network || self.spans_machines(), self.takes_turns || self.steps == Steps::Always);
+        let on_device = |at: &Location| self.locations.iter().filter(|other| *other == at).count() as u32;
+        let most = || match self.resident_channels.filter(|_| !sends && self.takes_turns) {
+            // Workers leave a step together, so those of a process's ranks must all be resident.
+            Some(resident) => resident / 2 / self.locations.iter().map(on_device).max().unwrap_or(1),
+            None => self.channels.min(SENDING_WORKERS),
+        };
+        let is_stepped = self.topology.ranks > 1 && self.steps != Steps::Never && (sends || yields);
+        is_stepped.then(|| Desk { workers: most().max(1), yields, sends })
     }
 
     pub fn address_of(&self, rank: Rank) -> &[u8] {

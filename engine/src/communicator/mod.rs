@@ -94,7 +94,7 @@ impl Communicator {
     pub fn bytes(&self) -> u64 {
         let (layout, policy) = (&self.seat.layout, &self.health.identity.context.policy);
         let has_arena =
-            layout.ranks > 1 && layout.residence == Residence::Device && policy.pays_for_arenas();
+            layout.ranks > 1 && layout.arena_residence() == Residence::Device && policy.pays_for_arenas();
         let reserved = self.reserved.iter().filter(|each| each.0 == Residence::Device);
         reserved.map(|each| each.1.bytes()).chain(has_arena.then(|| layout.bytes())).sum()
     }
@@ -287,6 +287,7 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         self.health.leave();
+        self.health.device().retire(&self.seat);
     }
 }
 

@@ -21,6 +21,7 @@ use crate::device::Residence;
 use crate::lane::Failure;
 use crate::launch::Seat;
 use crate::policy::Moment;
+use crate::pool::Pool;
 use crate::{Error, Rank, Result, require};
 
 /// The most ranks in a communicator.
@@ -271,17 +272,9 @@ impl Setup {
                 let may_try = members.peer_access || self.identity.context.policy.probes();
                 let rung = match members.settings.transport {
                     Transport::Tcp if !members.addresses.is_empty() => Rung::Network,
-                    Transport::Auto | Transport::Staged if may_try => Rung::Device,
+                    Transport::Auto | Transport::Staged if may_try && !members.needs_host_pools() => Rung::Device,
                     _ => Rung::Host,
                 };
-                let is_far = rung == Rung::Network
-                    || members.topology.nodes > 1 && !members.addresses.is_empty();
-                if is_far && !members.drives_network && self.identity.ranks > 1 {
-                    self.has_common_error = true;
-                    return Err(Error::Unavailable(
-                        "this backend cannot reach ranks over a network".into(),
-                    ));
-                }
                 let first = self.attempt(members, rung, 0).expect("a first attempt");
                 if self.identity.ranks == 1 {
                     let alone = self.seat(&first, None)?;
@@ -323,7 +316,8 @@ impl Setup {
     fn attempt(&self, members: Arc<Membership>, rung: Rung, retries: u32) -> Option<Attempt> {
         let residence = if rung == Rung::Device { Residence::Device } else { Residence::Host };
         let usual = self.identity.context.policy.layout(&members, retries)?;
-        let layout = Layout { residence, over_network: rung == Rung::Network, ..usual };
+        let over_network = rung == Rung::Network;
+let layout = Layout { residence, over_network, desk: members.desk(over_network), ..usual };
         Some(Attempt { members, rung, layout, retries })
     }
 
@@ -347,7 +341,7 @@ impl Setup {
                 None
             }
             Rung::Device => Some((Rung::Host, "shared host memory")),
-            Rung::Host if members.drives_network && !members.addresses.is_empty() => {
+            Rung::Host if !members.addresses.is_empty() => {
                 Some((Rung::Network, "TCP"))
             }
             _ => None,
@@ -395,6 +389,7 @@ impl Setup {
                 memory: tenure.clone(),
             })
         };
+        let pool = tenure.as_ref().and_then(|tenure| tenure.pool());
         let seat = Seat {
             rank,
             layout: *layout,
@@ -402,8 +397,9 @@ impl Setup {
             members: members.clone(),
             one_device: members.topology.ranks_per_device == ranks
                 && layout.residence == Residence::Device,
-            pool_slabs: tenure.as_ref().map_or(0, |tenure| tenure.pool_units())
-                / layout.slab_units(),
+            pool_slabs: pool.map_or(0, Pool::units) / layout.slab_units(),
+claims: pool.map_or(0, Pool::claims),
+desk: tenure.as_ref().map_or(0, |tenure| tenure.desk()),
             timeout: context.config.timeout,
             network: rendezvous.courier.as_ref().zip(tenure.as_ref()).map(connect).transpose()?,
         };

@@ -17,7 +17,7 @@ impl Lane {
     fn claim_bits(&self, number: u32) -> (Address, u64) {
         let units = self.seat.layout.slab_units();
         let first = u64::from(number * units);
-        (self.seat.own().pool + first / 64 * 8, (u64::MAX >> (64 - units)) << (first % 64))
+        (self.seat.claims + first / 64 * 8, (u64::MAX >> (64 - units)) << (first % 64))
     }
 
     /// Takes a slab of the pool, or else the arena's own. On failure, returns the word to watch.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
 };
-use ringwright_engine::launch::Launch;
+use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::limit::Limit;
 use ringwright_engine::{Address, Error, Result};
 
@@ -66,6 +66,7 @@ impl Device for Quirky {
         create_stream() -> Result<StreamId>;
         destroy_stream(stream: StreamId);
         launch(stream: StreamId, launch: &Launch) -> Result<()>;
+        retire(seat: &Seat);
         instrument(stream: StreamId, instrument: Instrument) -> Result<()>;
         order(earlier: StreamId, later: StreamId) -> Result<()>;
         poll(stream: StreamId) -> Result<bool>;

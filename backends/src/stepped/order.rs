@@ -1,0 +1,50 @@
+//! One piece of a move, as words on the desk.
+
+use std::sync::atomic::Ordering;
+
+use ringwright_engine::Address;
+use ringwright_engine::arithmetic::{Fold, Recipe, Reduction};
+use ringwright_engine::desk::ORDER_HEAD;
+use ringwright_engine::operation::DataType;
+
+use crate::host::{self, Addresses};
+
+const NO_SOURCE: u64 = u32::MAX as u64;
+
+pub fn is_done(at: Address) -> bool {
+    host::word(at).load(Ordering::Acquire) == 0
+}
+
+pub fn write(at: Address, recipe: &Recipe, Addresses { sources, destinations }: &Addresses) {
+    let Reduction { data_type, fold, scale, divisor } = recipe.reduction;
+    let addresses = sources.iter().chain(destinations).zip((at + 8 * ORDER_HEAD..).step_by(8));
+    addresses.for_each(|(&address, at)| host::word(at).store(address, Ordering::Relaxed));
+    let scaled = recipe.own_input.filter(|_| scale.is_some()).map_or(NO_SOURCE, |source| source as u64);
+    let head: [u64; ORDER_HEAD as usize] = [
+        (destinations.len() << 32 | sources.len()) as u64,
+        scaled << 32 | recipe.bytes,
+        scale.unwrap_or(0),
+        divisor.filter(|_| recipe.completes).unwrap_or(0.0).to_bits(),
+        (fold as u64) << 32 | data_type as u64,
+    ];
+    host::write_words(at, &head);
+}
+
+/// What `kernels/steps.cuh` does with an order, for the host.
+pub fn read(at: Address, operands: &mut Addresses) -> Option<Recipe> {
+    let word = |index: u64| host::word(at + 8 * index).load(Ordering::Acquire);
+    let halves = |word: u64| (word & NO_SOURCE, word >> 32);
+    let (sources, destinations) = halves(Some(word(0)).filter(|&counts| counts != 0)?);
+    let ((bytes, scaled), (data_type, fold)) = (halves(word(1)), halves(word(4)));
+    let mut addresses = (ORDER_HEAD..).map(word);
+    operands.sources.splice(.., addresses.by_ref().take(sources as usize));
+    operands.destinations.splice(.., addresses.take(destinations as usize));
+    let reduction = Reduction {
+        data_type: DataType::ALL[data_type as usize],
+        fold: [Fold::Sum, Fold::Prod, Fold::Min, Fold::Max][fold as usize],
+        scale: Some(word(2)),
+        divisor: Some(f64::from_bits(word(3))).filter(|&divisor| divisor != 0.0),
+    };
+    let own_input = (scaled != NO_SOURCE).then_some(scaled as usize);
+    Some(Recipe { reduction, bytes, sources: sources as usize, own_input, completes: true })
+}
