@@ -10,5 +10,6 @@ mod mapping;
 pub mod net;
 pub mod runtimes;
 mod stepped;
+pub mod termination;
 
 pub use backoff::Backoff;

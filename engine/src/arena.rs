@@ -102,8 +102,8 @@ pub struct Layout {
 
 impl Layout {
     pub fn arena_residence(&self) -> Residence {
- if self.desk.is_some() { Residence::Host } else { self.residence }
-}
+        if self.desk.is_some() { Residence::Host } else { self.residence }
+    }
 
     /// Mailboxes form a table with a column for each peer and a row for each channel of each set.
     pub fn first_row(&self, set: Mailboxes) -> u32 {

@@ -19,6 +19,8 @@ named_enum! {
         Host = "host" | "shm",
         /// Over TCP, even within a machine. Ranks that met within one process use host memory.
         Tcp = "tcp",
+        /// Like `Tcp`, over libfabric with any provider.
+        Fabric = "fabric" | "libfabric",
     }
 }
 

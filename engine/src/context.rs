@@ -10,8 +10,8 @@ use crate::device::{Device, Residence};
 use crate::ledger::{Entry, Ledger, Owner, Totals};
 use crate::limit::Limit;
 use crate::policy::{Policy, Reservation, Ringwright};
-use crate::topology::Location;
 use crate::pool::Pool;
+use crate::topology::Location;
 use crate::{Address, Error, Result};
 
 pub struct Context {

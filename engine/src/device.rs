@@ -27,7 +27,9 @@ pub struct DeviceInfo {
 }
 
 /// When a device runs plans in [steps](crate::desk), and not whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Steps {
     Never,
     /// To reach a network, and when processes take turns on the device.

@@ -98,7 +98,7 @@ impl Collective {
 }
 
 /// Everything about a call that all ranks must agree on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Operation {
     pub collective: Collective,
     /// Elements in one block; see [`Collective::blocks`].

@@ -95,7 +95,11 @@ impl Policy for Ringwright {
         // Ranks that share a device move their data with its multiprocessors alone.
         let wanted = share.filter(|_| topology.ranks_per_device > 1).unwrap_or(members.channels);
         // Steps share each move out, and gain most from much in flight.
-        let (wanted, sharing) = if members.takes_turns { (STEPPED_CHANNELS, 1) } else { (wanted, topology.ranks_per_device) };
+        let (wanted, sharing) = if members.takes_turns {
+            (STEPPED_CHANNELS, 1)
+        } else {
+            (wanted, topology.ranks_per_device)
+        };
         let channels = wanted
             .min(members.settings.max_channels.unwrap_or(MAX_CHANNELS))
             .min((MAILBOXES / ranks).max(FEW_CHANNELS))
@@ -103,8 +107,8 @@ impl Policy for Ringwright {
 
         let small = ranks <= MAX_PACKET_RANKS;
         let pool_share = 63 * MIB / u64::from(channels * sharing);
-        let slab_bytes =
-            (1 << pool_share.max(POOL_UNIT).ilog2()).min(if small && !members.takes_turns { MIB / 2 } else { 2 * MIB });
+        let slab_bytes = (1 << pool_share.max(POOL_UNIT).ilog2())
+            .min(if small && !members.takes_turns { MIB / 2 } else { 2 * MIB });
         if retries > 0 && slab_bytes >> (retries - 1) <= MIN_SLAB {
             return None;
         }
@@ -123,7 +127,8 @@ impl Policy for Ringwright {
             transfers: share.unwrap_or(MAX_TRANSFERS).clamp(2, MAX_TRANSFERS),
             mailbox_bytes: MAILBOX_BYTES,
             residence: Residence::Device,
-            over_network: false, desk: None,
+            over_network: false,
+            desk: None,
         })
     }
 

@@ -52,7 +52,8 @@ impl Context {
         retries: u32,
     ) -> Result<Option<Arc<Pool>>> {
         let kind = [place.residence == Residence::Host, place.is_shared, is_stepped];
-        let shared = &mut self.pools.lock()[kind.iter().fold(0, |at, &bit| 2 * at + usize::from(bit))];
+        let shared =
+            &mut self.pools.lock()[kind.iter().fold(0, |at, &bit| 2 * at + usize::from(bit))];
         if let Some(pool) = shared.upgrade() {
             return Ok(Some(pool));
         }
@@ -60,12 +61,16 @@ impl Context {
         let mut units = (self.config.pool_bytes.min(most) / POOL_UNIT) >> (2 * retries);
         while units >= 2 {
             // The budget has had its say above.
-            let (limit, bytes) = (place.limit.filter(|_| self.policy.pays_for_arenas()), units * POOL_UNIT);
+            let (limit, bytes) =
+                (place.limit.filter(|_| self.policy.pays_for_arenas()), units * POOL_UNIT);
             let plenty = self.require_plenty(bytes, Placement { limit, ..Residence::Host.into() });
-            match plenty.and_then(|()| self.allocate_for_lanes(Owner::Shared, "staging pool", bytes, place)) {
+            match plenty
+                .and_then(|()| self.allocate_for_lanes(Owner::Shared, "staging pool", bytes, place))
+            {
                 Ok(memory) => {
                     let claim_bytes = units.div_ceil(64) * 8;
-                    let host_claims = is_stepped.then(|| self.allocate_unlisted(claim_bytes, Residence::Host));
+                    let host_claims =
+                        is_stepped.then(|| self.allocate_unlisted(claim_bytes, Residence::Host));
                     let pool = Arc::new(Pool { memory, host_claims: host_claims.transpose()? });
                     self.device.zero(pool.claims(), claim_bytes)?;
                     *shared = Arc::downgrade(&pool);

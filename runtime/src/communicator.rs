@@ -6,8 +6,9 @@ use parking_lot::Mutex;
 use ringwright_engine::communicator::{self as engine, Health};
 
 use crate::call::Lowered;
-use crate::joining::{self, Joining, now};
+use crate::joining::{self, Joining, Label, now};
 use crate::stream::{Held, Resource};
+use crate::watch::{dump, journal};
 use crate::{Call, CommunicatorId, Device, Error, Result, Stream};
 
 /// One rank's end of a group of ranks.
@@ -30,6 +31,8 @@ impl Communicator {
         }
         let (rank, ranks, health) =
             (communicator.rank(), communicator.ranks(), communicator.health().clone());
+        journal::joined(&communicator);
+        dump::on_termination();
         let resource =
             Resource::new(device, Held::Communicator(Box::new(Mutex::new(communicator)), health));
         Self { resource, device: device.clone(), rank, ranks }
@@ -52,7 +55,12 @@ impl Communicator {
     /// Like [`Self::create`], but returns at once.
     #[track_caller]
     pub fn begin(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Joining> {
-        Joining::create(device, id, (rank, ranks), std::panic::Location::caller())
+        Joining::create(
+            device,
+            id,
+            (rank, ranks),
+            Label::world(rank, std::panic::Location::caller()),
+        )
     }
 
     /// Creates all ranks at once, one on each of `devices`. A device may appear several times.
@@ -63,22 +71,31 @@ impl Communicator {
             return Err(Error::Invalid("a communicator needs at least one device".into()));
         }
         let caller = std::panic::Location::caller();
-        let start = |(device, rank)| Joining::create(device, id, (rank, ranks), caller);
+        let start =
+            |(device, rank)| Joining::create(device, id, (rank, ranks), Label::world(rank, caller));
         joining::finish(&devices.iter().zip(0..).map(start).collect::<Result<Vec<_>>>()?)
     }
 
     /// Makes a communicator for each colour, ranked by `key` and then by rank here. Every rank
     /// calls this, each on its own thread; one that gives no colour gets `None`.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let setup = self.parts().0.lock().split("split", colour, key, now())?;
-        Ok(joining::finish(&[Joining::new(&self.device, setup)])?.pop())
+        Ok(joining::finish(&[self.begin_split("split", colour, key)?])?.pop())
+    }
+
+    #[doc(hidden)]
+    pub fn begin_split(&self, name: &str, colour: Option<u32>, key: i64) -> Result<Joining> {
+        Ok(Joining::new(&self.device, self.parts().0.lock().split(name, colour, key, now())?))
     }
 
     /// Makes a communicator of all ranks but `excluded`, in the same order. The others all call
     /// this with the same ranks; the excluded take no part, and may be dead. It works after a failure.
     pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
-        let setup = self.parts().0.lock().shrink(excluded, now())?;
-        Joining::new(&self.device, setup).wait()
+        self.begin_shrink(excluded)?.wait()
+    }
+
+    #[doc(hidden)]
+    pub fn begin_shrink(&self, excluded: &[u32]) -> Result<Joining> {
+        Ok(Joining::new(&self.device, self.parts().0.lock().shrink(excluded, now())?))
     }
 
     /// Whether traffic goes through host memory, because that was asked for or the devices failed
@@ -121,6 +138,7 @@ impl Communicator {
         stream.submit(lowered.resources, |stream| {
             let mut communicator = self.parts().0.lock();
             communicator.follow(stream);
+            journal::called(&communicator, &lowered.collectives, &lowered.transfers, stream);
             communicator.enqueue_group(&lowered.collectives, &lowered.transfers, stream)
         })
     }
@@ -132,12 +150,13 @@ impl Communicator {
 
     /// The communicator's first failure. After one, every call fails and outputs are undefined.
     pub fn status(&self) -> Result<()> {
-        self.parts().1.status()
+        self.parts().1.status().inspect_err(dump::on_failure)
     }
 
     /// Fails the communicator: this rank's calls stop waiting, and so do its peers'. Any thread
     /// may call this at any time.
     pub fn abort(&self) {
+        dump::on_failure(&Error::Aborted { rank: self.rank });
         self.parts().1.abort();
     }
 
@@ -152,6 +171,7 @@ impl Drop for Communicator {
         if std::thread::panicking() {
             self.abort();
         }
+        journal::left(self.parts().1);
         self.resource.release_if_idle();
     }
 }

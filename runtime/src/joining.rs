@@ -30,6 +30,25 @@ pub(crate) fn now() -> Duration {
     EPOCH.elapsed()
 }
 
+/// What people will know a communicator by.
+#[doc(hidden)]
+pub struct Label {
+    /// Without one, it is named after its id.
+    pub name: Option<String>,
+    pub origin: String,
+    pub world_rank: u32,
+}
+
+impl Label {
+    pub(crate) fn world(rank: u32, caller: &Location) -> Self {
+        Self {
+            name: Some("world".into()),
+            origin: format!("{}:{}", caller.file(), caller.line()),
+            world_rank: rank,
+        }
+    }
+}
+
 enum State {
     Pending(Box<Setup>),
     /// `None` for a rank that a split leaves out, or once the communicator has been taken.
@@ -53,22 +72,23 @@ impl Joining {
         }
     }
 
-    pub(crate) fn create(
+    #[doc(hidden)]
+    pub fn create(
         device: &Device,
         id: CommunicatorId,
         (rank, ranks): (u32, u32),
-        caller: &Location,
+        label: Label,
     ) -> Result<Self> {
         let (id, rendezvous) = id.resolve()?;
         let identity = Identity {
             context: device.0.clone(),
             rendezvous,
             id,
-            name: "world".into(),
-            origin: format!("{}:{}", caller.file(), caller.line()).into(),
+            name: label.name.unwrap_or_else(|| format!("comm-{:06x}", id as u32 >> 8)).into(),
+            origin: label.origin.into(),
             rank,
             ranks,
-            world_rank: rank,
+            world_rank: label.world_rank,
         };
         let (joining, mut all) =
             (Self::new(device, Setup::create(identity, now())?), CREATING.lock());
@@ -107,6 +127,16 @@ impl Joining {
         finish(&[self]).map(|mut made| made.remove(0))
     }
 
+    /// The communicator, once [`Self::poll`] says that it is ready and unless a split left it out.
+    #[doc(hidden)]
+    pub fn take(&self) -> Option<Communicator> {
+        if let State::Ready(communicator) = &mut *self.state.lock() {
+            communicator.take()
+        } else {
+            None
+        }
+    }
+
     fn absentee(&self) -> Option<u32> {
         if let State::Pending(setup) = &*self.state.lock() { setup.absentee() } else { None }
     }
@@ -120,9 +150,5 @@ pub(crate) fn finish(all: &[Joining]) -> Result<Vec<Communicator>> {
         None => "a communicator".into(),
     };
     wait(|| poll().map(|ready| ready.then_some(())), awaited)?;
-    let take = |each: &Joining| match &mut *each.state.lock() {
-        State::Ready(communicator) => communicator.take(),
-        _ => None,
-    };
-    Ok(all.iter().filter_map(take).collect())
+    Ok(all.iter().filter_map(Joining::take).collect())
 }

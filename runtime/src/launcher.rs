@@ -58,6 +58,13 @@ impl Launcher {
         Self::read(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
 
+    /// The rank and the number of ranks, also where nothing says how to reach the others.
+    #[doc(hidden)]
+    pub fn seat() -> Option<(u32, u32)> {
+        let number = |name: &str| std::env::var(name).ok()?.trim().parse().ok();
+        PLACES.iter().find_map(|names| number(names[0]).zip(number(names[1])))
+    }
+
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let is_set = |name: &&str| variable(name).is_some();
         let Some(names) = PLACES.iter().find(|names| names[..2].iter().all(is_set)) else {

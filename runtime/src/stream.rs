@@ -14,10 +14,11 @@ use ringwright_engine::context::Allocation;
 use ringwright_engine::device::{self, GraphId, StreamId};
 use ringwright_engine::require;
 
+use crate::watch::dump;
 use crate::{Device, Result};
 
 /// A peer that is this late is worth a warning, though it may only be writing a checkpoint.
-const LATE: Duration = Duration::from_secs(60);
+pub const LATE: Duration = Duration::from_secs(60);
 
 pub(crate) enum Held {
     Memory { _allocation: Allocation },
@@ -58,7 +59,7 @@ impl Resource {
 
     fn status(&self) -> Result<()> {
         match &self.held {
-            Held::Communicator(_, health) => health.status(),
+            Held::Communicator(_, health) => health.status().inspect_err(dump::on_failure),
             _ => Ok(()),
         }
     }

@@ -95,7 +95,8 @@ impl<T: Sample> Case<T> {
             matches!(collective, Collective::Reduce | Collective::Gather) && rank != root;
         let written = output_at..output_at + if gets_nothing { 0 } else { writes };
         let result = after[written.clone()].to_vec();
-        self.check(&result, &inputs, rank, root);
+        Self { exact: self.exact && member.is_on_one_machine, ..*self }
+            .check(&result, &inputs, rank, root);
         after[written.clone()].copy_from_slice(&before[written]);
         assert!(same_bits(&after, &before), "{self:?}: rank {rank} wrote outside its output");
         result
@@ -172,23 +173,16 @@ fn sweep(member: &Member, counts: &[usize], exact: bool) -> Vec<u8> {
     results
 }
 
-pub fn assert_all_equal<T: PartialEq>(results: &[T]) {
-    assert!(
-        results.iter().all(|result| *result == results[0]),
-        "the results are not bit-identical"
-    );
-}
-
 const COUNTS: &[usize] = &[0, 1, 3, 256, 1031, 5003, 65_536, 200_003];
 
 pub fn every_collective_on_the_chosen_path(rig: &Rig) {
-    assert_all_equal(&rig.run(&config(|_| {}), |member| sweep(&member, COUNTS, true)));
+    rig.assert_all_equal(&rig.run(&config(|_| {}), |member| sweep(&member, COUNTS, true)));
 }
 
 pub fn every_collective_staged(rig: &Rig) {
     let staged =
         config(|config| (config.transport, config.max_channels) = (Transport::Staged, Some(3)));
-    assert_all_equal(&rig.run(&staged, |member| sweep(&member, COUNTS, true)));
+    rig.assert_all_equal(&rig.run(&staged, |member| sweep(&member, COUNTS, true)));
 }
 
 fn algorithms(rig: &Rig, algorithms: &[Algorithm]) {
@@ -199,7 +193,7 @@ fn algorithms(rig: &Rig, algorithms: &[Algorithm]) {
         let mut small = forced.clone();
         small.budget = Some(u64::from(rig.sharing()) * 150_000);
         for (config, counts) in [(forced, &[0, 1, 777][..]), (small, &[60_001])] {
-            assert_all_equal(&rig.run(&config, |member| sweep(&member, counts, false)));
+            rig.assert_all_equal(&rig.run(&config, |member| sweep(&member, counts, false)));
         }
     }
 }
@@ -212,7 +206,9 @@ pub fn every_algorithm(rig: &Rig) {
 pub fn every_algorithm_across_nodes(rig: &Rig) {
     let nodes = rig.in_nodes_of(if rig.ranks == 12 { 3 } else { 2 });
     algorithms(&nodes, &[Algorithm::Hierarchical, Algorithm::Tree]);
-    assert_all_equal(&nodes.run(&config(|_| {}), |member| sweep(&member, &[5, 100_000], false)));
+    nodes.assert_all_equal(
+        &nodes.run(&config(|_| {}), |member| sweep(&member, &[5, 100_000], false)),
+    );
 }
 
 pub fn grouped_sends_and_receives(rig: &Rig) {

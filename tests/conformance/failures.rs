@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use ringwright_engine::operation::Collective;
-use ringwright_runtime::{
-    Algorithm, Call, Communicator, CommunicatorId, Config, Error, Op, Transport,
-};
+use ringwright_runtime::{Algorithm, Call, Communicator, Config, Error, Op, Transport};
 
 use crate::collectives::Case;
 use crate::rig::{Member, Rig, config};
@@ -109,7 +107,7 @@ pub fn an_absent_rank_is_named_at_the_deadline(rig: &Rig) {
         });
     }
     let device = &rig.devices(&config(|config| config.timeout = Some(after)))[0];
-    let alone = Communicator::create(device, CommunicatorId::unique(), 0, 2);
+    let alone = Communicator::create(device, rig.new_id(), 0, 2);
     assert_eq!(alone.err(), Some(Error::Timeout { rank: 1, waiter: 0, after }));
 }
 

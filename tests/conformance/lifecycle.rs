@@ -58,7 +58,7 @@ pub fn memory_is_small_and_all_returned(rig: &Rig) {
     assert_eq!(library(), 0);
 }
 
-pub fn a_tight_budget_degrades_then_refuses(rig: &Rig) {
+pub fn a_tight_budget_degrades(rig: &Rig) {
     let budget = u64::from(rig.sharing()) * 100_000;
     rig.run(
         &config(|config| (config.budget, config.transport) = (Some(budget), Transport::Staged)),
@@ -67,6 +67,9 @@ pub fn a_tight_budget_degrades_then_refuses(rig: &Rig) {
             assert!(member.device.memory().unwrap().library <= budget);
         },
     );
+}
+
+pub fn too_small_a_budget_is_refused(rig: &Rig) {
     let devices = rig.devices(&config(|config| config.budget = Some(1000)));
     let refusal = Communicator::create_all(&devices).err().unwrap();
     assert!(matches!(refusal, Error::OverBudget { budget: 1000, .. }), "{refusal}");

@@ -4,13 +4,20 @@
 mod collectives;
 mod failures;
 mod lifecycle;
+#[path = "../common/machines.rs"]
+mod machines;
+mod meeting;
 mod numbers;
 mod reference;
 mod rig;
 mod streams;
+mod target;
 
 use libtest_mimic::{Arguments, Trial};
-use rig::{Rig, Target};
+use machines::{FABRIC, Machines};
+use meeting::Job;
+use rig::Rig;
+use target::{Hardware, TARGETS, Target};
 
 type Body = (&'static str, fn(&Rig));
 
@@ -28,10 +35,8 @@ const ANY_RANKS: &[Body] = bodies![
     numbers::every_type_and_reduction,
     numbers::payloads_like_flags_while_counters_wrap,
     streams::a_first_collective_inside_a_capture,
-    streams::one_thread_drives_every_rank,
     streams::calls_follow_a_communicator_across_streams,
     lifecycle::split_by_colour_and_key,
-    lifecycle::memory_is_small_and_all_returned,
     failures::invalid_calls_enqueue_nothing,
 ];
 
@@ -41,10 +46,8 @@ const SEVERAL_RANKS: &[Body] = bodies![
     streams::two_communicators_contend_for_the_pool,
     streams::a_barrier_waits_for_everyone,
     streams::graphs_come_and_go_while_a_call_waits,
-    lifecycle::a_tight_budget_degrades_then_refuses,
+    lifecycle::a_tight_budget_degrades,
     lifecycle::survivors_shrink_around_a_dead_rank,
-    lifecycle::set_up_is_polled_from_any_thread_and_can_be_given_up,
-    lifecycle::a_failed_probe_moves_every_rank_to_host_memory,
     failures::a_mismatch_is_an_error_on_every_rank,
     failures::abort_ends_every_wait,
     failures::an_absent_rank_is_named_at_the_deadline,
@@ -53,28 +56,68 @@ const SEVERAL_RANKS: &[Body] = bodies![
 
 const TWO_RANKS: &[Body] = bodies![collectives::more_than_2_to_the_31_elements];
 
+/// These drive all ranks from one place, or count on arenas in a device's memory.
+const ONE_PROCESS: &[Body] =
+    bodies![streams::one_thread_drives_every_rank, lifecycle::memory_is_small_and_all_returned];
+const ONE_PROCESS_SEVERAL_RANKS: &[Body] = bodies![
+    lifecycle::too_small_a_budget_is_refused,
+    lifecycle::set_up_is_polled_from_any_thread_and_can_be_given_up
+];
+
+const SHARED_MEMORY: &[Body] = bodies![lifecycle::a_failed_probe_moves_every_rank_to_host_memory];
+
+/// Tells a process of a job which test it is part of.
+const TEST_VARIABLE: &str = "CONFORMANCE_TEST";
+
+fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
+    let is_plain = target.machines.is_none() && target.hardware != Hardware::SteppedHost;
+    let has_mates = target.machines.is_none_or(|machines| machines < ranks);
+    let sets = [
+        (ANY_RANKS, true),
+        (SEVERAL_RANKS, ranks > 1),
+        (TWO_RANKS, ranks == 2),
+        (ONE_PROCESS, is_plain),
+        (ONE_PROCESS_SEVERAL_RANKS, is_plain && ranks > 1),
+        (SHARED_MEMORY, ranks > 1 && has_mates && target.transport.is_none()),
+    ];
+    sets.into_iter().filter(|set| set.1).flat_map(|set| set.0.iter().copied())
+}
+
+fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command
+        .env(TEST_VARIABLE, name)
+        .envs(FABRIC.iter().copied().filter(|_| target.network == "libfabric"));
+    let machines = Machines::new(machines);
+    machines.launch(&command, ranks).finish();
+}
+
 fn main() {
     ringwright_runtime::internal::ask_for_all_queues();
-    let mut arguments = Arguments::from_args();
-    // Each test has the device to itself, as its memory checks and its resident kernels need.
-    arguments.test_threads = Some(1);
-    let mut trials = Vec::new();
-    for target in Target::ALL {
-        let missing = !target.is_present();
-        for &ranks in target.rank_counts() {
-            let several = if ranks > 1 { SEVERAL_RANKS } else { &[] };
-            let two = if ranks == 2 { TWO_RANKS } else { &[] };
-            for &(name, body) in ANY_RANKS.iter().chain(several).chain(two) {
-                let run = move || {
-                    body(&Rig::new(target, ranks));
+    let (mut trials, own_test) = (Vec::new(), std::env::var(TEST_VARIABLE).ok());
+    for &target in TARGETS {
+        let is_missing = own_test.is_none() && !target.is_present();
+        for &ranks in target.rank_counts {
+            for (name, body) in bodies(target, ranks) {
+                let name = format!("{}::{ranks}::{name}", target.name);
+                if own_test.as_ref() == Some(&name) {
+                    let job = Box::leak(Box::new(Job::join()));
+                    body(&Rig::new(target, ranks, Some(job)));
+                    return job.wait();
+                }
+                let trial = Trial::test(name.clone(), move || {
+                    match target.machines {
+                        Some(machines) => run_processes(&name, target, machines, ranks),
+                        None => body(&Rig::new(target, ranks, None)),
+                    }
                     Ok(())
-                };
-                trials.push(
-                    Trial::test(format!("{}::{ranks}::{name}", target.name()), run)
-                        .with_ignored_flag(missing),
-                );
+                });
+                trials.push(trial.with_ignored_flag(is_missing));
             }
         }
     }
+    let mut arguments = Arguments::from_args();
+    // Each test has the device to itself, as its memory checks and its resident kernels need.
+    arguments.test_threads = Some(1);
     libtest_mimic::run(&arguments, trials).exit();
 }

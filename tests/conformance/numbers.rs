@@ -3,7 +3,7 @@
 use ringwright_engine::operation::Collective;
 use ringwright_runtime::{Algorithm, Call, Config, F8E4M3, F8E5M2, Op, Transport, bf16, f16};
 
-use crate::collectives::{Case, assert_all_equal};
+use crate::collectives::Case;
 use crate::reference::{Sample, same_bits};
 use crate::rig::{Member, Rig, config};
 
@@ -53,7 +53,9 @@ pub fn every_type_and_reduction(rig: &Rig) {
         of_type::<F8E5M2>,
     ];
     for (config, exact) in ways() {
-        assert_all_equal(&rig.run(&config, |member| types.map(|run| run(&member, exact))));
+        rig.assert_all_equal(
+            &rig.run(&config, |member| types.map(|run| run(&member, exact)).concat()),
+        );
     }
 }
 
@@ -134,13 +136,17 @@ pub fn the_same_bits_on_every_path_and_run(rig: &Rig) {
             let mut config = config(change);
             config.algorithm = algorithm;
             rig.run(&config, |member| {
-                [2001, 150_001].map(|count| {
-                    Case::<bf16> { exact: false, ..Case::new(Collective::AllReduce, count, 7) }
-                        .run(&member)
-                })
+                let case = |count| Case::<bf16> {
+                    exact: false,
+                    ..Case::new(Collective::AllReduce, count, 7)
+                };
+                bytemuck::cast_slice(
+                    &[2001, 150_001].map(|count| case(count).run(&member)).concat(),
+                )
+                .to_vec()
             })
         });
-        assert_all_equal(&results.concat());
+        rig.assert_all_equal(&results.concat());
     }
 }
 

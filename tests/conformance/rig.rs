@@ -1,70 +1,29 @@
 //! Devices for each target, and a thread for each rank.
 
-use std::sync::{Condvar, Mutex, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use ringwright_engine::context::Context;
 use ringwright_engine::topology::Location;
-use ringwright_runtime::{Backend, Communicator, Config, Device, Stream};
+use ringwright_runtime::internal::Host;
+use ringwright_runtime::{
+    Algorithm, Backend, Communicator, CommunicatorId, Config, Device, Stream,
+};
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, NodeType};
 use ringwright_sim::library::Library;
 use ringwright_sim::quirks::{self, Quirk};
 use ringwright_sim::{Options, Simulation};
 
-const DEADLINE: Duration = Duration::from_secs(20);
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Target {
-    Sim,
-    Real(Backend),
-}
-
-impl Target {
-    pub const ALL: [Self; 3] = [Self::Sim, Self::Real(Backend::Host), Self::Real(Backend::Cuda)];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Sim => "sim",
-            Self::Real(backend) => backend.name(),
-        }
-    }
-
-    pub fn is_present(self) -> bool {
-        !matches!(self, Self::Real(backend) if backend.device_count().is_err())
-    }
-
-    pub fn rank_counts(self) -> &'static [u32] {
-        match self {
-            Self::Sim => &[1, 2, 3, 4, 8],
-            Self::Real(_) => &[1, 2, 3, 4, 8, 12],
-        }
-    }
-}
+use crate::meeting::{Barrier, DEADLINE, Job};
+use crate::target::{Hardware, Target};
 
 pub struct Rig {
     pub ranks: u32,
+    target: Target,
+    /// Set if each rank is a process.
+    job: Option<&'static Job>,
     /// Ranks take these in turn.
     devices: Vec<Device>,
-}
-
-/// Unlike the standard one, it gives up on a thread that has panicked.
-pub struct Barrier {
-    threads: u32,
-    arrivals: Mutex<u32>,
-    changed: Condvar,
-}
-
-impl Barrier {
-    pub fn wait(&self) {
-        let mut arrivals = self.arrivals.lock().unwrap();
-        *arrivals += 1;
-        let full = arrivals.next_multiple_of(self.threads);
-        self.changed.notify_all();
-        let waited =
-            self.changed.wait_timeout_while(arrivals, DEADLINE, |arrivals| *arrivals < full);
-        assert!(!waited.unwrap().1.timed_out(), "another rank's thread never came");
-    }
 }
 
 /// One rank's things.
@@ -75,6 +34,8 @@ pub struct Member<'a> {
     pub communicator: Communicator,
     pub stream: Stream,
     pub threads: &'a Barrier,
+    /// Across machines the cheapest algorithm seldom folds in rank order.
+    pub is_on_one_machine: bool,
 }
 
 impl Member<'_> {
@@ -96,16 +57,20 @@ pub fn config(change: impl FnOnce(&mut Config)) -> Config {
 }
 
 impl Rig {
-    pub fn new(target: Target, ranks: u32) -> Self {
+    pub fn new(target: Target, ranks: u32, job: Option<&'static Job>) -> Self {
         static GPUS: OnceLock<Vec<Device>> = OnceLock::new();
         let open = |backend: Backend| {
             let open = |index| Device::open(backend, index, Config::default()).unwrap();
             (0..backend.device_count().unwrap()).map(open).collect::<Vec<_>>()
         };
-        let devices = match target {
-            Target::Real(Backend::Cuda) => GPUS.get_or_init(|| open(Backend::Cuda)).clone(),
-            Target::Real(backend) => open(backend),
-            Target::Sim => {
+        let devices = match target.hardware {
+            Hardware::SteppedHost => vec![Device::from_context(Context::new(
+                Arc::new(Host::stepped()),
+                Config::default(),
+            ))],
+            Hardware::Real(Backend::Cuda) => GPUS.get_or_init(|| open(Backend::Cuda)).clone(),
+            Hardware::Real(backend) => open(backend),
+            Hardware::Sim => {
                 let catalogue = Catalogue::built_in();
                 let node = NodeType::new(catalogue.gpu("h100-sxm").unwrap(), ranks);
                 let cluster = Cluster::uniform(node, 1, catalogue.network("infiniband").unwrap());
@@ -119,7 +84,7 @@ impl Rig {
                     .collect()
             }
         };
-        Self { ranks, devices }
+        Self { ranks, target, job, devices }
     }
 
     /// The same devices, with each run of `size` ranks claiming to be a node of its own.
@@ -135,8 +100,8 @@ impl Rig {
             ))
         };
         Self {
-            ranks: self.ranks,
             devices: self.devices(&Config::default()).into_iter().zip(0..).map(moved).collect(),
+            ..*self
         }
     }
 
@@ -145,31 +110,77 @@ impl Rig {
         let last = devices.last_mut().unwrap();
         let quirky = quirks::wrap(last.context().device.clone(), &[quirk]);
         *last = Device::from_context(Context::new(quirky, Config::default()));
-        Self { ranks: self.ranks, devices }
+        Self { devices, ..*self }
     }
 
     /// How many ranks share the first device's ledger.
     pub fn sharing(&self) -> u32 {
-        self.ranks.div_ceil(self.devices.len() as u32)
+        self.job.map_or(self.ranks.div_ceil(self.devices.len() as u32), |_| 1)
     }
 
     /// Each rank's device, with a fresh ledger and pool.
     pub fn devices(&self, config: &Config) -> Vec<Device> {
+        let mut config = config.clone();
+        config.transport = self.target.transport.unwrap_or(config.transport);
         let devices: Vec<_> =
             self.devices.iter().map(|device| device.with_config(config.clone())).collect();
         devices.iter().cycle().take(self.ranks as usize).cloned().collect()
     }
 
-    /// Runs `body` on every rank of a new communicator, and returns the results in rank order.
-    pub fn run<T: Send>(&self, config: &Config, body: impl Fn(Member) -> T + Sync) -> Vec<T> {
-        let (devices, threads) = (
-            self.devices(config),
-            Barrier { threads: self.ranks, arrivals: Mutex::new(0), changed: Condvar::new() },
+    fn is_on_one_machine(&self) -> bool {
+        self.target.machines.unwrap_or(1) == 1
+    }
+
+    /// Settings under which sums are folded in rank order.
+    pub fn in_rank_order(&self, change: impl FnOnce(&mut Config)) -> Config {
+        let mut config = config(change);
+        config.algorithm = (!self.is_on_one_machine()).then_some(Algorithm::TwoShot);
+        config
+    }
+
+    /// An id of the kind by which this rig's ranks meet.
+    pub fn new_id(&self) -> CommunicatorId {
+        self.job.map_or_else(CommunicatorId::unique, |_| {
+            CommunicatorId::from_bytes(CommunicatorId::new_shared().unwrap())
+        })
+    }
+
+    /// Compares this process's results with each other, and with those of the other processes.
+    pub fn assert_all_equal(&self, results: &[Vec<u8>]) {
+        let is_same = results.iter().all(|result| *result == results[0]);
+        assert!(
+            is_same && self.job.is_none_or(|job| job.agrees_on(&results[0])),
+            "the results are not bit-identical"
         );
+    }
+
+    /// Runs `body` on this process's ranks of a new communicator, and returns their results in order.
+    pub fn run<T: Send>(&self, config: &Config, body: impl Fn(Member) -> T + Sync) -> Vec<T> {
+        let (devices, threads) = (self.devices(config), Barrier::new(self.ranks, self.job));
         let member = |(communicator, device): (Communicator, Device)| {
             let (rank, stream) = (communicator.rank(), device.stream().unwrap());
-            Member { rank, ranks: self.ranks, device, communicator, stream, threads: &threads }
+            Member {
+                rank,
+                ranks: self.ranks,
+                device,
+                communicator,
+                stream,
+                threads: &threads,
+                is_on_one_machine: self.is_on_one_machine(),
+            }
         };
+        if let Some(job) = self.job {
+            let device = devices[job.rank as usize].clone();
+            let communicator =
+                Communicator::create(&device, job.share_id(), job.rank, self.ranks).unwrap();
+            let (health, expected) = (communicator.engine().1, self.target.network);
+            assert!(
+                health.transport().contains(expected),
+                "no {expected}: {:?}",
+                health.concessions
+            );
+            return vec![body(member((communicator, device)))];
+        }
         let members: Vec<_> = Communicator::create_all(&devices)
             .unwrap()
             .into_iter()

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use ringwright_runtime::{Call, Communicator, Op, Transport};
 
-use crate::collectives::assert_all_equal;
 use crate::reference::{Sample, random};
 use crate::rig::{Member, Rig, config};
 
@@ -17,7 +16,7 @@ fn sum<T: Sample>(seed: u64, ranks: u32, len: usize) -> Vec<T> {
 
 pub fn a_first_collective_inside_a_capture(rig: &Rig) {
     for transport in [Transport::Auto, Transport::Staged] {
-        rig.run(&config(|config| config.transport = transport), |member| {
+        rig.run(&rig.in_rank_order(|config| config.transport = transport), |member| {
             let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
             let [small, large, shifted] =
                 [100, 40_000, 40_000].map(|len| device.zeros::<f32>(len).unwrap());
@@ -61,7 +60,7 @@ pub fn two_communicators_contend_for_the_pool(rig: &Rig) {
     const LEN: usize = 300_007;
     let expected = [0, 1].map(|seed| sum::<f32>(seed, rig.ranks, LEN));
     for pool_bytes in [64 << 20, 1 << 20] {
-        let scarce = config(|config| {
+        let scarce = rig.in_rank_order(|config| {
             (config.transport, config.pool_bytes) = (Transport::Staged, pool_bytes)
         });
         let results = rig.run(&scarce, |member| {
@@ -93,8 +92,7 @@ pub fn two_communicators_contend_for_the_pool(rig: &Rig) {
             };
             (0..3).map(round).collect::<Vec<_>>()
         });
-        assert_all_equal(&results.concat());
-        assert!(results[0][0] == expected);
+        assert!(results.concat().iter().all(|round| *round == expected));
     }
 }
 

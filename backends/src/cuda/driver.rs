@@ -97,6 +97,7 @@ pub struct Context {
 /// Restores the thread's previous context when dropped.
 pub struct Entered {
     pushed: bool,
+    capture_mode: Option<sys::CUstreamCaptureMode>,
 }
 
 impl Context {
@@ -104,12 +105,22 @@ impl Context {
         Ok(Self { device, handle: Shared(fetch!(cuDevicePrimaryCtxRetain(device))?) })
     }
 
+    /// While any thread captures a graph, the driver would refuse to allocate, query or wait, and
+    /// would spoil that capture. None of those touches a captured stream here.
     pub fn enter(&self) -> Result<Entered> {
+        let (mut entered, mut mode) =
+            (self.enter_to_enqueue()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        call!(cuThreadExchangeStreamCaptureMode(&raw mut mode))?;
+        entered.capture_mode = Some(mode);
+        Ok(entered)
+    }
+
+    pub fn enter_to_enqueue(&self) -> Result<Entered> {
         let pushed = fetch!(cuCtxGetCurrent())? != self.handle.0;
         if pushed {
             call!(cuCtxPushCurrent_v2(self.handle.0))?;
         }
-        Ok(Entered { pushed })
+        Ok(Entered { pushed, capture_mode: None })
     }
 }
 
@@ -121,6 +132,9 @@ impl Drop for Context {
 
 impl Drop for Entered {
     fn drop(&mut self) {
+        if let Some(mode) = &mut self.capture_mode {
+            let _ = call!(cuThreadExchangeStreamCaptureMode(mode));
+        }
         if self.pushed {
             let _ = fetch!(cuCtxPopCurrent_v2());
         }
@@ -161,8 +175,8 @@ impl Kernels {
             module: Shared(module),
             plans: function(c"run_plans")?,
             packets: function(c"run_packets")?,
-step: function(c"run_step_orders")?,
-post: function(c"post_ticket")?,
+            step: function(c"run_step_orders")?,
+            post: function(c"post_ticket")?,
             delay: function(c"delay")?,
             add_time: function(c"add_time")?,
             verify: function(c"verify")?,

@@ -42,7 +42,8 @@ impl Cuda {
 
     pub(super) fn launch_steps(&self, stream: StreamId, launch: &Launch, desk: Desk) -> Result<()> {
         let seat = launch.seat;
-        let patience = seat.timeout.map(|limit| limit.saturating_add(PATIENCE_WITH_HOST).as_nanos());
+        let patience =
+            seat.timeout.map(|limit| limit.saturating_add(PATIENCE_WITH_HOST).as_nanos());
         let shift = abi::Shift {
             desk: seat.desk,
             status: seat.own().status,
@@ -50,7 +51,12 @@ impl Cuda {
             phase: 0,
             rank: seat.rank,
         };
-        self.enqueue_steps(stream, shift, desk.workers, stepped::book(launch, self.is_capturing(stream))?)
+        self.enqueue_steps(
+            stream,
+            shift,
+            desk.workers,
+            stepped::book(launch, self.is_capturing(stream))?,
+        )
     }
 
     pub(super) fn enqueue_steps(
@@ -64,8 +70,15 @@ impl Cuda {
         let step = |phase| {
             self.enqueue(stream, 2, |stream| {
                 match phase {
-                    0 => driver::launch(self.kernels.post, (1, 1, 1), stream, [&first.desk, &ticket]),
-                    _ => call!(cuStreamWaitValue32_v2(stream, first.desk + desk::PHASE, phase, at_least)),
+                    0 => {
+                        driver::launch(self.kernels.post, (1, 1, 1), stream, [&first.desk, &ticket])
+                    }
+                    _ => call!(cuStreamWaitValue32_v2(
+                        stream,
+                        first.desk + desk::PHASE,
+                        phase,
+                        at_least
+                    )),
                 }?;
                 let shift = abi::Shift { phase, ..first };
                 driver::launch(self.kernels.step, (workers, abi::THREADS, 1), stream, [&shift])

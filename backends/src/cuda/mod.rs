@@ -3,6 +3,7 @@
 mod abi;
 mod driver;
 mod encode;
+mod foreign;
 mod launch;
 mod memory;
 mod pace;
@@ -27,6 +28,7 @@ use ringwright_engine::{Address, Error, Result};
 use crate::mapping::Mapping;
 use crate::{Backoff, host, machine, stepped};
 use driver::{Context, Kernels, Shared, call, fetch};
+pub use foreign::{Sequencer, current_device};
 use memory::Blocks;
 use pace::Pace;
 
@@ -74,6 +76,8 @@ pub struct Cuda {
     streams: Mutex<Streams>,
     stream_count: AtomicU32,
     paces: RwLock<HashMap<StreamId, Arc<Mutex<Pace>>>>,
+    /// The ends of what has been put on a program's own streams.
+    foreign_ends: Mutex<Vec<Shared<sys::CUevent_st>>>,
     blocks: Mutex<Blocks>,
     /// The UUIDs of the other GPUs that this one has been given access to.
     peers: Mutex<Vec<(u128, Context)>>,
@@ -176,6 +180,7 @@ impl Cuda {
             streams: Mutex::new(Streams { live: Vec::new(), spare }),
             stream_count: AtomicU32::new(0),
             paces: RwLock::default(),
+            foreign_ends: Mutex::default(),
             blocks: Mutex::default(),
             peers: Mutex::default(),
             context,
@@ -198,6 +203,7 @@ impl Cuda {
             .live
             .iter()
             .all(|&stream| !is_capturing(raw(stream)) && is_idle(raw(stream)) != Ok(false))
+            && self.foreign_ends.lock().iter().all(|end| foreign::has_passed(end.0) != Ok(false))
         {
             self.blocks.lock().flush();
         }
@@ -222,7 +228,8 @@ impl Cuda {
         weight: u32,
         work: impl FnOnce(sys::CUstream) -> Result<()>,
     ) -> Result<()> {
-        let (pace, _entered) = (self.paces.read().get(&stream).cloned(), self.context.enter()?);
+        let (pace, _entered) =
+            (self.paces.read().get(&stream).cloned(), self.context.enter_to_enqueue()?);
         pace.iter().try_for_each(|pace| pace.lock().admit(raw(stream), weight))?;
         let _no_free = self.no_free.read();
         work(raw(stream))
@@ -379,7 +386,7 @@ impl Device for Cuda {
     }
 
     fn is_shareable(&self, address: Address) -> bool {
-        self.context.enter().is_ok_and(|_entered| memory::is_plain(address))
+        self.context.enter_to_enqueue().is_ok_and(|_entered| memory::is_plain(address))
     }
 
     fn zero(&self, address: Address, bytes: u64) -> Result<()> {
@@ -512,7 +519,7 @@ impl Device for Cuda {
     }
 
     fn is_capturing(&self, stream: StreamId) -> bool {
-        self.context.enter().is_ok_and(|_entered| is_capturing(raw(stream)))
+        self.context.enter_to_enqueue().is_ok_and(|_entered| is_capturing(raw(stream)))
     }
 
     fn end_capture(&self, stream: StreamId) -> Result<GraphId> {

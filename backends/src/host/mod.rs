@@ -24,9 +24,9 @@ use ringwright_engine::{Address, Error, Result, require};
 
 use crate::mapping::Mapping;
 use crate::{Backoff, machine, stepped};
-use memory::{Heap, Vectors};
 pub(crate) use lane::Watched;
 pub(crate) use memory::{Addresses, with_bytes, word, write, write_words};
+use memory::{Heap, Vectors};
 use stream::{Command, Core, Stream};
 
 /// Commands that may be queued on a stream before a further one waits, as on a GPU.
@@ -215,7 +215,10 @@ impl Device for Host {
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
         let command = match launch.seat.layout.desk {
-            Some(_) => Command::Steps(launch.seat.clone(), stepped::book(launch, self.is_capturing(stream))?),
+            Some(_) => Command::Steps(
+                launch.seat.clone(),
+                stepped::book(launch, self.is_capturing(stream))?,
+            ),
             None => Command::Launch(launch.hold()),
         };
         self.submit(stream, [command])

@@ -191,7 +191,8 @@ impl Scratch {
 
     /// Does what a GPU's workers do. Returns whether the step is over.
     fn work(&mut self, seat: &Seat, step: u32, vectors: Vectors) -> bool {
-        let (phase, own) = (memory::word(seat.desk + desk::PHASE).load(Ordering::Acquire), 2 * u64::from(step));
+        let (phase, own) =
+            (memory::word(seat.desk + desk::PHASE).load(Ordering::Acquire), 2 * u64::from(step));
         let workers = seat.layout.desk.filter(|_| phase >= own).map_or(0, |desk| desk.workers);
         for at in (0..workers).map(|worker| seat.desk + Desk::order(worker)) {
             if let Some(recipe) = order::read(at, &mut self.operands) {

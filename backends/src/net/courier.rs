@@ -5,10 +5,11 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringwright_engine::communicator::{Courier, Meeting, Network, Parcel, Terminal};
+use ringwright_engine::communicator::{Courier, Delivery, Meeting, Network, Parcel, Terminal};
 use ringwright_engine::{Error, Rank, Result, require};
 
 use super::endpoint::Endpoint;
+use super::fabric;
 use super::frame::Frame;
 use super::network::Connected;
 use super::switchboard::Switchboard;
@@ -77,6 +78,32 @@ impl Courier for ToHub {
 
     fn desert(&self, id: u128, rank: Rank) {
         self.board.send(self.hub, &Frame::Desert { id, rank });
+    }
+
+    fn open_fabric(&self, position: usize, is_asked_for: bool) -> Result<Vec<u8>> {
+        let is_wanted = is_asked_for || fabric::is_likely();
+        if is_wanted {
+            self.board.fabric.open(self.board, position, is_asked_for)
+        } else {
+            Ok(Vec::new())
+        }
+    }
+
+    fn try_fabric(&self, peers: &[(&[u8], &[u8])]) -> Delivery {
+        let board = self.board;
+        let send = |&(address, name): &(&[u8], &[u8])| {
+            require!(!name.is_empty(), "another rank has no NIC for libfabric");
+            let peer = Endpoint::from_bytes(address)?;
+            board.fabric.introduce(&board.endpoint, &peer, name)?;
+            board.fabric.test(peer.process);
+            Ok(peer.process)
+        };
+        let sent: Result<Vec<_>> = peers.iter().map(send).collect();
+        Box::new(move || {
+            sent.clone()?
+                .into_iter()
+                .try_fold(true, |all, peer| Ok(board.fabric.has_delivered(peer)? && all))
+        })
     }
 
     fn connect(&self, terminal: Terminal) -> Result<Arc<dyn Network>> {

@@ -74,6 +74,12 @@ impl Endpoint {
         ))
     }
 
+    /// The name of the likeliest interface.
+    pub fn interface(&self) -> Option<String> {
+        let (all, ip) = (if_addrs::get_if_addrs().ok()?, self.addresses.first()?.ip());
+        all.into_iter().find(|each| each.ip() == ip).map(|each| each.name)
+    }
+
     pub fn to_bytes(&self) -> Vec<u8> {
         postcard::to_allocvec(self).unwrap_or_default()
     }

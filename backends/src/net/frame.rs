@@ -13,6 +13,14 @@ const MAX_BYTES: u32 = 256 << 20;
 /// A communicator's id, and which attempt of its set-up.
 pub type Key = (u128, u64);
 
+/// Words of a rank's status block.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct News {
+    pub rank: Rank,
+    pub request: u64,
+    pub signatures: [u64; 4],
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Frame {
     /// A connection's first frame: who calls.
@@ -40,8 +48,7 @@ pub enum Frame {
     /// For the hub to pass on, to all processes but those that have been told.
     Announce {
         key: Key,
-        rank: Rank,
-        word: u64,
+        news: News,
         told: Vec<u64>,
     },
     /// The rank touches nobody's memory any more.
@@ -62,8 +69,7 @@ pub enum Frame {
     },
     News {
         key: Key,
-        rank: Rank,
-        word: u64,
+        news: News,
     },
     Dead {
         process: u64,
@@ -87,6 +93,11 @@ impl Frame {
         let lengths = [head.len() as u32 - 8, payload as u32].map(u32::to_le_bytes);
         head[..8].copy_from_slice(lengths.as_flattened());
         head
+    }
+
+    /// The frame and the payload that fill `bytes`.
+    pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        postcard::take_from_bytes(bytes.get(8..)?).ok()
     }
 
     /// Leaves the frame's payload in `buffer`, and returns its length there.

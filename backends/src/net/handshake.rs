@@ -16,13 +16,19 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const HEAD_START: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(20);
 
+/// It takes as long wherever the difference is.
+pub fn is_same(shown: &[u8; 16], half: &[u8]) -> bool {
+    shown.iter().zip(half).fold(0, |difference, (a, b)| difference | (a ^ b)) == 0
+}
+
 fn expect(mut stream: &TcpStream, half: &[u8]) -> io::Result<()> {
     let mut shown = [0; size_of::<Secret>() / 2];
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.read_exact(&mut shown)?;
-    match shown.iter().zip(half).fold(0, |difference, (a, b)| difference | (a ^ b)) {
-        0 => stream.set_read_timeout(None),
-        _ => Err(ErrorKind::PermissionDenied.into()),
+    if is_same(&shown, half) {
+        stream.set_read_timeout(None)
+    } else {
+        Err(ErrorKind::PermissionDenied.into())
     }
 }
 

@@ -78,11 +78,11 @@ impl Hub {
                     .into_iter()
                     .collect()
             }
-            Frame::Announce { key, rank, word, told } => {
+            Frame::Announce { key, news, told } => {
                 let all = self.rosters.get(&key).into_iter().flat_map(|roster| &roster.processes);
                 to_each(
                     all.copied().filter(|process| !told.contains(process)),
-                    Frame::News { key, rank, word },
+                    Frame::News { key, news },
                 )
             }
             Frame::Gone { key, rank } => {

@@ -1,11 +1,12 @@
-//! TCP between processes: set-up messages, news of ranks, and the data of ranks that share no memory.
+//! Traffic between processes: set-up messages, news of ranks, and the data of ranks that share no memory.
 //!
-//! A process listens once, and opens a one-way connection to another when it first has something to
+//! A process listens once, and opens a one-way TCP connection to another when it first has something to
 //! say. Set-up goes through one hub, so it takes a connection to that alone. A connection lasts as
 //! long as its process, and so its end is news of a death.
 
 mod courier;
 mod endpoint;
+mod fabric;
 mod frame;
 mod handshake;
 mod hub;

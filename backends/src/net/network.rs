@@ -1,6 +1,6 @@
 //! A communicator's ranks in this process: what they send, and what is written into their memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -12,7 +12,8 @@ use ringwright_engine::lane::{Cause, Failure};
 use ringwright_engine::{Address, Rank, Result};
 
 use super::endpoint::Endpoint;
-use super::frame::{Frame, Key};
+use super::fabric::MAX_PAYLOAD;
+use super::frame::{Frame, Key, News};
 use super::link::Link;
 use super::switchboard::Switchboard;
 use crate::host;
@@ -41,26 +42,41 @@ impl Entry {
     }
 
     /// Lanes that wait for the rank look at this word.
-    fn note(&self, rank: Rank, word: u64) {
+    fn note(&self, News { rank, request: word, signatures }: News) {
         let Some(peer) = self.terminal.peers.get(rank as usize) else { return };
         let (device, request) = (&self.terminal.device, peer.status + status::REQUEST);
+        let details = signatures.into_iter().zip((peer.status + status::SIGNATURES..).step_by(8));
+        details.filter(|_| signatures != [0; 4]).for_each(|(word, at)| device.store_word(at, word));
         let is_death = Failure::from_word(word).is_some_and(|failure| failure.cause == Cause::Died);
         let earlier = Failure::from_word(device.load_word(request));
-        // A rank that aborts and then dies will never finish its lanes.
-        if earlier.is_none_or(|earlier| is_death && earlier.cause == Cause::Aborted) {
+        // A rank that fails and then dies will never finish its lanes.
+        if earlier.is_none_or(|earlier| is_death && earlier.cause != Cause::Left) {
             device.store_word(request, word);
         }
     }
 
     fn mourn(&self, process: u64) {
         for (rank, _) in (0..).zip(&self.processes).filter(|each| *each.1 == process) {
-            self.note(rank, Failure { cause: Cause::Died, culprit: rank, reporter: rank }.word());
+            let request = Failure { cause: Cause::Died, culprit: rank, reporter: rank }.word();
+            self.note(News { rank, request, signatures: [0; 4] });
         }
     }
 }
 
 impl Terminals {
-    pub fn put(&self, to: (Key, Rank), address: Address, bytes: &[u8], is_words: bool) {
+    /// Returns a frame that is not for a rank.
+    pub fn take(&self, frame: Frame, payload: &[u8]) -> Option<Frame> {
+        match frame {
+            Frame::Put { key, rank, address, is_words } => {
+                self.put((key, rank), address, payload, is_words)
+            }
+            Frame::News { key, news } => self.hear(key, news),
+            other => return Some(other),
+        }
+        None
+    }
+
+    fn put(&self, to: (Key, Rank), address: Address, bytes: &[u8], is_words: bool) {
         let live = self.live.read();
         let Some(entry) = live.get(&to) else { return };
         let end = address.saturating_add(bytes.len() as u64);
@@ -81,12 +97,12 @@ impl Terminals {
         }
     }
 
-    pub fn hear(&self, key: Key, rank: Rank, word: u64) {
+    fn hear(&self, key: Key, news: News) {
         self.live
             .read()
             .values()
             .filter(|entry| entry.key() == key)
-            .for_each(|entry| entry.note(rank, word));
+            .for_each(|entry| entry.note(news));
     }
 
     pub fn mourn(&self, process: u64) {
@@ -114,17 +130,23 @@ impl Terminals {
     }
 }
 
+enum Route {
+    Tcp(Arc<Link>),
+    /// To this process.
+    Fabric(u64),
+}
+
 pub struct Connected {
     board: &'static Switchboard,
     entry: Arc<Entry>,
     /// To each rank that has been written to.
-    links: Vec<OnceLock<Option<Arc<Link>>>>,
+    routes: Vec<OnceLock<Option<Route>>>,
     is_established: AtomicBool,
 }
 
 impl std::fmt::Debug for Connected {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("TCP")
+        f.write_str(self.name())
     }
 }
 
@@ -133,7 +155,7 @@ impl Connected {
         let introduce = |address: &Vec<u8>| Ok(board.introduce(Endpoint::from_bytes(address)?));
         let processes =
             terminal.members.addresses.iter().map(introduce).collect::<Result<Vec<_>>>()?;
-        let (links, rank) = (processes.iter().map(|_| OnceLock::new()).collect(), terminal.rank);
+        let (routes, rank) = (processes.iter().map(|_| OnceLock::new()).collect(), terminal.rank);
         let entry = Arc::new(Entry { terminal, processes, is_open: true.into() });
         board.terminals.live.write().insert((entry.key(), rank), entry.clone());
         entry
@@ -146,19 +168,43 @@ impl Connected {
             0 => board.with_hub(|hub| hub.enrol(entry.key(), entry.processes.clone())),
             _ => board.send(entry.processes[0], &Frame::Present),
         }
-        Ok(Self { board, entry, links, is_established: false.into() })
+        Ok(Self { board, entry, routes, is_established: false.into() })
+    }
+
+    fn route(&self, rank: Rank) -> Option<Route> {
+        let (board, terminal, process) =
+            (self.board, &self.entry.terminal, self.entry.processes[rank as usize]);
+        let Some(names) = &terminal.fabric else { return board.link(process).map(Route::Tcp) };
+        let peer = Endpoint::from_bytes(terminal.members.address_of(rank))
+            .ok()
+            .filter(|_| board.end_of(process).is_none())?;
+        board
+            .fabric
+            .introduce(&board.endpoint, &peer, &names[rank as usize])
+            .ok()
+            .map(|()| Route::Fabric(process))
     }
 
     fn send(&self, rank: Rank, address: Address, bytes: &[u8], is_words: bool) {
-        let link = self.links[rank as usize]
-            .get_or_init(|| self.board.link(self.entry.processes[rank as usize]));
-        link.iter().for_each(|link| {
-            link.send(&Frame::Put { key: self.entry.key(), rank, address, is_words }, bytes)
-        });
+        let put = |address| Frame::Put { key: self.entry.key(), rank, address, is_words };
+        match self.routes[rank as usize].get_or_init(|| self.route(rank)) {
+            Some(Route::Tcp(link)) => link.send(&put(address), bytes),
+            Some(Route::Fabric(process)) => {
+                let pieces = bytes.chunks(MAX_PAYLOAD).zip((address..).step_by(MAX_PAYLOAD));
+                pieces.for_each(|(piece, address)| {
+                    self.board.fabric.send(*process, &put(address), piece)
+                });
+            }
+            None => {}
+        }
     }
 }
 
 impl Network for Connected {
+    fn name(&self) -> &'static str {
+        if self.entry.terminal.fabric.is_some() { "libfabric" } else { "TCP" }
+    }
+
     fn put(&self, peer: Rank, address: Address, bytes: &[u8]) {
         self.send(peer, address, bytes, false);
     }
@@ -173,17 +219,27 @@ impl Network for Connected {
 
     /// Straight to those that have a connection from here, so that it follows the data.
     fn announce(&self, declared: Failure) {
-        let (key, rank, word) = (self.entry.key(), self.entry.terminal.rank, declared.word());
-        let mut told: Vec<_> = self
+        let (key, &Terminal { rank, ref device, ref peers, .. }) =
+            (self.entry.key(), &self.entry.terminal);
+        let signatures = [0, 8, 16, 24]
+            .map(|at| device.load_word(peers[rank as usize].status + status::SIGNATURES + at));
+        let news = News { rank, request: declared.word(), signatures };
+        let (frame, mut told) = (Frame::News { key, news }, HashSet::new());
+        for route in self.routes.iter().filter_map(OnceLock::get) {
+            if let Some(Route::Fabric(process)) = *route
+                && told.insert(process)
+            {
+                self.board.fabric.send(process, &frame, &[]);
+            }
+        }
+        let linked = self
             .entry
             .processes
             .iter()
-            .copied()
-            .filter(|&process| self.board.has_link(process))
-            .collect();
-        told.dedup();
-        told.iter().for_each(|&process| self.board.send(process, &Frame::News { key, rank, word }));
-        self.board.send(self.entry.processes[0], &Frame::Announce { key, rank, word, told });
+            .filter(|&&process| self.board.has_link(process) && told.insert(process));
+        linked.for_each(|&process| self.board.send(process, &frame));
+        let told = told.into_iter().collect();
+        self.board.send(self.entry.processes[0], &Frame::Announce { key, news, told });
     }
 
     fn establish(&self) {

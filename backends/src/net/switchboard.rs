@@ -11,6 +11,7 @@ use ringwright_engine::{Error, Result};
 
 use super::courier::Desk;
 use super::endpoint::Endpoint;
+use super::fabric::Fabric;
 use super::frame::Frame;
 use super::handshake;
 use super::hub::{Hub, Mail};
@@ -41,6 +42,7 @@ pub struct Switchboard {
     pub hub: Mutex<Hub>,
     pub desk: Desk,
     pub terminals: Terminals,
+    pub fabric: Fabric,
 }
 
 extern "C" fn flush_at_exit() {
@@ -50,6 +52,7 @@ extern "C" fn flush_at_exit() {
     let links: Vec<_> =
         board.parties.lock().values().filter_map(|party| party.link.clone()).collect();
     let deadline = Instant::now() + EXIT_DEADLINE;
+    board.fabric.stop(board, deadline);
     links.iter().for_each(|link| link.flush(deadline));
 }
 
@@ -77,7 +80,7 @@ impl Switchboard {
         if let Some(board) = SWITCHBOARD.get() {
             return Ok(board);
         }
-        let ((endpoint, listeners), (parties, hub, desk, terminals)) =
+        let ((endpoint, listeners), (parties, hub, desk, terminals, fabric)) =
             (Endpoint::listen()?, Default::default());
         let board = SWITCHBOARD.get_or_init(|| Self {
             endpoint,
@@ -86,6 +89,7 @@ impl Switchboard {
             hub,
             desk,
             terminals,
+            fabric,
         });
         process::install_handlers(flush_at_exit);
         for listener in listeners.into_iter().map(Unforked::new) {
@@ -120,11 +124,8 @@ impl Switchboard {
         let from = self.introduce(endpoint);
         self.parties.lock().entry(from).or_default().is_calling = true;
         while let Ok((frame, length)) = Frame::read(&mut reader, &mut buffer) {
+            let Some(frame) = self.terminals.take(frame, &buffer[..length]) else { continue };
             match frame {
-                Frame::Put { key, rank, address, is_words } => {
-                    self.terminals.put((key, rank), address, &buffer[..length], is_words)
-                }
-                Frame::News { key, rank, word } => self.terminals.hear(key, rank, word),
                 Frame::Released { key } => self.terminals.release(key),
                 Frame::Dead { process } => self.suspect(process, "its hub has lost it".into()),
                 Frame::Answer { meeting, rank, messages } => {
@@ -191,6 +192,7 @@ impl Switchboard {
         let earlier =
             self.parties.lock().insert(process, Party { end: Some(reason), ..Party::default() });
         earlier.and_then(|party| party.link).into_iter().for_each(|link| link.close());
+        self.fabric.bury(self, process);
         self.terminals.mourn(process);
         self.with_hub(|hub| hub.note_death(process));
     }

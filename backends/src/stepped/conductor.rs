@@ -152,7 +152,8 @@ impl Running {
             }
             self.give_orders(number, crew);
         }
-        let (is_at_work, is_present) = (crew.idle.len() < crew.workers.len(), self.phase.is_multiple_of(2));
+        let (is_at_work, is_present) =
+            (crew.idle.len() < crew.workers.len(), self.phase.is_multiple_of(2));
         self.idle_since.take_if(|_| is_at_work || has_moved);
         let may_leave = !is_at_work && is_present && self.phase < self.last_phase;
         if is_at_work && !is_present
@@ -182,7 +183,8 @@ impl Running {
 
     /// Cuts the lane's moves into pieces, for as long as workers are idle.
     fn give_orders(&mut self, runner: usize, Crew { workers, idle, operands }: &mut Crew) {
-        let (seat, Runner { lane, next, unfinished_orders, .. }) = (&self.seat, &mut self.runners[runner]);
+        let (seat, Runner { lane, next, unfinished_orders, .. }) =
+            (&self.seat, &mut self.runners[runner]);
         while let Some((index, offset)) = *next {
             let Some((recipe, sources, destinations)) = lane.moves().nth(index) else {
                 return *next = None;
@@ -197,11 +199,17 @@ impl Running {
                     None => operands.destinations.push(lane.address(place) + offset),
                 }
             }
-            operands.destinations.extend(worker.sends.first().map(|_| seat.desk + self.desk.outbox(number)));
+            operands
+                .destinations
+                .extend(worker.sends.first().map(|_| seat.desk + self.desk.outbox(number)));
             order::write(seat.desk + Desk::order(number), &Recipe { bytes, ..recipe }, operands);
             (worker.runner, worker.bytes) = (Some(runner), bytes);
             *unfinished_orders += 1;
-            *next = Some(if offset + bytes < recipe.bytes { (index, offset + bytes) } else { (index + 1, 0) });
+            *next = Some(if offset + bytes < recipe.bytes {
+                (index, offset + bytes)
+            } else {
+                (index + 1, 0)
+            });
         }
     }
 }

@@ -37,7 +37,8 @@ pub struct Booking {
 fn waits(job: &Job) -> u32 {
     let count = || {
         let plan = job.routine.fallback.as_ref().unwrap_or(&job.routine.plan);
-        let (mut cursor, mut actions, mut waits) = (Cursor::new(plan, 0, job.partner), Actions::default(), 0);
+        let (mut cursor, mut actions, mut waits) =
+            (Cursor::new(plan, 0, job.partner), Actions::default(), 0);
         while waits < MAX_STEPS && cursor.next(plan, &mut actions) {
             waits += u32::from(!actions.waits.is_empty());
         }
@@ -51,7 +52,8 @@ fn waits(job: &Job) -> u32 {
 pub fn book(launch: &Launch, is_captured: bool) -> Result<Booking> {
     let start = || std::thread::Builder::new().name("ringwright-steps".into()).spawn(conduct);
     let thread = THREAD.get_or_init(|| start().map(|handle| handle.thread().clone())).as_ref();
-    let thread = thread.map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
+    let thread =
+        thread.map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
     let (seat, mut all) = (launch.seat, CONDUCTORS.lock());
     let position = all.binary_search_by_key(&seat.desk, |each| each.0).unwrap_or_else(|position| {
         all.insert(position, (seat.desk, Arc::new(Mutex::new(Conductor::new(seat)))));

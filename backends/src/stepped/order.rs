@@ -19,7 +19,8 @@ pub fn write(at: Address, recipe: &Recipe, Addresses { sources, destinations }: 
     let Reduction { data_type, fold, scale, divisor } = recipe.reduction;
     let addresses = sources.iter().chain(destinations).zip((at + 8 * ORDER_HEAD..).step_by(8));
     addresses.for_each(|(&address, at)| host::word(at).store(address, Ordering::Relaxed));
-    let scaled = recipe.own_input.filter(|_| scale.is_some()).map_or(NO_SOURCE, |source| source as u64);
+    let scaled =
+        recipe.own_input.filter(|_| scale.is_some()).map_or(NO_SOURCE, |source| source as u64);
     let head: [u64; ORDER_HEAD as usize] = [
         (destinations.len() << 32 | sources.len()) as u64,
         scaled << 32 | recipe.bytes,

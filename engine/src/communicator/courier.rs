@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Membership;
+use super::fabric::Names;
 use super::rendezvous::Meeting;
 use crate::arena::Peer;
 use crate::device::Device;
@@ -21,8 +22,16 @@ pub trait Courier: Send + Sync {
     fn post(&self, meeting: Meeting, seat: (Rank, u32), message: Vec<u8>) -> Box<dyn Parcel>;
     /// Fails the other ranks' set-ups of the communicator.
     fn desert(&self, id: u128, rank: Rank);
+    /// Where the fabric reaches this process; empty if it has none and none is asked for.
+    /// `position` is the rank's among those of its machine.
+    fn open_fabric(&self, position: usize, is_asked_for: bool) -> Result<Vec<u8>>;
+    /// Sends a message to each process, given by its address and its name in the fabric.
+    fn try_fabric(&self, peers: &[(&[u8], &[u8])]) -> Delivery;
     fn connect(&self, terminal: Terminal) -> Result<Arc<dyn Network>>;
 }
+
+/// Says whether messages have arrived.
+pub type Delivery = Box<dyn Fn() -> Result<bool> + Send + Sync>;
 
 /// A message that has been posted. Dropping it before it is answered withdraws it.
 pub trait Parcel: Send + Sync {
@@ -39,6 +48,8 @@ pub struct Terminal {
     pub attempt: u64,
     pub rank: Rank,
     pub members: Arc<Membership>,
+    /// Set if the ranks have agreed on the fabric.
+    pub fabric: Option<Names>,
     pub device: Arc<dyn Device>,
     /// Their status blocks are where news of them is written.
     pub peers: Arc<[Peer]>,
@@ -50,12 +61,13 @@ pub struct Terminal {
 
 /// Writes to one peer arrive in order, and before any later announcement. Nothing here waits.
 pub trait Network: Debug + Send + Sync {
+    fn name(&self) -> &'static str;
     fn put(&self, peer: Rank, address: Address, bytes: &[u8]);
     /// Each word is written atomically, the first one last.
     fn put_words(&self, peer: Rank, address: Address, words: &[u64]);
     /// From when this returns, remote peers' `put`s are ignored.
     fn shut_out(&self);
-    /// Tells all ranks what this one's host has declared.
+    /// Tells all ranks what this one has declared, with the signatures in its status block.
     fn announce(&self, declared: Failure);
     /// Says that all ranks have agreed on this attempt.
     fn establish(&self);

@@ -57,8 +57,24 @@ impl Health {
     /// Whether the devices failed to reach each other, so that host memory is used unasked.
     pub fn has_fallen_back(&self) -> bool {
         self.seat.layout.residence == Residence::Host
- && !self.seat.members.needs_host_pools()
+            && !self.seat.members.needs_host_pools()
             && matches!(self.seat.members.settings.transport, Transport::Auto | Transport::Staged)
+    }
+
+    /// How large messages travel, in words.
+    pub fn transport(&self) -> String {
+        let Seat { layout, members, network, .. } = &*self.seat;
+        let network = network.as_ref().map_or("", |network| network.name());
+        let local = match layout.residence {
+            _ if layout.ranks == 1 => "nothing",
+            _ if layout.over_network => network,
+            Residence::Host => "host memory",
+            Residence::Device if members.topology.one_process => "device memory",
+            Residence::Device => "shared device memory",
+        };
+        let is_mixed = members.spans_machines() && !layout.over_network;
+        let steps = if layout.desk.is_some() { ", in steps" } else { "" };
+        if is_mixed { format!("{local} and {network}{steps}") } else { format!("{local}{steps}") }
     }
 
     /// A record for each of the arena's rows.

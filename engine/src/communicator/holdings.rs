@@ -81,11 +81,20 @@ impl Holding {
         if context.policy.layout(members, retries + 1).is_some() {
             context.require_plenty(layout.bytes(), arena_place)?;
         }
-        let arena = context.allocate_for_lanes(own.owner(), "arena", layout.bytes(), arena_place)?;
+        let arena =
+            context.allocate_for_lanes(own.owner(), "arena", layout.bytes(), arena_place)?;
         device.zero(arena.address(), layout.slab())?;
-        let (status, pool) = (status_blocks(context, 1, is_shared)?, context.pool(place, layout.desk.is_some(), retries)?);
+        let (status, pool) = (
+            status_blocks(context, 1, is_shared)?,
+            context.pool(place, layout.desk.is_some(), retries)?,
+        );
         let open = |desk: Desk| {
-            let memory = context.allocate_for_lanes(own.owner(), "steps", desk.bytes(), Residence::Host.into())?;
+            let memory = context.allocate_for_lanes(
+                own.owner(),
+                "steps",
+                desk.bytes(),
+                Residence::Host.into(),
+            )?;
             device.zero(memory.address(), Desk::order(desk.workers)).map(|()| memory)
         };
         let desk = layout.desk.map(open).transpose()?;
@@ -188,7 +197,7 @@ impl Tenure {
     }
 
     /// It is in a device's memory if the data will be. A stepped pool's first unit is spare.
-fn probe_word(&self, layout: &Layout, receiver: Rank, sender: Rank) -> Address {
+    fn probe_word(&self, layout: &Layout, receiver: Rank, sender: Rank) -> Address {
         let Peer { arena, pool, .. } = self.peers[receiver as usize];
         match pool != 0 && layout.residence != layout.arena_residence() {
             true => pool + 8 * u64::from(sender) % POOL_UNIT,
@@ -220,11 +229,11 @@ fn probe_word(&self, layout: &Layout, receiver: Rank, sender: Rank) -> Address {
     }
 
     pub fn pool(&self) -> Option<&Pool> {
-self.own.pool.as_deref()
-}
+        self.own.pool.as_deref()
+    }
 
-pub fn desk(&self) -> Address {
-self.own.desk.as_ref().map_or(0, Allocation::address)
+    pub fn desk(&self) -> Address {
+        self.own.desk.as_ref().map_or(0, Allocation::address)
     }
 
     /// What remote peers write to, if there are any.

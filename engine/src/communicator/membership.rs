@@ -109,8 +109,12 @@ impl Membership {
             .zip(&locations)
             .for_each(|(rank, at)| of_nodes.entry(at.node).or_default().push(rank));
         let (steps, mut owners) = (cards[0].steps, FxHashMap::default());
-        require!(cards.iter().all(|card| card.steps == steps), "the ranks have different kinds of device");
-        let is_second = |at: &Location| *owners.entry((at.node, at.device)).or_insert(at.process) != at.process;
+        require!(
+            cards.iter().all(|card| card.steps == steps),
+            "the ranks have different kinds of device"
+        );
+        let is_second =
+            |at: &Location| *owners.entry((at.node, at.device)).or_insert(at.process) != at.process;
         let takes_turns = steps != Steps::Never && locations.iter().any(is_second);
         Ok(Self {
             topology,
@@ -121,7 +125,8 @@ impl Membership {
                 .map(|card| card.address.clone())
                 .filter(|address| !address.is_empty())
                 .collect(),
-            steps, takes_turns,
+            steps,
+            takes_turns,
             of_nodes,
             deserter: OnceLock::new(),
             channels: least(|card| card.channels),
@@ -131,7 +136,7 @@ impl Membership {
         })
     }
 
-    fn spans_machines(&self) -> bool {
+    pub(super) fn spans_machines(&self) -> bool {
         self.topology.nodes > 1 && !self.addresses.is_empty()
     }
 
@@ -141,11 +146,17 @@ impl Membership {
     }
 
     pub(super) fn desk(&self, over_network: bool) -> Option<Desk> {
-        let (sends, yields) = (over_network || self.spans_machines(), self.takes_turns || self.steps == Steps::Always);
-        let on_device = |at: &Location| self.locations.iter().filter(|other| *other == at).count() as u32;
+        let (sends, yields) = (
+            over_network || self.spans_machines(),
+            self.takes_turns || self.steps == Steps::Always,
+        );
+        let on_device =
+            |at: &Location| self.locations.iter().filter(|other| *other == at).count() as u32;
         let most = || match self.resident_channels.filter(|_| !sends && self.takes_turns) {
             // Workers leave a step together, so those of a process's ranks must all be resident.
-            Some(resident) => resident / 2 / self.locations.iter().map(on_device).max().unwrap_or(1),
+            Some(resident) => {
+                resident / 2 / self.locations.iter().map(on_device).max().unwrap_or(1)
+            }
             None => self.channels.min(SENDING_WORKERS),
         };
         let is_stepped = self.topology.ranks > 1 && self.steps != Steps::Never && (sends || yields);

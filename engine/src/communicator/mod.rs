@@ -1,6 +1,7 @@
 //! A rank's end of a communicator: it turns calls into launches and reports failures.
 
 mod courier;
+mod fabric;
 mod health;
 mod holdings;
 mod identity;
@@ -14,7 +15,8 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use courier::{Courier, Network, Parcel, Terminal};
+pub use courier::{Courier, Delivery, Network, Parcel, Terminal};
+pub use fabric::FABRIC_TRIAL;
 pub use health::Health;
 pub use identity::Identity;
 pub use membership::{Membership, Settings};
@@ -93,8 +95,9 @@ impl Communicator {
     /// Device memory that is this rank's alone.
     pub fn bytes(&self) -> u64 {
         let (layout, policy) = (&self.seat.layout, &self.health.identity.context.policy);
-        let has_arena =
-            layout.ranks > 1 && layout.arena_residence() == Residence::Device && policy.pays_for_arenas();
+        let has_arena = layout.ranks > 1
+            && layout.arena_residence() == Residence::Device
+            && policy.pays_for_arenas();
         let reserved = self.reserved.iter().filter(|each| each.0 == Residence::Device);
         reserved.map(|each| each.1.bytes()).chain(has_arena.then(|| layout.bytes())).sum()
     }
@@ -255,6 +258,12 @@ impl Communicator {
         self.last_stream = Some(stream);
     }
 
+    /// Refuses what [`Self::enqueue_group`] would refuse.
+    pub fn check_group(&self, collectives: &[Arguments], transfers: &[Transfer]) -> Result<()> {
+        collectives.iter().try_for_each(|arguments| self.check(arguments).map(drop))?;
+        self.check_transfers(transfers)
+    }
+
     /// Enqueues the collectives in order, then the transfers together; or, if any is invalid, none.
     pub fn enqueue_group(
         &mut self,
@@ -263,8 +272,7 @@ impl Communicator {
         stream: StreamId,
     ) -> Result<()> {
         // `enqueue` checks the first one before anything is launched.
-        collectives.iter().skip(1).try_for_each(|arguments| self.check(arguments).map(drop))?;
-        self.check_transfers(transfers)?;
+        self.check_group(collectives.get(1..).unwrap_or_default(), transfers)?;
         collectives.iter().try_for_each(|arguments| self.enqueue(arguments, stream))?;
         self.transfer(transfers, stream)
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::fabric::{Names, Trial};
 use super::holdings::{Holding, Holdings, Owned, Tenure};
 use super::membership::{Card, Membership};
 use super::rendezvous::Ticket;
@@ -63,6 +64,7 @@ struct Attempt {
 enum Stage {
     Colours(Arc<Membership>, Ticket<Placements>),
     Cards(Ticket<Result<Arc<Membership>>>),
+    Fabric(Box<Trial>),
     Arenas(Attempt, Option<Arc<Owned>>, Ticket<Result<Arc<Holdings>>>),
     Probes(Attempt, Option<Arc<Tenure>>, Ticket<Result<()>>),
     Verdicts(Attempt, Option<Box<Communicator>>, Ticket<Result<()>>),
@@ -78,8 +80,9 @@ pub struct Setup {
     started: Duration,
     /// This rank's own error in the current round, which says more than the common verdict.
     own_error: Option<Error>,
-    /// Why the transport was changed, and why the arena was made smaller.
-    concessions: [Option<String>; 2],
+    /// Why the transport was changed, why the arena was made smaller, and why the fabric is unused.
+    concessions: [Option<String>; 3],
+    fabric: Option<Names>,
     has_common_error: bool,
 }
 
@@ -90,11 +93,21 @@ pub enum Progress {
     Excluded,
 }
 
-fn verdict<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
+pub(super) fn verdict<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
     let blame = |(result, rank): (Result<T>, Rank)| {
         result.map_err(|cause| Error::PeerFailed { rank, cause: Box::new(cause) })
     };
     results.into_iter().zip(0..).map(blame).collect()
+}
+
+fn reason(error: &Error, members: &Membership) -> String {
+    match error {
+        error if matches!(error.root(), Error::OverBudget { .. }) => "the budget is tight".into(),
+        Error::PeerFailed { rank, cause } => {
+            format!("rank {}: {cause}", members.world_ranks[*rank as usize])
+        }
+        other => other.to_string(),
+    }
 }
 
 fn place(choices: Vec<(Option<u32>, i64)>) -> Placements {
@@ -134,7 +147,8 @@ impl Setup {
             round,
             started,
             own_error: None,
-            concessions: [None, None],
+            concessions: Default::default(),
+            fabric: None,
             has_common_error: false,
         }
     }
@@ -171,6 +185,7 @@ impl Setup {
         match &self.stage {
             Stage::Colours(_, ticket) => ticket.absentee(),
             Stage::Cards(ticket) => ticket.absentee(),
+            Stage::Fabric(trial) => trial.absentee(),
             Stage::Arenas(.., ticket) => ticket.absentee(),
             Stage::Probes(.., ticket) | Stage::Verdicts(.., ticket) | Stage::Cleared(_, ticket) => {
                 ticket.absentee()
@@ -186,6 +201,7 @@ impl Setup {
             | Stage::Probes(attempt, ..)
             | Stage::Verdicts(attempt, ..)
             | Stage::Cleared(attempt, _) => Some(attempt.members.clone()),
+            Stage::Fabric(trial) => Some(trial.members.clone()),
             Stage::Colours(..) | Stage::Over => None,
         }
     }
@@ -216,7 +232,7 @@ impl Setup {
     fn take_rounds(&mut self, now: Duration) -> Result<Progress> {
         let deserter = self.members().and_then(|members| members.deserter.get().copied());
         loop {
-            match self.take_round()? {
+            match self.take_round(now)? {
                 Some(Progress::Pending) => break,
                 Some(end) => return Ok(end),
                 None => {}
@@ -234,7 +250,7 @@ impl Setup {
     }
 
     /// Moves on to the next round, or says why not.
-    fn take_round(&mut self) -> Result<Option<Progress>> {
+    fn take_round(&mut self, now: Duration) -> Result<Option<Progress>> {
         macro_rules! summary {
             ($ticket:expr) => {
                 match $ticket.summary()? {
@@ -269,18 +285,27 @@ impl Setup {
             Stage::Cards(ticket) => {
                 let members =
                     (*summary!(ticket)).clone().inspect_err(|_| self.has_common_error = true)?;
-                let may_try = members.peer_access || self.identity.context.policy.probes();
-                let rung = match members.settings.transport {
-                    Transport::Tcp if !members.addresses.is_empty() => Rung::Network,
-                    Transport::Auto | Transport::Staged if may_try && !members.needs_host_pools() => Rung::Device,
-                    _ => Rung::Host,
-                };
-                let first = self.attempt(members, rung, 0).expect("a first attempt");
-                if self.identity.ranks == 1 {
-                    let alone = self.seat(&first, None)?;
-                    return Ok(Some(Progress::Ready(alone)));
+                match Trial::begin(&self.identity, &members, &mut self.round)? {
+                    Some(trial) => Stage::Fabric(Box::new(trial)),
+                    None if self.identity.ranks == 1 => {
+                        return Ok(Some(Progress::Ready(
+                            self.seat(&self.first_attempt(members), None)?,
+                        )));
+                    }
+                    None => self.offer(self.first_attempt(members))?,
                 }
-                self.offer(first)?
+            }
+            Stage::Fabric(trial) => {
+                let members = trial.members.clone();
+                match trial.poll(&self.identity, &mut self.round, now)? {
+                    None => return Ok(Some(Progress::Pending)),
+                    Some(Ok(names)) => self.fabric = names,
+                    Some(Err(error)) => {
+                        self.concessions[2] =
+                            Some(format!("falls back to TCP ({})", reason(&error, &members)))
+                    }
+                }
+                self.offer(self.first_attempt(members))?
             }
             Stage::Cleared(attempt, ticket) => {
                 let (attempt, ()) = summary!(ticket, attempt);
@@ -313,11 +338,23 @@ impl Setup {
         Ok(None)
     }
 
+    fn first_attempt(&self, members: Arc<Membership>) -> Attempt {
+        let may_try = members.peer_access || self.identity.context.policy.probes();
+        let rung = match members.settings.transport {
+            Transport::Tcp | Transport::Fabric if !members.addresses.is_empty() => Rung::Network,
+            Transport::Auto | Transport::Staged if may_try && !members.needs_host_pools() => {
+                Rung::Device
+            }
+            _ => Rung::Host,
+        };
+        self.attempt(members, rung, 0).expect("a first attempt")
+    }
+
     fn attempt(&self, members: Arc<Membership>, rung: Rung, retries: u32) -> Option<Attempt> {
         let residence = if rung == Rung::Device { Residence::Device } else { Residence::Host };
         let usual = self.identity.context.policy.layout(&members, retries)?;
         let over_network = rung == Rung::Network;
-let layout = Layout { residence, over_network, desk: members.desk(over_network), ..usual };
+        let layout = Layout { residence, over_network, desk: members.desk(over_network), ..usual };
         Some(Attempt { members, rung, layout, retries })
     }
 
@@ -327,23 +364,13 @@ let layout = Layout { residence, over_network, desk: members.desk(over_network),
         Attempt { members, rung, retries, .. }: Attempt,
         error: Error,
     ) -> Result<()> {
-        let reason = match &error {
-            error if matches!(error.root(), Error::OverBudget { .. }) => {
-                "the budget is tight".into()
-            }
-            Error::PeerFailed { rank, cause } => {
-                format!("rank {}: {cause}", members.world_ranks[*rank as usize])
-            }
-            other => other.to_string(),
-        };
+        let reason = reason(&error, &members);
         let lower = match rung {
             _ if !self.identity.context.policy.probes() || error.root().requested().is_some() => {
                 None
             }
             Rung::Device => Some((Rung::Host, "shared host memory")),
-            Rung::Host if !members.addresses.is_empty() => {
-                Some((Rung::Network, "TCP"))
-            }
+            Rung::Host if !members.addresses.is_empty() => Some((Rung::Network, "TCP")),
             _ => None,
         };
         let next = if let Some(leaner) =
@@ -352,7 +379,8 @@ let layout = Layout { residence, over_network, desk: members.desk(over_network),
             self.concessions[1] = Some(format!("has fewer channels and smaller chunks ({reason})"));
             leaner
         } else if let Some((rung, name)) = lower {
-            self.concessions = [Some(format!("falls back to {name} ({reason})")), None];
+            self.concessions[..2]
+                .clone_from_slice(&[Some(format!("falls back to {name} ({reason})")), None]);
             self.attempt(members, rung, 0).expect("a first attempt")
         } else {
             self.has_common_error = true;
@@ -383,6 +411,7 @@ let layout = Layout { residence, over_network, desk: members.desk(over_network),
                 attempt: self.round,
                 rank,
                 members: members.clone(),
+                fabric: self.fabric.clone(),
                 device: context.device.clone(),
                 peers: tenure.peers.clone(),
                 writable: tenure.writable(),
@@ -398,8 +427,8 @@ let layout = Layout { residence, over_network, desk: members.desk(over_network),
             one_device: members.topology.ranks_per_device == ranks
                 && layout.residence == Residence::Device,
             pool_slabs: pool.map_or(0, Pool::units) / layout.slab_units(),
-claims: pool.map_or(0, Pool::claims),
-desk: tenure.as_ref().map_or(0, |tenure| tenure.desk()),
+            claims: pool.map_or(0, Pool::claims),
+            desk: tenure.as_ref().map_or(0, |tenure| tenure.desk()),
             timeout: context.config.timeout,
             network: rendezvous.courier.as_ref().zip(tenure.as_ref()).map(connect).transpose()?,
         };

@@ -134,6 +134,9 @@ impl Lane {
             }
             machine.store(own.status + status::TAG, self.tag);
             machine.store(own.status + status::FAILURE, first(earlier));
+            if signatures.is_some() && earlier == 0 {
+                self.seat.network.iter().for_each(|network| network.announce(failure));
+            }
         }
         for contact in &self.contacts {
             let word = self.peer(contact.rank).arena + arena::FAILURE;

@@ -1,5 +1,6 @@
 //! A job at one moment, whether it is simulated, recorded or live. Ranks are world ranks.
 
+mod merge;
 mod observe;
 mod waits;
 
@@ -34,10 +35,16 @@ pub struct Snapshot {
     pub spans: Vec<Span>,
     pub diagnosis: Option<Diagnosis>,
     pub warnings: Vec<String>,
+    /// In a dump, each rank's last calls, in words.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub recent: Vec<(Rank, String)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Device {
+    /// Its machine and itself, the same in every process. Only a job of processes has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<(String, String)>,
     pub name: Arc<str>,
     pub node: u32,
     pub capacity_bytes: u64,
@@ -98,6 +105,9 @@ pub enum State {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Group {
+    /// The same in every process. Only a job of processes has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     pub name: Arc<str>,
     pub origin: Arc<str>,
     pub ranks: u32,

@@ -87,6 +87,8 @@ impl Observer<'_> {
     fn add_device(&mut self, site: Site) {
         let (first, device) = (&site[0], self.snapshot.devices.len() as u32);
         let communicators: Vec<_> = site.iter().flat_map(|each| each.communicators()).collect();
+        let is_shared =
+            communicators.iter().any(|health| !health.seat.members.addresses.is_empty());
         let next_node = self.nodes.len() as u32;
         let node = *self.nodes.entry(first.location.node).or_insert(next_node);
         let ledgers = &mut self.snapshot.ledgers;
@@ -99,6 +101,9 @@ impl Observer<'_> {
         let (capacity_bytes, used) = (first.device.memory())
             .map_or((0, 0), |memory| (memory.total, memory.total.saturating_sub(memory.free)));
         self.snapshot.devices.push(Device {
+            id: is_shared.then(|| {
+                (format!("{:x}", first.location.node), format!("{:x}", first.location.device))
+            }),
             name: first.device.info().name.as_str().into(),
             node,
             capacity_bytes,
@@ -144,6 +149,7 @@ impl Observer<'_> {
         let position = *self.groups.entry(identity.id).or_insert(groups.len());
         if position == groups.len() {
             groups.push(Group {
+                id: (!seat.members.addresses.is_empty()).then(|| format!("{:x}", identity.id)),
                 name: identity.name.clone(),
                 origin: identity.origin.clone(),
                 ranks: identity.ranks,

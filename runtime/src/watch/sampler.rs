@@ -75,6 +75,16 @@ impl Sampler {
         snapshot
     }
 
+    /// For how long the oldest wait has been seen not to move.
+    pub fn stuck_for(&self) -> Duration {
+        self.waiting
+            .iter()
+            .map(|each| each.1)
+            .chain(self.joining)
+            .min()
+            .map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     fn diagnose(&mut self, snapshot: &mut Snapshot) {
         let (now, earlier) = (Instant::now(), std::mem::take(&mut self.waiting));
         for group in snapshot.groups.iter().filter(|group| group.first_waiter().is_some()) {

@@ -54,12 +54,12 @@ pub fn estimate(
 ) -> Estimate {
     let (mut compiler, mut members, mut turns, mut channels) =
         (Compiler::new(pricing), 0, Vec::new(), 1);
- let mut weights = [1.0; 2];
+    let mut weights = [1.0; 2];
     for (plan, partner) in plans {
         compiler.add(members, &plan, partner, terms);
         if members == 0 {
             (turns, channels) = (turns_by_program(&plan, terms.lanes), plan.channels);
- weights = tile_weights(&plan, terms.lanes);
+            weights = tile_weights(&plan, terms.lanes);
         }
         members += 1;
     }
@@ -129,7 +129,12 @@ fn renumber_links(network: &mut Network) -> Vec<LinkId> {
     links
 }
 
-fn extrapolate(network: &Network, (turns, [full, last]): (&[Vec<u64>], [f32; 2]), terms: Terms, links: usize) -> Time {
+fn extrapolate(
+    network: &Network,
+    (turns, [full, last]): (&[Vec<u64>], [f32; 2]),
+    terms: Terms,
+    links: usize,
+) -> Time {
     let (most_turns, most_lanes) = (
         turns.iter().flatten().copied().max().unwrap_or(1),
         turns.iter().map(Vec::len).max().unwrap_or(1) as u64,
@@ -161,14 +166,16 @@ fn extrapolate(network: &Network, (turns, [full, last]): (&[Vec<u64>], [f32; 2])
     let sampled_turns = (BUDGET / (work(&extent) * layers))
         .max(if layers < most_lanes { 2 } else { few_turns })
         .min(most_turns);
-    let bundle = |lanes: &[u64]| Bundle { channels: lanes.len() as u32, turns: lanes[0], weight: 1.0 };
+    let bundle =
+        |lanes: &[u64]| Bundle { channels: lanes.len() as u32, turns: lanes[0], weight: 1.0 };
     let mut bundles: Vec<Vec<_>> = turns
         .iter()
         .map(|lanes| lanes.chunks(lanes.len().div_ceil(layers as usize)).map(bundle).collect())
         .collect();
     for lanes in bundles.iter_mut().filter(|_| layers == most_lanes) {
         let busy = lanes.iter_mut().rev().filter(|lane| lane.turns > 0);
-        busy.zip([last].into_iter().chain(std::iter::repeat(full))).for_each(|(lane, weight)| lane.weight = weight);
+        busy.zip([last].into_iter().chain(std::iter::repeat(full)))
+            .for_each(|(lane, weight)| lane.weight = weight);
     }
     // At the largest scales one program stands for all; the links' loads still count every one.
     if work(&extent) * sampled_turns > 4 * BUDGET {

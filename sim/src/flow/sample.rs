@@ -171,7 +171,11 @@ impl Sample<'_> {
                 // A link that is held up by the number of messages does not feel their size.
                 let weigh = |&(link, needed, carrying): &Load| {
                     let weighted = bundle.weight * carrying;
-                    (link, if needed > carrying { needed.max(weighted) } else { weighted }, weighted)
+                    (
+                        link,
+                        if needed > carrying { needed.max(weighted) } else { weighted },
+                        weighted,
+                    )
                 };
                 self.weighted.splice(.., loads.iter().map(weigh));
                 (loads, cost.channel) = (&self.weighted, bundle.weight * cost.channel);

@@ -315,7 +315,8 @@ impl Policy for Profile {
             transfers: MAX_TRANSFERS,
             mailbox_bytes: MAILBOX_BYTES * plans::SLOTS,
             residence: Residence::Device,
-            over_network: false, desk: None,
+            over_network: false,
+            desk: None,
         })
     }
 

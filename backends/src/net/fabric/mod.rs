@@ -1,0 +1,289 @@
+//! Frames between processes over libfabric, for InfiniBand, RoCE, EFA and Slingshot.
+//!
+//! A message is an envelope and one frame. Completions come in any order, so messages are numbered.
+
+mod abi;
+mod port;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::path::Path;
+use std::time::Instant;
+
+use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
+use ringwright_engine::communicator::FABRIC_TRIAL;
+use ringwright_engine::{Error, Result};
+
+use super::endpoint::Endpoint;
+use super::frame::Frame;
+use super::switchboard::Switchboard;
+use crate::{Backoff, runtimes};
+use port::{Choice, Port, SLOT_BYTES, SLOTS};
+
+/// The most that follows one frame.
+pub const MAX_PAYLOAD: usize = SLOT_BYTES - 256;
+/// The rest are for sending.
+const RECEIVING_SLOTS: usize = 32;
+/// So that a peer that has stopped does not take them all.
+const SLOTS_FOR_A_PEER: usize = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Envelope {
+    /// The receiver's, as on a connection.
+    secret: [u8; 16],
+    sender: u64,
+    number: u64,
+}
+
+struct Outgoing {
+    address: u64,
+    next: Envelope,
+    queue: VecDeque<Vec<u8>>,
+    in_flight: usize,
+    first_sent: Instant,
+    has_been_reached: bool,
+    failure: Option<Error>,
+}
+
+#[derive(Default)]
+struct Incoming {
+    next: u64,
+    early: BTreeMap<u64, Vec<u8>>,
+}
+
+struct State {
+    port: Port,
+    outgoing: HashMap<u64, Outgoing>,
+    incoming: HashMap<u64, Incoming>,
+    vacant: Vec<usize>,
+    unposted: Vec<usize>,
+    /// For each sending slot, the process that it is on its way to.
+    bound_for: [u64; SLOTS],
+}
+
+/// Empty until it is first needed, and again from when the process exits.
+#[derive(Default)]
+pub struct Fabric(Mutex<Option<State>>);
+
+/// Whether the machine has a NIC for it, or the user has named a provider.
+pub fn is_likely() -> bool {
+    let has_devices = |class: &str| {
+        Path::new("/sys/class").join(class).read_dir().is_ok_and(|mut all| all.next().is_some())
+    };
+    (names_provider() || ["infiniband", "cxi"].into_iter().any(has_devices))
+        && runtimes::find(&[port::LIBRARY]).is_some()
+}
+
+fn names_provider() -> bool {
+    std::env::var_os("FI_PROVIDER").is_some_and(|name| !name.is_empty())
+}
+
+impl Fabric {
+    /// Returns the name at which this process is reached.
+    pub fn open(
+        &self,
+        board: &'static Switchboard,
+        position: usize,
+        is_asked_for: bool,
+    ) -> Result<Vec<u8>> {
+        let mut state = self.0.lock();
+        if let Some(state) = &*state {
+            return Ok(state.port.name.clone());
+        }
+        let interface = board.endpoint.interface().filter(|_| is_asked_for || names_provider());
+        let port = Port::open(&Choice { position, interface: interface.as_deref() })?;
+        let progress = move || {
+            let mut backoff = Backoff::default();
+            while let Some(has_moved) = board.fabric.advance(board) {
+                if has_moved { backoff = Backoff::default() } else { backoff.pause() }
+            }
+        };
+        let thread = std::thread::Builder::new().name("ringwright-fabric".into()).spawn(progress);
+        thread.map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
+        let (outgoing, incoming) = Default::default();
+        let (vacant, unposted) =
+            ((RECEIVING_SLOTS..SLOTS).collect(), (0..RECEIVING_SLOTS).collect());
+        Ok(state
+            .insert(State { port, outgoing, incoming, vacant, unposted, bound_for: [0; _] })
+            .port
+            .name
+            .clone())
+    }
+
+    /// Makes `to`, whose port has this name, one that can be sent to.
+    pub fn introduce(&self, from: &Endpoint, to: &Endpoint, name: &[u8]) -> Result<()> {
+        let mut state = self.0.lock();
+        let Some(state) = state.as_mut().filter(|state| !state.outgoing.contains_key(&to.process))
+        else {
+            return Ok(());
+        };
+        let next = Envelope {
+            secret: std::array::from_fn(|at| to.secret[at]),
+            sender: from.process,
+            number: 0,
+        };
+        let address = state.port.resolve(name)?;
+        state.outgoing.insert(
+            to.process,
+            Outgoing {
+                address,
+                next,
+                queue: VecDeque::new(),
+                in_flight: 0,
+                first_sent: Instant::now(),
+                has_been_reached: false,
+                failure: None,
+            },
+        );
+        Ok(())
+    }
+
+    pub fn send(&self, process: u64, frame: &Frame, payload: &[u8]) {
+        let (head, mut state) = (frame.head(payload.len()), self.0.lock());
+        let Some(state) = &mut *state else { return };
+        let Some(peer) = state.outgoing.get_mut(&process).filter(|peer| peer.failure.is_none())
+        else {
+            return;
+        };
+        let (envelope, is_first) = (peer.next, peer.queue.is_empty());
+        peer.next.number += 1;
+        let parts = [bytemuck::bytes_of(&envelope), &head, payload];
+        if !(is_first && state.try_to_send(process, &parts)) {
+            state.outgoing.entry(process).and_modify(|peer| peer.queue.push_back(parts.concat()));
+        }
+    }
+
+    /// A process whose test message is still on its way at the next test fails that one at once.
+    pub fn test(&self, process: u64) {
+        let mut state = self.0.lock();
+        let peer = state.as_mut().and_then(|state| state.outgoing.get_mut(&process));
+        if let Some(peer) =
+            peer.filter(|peer| !peer.has_been_reached && peer.first_sent.elapsed() >= FABRIC_TRIAL)
+        {
+            peer.failure
+                .get_or_insert(Error::Unavailable("libfabric has never reached a peer".into()));
+        }
+        drop(state);
+        self.send(process, &Frame::Present, &[]);
+    }
+
+    /// Whether all that was sent to the process has arrived.
+    pub fn has_delivered(&self, process: u64) -> Result<bool> {
+        let state = self.0.lock();
+        state
+            .as_ref()
+            .and_then(|state| state.outgoing.get(&process))
+            .map_or(Ok(true), Outgoing::has_delivered)
+    }
+
+    /// Takes in what the process sent before its death, and sends it no more.
+    pub fn bury(&self, board: &'static Switchboard, process: u64) {
+        if let Some(state) = &mut *self.0.lock() {
+            state.advance(board);
+            state.incoming.remove(&process);
+            state.outgoing.remove(&process);
+        }
+    }
+
+    /// Delivers what it can, and then keeps out of a library that is about to be torn down.
+    pub fn stop(&self, board: &'static Switchboard, deadline: Instant) {
+        let is_busy = |state: &State| {
+            state
+                .outgoing
+                .values()
+                .any(|peer| peer.has_been_reached && peer.has_delivered() == Ok(false))
+        };
+        while self.0.lock().as_ref().is_some_and(is_busy) && Instant::now() < deadline {
+            self.advance(board);
+        }
+        std::mem::forget(self.0.lock().take());
+    }
+
+    /// Returns whether anything has happened, or `None` if the fabric is not open.
+    fn advance(&self, board: &'static Switchboard) -> Option<bool> {
+        self.0.lock().as_mut().map(|state| state.advance(board))
+    }
+}
+
+impl Outgoing {
+    fn has_delivered(&self) -> Result<bool> {
+        self.failure.clone().map_or(Ok(self.in_flight == 0 && self.queue.is_empty()), Err)
+    }
+}
+
+impl State {
+    /// Returns whether the message needs no further try.
+    fn try_to_send(&mut self, process: u64, parts: &[&[u8]]) -> bool {
+        let peer = self.outgoing.get_mut(&process).filter(|peer| peer.in_flight < SLOTS_FOR_A_PEER);
+        let Some((peer, &slot)) = peer.zip(self.vacant.last()) else { return false };
+        let (bytes, mut length) = (self.port.bytes(slot), 0);
+        for part in parts {
+            bytes[length..][..part.len()].copy_from_slice(part);
+            length += part.len();
+        }
+        match self.port.send(slot, length, peer.address) {
+            Ok(false) => return false,
+            Ok(true) => {
+                (self.bound_for[slot], peer.in_flight, _) =
+                    (process, peer.in_flight + 1, self.vacant.pop())
+            }
+            Err(error) => peer.failure = Some(error),
+        }
+        true
+    }
+
+    fn advance(&mut self, board: &'static Switchboard) -> bool {
+        let mut has_moved = false;
+        while let Some((slot, result)) = self.port.completion() {
+            has_moved = true;
+            if slot < RECEIVING_SLOTS {
+                result.into_iter().for_each(|length| self.take_in(board, slot, length));
+                self.unposted.push(slot);
+                continue;
+            }
+            self.vacant.push(slot);
+            if let Some(peer) = self.outgoing.get_mut(&self.bound_for[slot]) {
+                peer.has_been_reached |= result.is_ok();
+                (peer.in_flight, peer.failure) =
+                    (peer.in_flight - 1, peer.failure.take().or(result.err()));
+            }
+        }
+        self.unposted.retain(|&slot| self.port.receive(slot) != Ok(true));
+        let waiting = self.outgoing.iter().filter(|(_, peer)| !peer.queue.is_empty());
+        for process in waiting.map(|(&process, _)| process).collect::<Vec<_>>() {
+            while let Some(message) =
+                self.outgoing.get_mut(&process).and_then(|peer| peer.queue.pop_front())
+            {
+                if !self.try_to_send(process, &[&message]) {
+                    self.outgoing.entry(process).and_modify(|peer| peer.queue.push_front(message));
+                    break;
+                }
+            }
+        }
+        has_moved
+    }
+
+    fn take_in(&mut self, board: &'static Switchboard, slot: usize, length: usize) {
+        let bytes = &self.port.bytes(slot)[..length.min(SLOT_BYTES)];
+        let Some((envelope, frame)) = bytes.split_at_checked(size_of::<Envelope>()) else { return };
+        let Envelope { secret, sender, number } = bytemuck::pod_read_unaligned(envelope);
+        if !super::handshake::is_same(&secret, &board.endpoint.secret[..16]) {
+            return;
+        }
+        let peer = self.incoming.entry(sender).or_default();
+        if number != peer.next {
+            peer.early.insert(number, frame.into());
+            return;
+        }
+        let deliver = |bytes: &[u8]| {
+            Frame::parse(bytes).and_then(|(frame, payload)| board.terminals.take(frame, payload))
+        };
+        deliver(frame);
+        peer.next += 1;
+        while let Some(frame) = peer.early.remove(&peer.next) {
+            deliver(&frame);
+            peer.next += 1;
+        }
+    }
+}

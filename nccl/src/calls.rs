@@ -1,0 +1,163 @@
+//! Collectives, sends and receives, and the reductions that a program makes.
+
+use std::ffi::c_int;
+
+use ringwright_engine::Address;
+use ringwright_engine::communicator::{Arguments, Transfer};
+use ringwright_engine::device::StreamId;
+use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
+
+use crate::comm::{Comm, Factor, Handle};
+use crate::group;
+use crate::status::{Code, In, Out, Outcome, bad_argument, entry_points};
+
+/// A `cudaStream_t`.
+type Stream = u64;
+
+/// In the order of NCCL's numbers.
+const TYPES: [DataType; 12] = {
+    use DataType::*;
+    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
+};
+/// The numbers after these are a communicator's pre-multiplied sums.
+const OPS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
+const SUM: c_int = 0;
+
+fn data_type(number: c_int) -> Outcome<DataType> {
+    TYPES
+        .get(number as usize)
+        .copied()
+        .ok_or_else(|| bad_argument(format!("{number} is no data type")))
+}
+
+fn rank(what: &str, number: c_int) -> Outcome<u32> {
+    number.try_into().map_err(|_| bad_argument(format!("the {what} is {number}")))
+}
+
+fn factor_index(op: c_int) -> usize {
+    (op as usize).wrapping_sub(OPS.len())
+}
+
+fn reduction(
+    comm: &Comm,
+    op: c_int,
+    data_type: DataType,
+    stream: StreamId,
+) -> Outcome<(ReduceOp, u64)> {
+    if let Some(&op) = OPS.get(op as usize) {
+        return Ok((op, 0));
+    }
+    let (known, mut word) = (comm.factors.lock().get(factor_index(op)).copied().flatten(), [0; 8]);
+    match known.ok_or_else(|| bad_argument(format!("{op} is no reduction of this communicator")))? {
+        (made_for, _) if made_for != data_type => {
+            Err(bad_argument(format!("the reduction is for {made_for}, not {data_type}")))
+        }
+        (_, Factor::Bits(bits)) => Ok((ReduceOp::PreMulSum, bits)),
+        (_, Factor::At(address)) => {
+            comm.place.read_after(stream, address, &mut word[..data_type.bytes() as usize])?;
+            Ok((ReduceOp::PreMulSum, u64::from_le_bytes(word)))
+        }
+    }
+}
+
+/// `numbers` are the type, the reduction and the root.
+fn collective(
+    collective: Collective,
+    [input, output]: [Address; 2],
+    count: usize,
+    numbers: [c_int; 3],
+    comm: Handle,
+    stream: Stream,
+) -> Outcome {
+    group::add(|group| {
+        let (comm, stream, data_type) = (Comm::of(comm)?, StreamId(stream), data_type(numbers[0])?);
+        let (op, factor) = reduction(&comm, numbers[1], data_type, stream)?;
+        let operation = Operation {
+            collective,
+            count: count as u64,
+            data_type,
+            op,
+            root: rank("root", numbers[2])?,
+        };
+        group.batch(comm, stream).collectives.push(Arguments { operation, input, output, factor });
+        Ok(())
+    })
+}
+
+fn transfer(
+    outgoing: bool,
+    address: Address,
+    count: usize,
+    [kind, peer]: [c_int; 2],
+    comm: Handle,
+    stream: Stream,
+) -> Outcome {
+    group::add(|group| {
+        let transfer = Transfer {
+            outgoing,
+            peer: rank("peer", peer)?,
+            address,
+            count: count as u64,
+            data_type: data_type(kind)?,
+        };
+        group.batch(Comm::of(comm)?, StreamId(stream)).transfers.push(transfer);
+        Ok(())
+    })
+}
+
+macro_rules! collectives {
+    ($($name:ident = $collective:ident($($op:ident)? $(; $root:ident)?);)+) => {entry_points! {$(
+        fn $name(input: Address, output: Address, count: usize, kind: c_int, $($op: c_int,)? $($root: c_int,)? comm: Handle, stream: Stream) {
+            let numbers = [kind, SUM $(+ $op)?, 0 $(+ $root)?];
+            collective(Collective::$collective, [input, output], count, numbers, comm, stream)
+        }
+    )+}};
+}
+
+collectives! {
+    ncclAllReduce = AllReduce(op);
+    ncclReduceScatter = ReduceScatter(op);
+    ncclAllGather = AllGather();
+    ncclAlltoAll = AllToAll();
+    ncclBroadcast = Broadcast(; root);
+    ncclReduce = Reduce(op; root);
+    ncclGather = Gather(; root);
+    ncclScatter = Scatter(; root);
+}
+
+entry_points! {
+    fn ncclBcast(buffer: Address, count: usize, kind: c_int, root: c_int, comm: Handle, stream: Stream) {
+        collective(Collective::Broadcast, [buffer; 2], count, [kind, SUM, root], comm, stream)
+    }
+
+    fn ncclSend(buffer: Address, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        transfer(true, buffer, count, [kind, peer], comm, stream)
+    }
+
+    fn ncclRecv(buffer: Address, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        transfer(false, buffer, count, [kind, peer], comm, stream)
+    }
+
+    fn ncclRedOpCreatePreMulSum(op: Out<c_int>, scalar: In<u8>, kind: c_int, residence: c_int, comm: Handle) {
+        let (comm, data_type) = (Comm::of(comm)?, data_type(kind)?);
+        let byte = |at: usize| scalar.get(at).unwrap_or(0);
+        let factor = match residence {
+            _ if scalar.address() == 0 => return Err(bad_argument("the scalar is null")),
+            0 => Factor::At(scalar.address()),
+            1 => Factor::Bits((0..data_type.bytes() as usize).rfold(0, |bits, at| bits << 8 | u64::from(byte(at)))),
+            _ => return Err(bad_argument(format!("{residence} is no residence"))),
+        };
+        let mut factors = comm.factors.lock();
+        let index = factors.iter().position(Option::is_none).unwrap_or(factors.len());
+        op.set((OPS.len() + index) as c_int)?;
+        if index == factors.len() { factors.push(None); }
+        factors[index] = Some((data_type, factor));
+        Ok(Code::Success)
+    }
+
+    fn ncclRedOpDestroy(op: c_int, comm: Handle) {
+        let destroyed = Comm::of(comm)?.factors.lock().get_mut(factor_index(op)).and_then(Option::take);
+        destroyed.map(|_| Code::Success).ok_or_else(|| bad_argument(format!("{op} is no reduction that was made for this communicator")))
+    }
+}

@@ -1,0 +1,148 @@
+//! Where a rank runs: a GPU with the program's streams, or the host, where calls end before they return.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringwright_engine::context::Context;
+use ringwright_engine::device::{Residence, StreamId};
+use ringwright_engine::{Address, Result};
+use ringwright_runtime::internal::{Cuda, Sequencer, current_device};
+use ringwright_runtime::{Backend, Device, Error, Launcher, Stream, config_from_env};
+
+pub struct Place {
+    pub ordinal: usize,
+    pub device: Device,
+    cuda: Option<Arc<Cuda>>,
+    /// The rank in, and the size of, the largest communicator so far.
+    largest: Mutex<(u32, u32)>,
+}
+
+fn backend() -> Result<Backend> {
+    let name = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty());
+    let parse = |name: String| {
+        name.parse().map_err(|cause| Error::Invalid(format!("RINGWRIGHT_BACKEND: {cause}")))
+    };
+    name.map_or(Ok(Backend::Cuda), parse)
+}
+
+impl Place {
+    /// The calling thread's.
+    pub fn current() -> Result<&'static Self> {
+        Self::numbered(if backend()? == Backend::Cuda { current_device()? } else { 0 })
+    }
+
+    pub fn numbered(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Place>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(place) = open.get(&ordinal) {
+            return Ok(place);
+        }
+        let mut config = config_from_env()?;
+        // The framework has a deadline of its own, and aborts.
+        config.timeout.take_if(|_| {
+            std::env::var_os("RINGWRIGHT_TIMEOUT").is_none_or(|value| value.is_empty())
+        });
+        let cuda =
+            (backend()? == Backend::Cuda).then(|| Cuda::open(ordinal).map(Arc::new)).transpose()?;
+        let device = match &cuda {
+            Some(cuda) => Device::from_context(Context::new(cuda.clone(), config)),
+            None => Device::open(Backend::Host, 0, config)?,
+        };
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(Self {
+            ordinal,
+            device,
+            cuda,
+            largest: Mutex::default(),
+        }))))
+    }
+
+    /// The number by which people know a rank that joins here, and whether it joins the job's world.
+    pub fn world_rank(&self, rank: u32, ranks: u32) -> (u32, bool) {
+        let mut largest = self.largest.lock();
+        let is_largest = ranks > largest.1;
+        if ranks >= largest.1 {
+            *largest = (rank, ranks);
+        }
+        match Launcher::seat().filter(|seat| seat.1 >= largest.1) {
+            Some((launched, all)) => (launched, is_largest && ranks == all),
+            None => (largest.0, is_largest),
+        }
+    }
+
+    fn raw(&self) -> &dyn ringwright_engine::device::Device {
+        &*self.device.context().device
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Result<Address> {
+        match &self.cuda {
+            Some(cuda) => cuda.allocate_for_program(bytes),
+            None => self.raw().allocate(bytes, Residence::Host),
+        }
+    }
+
+    pub fn free(&self, address: Address) -> Result<()> {
+        let Some(cuda) = &self.cuda else {
+            self.raw().free(address);
+            return Ok(());
+        };
+        cuda.free_for_program(address)
+    }
+
+    pub fn read_after(&self, stream: StreamId, address: Address, data: &mut [u8]) -> Result<()> {
+        match &self.cuda {
+            Some(cuda) => cuda.read_after(stream, address, data),
+            None => self.raw().read(address, data),
+        }
+    }
+
+    pub fn track(&'static self) -> Result<Track> {
+        self.cuda.as_ref().map_or_else(
+            || self.device.stream().map(|stream| Track::Own(self, stream)),
+            |cuda| Sequencer::new(cuda).map(|sequencer| Track::Program(self, sequencer)),
+        )
+    }
+}
+
+/// The order in which one communicator's calls run.
+pub enum Track {
+    Program(&'static Place, Sequencer),
+    Own(&'static Place, Stream),
+}
+
+impl Track {
+    /// `launch` gets a stream that comes after all of `streams`, and that they all then wait for.
+    pub fn run(
+        &self,
+        streams: &[StreamId],
+        launch: impl FnOnce(StreamId) -> Result<()>,
+    ) -> Result<()> {
+        match (self, streams) {
+            (Self::Program(place, sequencer), &[first, ref others @ ..]) => {
+                others.iter().try_for_each(|&other| place.raw().order(other, first))?;
+                sequencer.run(first, || launch(first))?;
+                others.iter().try_for_each(|&other| place.raw().order(first, other))
+            }
+            (Self::Program(..), []) => Ok(()),
+            (Self::Own(_, stream), _) => launch(StreamId(stream.handle())),
+        }
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        match self {
+            Self::Program(_, sequencer) => sequencer.is_idle(),
+            Self::Own(place, stream) => place.raw().poll(StreamId(stream.handle())),
+        }
+    }
+
+    /// Whether the caller has no stream by which to wait for a call.
+    pub fn is_synchronous(&self) -> bool {
+        matches!(self, Self::Own(..))
+    }
+
+    /// Whether nothing runs, or can run again.
+    pub fn is_over(&self) -> bool {
+        self.is_idle() != Ok(false)
+            && !matches!(self, Self::Program(_, sequencer) if sequencer.is_in_graphs())
+    }
+}

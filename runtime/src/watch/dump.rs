@@ -1,0 +1,62 @@
+//! A snapshot left in a folder when the process first fails, aborts or is told to end.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Once};
+
+use super::recording::Writer;
+use super::{Sampler, journal};
+use crate::Error;
+
+pub const VARIABLE: &str = "RINGWRIGHT_DUMP_DIR";
+pub const EXTENSION: &str = "rec";
+
+pub(super) static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
+    std::env::var_os(VARIABLE).filter(|value| !value.is_empty()).map(PathBuf::from)
+});
+
+/// A name that no other process has, on any machine.
+pub(super) fn file_stem() -> String {
+    let host = rustix::system::uname().nodename().to_string_lossy().replace('/', "_");
+    format!("{host}-{}", std::process::id())
+}
+
+fn write(folder: &Path, reason: &str) -> io::Result<PathBuf> {
+    let mut snapshot = Sampler::default().sample();
+    let rank = snapshot.ranks.first().map_or(0, |worker| worker.rank);
+    snapshot.recent = journal::recent();
+    snapshot.warnings.push(format!("rank {rank} wrote its dump because {reason}"));
+    let path = folder.join(format!("rank{rank}-{}.{EXTENSION}", file_stem()));
+    std::fs::create_dir_all(folder)?;
+    Writer::new(File::create(&path)?)?.add(&snapshot).map(|()| path)
+}
+
+/// Later failures only follow from the first.
+fn dump(reason: impl FnOnce() -> String) {
+    static FIRST: Once = Once::new();
+    let Some(folder) = &*FOLDER else { return };
+    FIRST.call_once(|| match write(folder, &reason()) {
+        Ok(path) => {
+            tracing::warn!("wrote {path:?}; `ringwright top {}` explains it", folder.display())
+        }
+        Err(error) => tracing::warn!("cannot write a dump to {folder:?}: {error}"),
+    });
+}
+
+pub fn on_failure(error: &Error) {
+    dump(|| error.to_string());
+}
+
+pub(crate) fn on_termination() {
+    static INSTALL: Once = Once::new();
+    if FOLDER.is_some() {
+        INSTALL.call_once(|| {
+            if let Err(error) = ringwright_backends::termination::precede_with(|| {
+                dump(|| "it was told to end".into())
+            }) {
+                tracing::warn!("there will be no dump on SIGTERM: {error}");
+            }
+        });
+    }
+}

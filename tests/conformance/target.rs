@@ -1,0 +1,69 @@
+//! The devices, processes and networks on which the suite runs.
+
+use ringwright_backends::runtimes;
+use ringwright_runtime::{Backend, Transport};
+
+use crate::machines::Machines;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hardware {
+    Sim,
+    Real(Backend),
+    SteppedHost,
+}
+
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub name: &'static str,
+    pub hardware: Hardware,
+    pub rank_counts: &'static [u32],
+    /// Set if each rank is a process.
+    pub machines: Option<u32>,
+    /// Replaces the one that a test asks for.
+    pub transport: Option<Transport>,
+    /// What the ranks must turn out to use.
+    pub network: &'static str,
+}
+
+const HOST: Hardware = Hardware::Real(Backend::Host);
+const CUDA: Hardware = Hardware::Real(Backend::Cuda);
+
+pub const TARGETS: &[Target] = &[
+    threads("sim", Hardware::Sim, &[1, 2, 3, 4, 8]),
+    threads("host", HOST, &[1, 2, 3, 4, 8, 12]),
+    threads("cuda", CUDA, &[1, 2, 3, 4, 8, 12]),
+    threads("host_steps", Hardware::SteppedHost, &[3]),
+    processes("host_processes", HOST, &[2, 3], 1, ""),
+    processes("host_2_machines_tcp", HOST, &[4], 2, "TCP"),
+    processes("host_4_machines_tcp", HOST, &[4], 4, "TCP"),
+    processes("host_2_machines_fabric", HOST, &[4], 2, "libfabric"),
+    processes("host_4_machines_fabric", HOST, &[4], 4, "libfabric"),
+    processes("host_steps_2_machines_tcp", Hardware::SteppedHost, &[3], 2, "TCP, in steps"),
+    processes("cuda_processes", CUDA, &[2, 4], 1, ""),
+    Target {
+        transport: Some(Transport::Tcp),
+        ..processes("cuda_processes_tcp", CUDA, &[3], 1, "TCP, in steps")
+    },
+];
+
+const fn threads(name: &'static str, hardware: Hardware, rank_counts: &'static [u32]) -> Target {
+    Target { name, hardware, rank_counts, machines: None, transport: None, network: "" }
+}
+
+const fn processes(
+    name: &'static str,
+    hardware: Hardware,
+    rank_counts: &'static [u32],
+    machines: u32,
+    network: &'static str,
+) -> Target {
+    Target { machines: Some(machines), network, ..threads(name, hardware, rank_counts) }
+}
+
+impl Target {
+    pub fn is_present(self) -> bool {
+        !matches!(self.hardware, Hardware::Real(backend) if backend.device_count().is_err())
+            && (self.machines.unwrap_or(1) == 1 || Machines::can_be_made())
+            && (self.network != "libfabric" || runtimes::find(&["libfabric.so.1"]).is_some())
+    }
+}

@@ -1,0 +1,178 @@
+//! Jobs of real processes that are killed, stopped, cut off, or called by strangers.
+
+#[path = "../common/machines.rs"]
+mod machines;
+mod ranks;
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+use std::time::Instant;
+
+use libtest_mimic::{Arguments, Trial};
+use machines::{FABRIC, Machines, Processes};
+use ringwright_backends::runtimes;
+use rustix::process::{Pid, Signal, kill_process};
+
+const ROLE_VARIABLE: &str = "PROCESSES_ROLE";
+const ROLES: [(&str, fn()); 3] = [
+    ("fail", ranks::reduce_until_failure),
+    ("pause", ranks::reduce_after_a_pause),
+    ("cycle", ranks::create_and_destroy),
+];
+
+fn program(role: &str, variables: &[(&str, &str)]) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.env(ROLE_VARIABLE, role).envs(variables.iter().copied());
+    command
+}
+
+fn go_on(job: &mut Processes) {
+    job.children.iter_mut().for_each(|child| drop(child.stdin.take()));
+}
+
+fn survivors_name_a_killed_rank_and_shrink(machines: u32, variables: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    // The first rank's process is also where the ranks meet.
+    for victim in [0, 2] {
+        let mut job =
+            machines.launch(program("fail", variables).env("RINGWRIGHT_TIMEOUT", "none"), 4);
+        assert_eq!(job.lines(4)[0].1.contains("libfabric"), variables == FABRIC);
+        job.children[victim].kill().unwrap();
+        let (start, errors) = (Instant::now(), job.lines(3));
+        eprintln!("all survivors knew after {:?}", start.elapsed());
+        assert!(
+            errors.iter().all(|error| error.1 == format!("rank {victim} has died")),
+            "{errors:?}"
+        );
+        go_on(&mut job);
+        assert_eq!(job.end().1, format!("{}\n", 6 - victim).repeat(3));
+    }
+}
+
+fn a_stopped_rank_is_named_at_the_deadline(machines: u32, variables: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    let job = machines.launch(program("fail", variables).env("RINGWRIGHT_TIMEOUT", "3s"), 2);
+    job.lines(2);
+    kill_process(Pid::from_child(&job.children[1]), Signal::STOP).unwrap();
+    assert_eq!(job.lines(1), [(0, "rank 0 gave up on rank 1 after 3 s".into())]);
+}
+
+fn a_cut_link_ends_at_the_deadline(machines: u32, variables: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    let mut job = machines.launch(program("fail", variables).env("RINGWRIGHT_TIMEOUT", "3s"), 2);
+    job.lines(2);
+    machines.cut(1);
+    let gave_up = |rank: u32| (rank, format!("rank {rank} gave up on rank {} after 3 s", 1 - rank));
+    assert_eq!(job.lines(2), [0, 1].map(gave_up));
+    go_on(&mut job);
+    job.finish();
+}
+
+/// The loopback ports on which a process of this test listens.
+fn ports_of(process: u32) -> Vec<u16> {
+    let links = std::fs::read_dir(format!("/proc/{process}/fd")).unwrap().flatten();
+    let sockets: Vec<_> = links.flat_map(|link| std::fs::read_link(link.path())).collect();
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    let port = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let is_own =
+            fields[3] == "0A" && sockets.contains(&format!("socket:[{}]", fields[9]).into());
+        u16::from_str_radix(fields[1].strip_prefix("0100007F:").filter(|_| is_own)?, 16).ok()
+    };
+    table.lines().filter_map(port).collect()
+}
+
+fn strangers_are_dropped_and_disturb_nobody(machines: u32, _: &[(&str, &str)]) {
+    let mut job =
+        Machines::new(machines).launch(&program("pause", &[("RINGWRIGHT_TRANSPORT", "tcp")]), 3);
+    job.lines(3);
+    let ports: Vec<_> = job.children.iter().flat_map(|child| ports_of(child.id())).collect();
+    assert!(ports.len() >= 3);
+    let call = |port: u16, bytes: &[u8]| {
+        let mut stranger = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        stranger.write_all(bytes).map(|()| stranger).unwrap()
+    };
+    let words: [&[u8]; 4] =
+        [b"", b"hi", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", &[0xff; 4096]];
+    let strangers: Vec<_> =
+        ports.iter().flat_map(|&port| words.map(|bytes| call(port, bytes))).collect();
+    for mut stranger in strangers.iter().skip(2).step_by(4) {
+        assert!(!matches!(stranger.read(&mut [0]), Ok(1)), "a stranger was answered");
+    }
+    go_on(&mut job);
+    assert_eq!(job.finish(), "3\n".repeat(3));
+}
+
+fn nothing_grows_over_10_000_communicators(machines: u32, _: &[(&str, &str)]) {
+    Machines::new(machines).launch(&program("cycle", &[]), 2).finish();
+}
+
+fn an_unusable_fabric_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    // The second opens on the first interface, which leads nowhere.
+    for (provider, cause) in
+        [("no-such-provider", "finding a provider failed"), ("tcp", "libfabric")]
+    {
+        let mut job = machines.launch(&program("pause", &[("FI_PROVIDER", provider)]), 2);
+        let said = job.lines(2);
+        assert!(
+            said.iter().all(|(_, line)| line.contains("falls back to TCP") && line.contains(cause)),
+            "{said:?}"
+        );
+        go_on(&mut job);
+        assert_eq!(job.finish(), "1\n1\n");
+    }
+}
+
+fn main() {
+    if let Ok(role) = std::env::var(ROLE_VARIABLE) {
+        return ROLES.iter().find(|known| known.0 == role).unwrap().1();
+    }
+    let (mut trials, has_fabric) = (Vec::new(), runtimes::find(&["libfabric.so.1"]).is_some());
+    macro_rules! add {
+        ($setting:literal, $machines:literal, $variables:expr, $is_present:expr, [$($test:ident),+]) => {$(
+            let trial = Trial::test(concat!($setting, "::", stringify!($test)), || {
+                $test($machines, $variables);
+                Ok(())
+            });
+            trials.push(trial.with_ignored_flag(!$is_present));
+        )+};
+    }
+    add!(
+        "one_machine",
+        1,
+        &[],
+        true,
+        [
+            survivors_name_a_killed_rank_and_shrink,
+            a_stopped_rank_is_named_at_the_deadline,
+            strangers_are_dropped_and_disturb_nobody,
+            nothing_grows_over_10_000_communicators
+        ]
+    );
+    add!(
+        "tcp",
+        2,
+        &[],
+        Machines::can_be_made(),
+        [
+            survivors_name_a_killed_rank_and_shrink,
+            a_stopped_rank_is_named_at_the_deadline,
+            a_cut_link_ends_at_the_deadline
+        ]
+    );
+    add!(
+        "fabric",
+        2,
+        FABRIC,
+        Machines::can_be_made() && has_fabric,
+        [
+            survivors_name_a_killed_rank_and_shrink,
+            a_cut_link_ends_at_the_deadline,
+            an_unusable_fabric_falls_back_to_tcp
+        ]
+    );
+    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)
+        .exit();
+}
