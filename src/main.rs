@@ -1,8 +1,12 @@
 //! The `ringwright` command.
 
+mod children;
 mod commands;
 mod doctor;
+mod library;
 mod output;
+mod processes;
+mod sources;
 mod viewing;
 
 use std::process::ExitCode;
@@ -25,6 +29,7 @@ enum Command {
     Sim(commands::sim::Arguments),
     Run(commands::run::Arguments),
     Bench(commands::bench::Arguments),
+    Exec(commands::exec::Arguments),
     Top(commands::top::Arguments),
     Doctor(commands::doctor::Arguments),
     List(commands::list::Arguments),
@@ -32,23 +37,25 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    ringwright_runtime::internal::ask_for_all_queues();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time().init();
-    let succeeded = match Arguments::parse().command {
-        Command::Sim(arguments) => commands::sim::main(&arguments),
-        Command::Run(arguments) => commands::run::main(&arguments),
-        Command::Bench(arguments) => commands::bench::main(&arguments),
-        Command::Top(arguments) => commands::top::main(&arguments),
-        Command::Doctor(arguments) => commands::doctor::main(&arguments),
-        Command::Soak(arguments) => commands::soak::main(&arguments),
-        Command::List(arguments) => commands::list::main(&arguments),
-    };
-    match succeeded {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::from(1),
-        Err(error) => {
-            output::note(format_args!("error: {error}"));
-            ExitCode::from(2)
-        }
+    let Arguments { command } = Arguments::parse();
+    // The program of `exec` keeps the driver's own settings.
+    if !matches!(command, Command::Exec(_)) {
+        ringwright_runtime::internal::ask_for_all_queues();
     }
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time().init();
+    let verdict = |is_well| if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    let code = match command {
+        Command::Sim(arguments) => commands::sim::main(&arguments).map(verdict),
+        Command::Run(arguments) => commands::run::main(&arguments).map(verdict),
+        Command::Bench(arguments) => commands::bench::main(&arguments).map(verdict),
+        Command::Exec(arguments) => commands::exec::main(&arguments),
+        Command::Top(arguments) => commands::top::main(&arguments).map(verdict),
+        Command::Doctor(arguments) => commands::doctor::main(&arguments).map(verdict),
+        Command::Soak(arguments) => commands::soak::main(&arguments).map(verdict),
+        Command::List(arguments) => commands::list::main(&arguments).map(verdict),
+    };
+    code.unwrap_or_else(|error| {
+        output::note(format_args!("error: {error}"));
+        ExitCode::from(2)
+    })
 }

@@ -10,14 +10,18 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ringwright_scenarios::BadInput;
 use serde::Serialize;
 
-/// A reader that has gone away, as `head` does, is no error.
-pub fn result(value: &(impl Display + Serialize), json: bool) -> Result<(), BadInput> {
+pub fn text(value: &(impl Display + Serialize), json: bool) -> Result<String, BadInput> {
     let text = if json {
         serde_json::to_string_pretty(value).map(|json| json + "\n")
     } else {
         Ok(value.to_string())
     };
-    match text.map_err(io::Error::from).and_then(|text| io::stdout().write_all(text.as_bytes())) {
+    text.map_err(|error| BadInput(format!("cannot write the result: {error}")))
+}
+
+/// A reader that has gone away, as `head` does, is no error.
+pub fn result(value: &(impl Display + Serialize), json: bool) -> Result<(), BadInput> {
+    match io::stdout().write_all(text(value, json)?.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(BadInput(format!("cannot write the result: {error}")))
         }
@@ -26,8 +30,8 @@ pub fn result(value: &(impl Display + Serialize), json: bool) -> Result<(), BadI
 }
 
 pub fn note(text: impl Display) {
-    // With standard error closed there is nowhere left to complain.
-    let _ = writeln!(io::stderr(), "{text}");
+    // In one piece, since processes share it. If it is closed there is nowhere left to complain.
+    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
 pub fn file(path: &Path, contents: &[u8]) -> Result<(), BadInput> {
@@ -78,4 +82,14 @@ pub fn refuse_to_overwrite(input: &Path, output: &Path) -> Result<(), BadInput> 
         true => Err(BadInput(format!("the output would overwrite {input:?}"))),
         false => Ok(()),
     }
+}
+
+/// For a file that is written after long work. It changes nothing.
+pub fn refuse_if_unwritable(path: &Path) -> Result<(), BadInput> {
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let opened = match path.exists() {
+        true => std::fs::File::options().append(true).open(path),
+        false => tempfile::tempfile_in(folder),
+    };
+    opened.map(drop).map_err(|error| BadInput(format!("cannot write {path:?}: {error}")))
 }

@@ -1,5 +1,6 @@
 //! Waiting that is quick when the wait is short and cheap when it is long.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Spins, then yields the core to ranks that may need it, then sleeps.
@@ -12,8 +13,18 @@ pub struct Backoff {
 const SPINS: u32 = 32;
 const YIELD_FOR: Duration = Duration::from_millis(50);
 
+thread_local!(static HAS_WORKED: Cell<bool> = const { Cell::new(false) });
+
+/// On the host, the thread that waits for a stream is the one that runs it, and must not doze.
+pub(crate) fn note_work() {
+    HAS_WORKED.set(true);
+}
+
 impl Backoff {
     pub fn pause(&mut self) {
+        if HAS_WORKED.take() {
+            *self = Self::default();
+        }
         self.attempts = self.attempts.saturating_add(1);
         if self.attempts < SPINS {
             return std::hint::spin_loop();
@@ -27,8 +38,24 @@ impl Backoff {
         }
     }
 
-    /// About how long it has been since the first pause.
+    /// About how long it has been since the first pause, or since the thread last had work.
     pub fn waited(&self) -> Duration {
         self.since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_starts_the_wait_anew() {
+        let mut backoff = Backoff::default();
+        while backoff.waited() < YIELD_FOR {
+            backoff.pause();
+        }
+        note_work();
+        backoff.pause();
+        assert_eq!(backoff.waited(), Duration::ZERO);
     }
 }

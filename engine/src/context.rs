@@ -78,12 +78,8 @@ impl Context {
         self.ledger.lock().totals()
     }
 
-    pub fn entries_at_peak(&self) -> Vec<Entry> {
-        self.ledger.lock().entries_at_peak()
-    }
-
-    pub fn last_refused(&self) -> Option<Entry> {
-        self.ledger.lock().refused.clone()
+    pub fn read_ledger<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        read(&self.ledger.lock())
     }
 
     pub fn entries(&self) -> Vec<Entry> {

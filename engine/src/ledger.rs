@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::device::Residence;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Owner {
     /// The program's own buffers. They are listed, but not held against the library's budget.
     User,
@@ -17,7 +19,7 @@ pub enum Owner {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub owner: Owner,
     pub purpose: Arc<str>,
@@ -40,7 +42,7 @@ impl Entry {
 }
 
 /// Bytes held now and at the most.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     pub library: u64,
     pub library_peak: u64,
@@ -48,7 +50,7 @@ pub struct Totals {
     pub all_peak: u64,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
     entries: BTreeMap<u64, Entry>,
     next_number: u64,

@@ -3,16 +3,13 @@
 use std::fs::File;
 use std::sync::{Arc, Once};
 
+use ringwright_runtime::internal::host_name;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
-fn host() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
-}
-
 fn prefix(line: &mut Writer) -> std::fmt::Result {
-    write!(line, "{}:{} Ringwright", host(), std::process::id())
+    write!(line, "{}:{} Ringwright", host_name(), std::process::id())
 }
 
 pub fn start() {
@@ -27,7 +24,9 @@ pub fn start() {
         };
         let path = std::env::var("NCCL_DEBUG_FILE").ok().filter(|_| !asked.is_empty());
         let file = path.map(|path| {
-            File::create(path.replace("%h", &host()).replace("%p", &std::process::id().to_string()))
+            File::create(
+                path.replace("%h", &host_name()).replace("%p", &std::process::id().to_string()),
+            )
         });
         let (writer, trouble) = match file {
             Some(Ok(file)) => (BoxMakeWriter::new(Arc::new(file)), None),

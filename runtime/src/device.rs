@@ -98,6 +98,12 @@ impl Device {
         Self(context, Server::shared())
     }
 
+    /// A device that no snapshot shows.
+    #[doc(hidden)]
+    pub fn unwatched(context: Arc<Context>) -> Self {
+        Self(context, None)
+    }
+
     #[doc(hidden)]
     pub fn context(&self) -> &Arc<Context> {
         &self.0

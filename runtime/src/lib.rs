@@ -54,4 +54,8 @@ pub mod internal {
 
     pub use crate::joining::Label;
     pub use crate::stream::LATE;
+
+    pub fn host_name() -> String {
+        rustix::system::uname().nodename().to_string_lossy().into()
+    }
 }

@@ -17,7 +17,18 @@ use crate::simulate::{self, SimOptions};
 use crate::{BadInput, Machine};
 
 /// Real measurements are the median of this many.
-const REPEATS: usize = 5;
+pub(crate) const REPEATS: usize = 5;
+
+pub(crate) fn usual_iterations(size: u64) -> u64 {
+    if size <= 2 * MIB { 200 } else { 10 }
+}
+
+/// The median time between the marks of each pair, in microseconds.
+pub(crate) fn median_us(marks: &[Duration]) -> f64 {
+    let mut times: Vec<_> = marks.chunks(2).map(|pair| pair[1] - pair[0]).collect();
+    times.sort();
+    times[times.len() / 2].as_nanos() as f64 / 1e3
+}
 
 #[derive(Clone, Debug)]
 pub struct Sweep {
@@ -144,13 +155,22 @@ impl Sweep {
         }
     }
 
-    pub fn run(&self, machine: &Machine) -> Result<Results, BadInput> {
-        let script = self.script(machine.ranks(), REPEATS, &[false, true], |size| {
-            if size <= 2 * MIB { 200 } else { 10 }
-        })?;
-        let results =
-            self.results(&script, &machine.perform("bench", &script.workload, true, None)?);
-        Ok(Results { copy_gbs: crate::copy_rate::measure(machine.first_context()).ok(), ..results })
+    /// `None` in a process that does not speak for the job.
+    pub fn run(&self, machine: &Machine) -> Result<Option<Results>, BadInput> {
+        let script = self.script(machine.ranks(), REPEATS, &[false, true], usual_iterations)?;
+        let results = |performance| Results {
+            copy_gbs: crate::copy_rate::measure(machine.context_of(0)).ok(),
+            ..self.results(&script, &performance)
+        };
+        Ok(machine.perform("bench", &script.workload, true, None)?.map(results))
+    }
+
+    /// As in nccl-tests, a size is rounded down to whole elements for every rank.
+    pub(crate) fn call(&self, size: u64, ranks: u32, in_place: bool) -> Call {
+        let &Self { collective, data_type, op, root, .. } = self;
+        let call =
+            Call { action: Action::Collective(collective), size, data_type, op, root, in_place };
+        Call { size: call.operation(ranks).size(ranks), ..call }
     }
 
     fn script(
@@ -163,7 +183,7 @@ impl Sweep {
         if self.root >= ranks {
             return Err(BadInput(format!("root {} is not one of the {ranks} ranks", self.root)));
         }
-        let (world, &Self { data_type, op, root, .. }) = (Group::world(ranks), self);
+        let world = Group::world(ranks);
         let mut script = Script {
             workload: Workload { ranks, streams: vec!["main".into()], ..Workload::default() },
             calls: Vec::new(),
@@ -174,33 +194,30 @@ impl Sweep {
             .iter()
             .flat_map(|&size| placements.iter().map(move |&in_place| (size, in_place)))
         {
-            let call = Call {
-                action: Action::Collective(self.collective),
-                size,
-                data_type,
-                op,
-                root,
-                in_place,
-            };
-            // As in nccl-tests, a size is rounded down to whole elements for every rank.
-            let call = Call { size: call.operation(ranks).size(ranks), ..call };
             let site = Arc::new(Site {
                 number: script.calls.len(),
                 line: 0,
                 group: world.clone(),
                 stream: 0,
-                calls: vec![call],
+                calls: vec![self.call(size, ranks, in_place)],
                 buffer: None,
             });
             let iterations = self.iterations.unwrap_or(usual_iterations(size));
-            script.workload.steps.extend(self.steps(&site, iterations, repeats));
+            script.workload.steps.extend(self.steps(&site, iterations, repeats, BenchStep::Mark));
             script.calls.push(iterations * self.graph_launches.max(1));
             script.workload.sites.push(site);
         }
         Ok(script)
     }
 
-    fn steps(&self, site: &Arc<Site>, iterations: u64, repeats: usize) -> Vec<Step> {
+    /// `stop` is what ends a measurement.
+    pub(crate) fn steps(
+        &self,
+        site: &Arc<Site>,
+        iterations: u64,
+        repeats: usize,
+        stop: BenchStep,
+    ) -> Vec<Step> {
         let (call, name) = (Step::Call(site.clone()), Arc::<str>::from("batch"));
         let repeat = |times, step: &Step| Step::Repeat { times, steps: vec![step.clone()] };
         let (verify, mark) = (
@@ -222,24 +239,30 @@ impl Sweep {
         let recheck = verify.filter(|_| !site.calls[0].in_place);
         steps.extend(recheck.clone().filter(|_| self.warm_up > 0));
         for _ in 0..repeats {
-            steps.extend([Step::Sync, mark.clone(), batch.clone(), Step::Sync, mark.clone()]);
+            steps.extend([
+                Step::Sync,
+                mark.clone(),
+                batch.clone(),
+                Step::Sync,
+                Step::Bench(stop.clone()),
+            ]);
         }
         steps.extend(recheck);
         steps
     }
 
+    /// The marks of a site that come before those of its measurements.
+    pub(crate) fn untimed_marks(&self) -> usize {
+        if self.graph_launches > 0 { 2 } else { 0 }
+    }
+
     fn results(&self, script: &Script, performance: &Performance) -> Results {
         let (records, Workload { ranks, sites, .. }) = (&performance.records, &script.workload);
-        let untimed = if self.graph_launches > 0 { 2 } else { 0 };
+        let untimed = self.untimed_marks();
         let measurements =
             records[0].marks.chunks_exact(untimed + 2 * script.repeats).zip(sites).map(
                 |(marks, site)| {
-                    let mut times: Vec<Duration> =
-                        marks[untimed..].chunks(2).map(|pair| pair[1] - pair[0]).collect();
-                    times.sort();
-                    let time_us = times[times.len() / 2].as_nanos() as f64
-                        / 1e3
-                        / script.calls[site.number] as f64;
+                    let time_us = median_us(&marks[untimed..]) / script.calls[site.number] as f64;
                     let algbw_gbs =
                         if time_us > 0.0 { site.calls[0].size as f64 / time_us / 1e3 } else { 0.0 };
                     let wrong = records.iter().map(|record| record.sites[site.number].wrong).sum();

@@ -51,15 +51,18 @@ fn peak_allocated(
 }
 
 /// Refuses a workload whose test buffers, and `alloc`s if they are real, exceed some device's room.
+/// `rooms` has each device's name, free bytes and ranks.
 pub(crate) fn refuse_if_too_large(
     workload: &Workload,
-    rooms: &[(String, u64)],
+    rooms: &[(String, u64, Vec<Rank>)],
     allocates: bool,
 ) -> Result<(), BadInput> {
     /// A generous allowance for a device's pool and arenas.
     const LIBRARY: u64 = 128 * MIB;
     let mut needs = vec![LIBRARY; rooms.len()];
-    for rank in 0..workload.ranks {
+    let seats =
+        rooms.iter().enumerate().flat_map(|(at, room)| room.2.iter().map(move |&rank| (at, rank)));
+    for (room, rank) in seats {
         let (mut kept, mut largest_passing, mut seen) = (0u64, 0, HashSet::new());
         let bytes = |site: &scenario::Site| {
             site.group.place(rank).map_or(0, |place| bytes_needed(site, place))
@@ -79,11 +82,11 @@ pub(crate) fn refuse_if_too_large(
         } else {
             0
         };
-        let need = &mut needs[rank as usize % rooms.len()];
+        let need = &mut needs[room];
         *need = [kept, largest_passing, allocated].into_iter().fold(*need, u64::saturating_add);
     }
-    match needs.iter().zip(rooms).find(|(need, (_, free))| *need > free) {
-        Some((&need, (name, free))) => Err(BadInput(format!(
+    match needs.iter().zip(rooms).find(|(need, (_, free, _))| *need > free) {
+        Some((&need, (name, free, _))) => Err(BadInput(format!(
             "the ranks on {name} need {} for their allocations and test buffers, and {} is free",
             Bytes(need),
             Bytes(*free)

@@ -7,136 +7,57 @@ use ringwright_engine::context::Context;
 use ringwright_engine::device::Residence;
 use ringwright_engine::snapshot::Snapshot;
 use ringwright_engine::{Error, Rank};
+use ringwright_runtime::Device;
 use ringwright_runtime::internal::Backoff;
 use ringwright_runtime::watch::{Sampler, set_narrator};
-use ringwright_runtime::{Backend, Device, config_from_env};
-use ringwright_sim::quirks;
 
-use crate::BadInput;
 use crate::capacity::refuse_if_too_large;
 use crate::player::{Data, Pause, Player, Stage};
-use crate::report::{DeviceState, Performance, Report};
+use crate::report::{Performance, Report};
 use crate::scenario::{Scenario, Workload};
+use crate::testimony::{self, DeviceBooks, Testimony};
 use crate::watch::Bulletin;
+use crate::{BadInput, Machine};
 
 const FRAME_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Is shown snapshots of a run, and answers whether it should go on.
 pub type Audience<'a> = Option<&'a mut dyn FnMut(Snapshot) -> bool>;
 
-/// More threads than this would spend their time on each other.
-const MAX_THREADS: u32 = 1024;
-
-/// The devices onto which ranks are folded: rank `r` runs on device `r mod count`.
-pub struct Machine {
-    backend: Backend,
-    devices: Vec<Device>,
-    ranks: u32,
-}
-
-impl From<Error> for BadInput {
-    fn from(error: Error) -> Self {
-        Self(error.to_string())
-    }
-}
-
 impl Machine {
-    pub fn open(
-        backend: Backend,
-        ranks: u32,
-        scenario: Option<&Scenario>,
-    ) -> Result<Self, BadInput> {
-        if !(1..=MAX_THREADS).contains(&ranks) {
-            return Err(BadInput(format!(
-                "one machine runs 1 to {MAX_THREADS} ranks, not {ranks}; `sim` takes more"
-            )));
-        }
-        let config = scenario
-            .into_iter()
-            .fold(config_from_env()?, |config, scenario| scenario.configure(config));
-        let count = backend.device_count()?.min(ranks as usize);
-        let quirks = scenario.map_or(&[][..], |scenario| &scenario.quirks);
-        let open = |index| {
-            let plain = Device::open(backend, index, config.clone())?.context().device.clone();
-            Ok(Device::from_context(Context::new(quirks::wrap(plain, quirks), config.clone())))
-        };
-        let devices: Vec<_> = (0..count).map(open).collect::<Result<_, Error>>()?;
-        let (sharing, (queues, remedy)) =
-            (ranks.div_ceil(count as u32), devices[0].context().device.info().queues);
-        let streams = scenario.map_or(1, |scenario| scenario.workload.streams.len() as u32);
-        if sharing * streams > queues {
-            let needed = sharing * streams;
-            return Err(BadInput(format!(
-                "{sharing} ranks on a device need {needed} streams, and it runs {queues} at once; {remedy}"
-            )));
-        }
-        Ok(Self { backend, devices, ranks })
-    }
-
-    pub fn ranks(&self) -> u32 {
-        self.ranks
-    }
-
-    pub(crate) fn first_context(&self) -> &Arc<Context> {
-        self.devices[0].context()
-    }
-
-    /// A line for each device, saying which ranks it has.
-    pub fn mapping(&self) -> Vec<String> {
-        let line = |(index, device): (usize, &Device)| {
-            let ranks: Vec<_> = (index as u32..self.ranks)
-                .step_by(self.devices.len())
-                .map(|rank| rank.to_string())
-                .collect();
-            let listed = if ranks.len() > 8 {
-                format!("{}, {}, … {}", ranks[0], ranks[1], ranks[ranks.len() - 1])
-            } else {
-                ranks.join(", ")
-            };
-            format!(
-                "{} device {index}, {}: rank{} {listed}",
-                self.backend,
-                device.name(),
-                if ranks.len() > 1 { "s" } else { "" }
-            )
-        };
-        self.devices.iter().enumerate().map(line).collect()
-    }
-
+    /// `None` in a process that does not speak for the job.
     pub(crate) fn perform(
         &self,
         title: &str,
         workload: &Workload,
         is_benchmark: bool,
         mut audience: Audience,
-    ) -> Result<Performance, BadInput> {
-        let room = |device: &Device| Ok((device.name().to_owned(), device.memory()?.free));
-        refuse_if_too_large(
-            workload,
-            &self.devices.iter().map(room).collect::<Result<Vec<_>, Error>>()?,
-            true,
-        )?;
+    ) -> Result<Option<Performance>, BadInput> {
+        let room = |(device, ranks): (&Device, _)| {
+            Ok((device.name().to_owned(), device.memory()?.free, ranks))
+        };
+        let rooms: Vec<_> = self.seats().map(room).collect::<Result<_, Error>>()?;
+        refuse_if_too_large(workload, &rooms, true)?;
+        let job = self.job.as_ref();
         let stage = Stage {
             workload,
-            rendezvous: Arc::default(),
+            rendezvous: job.map(|job| job.rendezvous.clone()).unwrap_or_default(),
+            salt: job.map_or(0, |job| job.start()),
             data: Data::In(Residence::Device),
             is_benchmark,
         };
-        let contexts = self.devices.iter().map(|device| device.context().clone()).cycle();
-        let players = (0..self.ranks)
-            .zip(contexts)
-            .map(|(rank, context)| Ok((Player::new(&stage, rank, context.clone())?, context)));
-        let mut players = players.collect::<Result<Vec<_>, Error>>()?;
-
         let (epoch, first_failure) = (Instant::now(), OnceLock::new());
-        let (bulletin, mut sampler) =
-            (Arc::new(Bulletin::new(title, workload)), Sampler::default());
+        let player = |rank| Player::new(&stage, rank, self.context_of(rank).clone());
+        let mut players: Vec<_> = self.own.clone().map(player).collect::<Result<_, _>>()?;
+
+        let bulletin = Arc::new(Bulletin::new(title, workload, self.own.clone()));
+        let mut sampler = Sampler::default();
         set_narrator(Arc::<Bulletin>::downgrade(&bulletin));
         std::thread::scope(|scope| {
             let (first_failure, bulletin, (running, all_done)) =
                 (&first_failure, &*bulletin, mpsc::channel::<()>());
-            for (rank, (player, context)) in (0..).zip(&mut players) {
-                let running = running.clone();
+            for (rank, player) in self.own.clone().zip(&mut players) {
+                let (running, context) = (running.clone(), self.context_of(rank));
                 let work = move || {
                     (play(rank, player, context, bulletin, epoch, first_failure), drop(running))
                 };
@@ -148,42 +69,34 @@ impl Machine {
                 }
             }
             drop(running);
-            while let Some(show) = &mut audience
-                && all_done.recv_timeout(FRAME_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout)
-            {
-                if !show(sampler.sample()) {
+            while all_done.recv_timeout(FRAME_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                if let Some(process) = job.and_then(|job| job.alarmed_by()) {
+                    first_failure.get_or_init(|| process * self.own.len() as u32);
+                } else if audience.as_mut().is_some_and(|show| !show(sampler.sample())) {
                     first_failure.get_or_init(|| 0);
                 }
             }
             Ok(())
         })?;
-        let last = (audience.is_some() || first_failure.get().is_some()).then(|| sampler.sample());
-
-        let state = |(index, device): (u32, &Device)| {
-            let sharing = vec![
-                device.context().clone();
-                (self.ranks - index).div_ceil(self.devices.len() as u32) as usize
-            ];
-            Ok(DeviceState::new(
-                &sharing,
-                index,
-                self.devices.len() as u32,
-                device.memory()?.total,
-                0,
-            ))
+        let first_failure = first_failure.into_inner();
+        job.iter().filter(|_| first_failure.is_some()).for_each(|job| job.raise_alarm());
+        let own = Testimony {
+            records: players.iter().map(Player::record).collect(),
+            devices: self.seats().map(DeviceBooks::read).collect::<Result<_, _>>()?,
+            last: (audience.is_some() || job.is_some() || first_failure.is_some())
+                .then(|| sampler.sample()),
+            first_failure,
         };
-        Ok(Performance {
-            records: players.iter().map(|(player, _)| player.record()).collect(),
-            devices: (0..).zip(&self.devices).map(state).collect::<Result<_, Error>>()?,
-            checked: true,
-            waits: first_failure
-                .get()
-                .zip(last.as_ref())
-                .and_then(|(&rank, last)| last.explain_waits(Some(rank))),
-            frames: Vec::from_iter(last),
-            setting: format!("{} × {}", self.devices.len(), self.devices[0].name()),
-            ..Performance::default()
-        })
+        let all = match job.map(|job| job.collect(&own, Some(0))) {
+            None => vec![own],
+            Some(Ok(all)) => all,
+            Some(Err(error)) if self.speaks() => own.with_the_others_lost(workload, error),
+            Some(Err(error)) => {
+                tracing::error!("{}", error.renumbered(|process| process * self.own.len() as u32));
+                Vec::new()
+            }
+        };
+        Ok(self.speaks().then(|| testimony::combine(all)))
     }
 }
 
@@ -216,6 +129,12 @@ fn play(
     }
 }
 
-pub fn run(scenario: &Scenario, machine: &Machine, audience: Audience) -> Result<Report, BadInput> {
-    Ok(Report::new(scenario, machine.perform(&scenario.name, &scenario.workload, false, audience)?))
+/// `None` in a process that does not speak for the job.
+pub fn run(
+    scenario: &Scenario,
+    machine: &Machine,
+    audience: Audience,
+) -> Result<Option<Report>, BadInput> {
+    let performance = machine.perform(&scenario.name, &scenario.workload, false, audience)?;
+    Ok(performance.map(|performance| Report::new(scenario, performance)))
 }

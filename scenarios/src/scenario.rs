@@ -10,6 +10,7 @@ use ringwright_sim::cluster::Cluster;
 use ringwright_sim::faults::Fault;
 use ringwright_sim::library::Library;
 use ringwright_sim::quirks::Quirk;
+use serde::{Deserialize, Serialize};
 
 named_enum! {
     /// How the job's ranks are spread over processes and threads.
@@ -59,7 +60,7 @@ pub struct Workload {
 const SITE_BITS: u32 = 32;
 
 /// A point in the workload.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Position {
     /// The pass of the outermost `repeat`, from 1.
     pub iteration: Option<u64>,
@@ -138,10 +139,12 @@ pub enum BenchStep {
     Verify(Arc<Site>),
     /// Waits for all ranks, then notes the time.
     Mark,
+    /// Notes the time.
+    Clock,
 }
 
 /// A division of the world into communicators.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub name: Arc<str>,
     /// Tells this step from others; 0 is `world`.
@@ -150,7 +153,7 @@ pub struct Group {
     pub members: Members,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Members {
     /// Sets of `size` ranks that are `stride` apart.
     Regular { size: u32, stride: u32 },
@@ -159,7 +162,7 @@ pub enum Members {
 }
 
 /// A world rank's place in a [`Group`].
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Place {
     pub set: u32,
     pub rank: Rank,

@@ -1,5 +1,6 @@
 //! Snapshots of a workload that is being played.
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,40 +11,47 @@ use ringwright_runtime::watch::Narrator;
 use crate::player::{Pause, Player};
 use crate::scenario::Workload;
 
-/// `states` has each rank's, in order. A rank that is in no communicator has not been seen yet.
-pub fn set_states(snapshot: &mut Snapshot, states: impl Iterator<Item = State>) {
+/// `states` has those of consecutive ranks. A rank that is in no communicator has not been seen yet.
+pub fn set_states(snapshot: &mut Snapshot, first: Rank, states: impl Iterator<Item = State>) {
     let mut seen = std::mem::take(&mut snapshot.ranks).into_iter().peekable();
     let worker = |(rank, state)| Worker {
         rank,
         state,
         ..seen.next_if(|worker| worker.rank == rank).unwrap_or_default()
     };
-    snapshot.ranks = (0..).zip(states).map(worker).collect();
+    snapshot.ranks = (first..).zip(states).map(worker).collect();
 }
 
 /// What the threads of a real run have told of themselves.
 pub struct Bulletin {
     title: String,
     workload: Workload,
+    first_rank: Rank,
     states: Vec<Mutex<State>>,
     iteration: AtomicU64,
 }
 
 impl Bulletin {
-    pub fn new(title: &str, workload: &Workload) -> Self {
-        let states = (0..workload.ranks).map(|_| Mutex::default()).collect();
-        Self { title: title.into(), workload: workload.clone(), states, iteration: 0.into() }
+    pub fn new(title: &str, workload: &Workload, ranks: Range<Rank>) -> Self {
+        let (first_rank, states) = (ranks.start, ranks.map(|_| Mutex::default()).collect());
+        Self {
+            title: title.into(),
+            workload: workload.clone(),
+            first_rank,
+            states,
+            iteration: 0.into(),
+        }
     }
 
     /// Only a meeting, its end and the rank's own change its state.
     pub fn post(&self, rank: Rank, player: &Player, pauses: [Pause; 2]) {
         if pauses.iter().any(|pause| matches!(pause, Pause::Meeting | Pause::Finished)) {
-            self.states[rank as usize]
+            self.states[(rank - self.first_rank) as usize]
                 .lock()
                 .into_iter()
                 .for_each(|mut state| *state = player.state());
         }
-        if rank == 0 {
+        if rank == self.first_rank {
             self.iteration.store(player.iteration().unwrap_or(0), Ordering::Relaxed);
         }
     }
@@ -59,6 +67,7 @@ impl Narrator for Bulletin {
         snapshot.iteration = Some(self.iteration.load(Ordering::Relaxed)).filter(|&pass| pass > 0);
         set_states(
             snapshot,
+            self.first_rank,
             self.states
                 .iter()
                 .map(|state| state.lock().map(|state| state.clone()).unwrap_or_default()),

@@ -5,10 +5,11 @@ use ringwright_engine::operation::{Collective, DataType, ReduceOp};
 use ringwright_engine::units::{MIB, parse_size};
 use ringwright_runtime::Backend;
 use ringwright_scenarios::bench::Sweep;
-use ringwright_scenarios::{BadInput, Machine, SimOptions, load};
+use ringwright_scenarios::{BadInput, Machine, SimOptions, load, pairs};
 use ringwright_sim::Fidelity;
 
 use crate::output::{self, Progress};
+use crate::processes::{self, Processes, Role};
 
 const MAX_SIZES: usize = 10_000;
 
@@ -16,6 +17,7 @@ const MAX_SIZES: usize = 10_000;
 #[derive(clap::Args)]
 #[command(
     group = clap::ArgGroup::new("target").required(true).args(["scenario", "backend"]),
+    group = clap::ArgGroup::new("place").args(["scenario", "processes"]),
     after_help = "Examples:\n  ringwright bench all_reduce --backend host --ranks 2 -b 8 -e 16M -f 2\n  \
                   ringwright bench all_gather --scenario two-nodes --sizes 1M,1G -d bf16"
 )]
@@ -33,11 +35,16 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "backend")]
     fidelity: Option<Fidelity>,
     /// Run on this machine: host, cuda or auto
-    #[arg(long, value_parser = super::backend, requires = "ranks")]
+    #[arg(long, value_parser = super::backend)]
     backend: Option<Backend>,
-    /// Ranks, each a thread, folded onto the backend's devices
+    /// Ranks, each a thread, folded onto the backend's devices [default: one for each process]
     #[arg(long, conflicts_with = "scenario")]
     ranks: Option<u32>,
+    #[command(flatten)]
+    processes: Processes,
+    /// Under a launcher, time each pair of machines at the largest size, and name the slow ones
+    #[arg(long, conflicts_with = "scenario")]
+    pairs: bool,
     /// The smallest size [default: 32M, or the largest if that is less]
     #[arg(short = 'b', long, value_parser = parse_size)]
     minbytes: Option<u64>,
@@ -119,7 +126,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         graph_launches: arguments.cudagraph,
         check: arguments.check != Some(0),
     };
-    let results = match (&arguments.scenario, arguments.backend.zip(arguments.ranks)) {
+    let results = match (&arguments.scenario, arguments.backend) {
         (Some(path), _) => {
             let progress = Progress::new();
             let options = SimOptions {
@@ -130,9 +137,28 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
             };
             sweep.simulate(&load(path, &arguments.set)?, &options)?
         }
-        (None, Some((backend, ranks))) => sweep.run(&Machine::open(backend, ranks, None)?)?,
+        (None, Some(backend)) => return measure(arguments, &sweep, backend),
         (None, None) => unreachable!("clap requires one of the two"),
     };
     output::result(&results, arguments.json)?;
     Ok(results.failure.is_none())
+}
+
+fn measure(arguments: &Arguments, sweep: &Sweep, backend: Backend) -> Result<bool, BadInput> {
+    let role = arguments.processes.role()?;
+    let ranks =
+        arguments.ranks.or(Some(role.processes()).filter(|&count| count > 1 || arguments.pairs));
+    let ranks = ranks
+        .ok_or_else(|| BadInput("--backend needs --ranks, --processes or a launcher".into()))?;
+    let machine = match role {
+        Role::Parent(count) if !arguments.pairs => return processes::launch(count, ranks, backend),
+        Role::Parent(_) => Machine::open(backend, ranks, None, None)?,
+        Role::Player(launcher) => Machine::open(backend, ranks, None, launcher)?,
+    };
+    if arguments.pairs {
+        let Some(results) = pairs::run(sweep, &machine)? else { return Ok(machine.is_whole()) };
+        return output::result(&results, arguments.json).map(|()| results.is_healthy());
+    }
+    let Some(results) = sweep.run(&machine)? else { return Ok(machine.is_whole()) };
+    output::result(&results, arguments.json).map(|()| results.failure.is_none())
 }

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod doctor;
+pub mod exec;
 pub mod list;
 pub mod run;
 pub mod sim;

@@ -8,6 +8,7 @@ use ringwright_scenarios::{BadInput, Machine, Scenario, load, run};
 use ringwright_tui::App;
 
 use crate::output;
+use crate::processes::{self, Processes, Role};
 use crate::viewing::{self, Recorder, Viewing};
 
 /// Play a scenario on this machine's devices, and check every result
@@ -23,6 +24,8 @@ pub struct Arguments {
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
     #[command(flatten)]
+    processes: Processes,
+    #[command(flatten)]
     viewing: Viewing,
     /// Print the report as JSON
     #[arg(long)]
@@ -35,7 +38,7 @@ fn run_watched(
     machine: &Machine,
     mut recorder: Recorder,
     screen: Option<Sender<Snapshot>>,
-) -> Result<Report, BadInput> {
+) -> Result<Option<Report>, BadInput> {
     let mut written = Ok(());
     let mut show = |snapshot: Snapshot| {
         if written.is_ok() {
@@ -44,22 +47,30 @@ fn run_watched(
         written.is_ok() && screen.as_ref().is_none_or(|screen| screen.send(snapshot).is_ok())
     };
     let mut report = run(scenario, machine, Some(&mut show))?;
-    report.frames.drain(..).for_each(|last| _ = show(last));
+    report.iter_mut().flat_map(|report| report.frames.drain(..)).for_each(|last| _ = show(last));
     written.map(|()| report)
 }
 
 pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
     let scenario = load(&arguments.scenario, &arguments.set)?;
+    let (role, ranks) = (arguments.processes.role()?, scenario.workload.ranks);
+    if role.processes() > 1 && arguments.viewing.is_wanted() {
+        return Err(BadInput(
+            "--tui and --record see one process; `ringwright top` sees all".into(),
+        ));
+    }
+    let launcher = match role {
+        Role::Parent(count) => return processes::launch(count, ranks, arguments.backend),
+        Role::Player(launcher) => launcher,
+    };
     let recorder = arguments.viewing.recorder(&arguments.scenario)?;
-    let machine = Machine::open(arguments.backend, scenario.workload.ranks, Some(&scenario))?;
+    let machine = Machine::open(arguments.backend, ranks, Some(&scenario), launcher)?;
     machine.mapping().into_iter().for_each(output::note);
-    let ignored = ["the cluster's hardware"]
-        .into_iter()
-        .chain(scenario.simulation_keys.iter().map(String::as_str));
-    output::note(format_args!(
-        "ignored outside simulation: {}",
-        ignored.collect::<Vec<_>>().join(", ")
-    ));
+    if machine.speaks() {
+        let ignored: String =
+            scenario.simulation_keys.iter().map(|key| format!(", {key}")).collect();
+        output::note(format_args!("ignored outside simulation: the cluster's hardware{ignored}"));
+    }
     let report = match &arguments.viewing {
         Viewing { tui: true, .. } => std::thread::scope(|scope| {
             let (screen, feed) = mpsc::channel();
@@ -71,6 +82,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         Viewing { record: Some(_), .. } => run_watched(&scenario, &machine, recorder, None)?,
         _ => run(&scenario, &machine, None)?,
     };
+    let Some(report) = report else { return Ok(machine.is_whole()) };
     output::result(&report, arguments.json)?;
     Ok(report.is_success())
 }

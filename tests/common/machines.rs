@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 const JOB_DEADLINE: Duration = Duration::from_secs(180);
+const SHAPER: &str = "root tbf burst 16k latency 1s rate";
 
 /// Has machines use libfabric, with a provider that needs no hardware.
 pub const FABRIC: &[(&str, &str)] = &[("FI_PROVIDER", "tcp"), ("RINGWRIGHT_SOCKET_IFNAME", "eth0")];
@@ -19,6 +20,11 @@ pub struct Machines(Vec<Child>);
 fn run(mut command: Command) {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn works_in_a_namespace(script: &str) -> bool {
+    let output = Command::new("unshare").args(["-Urnm", "sh", "-c", script]).output();
+    output.is_ok_and(|output| output.status.success())
 }
 
 fn hold(mut command: Command, script: &str) -> Child {
@@ -36,13 +42,15 @@ fn hold(mut command: Command, script: &str) -> Child {
 impl Machines {
     pub fn can_be_made() -> bool {
         static WORKS: LazyLock<bool> = LazyLock::new(|| {
-            let script = "mount -t tmpfs none /dev/shm && ip link add name sw type bridge && ip link add type veth";
-            Command::new("unshare")
-                .args(["-Urnm", "sh", "-c", script])
-                .output()
-                .is_ok_and(|output| output.status.success())
+            works_in_a_namespace(
+                "mount -t tmpfs none /dev/shm && ip link add name sw type bridge && ip link add type veth",
+            )
         });
         *WORKS
+    }
+
+    pub fn can_be_slowed() -> bool {
+        Self::can_be_made() && works_in_a_namespace(&format!("tc qdisc add dev lo {SHAPER} 1mbit"))
     }
 
     /// Machines have a 64 MB `/dev/shm`. Their first interface is a bridge, at an address that each
@@ -104,6 +112,13 @@ impl Machines {
     /// Pulls the cable of a machine, counted from 0.
     pub fn cut(&self, machine: usize) {
         self.ip(0, &format!("link set port{} nomaster", machine + 1));
+    }
+
+    /// Limits what a machine sends to a rate such as `8mbit`.
+    pub fn limit(&self, machine: usize, rate: &str) {
+        let mut command = self.enter(machine + 1);
+        command.args(format!("tc qdisc add dev eth0 {SHAPER} {rate}").split(' '));
+        run(command);
     }
 
     /// Starts `program` for each rank, as `torchrun` would, with consecutive ranks on a machine.

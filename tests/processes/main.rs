@@ -1,5 +1,8 @@
 //! Jobs of real processes that are killed, stopped, cut off, or called by strangers.
 
+mod commands;
+#[path = "../common/mod.rs"]
+mod common;
 #[path = "../common/machines.rs"]
 mod machines;
 mod ranks;
@@ -9,6 +12,7 @@ use std::net::TcpStream;
 use std::process::Command;
 use std::time::Instant;
 
+use commands::*;
 use libtest_mimic::{Arguments, Trial};
 use machines::{FABRIC, Machines, Processes};
 use ringwright_backends::runtimes;
@@ -88,16 +92,17 @@ fn strangers_are_dropped_and_disturb_nobody(machines: u32, _: &[(&str, &str)]) {
         Machines::new(machines).launch(&program("pause", &[("RINGWRIGHT_TRANSPORT", "tcp")]), 3);
     job.lines(3);
     let ports: Vec<_> = job.children.iter().flat_map(|child| ports_of(child.id())).collect();
-    assert!(ports.len() >= 3);
+    // The port at which the id was handed out may have closed by now.
     let call = |port: u16, bytes: &[u8]| {
-        let mut stranger = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        stranger.write_all(bytes).map(|()| stranger).unwrap()
+        let mut stranger = TcpStream::connect(("127.0.0.1", port)).ok()?;
+        stranger.write_all(bytes).ok().map(|()| (stranger, bytes.starts_with(b"GET")))
     };
     let words: [&[u8]; 4] =
         [b"", b"hi", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", &[0xff; 4096]];
     let strangers: Vec<_> =
-        ports.iter().flat_map(|&port| words.map(|bytes| call(port, bytes))).collect();
-    for mut stranger in strangers.iter().skip(2).step_by(4) {
+        ports.iter().flat_map(|&port| words.map(|bytes| call(port, bytes))).flatten().collect();
+    assert!(strangers.len() >= 3 * words.len());
+    for mut stranger in strangers.iter().filter(|each| each.1).map(|each| &each.0) {
         assert!(!matches!(stranger.read(&mut [0]), Ok(1)), "a stranger was answered");
     }
     go_on(&mut job);
@@ -148,7 +153,10 @@ fn main() {
             survivors_name_a_killed_rank_and_shrink,
             a_stopped_rank_is_named_at_the_deadline,
             strangers_are_dropped_and_disturb_nobody,
-            nothing_grows_over_10_000_communicators
+            nothing_grows_over_10_000_communicators,
+            the_flag_divides_ranks_among_processes,
+            a_failure_in_any_process_is_the_jobs,
+            the_report_names_a_killed_process
         ]
     );
     add!(
@@ -159,9 +167,11 @@ fn main() {
         [
             survivors_name_a_killed_rank_and_shrink,
             a_stopped_rank_is_named_at_the_deadline,
-            a_cut_link_ends_at_the_deadline
+            a_cut_link_ends_at_the_deadline,
+            a_launchers_processes_give_one_report
         ]
     );
+    add!("tcp", 4, &[], Machines::can_be_slowed(), [pairs_name_the_slow_machine]);
     add!(
         "fabric",
         2,
@@ -170,7 +180,8 @@ fn main() {
         [
             survivors_name_a_killed_rank_and_shrink,
             a_cut_link_ends_at_the_deadline,
-            an_unusable_fabric_falls_back_to_tcp
+            an_unusable_fabric_falls_back_to_tcp,
+            a_launchers_processes_give_one_report
         ]
     );
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)

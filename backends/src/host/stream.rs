@@ -14,6 +14,7 @@ use ringwright_engine::launch::{HeldLaunch, Seat};
 
 use super::Watched;
 use super::memory::{self, Addresses, Vectors};
+use crate::backoff::note_work;
 use crate::stepped::{Booking, order};
 
 #[derive(Clone)]
@@ -91,6 +92,7 @@ impl Stream {
                 return;
             }
             executor.current = None;
+            note_work();
             self.finished.fetch_add(1, Ordering::Release);
         }
     }
@@ -166,6 +168,7 @@ impl Scratch {
 
     fn move_bytes(&mut self, lane: &Lane, vectors: Vectors) {
         let (Self { operands, result }, seat) = (self, lane.seat());
+        note_work();
         for (recipe, sources, destinations) in lane.moves() {
             let local = destinations.iter().filter(|place| seat.network_to(place.rank).is_none());
             operands.sources.clear();
@@ -197,6 +200,7 @@ impl Scratch {
         for at in (0..workers).map(|worker| seat.desk + Desk::order(worker)) {
             if let Some(recipe) = order::read(at, &mut self.operands) {
                 vectors.perform(&recipe, &mut self.operands);
+                note_work();
                 memory::word(at).store(0, Ordering::Release);
             }
         }

@@ -100,6 +100,12 @@ impl Health {
         failure.map_or(Ok(()), |failure| Err(self.explain(failure)))
     }
 
+    /// A rank that has aborted, left or died, whether or not any call has noticed.
+    pub fn first_to_go(&self) -> Option<crate::Rank> {
+        let mut words = self.seat.peers.iter().map(|peer| peer.status + status::REQUEST);
+        words.find_map(|at| Some(Failure::from_word(self.device().load_word(at))?.culprit))
+    }
+
     /// The tag of the launch in which the failure showed.
     pub fn failed_tag(&self) -> u64 {
         self.seat

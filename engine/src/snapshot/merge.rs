@@ -1,10 +1,32 @@
 //! One snapshot of a job from those of its processes.
 
-use super::{Holder, Snapshot};
+use super::{Diagnosis, Group, Holder, Snapshot, State, Worker};
+use crate::Rank;
 
 impl Snapshot {
-    /// Takes in what another process has seen. The diagnosis is left for the caller to make anew.
-    pub fn merge(&mut self, other: Self) {
+    /// If a process has found itself stuck, its waits are followed through all of them.
+    pub fn merged(all: impl IntoIterator<Item = Self>) -> Option<Self> {
+        let mut all = all.into_iter();
+        let (mut whole, mut stuck) = (all.next()?, None);
+        for other in all {
+            stuck = stuck.or(whole.stuck_rank()).or(other.stuck_rank());
+            whole.merge(other);
+        }
+        if let Some(rank) = stuck
+            && let Some(anew) = whole.explain_waits(Some(rank))
+        {
+            let headline = whole.diagnosis.take().unwrap_or_default().headline;
+            whole.diagnosis = Some(Diagnosis { headline, ..anew });
+        }
+        Some(whole)
+    }
+
+    fn stuck_rank(&self) -> Option<Rank> {
+        let waiter = self.groups.iter().find_map(Group::first_waiter);
+        self.diagnosis.as_ref().and(waiter.or(self.ranks.first().map(|worker| worker.rank)))
+    }
+
+    fn merge(&mut self, other: Self) {
         let first_call = self.calls.len();
         let mut numbers = Vec::new();
         for mut device in other.devices {
@@ -56,25 +78,49 @@ impl Snapshot {
                 Some(known) => {
                     known.members.append(&mut group.members);
                     known.members.sort_by_key(|member| member.rank);
-                    (known.failure, known.is_leaked) = (
-                        known.failure.take().or(group.failure),
-                        known.is_leaked || group.is_leaked,
-                    );
+                    known.failure = known.failure.take().or(group.failure);
+                    known.culprit = known.culprit.or(group.culprit);
+                    known.is_leaked |= group.is_leaked;
                 }
                 None => self.groups.push(group),
             }
         }
         self.calls.extend(other.calls);
         self.links.extend(other.links);
-        self.warnings.extend(other.warnings);
+        for warning in other.warnings {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
         self.recent.extend(other.recent);
         self.diagnosis = self.diagnosis.take().or(other.diagnosis);
     }
 
-    /// Whether the two processes have a communicator in common.
-    pub fn is_of_one_job_with(&self, other: &Self) -> bool {
-        self.groups
-            .iter()
-            .any(|own| own.id.is_some() && other.groups.iter().any(|theirs| theirs.id == own.id))
+    /// The first process with all that communicators link it to, and then the others.
+    pub fn job_of_the_first<T>(
+        mut all: Vec<T>,
+        snapshot: impl Fn(&T) -> &Self,
+    ) -> (Vec<T>, Vec<T>) {
+        let (mut own, mut done) = (Vec::from_iter(all.drain(..all.len().min(1))), 0);
+        while let Some(known) = own.get(done).map(&snapshot) {
+            let mates: Vec<_> =
+                all.extract_if(.., |other| known.is_linked_to(snapshot(other))).collect();
+            own.extend(mates);
+            done += 1;
+        }
+        (own, all)
+    }
+
+    fn is_linked_to(&self, other: &Self) -> bool {
+        let is_shared =
+            |own: &Group| own.id.is_some() && other.groups.iter().any(|theirs| theirs.id == own.id);
+        // Before their first communicator, all that is known is whom they wait for.
+        let waits_alike = |(own, theirs): (&Worker, &Worker)| {
+            matches!(own.state, State::Joining { .. })
+                && own.state == theirs.state
+                && own.rank != theirs.rank
+        };
+        self.groups.iter().any(is_shared)
+            || self.ranks.first().zip(other.ranks.first()).is_some_and(waits_alike)
     }
 }

@@ -115,6 +115,9 @@ pub struct Group {
     pub through_host: bool,
     pub is_leaked: bool,
     pub failure: Option<String>,
+    /// The rank that the failure names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub culprit: Option<Rank>,
     /// Those that the snapshot's source can see.
     pub members: Vec<Member>,
 }

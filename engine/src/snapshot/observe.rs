@@ -83,6 +83,17 @@ fn holdings(site: Site, communicators: &[Arc<Health>]) -> Vec<Holding> {
     all
 }
 
+fn culprit(error: &Error) -> Option<Rank> {
+    match *error {
+        Error::Mismatch { rank, peer, .. } => Some(rank.max(peer)),
+        Error::Timeout { rank, .. }
+        | Error::Aborted { rank }
+        | Error::Left { rank }
+        | Error::Died { rank } => Some(rank),
+        _ => None,
+    }
+}
+
 impl Observer<'_> {
     fn add_device(&mut self, site: Site) {
         let (first, device) = (&site[0], self.snapshot.devices.len() as u32);
@@ -161,8 +172,10 @@ impl Observer<'_> {
         let is_orderly =
             |error: &Error| matches!(error, Error::Left { rank } if *rank == seat.rank);
         let failure = health.status().err().filter(|error| !is_orderly(error));
-        group.failure =
-            group.failure.take().or(failure.map(|error| error.renumbered(world).to_string()));
+        if let Some(error) = failure.filter(|_| group.failure.is_none()) {
+            let error = error.renumbered(world);
+            (group.failure, group.culprit) = (Some(error.to_string()), culprit(&error));
+        }
         for warning in
             health.concessions.iter().map(|each| format!("group `{}` {each}", group.name))
         {

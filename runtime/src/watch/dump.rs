@@ -18,8 +18,7 @@ pub(super) static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
 
 /// A name that no other process has, on any machine.
 pub(super) fn file_stem() -> String {
-    let host = rustix::system::uname().nodename().to_string_lossy().replace('/', "_");
-    format!("{host}-{}", std::process::id())
+    format!("{}-{}", crate::internal::host_name().replace('/', "_"), std::process::id())
 }
 
 fn write(folder: &Path, reason: &str) -> io::Result<PathBuf> {

@@ -45,6 +45,7 @@ pub struct Joined {
     /// All that the library then holds on the device.
     pub library_bytes: u64,
     pub device: String,
+    pub device_bytes: u64,
     pub nodes: u32,
     pub ranks_per_device: u32,
 }
@@ -101,6 +102,7 @@ pub(crate) fn joined(communicator: &Communicator) {
             bytes: communicator.bytes(),
             library_bytes: context.totals().library,
             device: context.device.info().name.clone(),
+            device_bytes: context.device.memory().map_or(0, |memory| memory.total),
             nodes: members.topology.nodes,
             ranks_per_device: members.topology.ranks_per_device,
         })

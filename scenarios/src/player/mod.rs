@@ -29,6 +29,8 @@ use groups::Groups;
 pub struct Stage<'a> {
     pub workload: &'a Workload,
     pub rendezvous: Arc<Rendezvous>,
+    /// Sets the ids of this performance apart from others that meet in the same place.
+    pub salt: u128,
     pub data: Data,
     /// A benchmark prepares and verifies by steps of its own, and times no single call.
     pub is_benchmark: bool,

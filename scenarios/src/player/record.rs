@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringwright_engine::{Error, Rank};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::scenario::{Group, Position};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
     pub started: Duration,
     pub finished: Duration,
@@ -22,7 +23,7 @@ pub struct Record {
 }
 
 /// The ledger's total over a run of passes, each of which has added to it.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Growth {
     pub last_pass: u64,
     pub passes: u64,
@@ -40,7 +41,7 @@ impl Growth {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct SiteRecord {
     pub calls: u64,
     pub nanoseconds: u64,
@@ -48,18 +49,27 @@ pub struct SiteRecord {
     pub method: Option<Method>,
 }
 
+type Name = &'static str;
+
+/// Other processes' names are read once, just before the report.
+fn keep<'a, D: Deserializer<'a>>(from: D) -> Result<Name, D::Error> {
+    String::deserialize(from).map(|name| &*name.leak())
+}
+
 /// How a call was carried out.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Method {
-    pub algorithm: &'static str,
+    #[serde(deserialize_with = "keep")]
+    pub algorithm: Name,
     /// The path, or a simulated library's protocol.
-    pub path: &'static str,
+    #[serde(deserialize_with = "keep")]
+    pub path: Name,
     pub channels: u32,
     pub through_host: bool,
     pub crosses_network: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CommunicatorRecord {
     pub group: Arc<Group>,
     pub id: u128,
@@ -68,7 +78,7 @@ pub struct CommunicatorRecord {
     pub leaked: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {
     /// Ranks in it are those of `within`.
     pub error: Error,

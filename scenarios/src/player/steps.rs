@@ -63,8 +63,9 @@ impl<'a> Player<'a> {
                 self.prepare(site)?;
             }
             Step::Bench(BenchStep::Verify(site)) => self.verify(site)?,
+            Step::Bench(BenchStep::Clock) => self.record.marks.push(now),
             Step::Bench(BenchStep::Mark) => {
-                let meeting = (MARKS, self.record.marks.len() as u64);
+                let meeting = (MARKS ^ self.stage.salt, self.record.marks.len() as u64);
                 let ticket = self.stage.rendezvous.post(
                     meeting,
                     (self.rank, self.stage.workload.ranks),
@@ -87,7 +88,7 @@ impl<'a> Player<'a> {
         let identity = Identity {
             context: self.context.clone(),
             rendezvous: self.stage.rendezvous.clone(),
-            id: self.groups.next_id(group, place.set),
+            id: self.groups.next_id(group, place.set) ^ self.stage.salt,
             name: group.name.clone(),
             origin: self.line.map(|line| format!("line {line}").into()).unwrap_or_default(),
             world_rank: self.rank,

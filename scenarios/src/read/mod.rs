@@ -5,6 +5,7 @@ mod faults;
 mod workload;
 
 use std::path::Path;
+pub(crate) use workload::MAX_STREAMS;
 
 use ringwright_engine::config::Config;
 use ringwright_sim::catalogue::Catalogue;

@@ -10,7 +10,7 @@ use ringwright_engine::units;
 use crate::document::{Fields, Node, Read, Value};
 use crate::scenario::{Action, Call, Group, Members, Place, Site, Step, Workload};
 
-const MAX_STREAMS: usize = 16;
+pub const MAX_STREAMS: usize = 16;
 const MAX_TIMES: u64 = 1_000_000_000;
 const CONTROL_STEPS: &[&str] = &[
     "alloc", "free", "group", "destroy", "forget", "repeat", "only", "compute", "batch", "capture",

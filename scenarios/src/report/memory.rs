@@ -6,17 +6,31 @@ use std::sync::Arc;
 use ringwright_engine::Rank;
 use ringwright_engine::context::Context;
 use ringwright_engine::device::Residence;
-use ringwright_engine::ledger::Owner;
+use ringwright_engine::ledger::{Ledger, Owner};
 use ringwright_engine::units::Bytes;
 use serde::Serialize;
 
 use super::Failure;
 use crate::player::Record;
 
+/// A process's ledger for a device.
+pub(crate) enum Books {
+    Open(Arc<Context>),
+    Closed(Box<Ledger>),
+}
+
+impl Books {
+    fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
+        match self {
+            Self::Open(context) => context.read_ledger(read),
+            Self::Closed(ledger) => read(ledger),
+        }
+    }
+}
+
 pub(crate) struct DeviceState {
     pub ranks: Vec<Rank>,
-    /// The distinct contexts on the device.
-    contexts: Vec<Arc<Context>>,
+    books: Vec<Books>,
     capacity: u64,
     driver_bytes: u64,
     /// What the ledgers held when the workload ended.
@@ -24,28 +38,18 @@ pub(crate) struct DeviceState {
 }
 
 impl DeviceState {
-    /// `contexts` belong to the ranks from `first`, `stride` apart.
-    pub fn new(
-        contexts: &[Arc<Context>],
-        first: Rank,
-        stride: u32,
-        capacity: u64,
-        driver_bytes: u64,
-    ) -> Self {
-        let ranks = (first..).step_by(stride as usize).take(contexts.len()).collect();
-        let mut contexts = contexts.to_vec();
-        contexts.dedup_by(|a, b| Arc::ptr_eq(a, b));
-        let held = contexts.iter().map(|context| context.totals().all).sum();
-        Self { ranks, contexts, capacity, driver_bytes, held }
+    pub fn new(ranks: Vec<Rank>, books: Vec<Books>, capacity: u64, driver_bytes: u64) -> Self {
+        let held = books.iter().map(|each| each.read(Ledger::totals).all).sum();
+        Self { ranks, books, capacity, driver_bytes, held }
     }
 
     pub fn peak(&self) -> u64 {
-        self.driver_bytes
-            + self.contexts.iter().map(|context| context.totals().all_peak).sum::<u64>()
+        let peaks = self.books.iter().map(|each| each.read(Ledger::totals).all_peak);
+        self.driver_bytes + peaks.sum::<u64>()
     }
 
     pub fn library_peak(&self) -> u64 {
-        self.contexts.iter().map(|context| context.totals().library_peak).sum()
+        self.books.iter().map(|each| each.read(Ledger::totals).library_peak).sum()
     }
 
     pub fn headroom(&self) -> u64 {
@@ -56,7 +60,7 @@ impl DeviceState {
     pub fn projection(&self, records: &[Record]) -> Option<(u64, String)> {
         let (rank, growth) =
             self.ranks.iter().find_map(|&rank| Some((rank, records[rank as usize].growth?)))?;
-        let sharers = self.contexts.len() as u64;
+        let sharers = self.books.len() as u64;
         let each = (growth.bytes - growth.bytes_before).div_ceil(growth.passes) * sharers;
         let iteration = growth.last_pass + self.headroom() / each + 1;
         let warning = format!(
@@ -119,7 +123,7 @@ impl Memory {
             let driver = (0, "driver", "driver".into(), None, "context".into(), false);
             held.insert(driver, (1, device.driver_bytes));
         }
-        let entries = device.contexts.iter().flat_map(|context| context.entries_at_peak());
+        let entries = device.books.iter().flat_map(|each| each.read(Ledger::entries_at_peak));
         for entry in entries.filter(|entry| entry.bytes > 0) {
             let (order, kind, name, leak): (_, _, Arc<str>, _) = match entry.owner {
                 Owner::User => (1, "user", "user".into(), None),
@@ -153,7 +157,8 @@ impl Memory {
 
     /// Adds to a failed allocation what it was for, who is in its way, and what would help.
     pub(super) fn explain(&self, device: &DeviceState, failure: &mut Failure) {
-        let refused = device.contexts.iter().find_map(|context| context.last_refused());
+        let refused =
+            device.books.iter().find_map(|each| each.read(|ledger| ledger.refused.clone()));
         failure.cause.extend(
             refused
                 .iter()

@@ -24,7 +24,7 @@ pub use bottleneck::{Bottleneck, Limit};
 pub use comparison::Comparison;
 pub use failure::{Failure, Outcome};
 pub(crate) use failure::{Standstill, diagnose};
-pub(crate) use memory::DeviceState;
+pub(crate) use memory::{Books, DeviceState};
 pub use memory::{Holder, Memory};
 pub(crate) use text::microseconds;
 

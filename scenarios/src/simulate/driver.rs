@@ -100,7 +100,7 @@ impl Driver<'_> {
         });
         let mut snapshot =
             observe(distinct, &|tag| self.stage.workload.position_of(tag).to_string());
-        watch::set_states(&mut snapshot, players.iter().map(Player::state));
+        watch::set_states(&mut snapshot, 0, players.iter().map(Player::state));
         (snapshot.title, snapshot.library) =
             (self.scenario.name.clone(), self.scenario.library.name().into());
         (snapshot.time_us, snapshot.iteration) =

@@ -13,7 +13,7 @@ use super::driver::Driver;
 use super::film::Film;
 use crate::BadInput;
 use crate::player::{Data, Player, Record, Stage};
-use crate::report::{Bottleneck, DeviceState, Performance, Timeline};
+use crate::report::{Books, Bottleneck, DeviceState, Performance, Timeline};
 use crate::scenario::{LaunchMode, Scenario, Workload};
 
 /// A context for each rank. Ranks of one process on one GPU share theirs.
@@ -70,11 +70,15 @@ pub(crate) fn perform(
     if options.check {
         crate::capacity::refuse_if_too_large(
             workload,
-            &[("this machine".into(), crate::capacity::host_memory())],
+            &[(
+                "this machine".into(),
+                crate::capacity::host_memory(),
+                (0..workload.ranks).collect(),
+            )],
             false,
         )?;
     }
-    let stage = Stage { workload, rendezvous: Arc::default(), data, is_benchmark };
+    let stage = Stage { workload, rendezvous: Arc::default(), salt: 0, data, is_benchmark };
     let players =
         (0..).zip(&contexts).map(|(rank, context)| Player::new(&stage, rank, context.clone()));
     let mut players: Vec<_> =
@@ -92,10 +96,11 @@ pub(crate) fn perform(
 
     let device = |(gpu, sharing): (u32, &[Arc<Context>])| {
         let spec = &simulation.fabric().node_type(gpu).gpu;
+        let ranks = (gpu * cluster.ranks_per_gpu..).take(sharing.len()).collect();
+        let distinct = sharing.chunk_by(Arc::ptr_eq).map(|same| Books::Open(same[0].clone()));
         DeviceState::new(
-            sharing,
-            gpu * cluster.ranks_per_gpu,
-            1,
+            ranks,
+            distinct.collect(),
             spec.memory,
             spec.context * u64::from(processes),
         )

@@ -11,6 +11,7 @@ use crate::history::{ledger_of, root_device};
 use crate::page::{Page, Request};
 
 const MAX_COLUMNS: usize = 110;
+const CALLS_SHOWN: usize = 3;
 const HOLDERS_SHOWN: usize = 5;
 
 struct Writer<'a> {
@@ -79,5 +80,22 @@ pub fn page(Request { moment, width, .. }: Request) -> Page {
         }
     }
     writer.section("Warnings", "  • ", &now.warnings);
+    writer.section("Last calls", "  ", &last_calls(now));
     writer.page
+}
+
+/// From dumps, with the rank at the root first.
+fn last_calls(now: &Snapshot) -> Vec<String> {
+    let root = now.diagnosis.as_ref().map(|diagnosis| diagnosis.rank);
+    let mut calls: Vec<_> = now.recent.iter().collect();
+    calls.sort_by_key(|(rank, _)| (Some(*rank) != root, *rank));
+    let of_rank = |calls: &[&(u32, String)]| {
+        let last = calls.iter().skip(calls.len().saturating_sub(CALLS_SHOWN));
+        format!(
+            "rank {}: {}",
+            calls[0].0,
+            last.map(|call| &*call.1).collect::<Vec<_>>().join(", then ")
+        )
+    };
+    calls.chunk_by(|a, b| a.0 == b.0).map(of_rank).collect()
 }

@@ -52,12 +52,11 @@ fn refused(cause: impl std::fmt::Display) -> Error {
 /// # Safety
 /// `name` is null or a C string.
 unsafe fn text(name: *const c_char) -> String {
-    // SAFETY: as the caller promises.
     if name.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(name) }.to_string_lossy().into()
+        return String::new();
     }
+    // SAFETY: as the caller promises.
+    unsafe { CStr::from_ptr(name) }.to_string_lossy().into()
 }
 
 impl Choice<'_> {
@@ -197,12 +196,12 @@ impl Port {
     }
 
     fn check(&self, what: &str, status: c_int) -> Result<()> {
-        // SAFETY: `fi_strerror` gives a static string for any number.
-        if status < 0 {
-            Err(refused(format!("{what} failed: {}", unsafe { text((self.describe)(-status)) })))
-        } else {
-            Ok(())
+        if status >= 0 {
+            return Ok(());
         }
+        // SAFETY: `fi_strerror` gives a static string for any number.
+        let cause = unsafe { text((self.describe)(-status)) };
+        Err(refused(format!("{what} failed: {cause}")))
     }
 
     /// Whether the operation was taken; if not, it can be tried again.

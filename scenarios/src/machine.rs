@@ -1,0 +1,126 @@
+//! The real devices onto which a workload's ranks are folded.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ringwright_engine::context::Context;
+use ringwright_engine::{Error, Rank};
+use ringwright_runtime::{Backend, Device, Launcher, config_from_env};
+use ringwright_sim::quirks;
+
+use crate::BadInput;
+use crate::job::Job;
+use crate::scenario::Scenario;
+
+/// More threads than this would spend their time on each other.
+const MAX_THREADS: u32 = 1024;
+
+/// This process's ranks, which take its devices in turn.
+pub struct Machine {
+    backend: Backend,
+    /// With their numbers.
+    devices: Vec<(usize, Device)>,
+    pub(crate) own: Range<Rank>,
+    ranks: u32,
+    pub(crate) job: Option<Job>,
+}
+
+impl From<Error> for BadInput {
+    fn from(error: Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl Machine {
+    /// The ranks that each of `processes` has.
+    pub fn share(ranks: u32, processes: u32) -> Result<u32, BadInput> {
+        match ranks / processes {
+            _ if !ranks.is_multiple_of(processes) => {
+                Err(BadInput(format!("{ranks} ranks do not divide among {processes} processes")))
+            }
+            share @ 1..=MAX_THREADS => Ok(share),
+            share => Err(BadInput(format!(
+                "one process runs 1 to {MAX_THREADS} ranks, not {share}; `sim` takes more"
+            ))),
+        }
+    }
+
+    /// Under a launcher, this waits for its other processes.
+    pub fn open(
+        backend: Backend,
+        ranks: u32,
+        scenario: Option<&Scenario>,
+        launcher: Option<Launcher>,
+    ) -> Result<Self, BadInput> {
+        let (process, processes, local) =
+            launcher.as_ref().map_or((0, 1, 0), |each| (each.rank, each.ranks, each.local_rank));
+        let (share, present) = (Self::share(ranks, processes)?, backend.device_count()?);
+        let config = scenario
+            .into_iter()
+            .fold(config_from_env()?, |config, scenario| scenario.configure(config));
+        let quirks = scenario.map_or(&[][..], |scenario| &scenario.quirks);
+        let open = |position| {
+            let index = (local as usize * share as usize + position) % present;
+            let plain = Device::open(backend, index, config.clone())?.context().device.clone();
+            let context = Context::new(quirks::wrap(plain, quirks), config.clone());
+            Ok((index, Device::from_context(context)))
+        };
+        let devices: Vec<_> =
+            (0..present.min(share as usize)).map(open).collect::<Result<_, Error>>()?;
+        let sharing = share.div_ceil(devices.len() as u32);
+        let (queues, remedy) = devices[0].1.context().device.info().queues;
+        let needed =
+            sharing * scenario.map_or(1, |scenario| scenario.workload.streams.len() as u32);
+        if needed > queues {
+            return Err(BadInput(format!(
+                "{sharing} ranks on a device need {needed} streams, and it runs {queues} at once; {remedy}"
+            )));
+        }
+        let (own, job) = (process * share..(process + 1) * share, launcher.map(Job::join));
+        Ok(Self { backend, devices, own, ranks, job: job.transpose()? })
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.ranks
+    }
+
+    /// Whether this is the process that prints results.
+    pub fn speaks(&self) -> bool {
+        self.own.start == 0
+    }
+
+    /// Whether no process of the job has been lost.
+    pub fn is_whole(&self) -> bool {
+        self.job.as_ref().is_none_or(Job::is_whole)
+    }
+
+    pub(crate) fn context_of(&self, rank: Rank) -> &Arc<Context> {
+        self.devices[(rank - self.own.start) as usize % self.devices.len()].1.context()
+    }
+
+    /// Each device with its ranks.
+    pub(crate) fn seats(&self) -> impl Iterator<Item = (&Device, Vec<Rank>)> {
+        let ranks = |position| self.own.clone().skip(position).step_by(self.devices.len());
+        self.devices.iter().enumerate().map(move |(at, (_, device))| (device, ranks(at).collect()))
+    }
+
+    /// A line for each device, saying which ranks it has.
+    pub fn mapping(&self) -> Vec<String> {
+        let line = |((device, ranks), (index, _)): ((&Device, Vec<Rank>), &(usize, _))| {
+            let listed = match &ranks[..] {
+                [only] => format!("rank {only}"),
+                [first, second, .., last] if ranks.len() > 8 => {
+                    format!("ranks {first}, {second}, … {last}")
+                }
+                all => {
+                    let numbers: Vec<_> = all.iter().map(Rank::to_string).collect();
+                    format!("ranks {}", numbers.join(", "))
+                }
+            };
+            let process = self.job.as_ref().map(|_| format!(", in process {}", std::process::id()));
+            let (backend, name) = (self.backend, device.name());
+            format!("{backend} device {index}, {name}: {listed}{}", process.unwrap_or_default())
+        };
+        self.seats().zip(&self.devices).map(line).collect()
+    }
+}

@@ -1,0 +1,89 @@
+use std::ffi::OsString;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use ringwright_runtime::watch::journal;
+use ringwright_scenarios::BadInput;
+use ringwright_scenarios::transcript::Transcript;
+
+use crate::children::Children;
+use crate::{library, output};
+
+/// Run a program with Ringwright in place of NCCL
+#[derive(clap::Args)]
+#[command(after_help = "The exit status is the program's.\n\n\
+    Example:\n  ringwright exec --report memory.txt -- torchrun --nproc-per-node 2 train.py")]
+pub struct Arguments {
+    /// Write the job's communicators and calls as a scenario
+    #[arg(long, value_name = "FILE")]
+    emit_scenario: Option<PathBuf>,
+    /// Write what memory the library has held: JSON if the name ends in .json, or else text
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn put_first(command: &mut Command, variable: &str, path: &Path) {
+    let mut list = OsString::from(path);
+    if let Some(rest) = std::env::var_os(variable).filter(|rest| !rest.is_empty()) {
+        list.extend([":".into(), rest]);
+    }
+    command.env(variable, list);
+}
+
+fn write_outputs(arguments: &Arguments, journals: &Path) -> Result<(), BadInput> {
+    let transcript = Transcript::read(journals)
+        .map_err(|error| BadInput(format!("cannot read what the job did: {error}")))?;
+    if transcript.is_empty() {
+        output::note(
+            "warning: no call reached Ringwright to make a communicator. The program may not use \
+             NCCL, or may have it linked in statically.",
+        );
+    }
+    if let Some(path) = &arguments.report
+        && let Some(report) = transcript.memory()
+    {
+        let is_json = path.extension().is_some_and(|extension| extension == "json");
+        output::file(path, output::text(&report, is_json)?.as_bytes())?;
+    }
+    if let Some(path) = &arguments.emit_scenario
+        && let Some((scenario, warnings)) = transcript.scenario()
+    {
+        warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+        output::file(path, scenario.as_bytes())?;
+    }
+    Ok(())
+}
+
+pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
+    let outputs = [&arguments.report, &arguments.emit_scenario];
+    for path in outputs.into_iter().flatten() {
+        output::refuse_if_unwritable(path)?;
+        let mut inputs = arguments.command.iter().map(Path::new);
+        inputs.try_for_each(|input| output::refuse_to_overwrite(input, path))?;
+    }
+    if outputs[0].is_some() && outputs[0] == outputs[1] {
+        return Err(BadInput("--report and --emit-scenario name the same file".into()));
+    }
+    let (folder, library) = library::unpack()?;
+    let journals = folder.path().join("journals");
+    std::fs::create_dir(&journals)
+        .and_then(|()| symlink(&library, folder.path().join("libnccl.so")))
+        .map_err(|error| BadInput(format!("cannot write in {:?}: {error}", folder.path())))?;
+
+    let mut command = Command::new(&arguments.command[0]);
+    command.args(&arguments.command[1..]);
+    put_first(&mut command, "LD_PRELOAD", &library);
+    put_first(&mut command, "LD_LIBRARY_PATH", folder.path());
+    command.env("VLLM_NCCL_SO_PATH", &library).env(journal::FOLDER_VARIABLE, &journals);
+    command.envs(arguments.emit_scenario.as_ref().map(|_| (journal::CALLS_VARIABLE, "1")));
+    let code = Children::start([command])?.wait()?;
+    match write_outputs(arguments, &journals) {
+        Err(error) if code != 0 => output::note(format_args!("error: {error}")),
+        written => written?,
+    }
+    Ok(code.into())
+}

@@ -1,0 +1,85 @@
+//! A recording, or a folder of dumps.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use ringwright_engine::snapshot::{Diagnosis, Snapshot};
+use ringwright_runtime::watch::dump;
+use ringwright_runtime::watch::recording::Reader;
+use ringwright_scenarios::{BadInput, printable};
+use ringwright_tui::App;
+
+fn refusal(path: &Path, cause: impl std::fmt::Display) -> BadInput {
+    BadInput(printable(&format!("{}: {cause}", path.display())))
+}
+
+/// What comes before a cut or a damaged line is kept.
+pub fn recording(path: &Path) -> Result<App, BadInput> {
+    let reader = File::open(path).and_then(|file| Reader::new(BufReader::new(file)));
+    let mut trouble = None;
+    let frames = reader
+        .map_err(|error| refusal(path, error))?
+        .map_while(|frame| frame.map_err(|error| trouble = Some(error)).ok());
+    let mut app = App::playing(frames);
+    match (app.last_mut(), trouble) {
+        (None, Some(error)) => return Err(refusal(path, error)),
+        (None, None) => return Err(refusal(path, "it holds no snapshot")),
+        (Some(last), Some(error)) => {
+            last.warnings.push(format!("the recording ends early: {error}"))
+        }
+        _ => {}
+    }
+    Ok(app)
+}
+
+/// The dumps of the job that has written the newest one, as one snapshot.
+pub fn dumps(folder: &Path) -> Result<App, BadInput> {
+    let entries = std::fs::read_dir(folder).map_err(|error| refusal(folder, error))?.flatten();
+    let dated =
+        entries.filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, entry.path())));
+    let is_dump =
+        |path: &Path| path.is_file() && path.extension().is_some_and(|own| own == dump::EXTENSION);
+    let mut paths: Vec<_> = dated.filter(|(_, path)| is_dump(path)).collect();
+    paths.sort();
+    let (mut all, mut warnings) = (Vec::new(), Vec::new());
+    for (_, path) in paths.iter().rev() {
+        match recording(path) {
+            Ok(mut app) => all.extend(app.last_mut().map(std::mem::take)),
+            Err(error) => warnings.push(format!("left out {error}")),
+        }
+    }
+    let (mut own, others) = Snapshot::job_of_the_first(all, |dump| dump);
+    own.sort_by_key(|dump| dump.ranks.first().map(|worker| worker.rank));
+    let empty = format!("it holds no dump; a job writes them if {} is set", dump::VARIABLE);
+    let mut whole =
+        Snapshot::merged(own).ok_or_else(|| refusal(folder, warnings.first().unwrap_or(&empty)))?;
+    warnings.extend(
+        (!others.is_empty()).then(|| format!("left out dumps of other jobs: {}", others.len())),
+    );
+    let ranks = whole.groups.iter().map(|group| group.ranks).max().unwrap_or(0);
+    let missing: Vec<_> =
+        (0..ranks).filter(|&rank| whole.state_of(rank).is_none()).take(16).collect();
+    warnings
+        .extend((!missing.is_empty()).then(|| format!("ranks without a dump include {missing:?}")));
+    whole.warnings.extend(warnings);
+    (whole.title, whole.diagnosis) = (folder.display().to_string(), diagnose(&whole));
+    Ok(App::playing([whole]))
+}
+
+fn diagnose(job: &Snapshot) -> Option<Diagnosis> {
+    let failed = job.groups.iter().find_map(|group| Some((group, group.failure.clone()?)));
+    let waits = job.explain_waits(failed.as_ref().and_then(|(group, _)| group.first_waiter()));
+    match (waits, failed) {
+        (Some(waits), Some((_, headline))) => Some(Diagnosis { headline, ..waits }),
+        (Some(waits), None) => {
+            Some(Diagnosis { headline: "ended while ranks waited".into(), ..waits })
+        }
+        (None, failed) => failed.map(|(group, cause)| Diagnosis {
+            headline: format!("`{}` has failed", group.name),
+            rank: group.culprit.unwrap_or(0),
+            cause,
+            ..Diagnosis::default()
+        }),
+    }
+}

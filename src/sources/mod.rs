@@ -1,0 +1,4 @@
+//! Where `top` gets its snapshots.
+
+pub mod files;
+pub mod live;

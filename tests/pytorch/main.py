@@ -1,0 +1,43 @@
+"""Checks that unmodified PyTorch works on the library that has been put in place of NCCL.
+
+    ringwright exec -- torchrun --standalone --nproc-per-node 2 tests/pytorch/main.py [CHECK...]
+
+Without a GPU the checks are reported as skipped, with exit status 77. It ends without destroying
+its process group, as many programs do.
+"""
+
+import datetime
+import faulthandler
+import os
+import sys
+import time
+
+import calls
+import measures
+import torch
+import torch.distributed as dist
+import training
+
+CHECKS = {check.__name__: check for check in calls.CHECKS + training.CHECKS + measures.CHECKS}
+DEADLINE_SECONDS = 120
+
+
+def main():
+    if not torch.cuda.is_available():
+        print("skipped: there is no GPU")
+        sys.exit(77)
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    torch.set_default_device(device)
+    dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=DEADLINE_SECONDS))
+    for name in sys.argv[1:] or CHECKS:
+        start = time.monotonic()
+        faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True)
+        figures = CHECKS[name](dist.get_rank(), dist.get_world_size())
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print(f"ok {name} ({time.monotonic() - start:.1f} s) {figures or ''}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
