@@ -308,6 +308,19 @@ fn a_chain_leads_through_other_groups_to_its_root() {
 }
 
 #[test]
+fn a_death_ends_the_channels_that_wait_for_the_arenas_slab() {
+    for microseconds in (10..120).step_by(2) {
+        let file = scenario(&format!(
+            "cluster: {{ gpu: l40s, nodes: 2, gpus_per_node: 1 }}
+env: {{ RINGWRIGHT_ALGORITHM: ring, RINGWRIGHT_POOL: 0, RINGWRIGHT_MAX_CHANNELS: 3 }}
+faults: [ {{ kill: {{ rank: 1, at: {microseconds}us }} }} ]
+workload: [ {{ repeat: {{ times: 50, steps: [ {{ all_reduce: {{ size: 24KiB }} }} ] }} }} ]"
+        ));
+        assert_eq!(json(&["sim", &file, "--fidelity", "exact"], 1)["outcome"], "error");
+    }
+}
+
+#[test]
 fn a_quick_soak_covers_every_algorithm_transport_and_fault() {
     let soak = json(&["soak", "--seeds", "2000"], 0);
     assert_eq!(soak["passed"], 2000);

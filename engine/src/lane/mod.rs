@@ -317,6 +317,8 @@ impl Lane {
     fn is_still_blocked(&mut self, machine: &mut impl Machine, wait: Wait) -> bool {
         match wait.awaited {
             Awaited::Greeting => self.collect_greetings(machine) == Err(wait),
+            // No peer can end it, and its word is a count.
+            Awaited::Slab => true,
             _ => machine.load(wait.address) == 0,
         }
     }

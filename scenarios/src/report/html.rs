@@ -9,7 +9,7 @@ use crate::bench::Results;
 
 const STYLE: &str = "
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
-body { max-width: 900px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
+body { max-width: 900px; margin: 2em auto; padding: 0 1em; overflow-wrap: break-word }
 h2 { font-size: 1.15em; margin: 1.8em 0 .4em }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid #8884 }
