@@ -98,6 +98,11 @@ impl Node {
         Self::parse_text(&source.text, source.name.as_str().into(), true)
     }
 
+    /// YAML would take it too, but for its tabs.
+    pub fn parse_json(source: &Source) -> Read<Self> {
+        Self::parse_text(&source.text.replace('\t', " "), source.name.as_str().into(), true)
+    }
+
     fn parse_text(text: &str, origin: Arc<str>, has_lines: bool) -> Read<Self> {
         let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
         match serde_saphyr::from_str_with_options(text, options) {
@@ -288,6 +293,29 @@ impl Node {
             }
         }
         Ok(Fields { map: self, entries })
+    }
+}
+
+/// On one line, as YAML.
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_plain = |text: &str| {
+            text.starts_with(char::is_alphanumeric)
+                && text.chars().all(|c| c.is_alphanumeric() || "._-/".contains(c))
+        };
+        match &self.value {
+            Value::Nothing => f.write_str("null"),
+            Value::Text(text) if is_plain(text) => f.write_str(text),
+            Value::Text(text) => serde_json::Value::from(&**text).fmt(f),
+            Value::List(items) => {
+                write!(f, "[{}]", items.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
+            }
+            Value::Map(entries) => {
+                let entries: Vec<_> =
+                    entries.iter().map(|(key, value)| format!("{key}: {value}")).collect();
+                write!(f, "{{ {} }}", entries.join(", "))
+            }
+        }
     }
 }
 

@@ -9,6 +9,8 @@ pub const ALL: &[(&str, &str)] = examples![
     "tensor-parallel",
     "decode-graph",
     "two-nodes",
+    "llama-training",
+    "llama-serving",
     "slow-nic",
     "noisy-cluster",
     "leaked-groups",

@@ -3,13 +3,18 @@
 
 pub mod bench;
 mod capacity;
+pub mod compare;
 mod copy_rate;
 mod document;
 pub mod examples;
+pub mod import;
 mod job;
+mod lines;
 mod listing;
 mod machine;
+mod model;
 pub mod pairs;
+pub mod planning;
 mod player;
 mod read;
 pub mod report;
@@ -19,7 +24,9 @@ pub mod seeds;
 mod simulate;
 pub mod soak;
 mod source;
+pub mod sweep;
 mod testimony;
+pub mod topology;
 pub mod transcript;
 mod watch;
 

@@ -10,7 +10,7 @@ use ringwright_sim::quirks::Quirk;
 use serde::Serialize;
 
 use crate::examples;
-use crate::read::cluster;
+use crate::read::{cluster, model};
 use crate::report::SCHEMA;
 use crate::report::table::Table;
 use crate::source::printable;
@@ -27,6 +27,7 @@ pub struct Listing {
     pub gpus: Vec<Item>,
     pub networks: Vec<Item>,
     pub presets: Vec<Item>,
+    pub models: Vec<Item>,
     pub libraries: Vec<Item>,
     pub quirks: Vec<Item>,
     pub examples: Vec<Item>,
@@ -62,7 +63,7 @@ impl Listing {
             ),
         });
         let presets = cluster::presets().into_iter().filter_map(|(name, preset)| {
-            let cluster = cluster::read(&preset, Path::new("")).ok()?;
+            let cluster = cluster::read(&preset, Path::new(""), &mut Vec::new()).ok()?;
             let (kind, nics) = (&cluster.network.kind, cluster.nodes[0].0.nics);
             let network = if kind.is_nvlink {
                 String::new()
@@ -70,6 +71,17 @@ impl Listing {
                 format!(", {nics} × {} Gb/s {}", kind.speed * 8e-9, kind.name)
             };
             Some(item(&name, cluster.describe() + &network))
+        });
+        let models = model::presets().into_iter().filter_map(|(name, config)| {
+            let model = model::model(&config, Path::new("")).ok()?;
+            Some(item(
+                &name,
+                format_args!(
+                    "{:.1} billion parameters in {} layers",
+                    model.parameters() as f64 / 1e9,
+                    model.layers
+                ),
+            ))
         });
         let vendors = Library::known().into_iter().map(|(name, versions)| item(name, versions));
         let examples = examples::ALL.iter().map(|(name, text)| {
@@ -80,6 +92,7 @@ impl Listing {
             gpus: gpus.collect(),
             networks: networks.collect(),
             presets: presets.collect(),
+            models: models.collect(),
             libraries: [item("ringwright", "the default")].into_iter().chain(vendors).collect(),
             quirks: Quirk::ALL
                 .iter()
@@ -92,11 +105,12 @@ impl Listing {
 
 impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { gpus, networks, presets, libraries, quirks, examples, .. } = self;
+        let Self { gpus, networks, presets, models, libraries, quirks, examples, .. } = self;
         let sections = [
             ("GPUs", gpus),
             ("Networks", networks),
             ("Presets", presets),
+            ("Models", models),
             ("Libraries", libraries),
             ("Quirks", quirks),
             ("Examples", examples),

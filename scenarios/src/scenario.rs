@@ -12,6 +12,9 @@ use ringwright_sim::library::Library;
 use ringwright_sim::quirks::Quirk;
 use serde::{Deserialize, Serialize};
 
+use crate::model::inference::Inference;
+use crate::model::training::Training;
+
 named_enum! {
     /// How the job's ranks are spread over processes and threads.
     LaunchMode, "launch mode" {
@@ -54,6 +57,14 @@ pub struct Workload {
     pub sites: Vec<Arc<Site>>,
     /// Steps name streams by their position here.
     pub streams: Vec<Arc<str>>,
+    /// The `training` and `inference` steps, with the sites that each has added.
+    pub models: Vec<(ModelUse, std::ops::Range<usize>)>,
+}
+
+#[derive(Clone, Debug)]
+pub enum ModelUse {
+    Training(Training),
+    Inference(Inference),
 }
 
 /// A launch's tag holds the iteration above the site's number.

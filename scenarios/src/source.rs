@@ -1,11 +1,13 @@
 //! Reading text files as people save them.
 
+use std::borrow::Cow;
 use std::io::Read;
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use ringwright_engine::units::{self, Bytes, MIB};
 
+use crate::lines::pattern;
 use crate::{BadInput, examples};
 
 const MAX_FILE_BYTES: u64 = 16 * MIB;
@@ -48,12 +50,22 @@ impl Source {
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
+/// The text without a terminal's escape sequences.
+pub(crate) fn without_colours(text: &str) -> Cow<'_, str> {
+    pattern!(r"\x1b\[[0-9;]*[A-Za-z]").replace_all(text, "")
+}
+
+/// The encoding of a file that starts with `bytes`, and the length of its mark.
+pub(crate) fn encoding_of(bytes: &[u8]) -> (&'static Encoding, usize) {
+    Encoding::for_bom(bytes).unwrap_or(match bytes {
         [0, 1..=255, ..] => (UTF_16BE, 0),
         [1..=255, 0, ..] => (UTF_16LE, 0),
         _ => (UTF_8, 0),
-    });
+    })
+}
+
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, String> {
+    let (encoding, mark) = encoding_of(bytes);
     let (text, malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
     // A comment in another encoding does no harm.
     let is_damaged = |line: &str| {

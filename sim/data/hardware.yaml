@@ -11,6 +11,7 @@ gpus:
     memory: 16160MiB
     context: 300MiB
     memory_rate: 800GB/s
+    flops: 125 TFLOPS
     multiprocessors: 80
     channel_rate: 30GB/s
     interconnect: cube-mesh
@@ -20,8 +21,8 @@ gpus:
     vendor_channels: 12
     nvls_channels: 0
   v100-sxm2-32gb: { like: v100-sxm2-16gb, memory: 32510MiB }
-  t4: { like: v100-sxm2-16gb, source: NVIDIA T4 specification; derated, architecture: sm75, memory: 15360MiB, memory_rate: 270GB/s, multiprocessors: 40, interconnect: pcie, link_rate: 12GB/s }
-  rtx-2080-ti: { like: t4, source: NVIDIA RTX 2080 Ti specification; sweeps, memory: 11GiB, memory_rate: 530GB/s, multiprocessors: 68, link_rate: 45GB/s, vendor_channels: 4 }
+  t4: { like: v100-sxm2-16gb, source: NVIDIA T4 specification; derated, architecture: sm75, memory: 15360MiB, memory_rate: 270GB/s, multiprocessors: 40, interconnect: pcie, link_rate: 12GB/s, flops: 65 TFLOPS }
+  rtx-2080-ti: { like: t4, source: NVIDIA RTX 2080 Ti specification; sweeps, memory: 11GiB, memory_rate: 530GB/s, multiprocessors: 68, link_rate: 45GB/s, vendor_channels: 4, flops: 54 TFLOPS }
 
   a100-sxm-40gb:
     source: NVIDIA A100 specification; sweeps
@@ -29,6 +30,7 @@ gpus:
     memory: 40GiB
     context: 420MiB
     memory_rate: 1380GB/s
+    flops: 312 TFLOPS
     multiprocessors: 108
     channel_rate: 45GB/s
     interconnect: nvswitch
@@ -39,9 +41,9 @@ gpus:
     nvls_channels: 0
   a100-sxm-80gb: { like: a100-sxm-40gb, memory: 80GiB, memory_rate: 1780GB/s }
   a100-pcie-40gb: { like: a100-sxm-40gb, interconnect: pcie-switch, pcie_rate: 16GB/s }
-  rtx-3090: { like: a100-sxm-40gb, source: NVIDIA RTX 3090 specification; derated, architecture: sm86, memory: 24GiB, memory_rate: 830GB/s, multiprocessors: 82, interconnect: pcie, link_rate: 48GB/s, pcie_rate: 20GB/s, vendor_channels: 8 }
-  rtx-4090: { like: rtx-3090, source: NVIDIA RTX 4090 specification; sweeps, architecture: sm89, memory: 24564MiB, memory_rate: 900GB/s, multiprocessors: 128 }
-  l40s: { like: rtx-4090, source: NVIDIA L40S specification; sweeps, memory: 46068MiB, memory_rate: 650GB/s, multiprocessors: 142 }
+  rtx-3090: { like: a100-sxm-40gb, source: NVIDIA RTX 3090 specification; derated, architecture: sm86, memory: 24GiB, memory_rate: 830GB/s, multiprocessors: 82, interconnect: pcie, link_rate: 48GB/s, pcie_rate: 20GB/s, vendor_channels: 8, flops: 71 TFLOPS }
+  rtx-4090: { like: rtx-3090, source: NVIDIA RTX 4090 specification; sweeps, architecture: sm89, memory: 24564MiB, memory_rate: 900GB/s, multiprocessors: 128, flops: 165 TFLOPS }
+  l40s: { like: rtx-4090, source: NVIDIA L40S specification; sweeps, memory: 46068MiB, memory_rate: 650GB/s, multiprocessors: 142, flops: 362 TFLOPS }
 
   h100-sxm:
     source: NVIDIA H100 specification; sweeps
@@ -49,6 +51,7 @@ gpus:
     memory: 81559MiB
     context: 520MiB
     memory_rate: 3000GB/s
+    flops: 989 TFLOPS
     multiprocessors: 132
     channel_rate: 70GB/s
     interconnect: nvswitch
@@ -67,14 +70,15 @@ gpus:
     architecture: sm100
     memory: 183359MiB
     memory_rate: 6500GB/s
+    flops: 2250 TFLOPS
     multiprocessors: 148
     link_rate: 680GB/s
     link_latency: 1.2us
     vendor_channels: 32
     nvls_channels: 32
   b300: { like: b200, source: NVIDIA B300 specification; derated, memory: 275040MiB, pcie_rate: 100GB/s }
-  gb200: { like: b200, source: NVIDIA GB200 specification; sweeps, memory: 189471MiB, multiprocessors: 152 }
-  rtx-pro-6000: { like: l40s, source: NVIDIA RTX PRO 6000 Blackwell specification; sweeps, architecture: sm120, memory: 97887MiB, memory_rate: 1500GB/s, multiprocessors: 188, pcie_rate: 42GB/s }
+  gb200: { like: b200, source: NVIDIA GB200 specification; sweeps, memory: 189471MiB, multiprocessors: 152, flops: 2500 TFLOPS }
+  rtx-pro-6000: { like: l40s, source: NVIDIA RTX PRO 6000 Blackwell specification; sweeps, architecture: sm120, memory: 97887MiB, memory_rate: 1500GB/s, multiprocessors: 188, pcie_rate: 42GB/s, flops: 504 TFLOPS }
 
   mi300x:
     source: AMD Instinct MI300X specification; sweeps
@@ -82,6 +86,7 @@ gpus:
     memory: 192GiB
     context: 300MiB
     memory_rate: 3900GB/s
+    flops: 1307 TFLOPS
     multiprocessors: 304
     channel_rate: 30GB/s
     interconnect: xgmi
@@ -90,12 +95,12 @@ gpus:
     pcie_rate: 50GB/s
     vendor_channels: 64
     nvls_channels: 0
-  mi350x: { like: mi300x, source: AMD Instinct MI350X specification; derated, architecture: gfx950, memory: 288GiB, memory_rate: 6000GB/s, multiprocessors: 256, link_rate: 385GB/s }
-  mi355x: { like: mi350x, source: AMD Instinct MI355X specification; sweeps }
+  mi350x: { like: mi300x, source: AMD Instinct MI350X specification; derated, architecture: gfx950, memory: 288GiB, memory_rate: 6000GB/s, multiprocessors: 256, link_rate: 385GB/s, flops: 2300 TFLOPS }
+  mi355x: { like: mi350x, source: AMD Instinct MI355X specification; sweeps, flops: 2500 TFLOPS }
   # One of the card's two dies, which is what a rank sees.
-  mi250x: { like: mi300x, source: AMD Instinct MI250X specification; derated, architecture: gfx90a, memory: 64GiB, memory_rate: 1300GB/s, multiprocessors: 110, link_rate: 145GB/s, pcie_rate: 24GB/s, vendor_channels: 24 }
-  mi100: { like: mi250x, source: AMD Instinct MI100 specification; derated, architecture: gfx908, memory: 32GiB, memory_rate: 1000GB/s, multiprocessors: 120, link_rate: 100GB/s, vendor_channels: 12 }
-  rx-9060-xt: { like: mi100, source: AMD Radeon RX 9060 XT specification; derated, architecture: gfx1200, memory: 16GiB, memory_rate: 280GB/s, multiprocessors: 32, interconnect: pcie }
+  mi250x: { like: mi300x, source: AMD Instinct MI250X specification; derated, architecture: gfx90a, memory: 64GiB, memory_rate: 1300GB/s, multiprocessors: 110, link_rate: 145GB/s, pcie_rate: 24GB/s, vendor_channels: 24, flops: 191 TFLOPS }
+  mi100: { like: mi250x, source: AMD Instinct MI100 specification; derated, architecture: gfx908, memory: 32GiB, memory_rate: 1000GB/s, multiprocessors: 120, link_rate: 100GB/s, vendor_channels: 12, flops: 185 TFLOPS }
+  rx-9060-xt: { like: mi100, source: AMD Radeon RX 9060 XT specification; derated, architecture: gfx1200, memory: 16GiB, memory_rate: 280GB/s, multiprocessors: 32, interconnect: pcie, flops: 103 TFLOPS }
 
   # One of the card's two tiles, which is what a rank sees.
   max-1550:
@@ -104,6 +109,7 @@ gpus:
     memory: 64GiB
     context: 300MiB
     memory_rate: 1000GB/s
+    flops: 419 TFLOPS
     multiprocessors: 64
     channel_rate: 30GB/s
     interconnect: xelink
@@ -112,7 +118,7 @@ gpus:
     pcie_rate: 25GB/s
     vendor_channels: 16
     nvls_channels: 0
-  arc-pro-b60: { like: max-1550, source: Intel Arc Pro B60 specification; sweeps, architecture: xe2, memory: 24GiB, memory_rate: 400GB/s, multiprocessors: 20, interconnect: pcie, pcie_rate: 18.5GB/s }
+  arc-pro-b60: { like: max-1550, source: Intel Arc Pro B60 specification; sweeps, architecture: xe2, memory: 24GiB, memory_rate: 400GB/s, multiprocessors: 20, interconnect: pcie, pcie_rate: 18.5GB/s, flops: 98 TFLOPS }
 
 networks:
   infiniband: { source: sweeps, latency: 2us, message_time: 0.62us, bulk_latency: 0.58us, efficiency: 0.98, spine_efficiency: 0.9, speed: 400Gb/s, max_rate: 1TB/s, gpudirect: true, rdma: true, is_nvlink: false }

@@ -7,7 +7,7 @@ use ringwright_engine::named_enum;
 use serde::Deserialize;
 
 use crate::entries::{
-    self, Count, Joined, Positive, Rate, Seconds, Share, Size, Switch, Text, add, entry, find,
+    self, Count, Joined, Positive, Rate, Seconds, Share, Size, Switch, Tera, Text, add, entry, find,
 };
 
 named_enum! {
@@ -40,6 +40,8 @@ entry! {
         context: u64 as Size,
         /// Bytes read plus bytes written.
         memory_rate: f64 as Rate,
+        /// Its peak for dense 16-bit matrices.
+        flops: f64 as Tera,
         multiprocessors: u32 as Positive,
         /// Bytes that one channel reads plus writes.
         channel_rate: f64 as Rate,

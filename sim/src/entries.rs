@@ -47,6 +47,7 @@ spelled! {
     Joined(Interconnect) = str::parse;
     Text(String) = |text: &str| Ok(text.to_owned());
     Count(u32) = |text| bounded(text, 0, 4096);
+    Tera(f64) = |text: &str| bounded(text.to_lowercase().trim_end_matches("tflops"), 0.001, 1e6).map(|tera| tera * 1e12);
     Factor(f64) = |text| bounded(text, 0.0, 1000.0);
     Positive(u32) = |text| bounded(text, 1, 4096);
     Share(f64) = |text| bounded(text, 0.001, 1.0);

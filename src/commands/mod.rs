@@ -1,13 +1,17 @@
 //! One file for each command. Each `main` says whether all was well.
 
 pub mod bench;
+pub mod compare;
 pub mod doctor;
 pub mod exec;
+pub mod import;
 pub mod list;
+pub mod plan;
 pub mod run;
 pub mod sim;
 pub mod soak;
 pub mod top;
+pub mod topo;
 
 use ringwright_engine::units;
 use ringwright_runtime::Backend;

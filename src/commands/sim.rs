@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use ringwright_scenarios::bench::Sweep;
 use ringwright_scenarios::report::{Comparison, Report, html, trace};
-use ringwright_scenarios::{BadInput, Scenario, SimOptions, load, seeds, simulate};
+use ringwright_scenarios::{BadInput, Scenario, SimOptions, load, seeds, simulate, sweep};
 use ringwright_sim::Fidelity;
 use ringwright_tui::App;
 
@@ -22,6 +22,9 @@ pub struct Arguments {
     /// Override one value of the scenario
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
+    /// Tabulate the scenario under each value; several sweeps give every combination
+    #[arg(long, value_name = "KEY=A,B,C", conflicts_with_all = ["seeds", "trace", "html", "tui", "record"])]
+    sweep: Vec<String>,
     /// exact or flow [default: by the size of the workload]
     #[arg(long)]
     fidelity: Option<Fidelity>,
@@ -68,8 +71,7 @@ impl Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
-    let (&Arguments { fidelity, seed, check, json, .. }, scenarios) =
-        (arguments, arguments.scenarios()?);
+    let &Arguments { fidelity, seed, check, json, .. } = arguments;
     let (progress, records) =
         (Progress::new(), arguments.trace.is_some() || arguments.html.is_some());
     let options = SimOptions {
@@ -81,6 +83,16 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         films: arguments.viewing.is_wanted(),
         progress: Some(progress.callback()),
     };
+    if !arguments.sweep.is_empty() {
+        let libraries =
+            arguments.library.first().map(|_| format!("library={}", arguments.library.join(",")));
+        let sweeps: Vec<_> = libraries.into_iter().chain(arguments.sweep.iter().cloned()).collect();
+        let swept = sweep::sweep(&arguments.scenario, &arguments.set, &sweeps, &options)?;
+        drop(progress);
+        return output::result(&swept, json)
+            .map(|()| swept.reports.iter().all(|run| run.report.is_success()));
+    }
+    let scenarios = arguments.scenarios()?;
     if let Some(runs) = arguments.seeds {
         let summaries = scenarios
             .iter()

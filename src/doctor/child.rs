@@ -29,7 +29,7 @@ pub fn probe(arguments: &[&str], deadline: Duration) -> Result<String, Trouble> 
     run(Command::new(program).args(["doctor", "--probe"]).args(arguments), deadline)
 }
 
-fn run(command: &mut Command, deadline: Duration) -> Result<String, Trouble> {
+pub fn run(command: &mut Command, deadline: Duration) -> Result<String, Trouble> {
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
     let mut child =
         spawned.map_err(|error| Trouble::Failed(format!("cannot start a process: {error}")))?;

@@ -1,6 +1,6 @@
 //! Examining a machine: what is tried, what is read, and what to change.
 
-mod child;
+pub mod child;
 mod cluster;
 pub mod probes;
 mod system;

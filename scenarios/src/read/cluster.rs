@@ -1,7 +1,7 @@
 //! The `cluster` key.
 
 use std::borrow::Cow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ringwright_engine::communicator::MAX_RANKS;
 use ringwright_engine::limit::Limit;
@@ -11,7 +11,9 @@ use ringwright_sim::cluster::{Cluster, Layout, Network, NodeType, Wire};
 use ringwright_sim::fabric::{Fabric, is_named};
 
 use crate::document::{Fields, Node, Read};
+use crate::lines::pattern;
 use crate::source::Source;
+use crate::topology::Topology;
 
 const NODE_KEYS: &[&str] = &[
     "nodes",
@@ -23,6 +25,9 @@ const NODE_KEYS: &[&str] = &[
     "gpudirect",
     "sockets",
     "links",
+    "link_rate",
+    "link_latency",
+    "pcie_rate",
 ];
 const MAX_PER_NODE: u32 = 128;
 const MAX_NVLINK_DOMAIN: u32 = 576;
@@ -30,36 +35,73 @@ const MAX_WIRES: usize = 10_000;
 
 /// Each preset's name and `cluster`.
 pub fn presets() -> Vec<(String, Node)> {
-    let source =
-        Source { name: "presets".into(), text: include_str!("../../data/presets.yaml").into() };
-    let read = || {
-        Node::parse(&source)?
-            .entries()?
-            .iter()
-            .map(|(name, preset)| Ok((name.text()?.to_owned(), preset.clone())))
-            .collect::<Read<_>>()
-    };
-    read().expect("the built-in presets are valid")
+    super::presets(include_str!("../../data/presets.yaml"))
+}
+
+const MAX_NESTING: usize = 4;
+
+fn keys() -> Vec<&'static str> {
+    [
+        NODE_KEYS,
+        &["preset", "from", "catalogue", "node_types", "ranks_per_gpu", "network", "limits"],
+    ]
+    .concat()
+}
+
+/// A `cluster` with what it takes from files and presets.
+struct Resolved {
+    node: Node,
+    topology: Option<Topology>,
+    catalogue: Option<PathBuf>,
+}
+
+/// A key of its own comes first, then one of its `from`, then one of its `preset`.
+fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) -> Read<Resolved> {
+    let (fields, presets) = (own.fields(&keys())?, presets());
+    let named: Vec<_> = presets.iter().map(|(name, preset)| (&**name, preset)).collect();
+    let preset = fields
+        .optional("preset", |node| node.with(|name| units::choose("preset", name, &named)))?;
+    let catalogue = fields.optional("catalogue", Node::text)?.map(|path| folder.join(path));
+    let mut resolved = Resolved { node: own.clone(), topology: None, catalogue };
+    let mut guesses = None;
+    if let Some(from) = fields.get("from") {
+        let path = folder.join(from.text()?);
+        let source = Source::file(&path)?;
+        if pattern!(r"(?im)^cluster *:").is_match(&source.text) {
+            let document = Some(Node::parse(&source)?).filter(|_| depth < MAX_NESTING);
+            let document = document
+                .ok_or_else(|| from.error("the files' `from` keys go round in a circle"))?;
+            let cluster = document
+                .entries()?
+                .iter()
+                .find(|(key, _)| key.is("cluster"))
+                .map_or(&document, |entry| &entry.1);
+            let inner = resolve(cluster, path.parent().unwrap_or(&path), depth + 1, warnings)?;
+            resolved.node.inherit(&inner.node);
+            (resolved.topology, resolved.catalogue) =
+                (inner.topology, resolved.catalogue.or(inner.catalogue));
+        } else {
+            let topology = Topology::of(&source)?;
+            let is_given =
+                |key: &str| fields.get(key).is_some() || preset.is_some() && key != "gpus_per_node";
+            let [stated, guessed] = topology
+                .keys(is_given, warnings)
+                .map(|text| Node::parse(&Source { name: source.name.clone(), text }));
+            resolved.node.inherit(&stated?);
+            (resolved.topology, guesses) = (Some(topology), Some(guessed?));
+        }
+    }
+    preset.into_iter().chain(&guesses).for_each(|base| resolved.node.inherit(base));
+    Ok(resolved)
 }
 
 /// `folder` is where relative paths start.
-pub fn read(node: &Node, folder: &Path) -> Read<Cluster> {
-    let (keys, mut node) = (
-        [NODE_KEYS, &["preset", "catalogue", "node_types", "ranks_per_gpu", "network", "limits"]]
-            .concat(),
-        node.clone(),
-    );
-    let presets = presets();
-    let named: Vec<_> = presets.iter().map(|(name, preset)| (&**name, preset)).collect();
-    if let Some(preset) = node
-        .fields(&keys)?
-        .optional("preset", |node| node.with(|name| units::choose("preset", name, &named)))?
-    {
-        node.inherit(preset);
-    }
+pub fn read(node: &Node, folder: &Path, warnings: &mut Vec<String>) -> Read<Cluster> {
+    let (keys, Resolved { node, topology, catalogue }) =
+        (keys(), resolve(node, folder, 0, warnings)?);
     let fields = node.fields(&keys)?;
-    let catalogue = match fields.optional("catalogue", Node::text)? {
-        Some(path) => Cow::Owned(crate::catalogue(&folder.join(path))?),
+    let catalogue = match catalogue {
+        Some(path) => Cow::Owned(crate::catalogue(&path)?),
         None => Cow::Borrowed(Catalogue::built_in()),
     };
     let nothing = node.emptied();
@@ -71,6 +113,8 @@ pub fn read(node: &Node, folder: &Path) -> Read<Cluster> {
         "topology",
         "nodes_per_leaf",
         "oversubscription",
+        "rate",
+        "latency",
     ];
     let network_fields = fields.get("network").unwrap_or(&nothing).fields(&network_keys)?;
     let nics = network_fields.optional("nics_per_node", |node| node.number(1, MAX_PER_NODE))?;
@@ -81,13 +125,16 @@ pub fn read(node: &Node, folder: &Path) -> Read<Cluster> {
         complete.inherit(&node);
         node_type(&complete.fields(&[&keys[..], &["nics_per_node"]].concat())?, &catalogue, nics)
     };
-    let nodes = match fields.optional("node_types", Node::list)? {
+    let mut nodes: Vec<_> = match fields.optional("node_types", Node::list)? {
         None => vec![node_type(&fields, &catalogue, nics)?],
         Some(types @ [_, ..]) if types.len() <= 1024 => {
             types.iter().map(own_type).collect::<Read<_>>()?
         }
         Some(_) => return Err(node.error("`node_types` lists 1 to 1,024 types")),
     };
+    for (node, _) in nodes.iter_mut().filter(|(node, _)| node.wires.is_none()) {
+        node.wires = topology.as_ref().and_then(|topology| topology.wires(node));
+    }
     let ranks_per_gpu = fields.optional("ranks_per_gpu", |node| node.number(1, 31))?.unwrap_or(1);
     let gpus: u64 =
         nodes.iter().map(|(node, count)| u64::from(node.gpus) * u64::from(*count)).sum();
@@ -120,6 +167,10 @@ fn limits(node: &Node) -> Read<Vec<(Limit, u64)>> {
     node.entries()?.iter().filter(|(_, value)| !value.is("unlimited")).map(limit).collect()
 }
 
+fn seconds(fields: &Fields, key: &str) -> Read<Option<f64>> {
+    fields.optional(key, |node| Ok(node.with(units::parse_time)?.as_secs_f64()))
+}
+
 fn network(fields: &Fields, catalogue: &Catalogue) -> Read<Network> {
     let kind = fields.optional("kind", |node| node.with(|name| catalogue.network(name)))?;
     let mut network = Network::new(
@@ -129,6 +180,10 @@ fn network(fields: &Fields, catalogue: &Catalogue) -> Read<Network> {
     let kind = &mut network.kind;
     kind.speed =
         fields.optional("speed", |node| node.with(units::parse_rate))?.unwrap_or(kind.speed);
+    if let Some(rate) = fields.optional("rate", |node| node.with(units::parse_rate))? {
+        (kind.efficiency, kind.max_rate) = (rate / kind.speed, rate);
+    }
+    kind.latency = seconds(fields, "latency")?.unwrap_or(kind.latency);
     kind.gpudirect = fields.optional("gpudirect", Node::truth)?.unwrap_or(kind.gpudirect);
     network.layout = fields.optional("topology", Node::word)?.unwrap_or(network.layout);
     let usual = if network.layout == Layout::Rail { network.nodes_per_leaf } else { 4 };
@@ -152,6 +207,12 @@ fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<
     let gpu = fields.required("gpu")?.with(|name| catalogue.gpu(name))?;
     let mut node = NodeType::new(gpu, fields.required("gpus_per_node")?.number(1, MAX_PER_NODE)?);
     node.gpu.memory = fields.optional("memory", Node::size)?.unwrap_or(gpu.memory);
+    for (key, rate) in
+        [("link_rate", &mut node.gpu.link_rate), ("pcie_rate", &mut node.gpu.pcie_rate)]
+    {
+        *rate = fields.optional(key, |node| node.with(units::parse_rate))?.unwrap_or(*rate);
+    }
+    node.gpu.link_latency = seconds(fields, "link_latency")?.unwrap_or(gpu.link_latency);
     node.interconnect = fields.optional("interconnect", Node::word)?.unwrap_or(gpu.interconnect);
     node.p2p = fields.optional("p2p", Node::truth)?.unwrap_or(true);
     node.gpudirect = fields.optional("gpudirect", Node::truth)?.unwrap_or(true);
@@ -194,9 +255,7 @@ fn wire(link: &Node, node: &NodeType) -> Read<Wire> {
     let [a, b] = between.list()? else {
         return Err(between.error("a link is between two ends, such as [gpu0, gpu1]"));
     };
-    let latency = fields
-        .optional("latency", |node| node.with(units::parse_time))?
-        .map_or(node.gpu.link_latency, |time| time.as_secs_f64());
+    let latency = seconds(&fields, "latency")?.unwrap_or(node.gpu.link_latency);
     Ok(Wire {
         ends: [end(a)?, end(b)?],
         rate: fields.required("speed")?.with(units::parse_rate)?,

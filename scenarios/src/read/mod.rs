@@ -1,11 +1,12 @@
 //! Turns a document into a checked scenario.
 
 pub mod cluster;
+mod draft;
 mod faults;
+pub mod model;
 mod workload;
 
 use std::path::Path;
-pub(crate) use workload::MAX_STREAMS;
 
 use ringwright_engine::config::Config;
 use ringwright_sim::catalogue::Catalogue;
@@ -14,15 +15,17 @@ use ringwright_sim::library::Library;
 use crate::document::{BadInput, Node, Read};
 use crate::scenario::{Expectations, LaunchMode, Scenario};
 use crate::source::{Source, printable};
+pub use draft::Draft;
+pub use workload::{MAX_STREAMS, workload_of};
 
 /// Reads a file or a built-in example, with `KEY=VALUE` overrides.
 pub fn load(path: &Path, overrides: &[String]) -> Read<Scenario> {
-    from_source(&Source::scenario(path)?, path.parent().unwrap_or(path), overrides)
+    Draft::read(path, overrides)?.scenario()
 }
 
 /// Reads a scenario that is not in a file.
 pub fn parse(text: &str) -> Read<Scenario> {
-    from_source(&Source { name: "scenario".into(), text: text.into() }, Path::new(""), &[])
+    Draft::new(&Source { name: "scenario".into(), text: text.into() }, Path::new(""))?.scenario()
 }
 
 /// The built-in catalogue with a file's entries added.
@@ -33,9 +36,16 @@ pub fn catalogue(path: &Path) -> Read<Catalogue> {
         .map_err(|cause| BadInput(format!("{}: {}", source.name, printable(&cause))))
 }
 
-fn from_source(source: &Source, folder: &Path, overrides: &[String]) -> Read<Scenario> {
-    let mut document = Node::parse(source)?;
-    overrides.iter().try_for_each(|assignment| document.set(assignment))?;
+/// The entries of a built-in file.
+fn presets(yaml: &str) -> Vec<(String, Node)> {
+    let entry = |(name, preset): &(Node, Node)| Ok((name.text()?.to_owned(), preset.clone()));
+    let document = Node::parse(&Source { name: "presets".into(), text: yaml.into() });
+    let entries =
+        document.and_then(|document| document.entries()?.iter().map(entry).collect::<Read<_>>());
+    entries.expect("the built-in presets are valid")
+}
+
+fn from_document(document: &Node, name: &str, folder: &Path) -> Read<Scenario> {
     let fields = document.fields(&[
         "cluster",
         "library",
@@ -47,17 +57,18 @@ fn from_source(source: &Source, folder: &Path, overrides: &[String]) -> Read<Sce
         "workload",
         "expect",
     ])?;
-    let cluster = cluster::read(fields.required("cluster")?, folder)?;
+    let mut warnings = Vec::new();
+    let cluster = cluster::read(fields.required("cluster")?, folder, &mut warnings)?;
     let (mut library, warning) =
         fields.optional("library", |node| node.with(Library::named))?.unwrap_or_default();
-    let mut warnings = Vec::from_iter(warning);
+    warnings.extend(warning);
     Ok(Scenario {
-        name: source.name.clone(),
+        name: name.into(),
         env: fields
             .optional("env", |node| environment(node, &mut library, &mut warnings))?
             .unwrap_or_default(),
         launch: fields.optional("launch", Node::word)?.unwrap_or(LaunchMode::ProcessPerGpu),
-        workload: workload::read(fields.get("workload"), cluster.ranks())?,
+        workload: workload::read(fields.get("workload"), &cluster, folder)?,
         expect: fields.optional("expect", expectations)?.unwrap_or_default(),
         simulation_keys: ["library", "launch", "nonblocking", "faults"]
             .into_iter()

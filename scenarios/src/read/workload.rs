@@ -1,20 +1,39 @@
 //! The `workload` key: its steps, and the names that they define and use.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use ringwright_engine::Rank;
 use ringwright_engine::operation::{Collective, DataType, ReduceOp};
 use ringwright_engine::units;
+use ringwright_sim::cluster::Cluster;
 
+use super::model;
 use crate::document::{Fields, Node, Read, Value};
-use crate::scenario::{Action, Call, Group, Members, Place, Site, Step, Workload};
+use crate::model::Script;
+use crate::model::training::Training;
+use crate::scenario::{Action, Call, Group, Members, ModelUse, Place, Site, Step, Workload};
 
 pub const MAX_STREAMS: usize = 16;
+const MAX_MODELS: usize = 64;
 const MAX_TIMES: u64 = 1_000_000_000;
 const CONTROL_STEPS: &[&str] = &[
-    "alloc", "free", "group", "destroy", "forget", "repeat", "only", "compute", "batch", "capture",
-    "replay", "wait", "sync",
+    "alloc",
+    "free",
+    "group",
+    "destroy",
+    "forget",
+    "repeat",
+    "only",
+    "compute",
+    "batch",
+    "capture",
+    "replay",
+    "wait",
+    "sync",
+    "training",
+    "inference",
 ];
 const TRANSFERS: &[&str] = &["send", "recv"];
 
@@ -28,23 +47,67 @@ struct Names {
     graphs: BTreeMap<Arc<str>, Vec<Arc<Group>>>,
 }
 
-struct Reader {
+struct Reader<'a> {
+    cluster: &'a Cluster,
+    /// Where relative paths start.
+    folder: &'a Path,
     workload: Workload,
     names: Names,
     groups_made: u32,
     /// The stream being captured.
     capturing: Option<usize>,
+    /// The passes of the loops around the present step; `None` within an `only`.
+    passes: Option<u64>,
+    /// What models do once, before the outermost step that has them.
+    set_up: Vec<Step>,
 }
 
-pub fn read(node: Option<&Node>, ranks: u32) -> Read<Workload> {
+fn empty(ranks: u32) -> Workload {
+    Workload { ranks, streams: vec!["main".into()], ..Workload::default() }
+}
+
+/// Returns what is done once, and what is done at each use.
+fn expand(
+    model: ModelUse,
+    workload: &mut Workload,
+    groups_made: &mut u32,
+    line: u32,
+) -> [Vec<Step>; 2] {
+    let first_site = workload.sites.len();
+    let mut script = Script { workload, groups_made, line, set_up: Vec::new() };
+    let steps = match &model {
+        ModelUse::Training(job) => job.expand(&mut script),
+        ModelUse::Inference(server) => server.expand(&mut script),
+    };
+    let set_up = script.set_up;
+    workload.models.push((model, first_site..workload.sites.len()));
+    [set_up, steps]
+}
+
+/// One step of a job whose layout has been checked.
+pub fn workload_of(job: &Training, ranks: u32) -> Workload {
+    let mut workload = empty(ranks);
+    let steps = expand(ModelUse::Training(job.clone()), &mut workload, &mut 0, 1).concat();
+    Workload { steps, ..workload }
+}
+
+pub fn read(node: Option<&Node>, cluster: &Cluster, folder: &Path) -> Read<Workload> {
+    let (ranks, mut steps) = (cluster.ranks(), Vec::new());
     let world = Group::world(ranks);
     let mut reader = Reader {
-        workload: Workload { ranks, streams: vec!["main".into()], ..Workload::default() },
+        cluster,
+        folder,
+        passes: Some(1),
+        set_up: Vec::new(),
+        workload: empty(ranks),
         names: Names { groups: BTreeMap::from([(world.name.clone(), world)]), ..Names::default() },
         groups_made: 0,
         capturing: None,
     };
-    let steps = node.map(|node| reader.steps(node)).transpose()?.unwrap_or_default();
+    for written in node.map_or(Ok(&[][..]), Node::list)? {
+        let step = reader.step(written)?;
+        steps.extend(reader.set_up.drain(..).chain(step));
+    }
     Ok(Workload { steps, ..reader.workload })
 }
 
@@ -85,12 +148,13 @@ fn look_up<'a, T>(
     Ok((name, found))
 }
 
-impl Reader {
+impl Reader<'_> {
     fn steps(&mut self, list: &Node) -> Read<Vec<Step>> {
-        list.list()?.iter().map(|step| self.step(step)).collect()
+        let steps = list.list()?.iter().map(|step| self.step(step)).collect::<Read<Vec<_>>>()?;
+        Ok(steps.into_iter().flatten().collect())
     }
 
-    fn step(&mut self, step: &Node) -> Read<Step> {
+    fn step(&mut self, step: &Node) -> Read<Vec<Step>> {
         let (kind, node) = kind_of(step, CONTROL_STEPS)?;
         let node = &node;
         if self.capturing.is_some()
@@ -99,7 +163,7 @@ impl Reader {
         {
             return Err(node.error(format!("`{kind}` cannot be captured")));
         }
-        Ok(match kind {
+        let step = match kind {
             "alloc" => {
                 let fields = node.fields(&["name", "size"])?;
                 let name = fields.required("name")?.name()?;
@@ -113,7 +177,7 @@ impl Reader {
                 let (name, _) = look_up("group", node, &self.names.groups)?;
                 self.names.groups.remove(&name);
                 if kind == "forget" {
-                    return Ok(Step::Forget(name));
+                    return Ok(vec![Step::Forget(name)]);
                 }
                 self.names.graphs.retain(|_, groups| groups.iter().all(|group| group.name != name));
                 Step::Destroy(name)
@@ -123,8 +187,12 @@ impl Reader {
                 let fields = node.fields(&["ranks", "steps"])?;
                 let mut ranks = self.ranks(fields.required("ranks")?)?;
                 ranks.sort_unstable();
-                Step::Only { ranks, steps: self.steps(fields.required("steps")?)? }
+                let passes = self.passes.take();
+                let steps = self.steps(fields.required("steps")?)?;
+                self.passes = passes;
+                Step::Only { ranks, steps }
             }
+            "training" | "inference" => return self.model(kind, node),
             "compute" => {
                 let (time, stream) = self.with_stream(node, "time")?;
                 Step::Compute { time: time.with(units::parse_time)?, stream }
@@ -151,14 +219,40 @@ impl Reader {
                 Step::Call(self.site(node, &calls)?)
             }
             _ => Step::Call(self.site(node, &[(kind, node.clone())])?),
-        })
+        };
+        Ok(vec![step])
+    }
+
+    fn model(&mut self, kind: &str, node: &Node) -> Read<Vec<Step>> {
+        let steps = self.passes.ok_or_else(|| {
+            node.error(format!("`{kind}` is for all ranks, so `only` cannot have it"))
+        })?;
+        if self.names.groups.get("world").is_none_or(|world| world.number > 0)
+            || self.workload.models.len() >= MAX_MODELS
+        {
+            return Err(node.error(format!(
+                "`{kind}` needs the group `world`, and a workload may have {MAX_MODELS} models"
+            )));
+        }
+        let model = if kind == "training" {
+            let job = Training { steps, ..model::training(node, self.cluster, self.folder)? };
+            job.check(self.workload.ranks).map_err(|cause| node.error(cause))?;
+            ModelUse::Training(job)
+        } else {
+            ModelUse::Inference(model::inference(node, self.cluster, self.folder)?)
+        };
+        let [set_up, steps] = expand(model, &mut self.workload, &mut self.groups_made, node.line);
+        self.set_up.extend(set_up);
+        Ok(steps)
     }
 
     fn repeat(&mut self, node: &Node) -> Read<Step> {
         let fields = node.fields(&["times", "steps"])?;
         let (times, before) = (fields.required("times")?.number(0, MAX_TIMES)?, self.names.clone());
-        let first_site = self.workload.sites.len();
+        let (first_site, passes) = (self.workload.sites.len(), self.passes);
+        self.passes = passes.map(|passes| passes.saturating_mul(times));
         let steps = self.steps(fields.required("steps")?)?;
+        self.passes = passes;
         // A second pass starts with the names that the first has left.
         let is_lost = |group: &Arc<Group>| {
             let kept =

@@ -1,5 +1,6 @@
 //! The first failure of a performance, in world ranks and plain words.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -93,7 +94,7 @@ pub(crate) fn diagnose(
         _ => 0,
     };
     if let Some(fault) = faults.min_by_key(|fault| (remoteness(fault), fault.at)) {
-        let (outcome, diagnosis) = explain(fault, performance);
+        let (outcome, diagnosis) = explain(fault, performance, sites);
         let (request_bytes, request_number) =
             (fault.error.root().requested(), fault.request_number);
         let failure =
@@ -116,7 +117,20 @@ pub(crate) fn diagnose(
     )
 }
 
-fn explain(fault: &Fault, performance: &Performance) -> (Outcome, Diagnosis) {
+/// How many ranks have made the call of `rank` that has this description.
+fn company(rank: Rank, called: &str, performance: &Performance, sites: &[Arc<Site>]) -> usize {
+    let is_it = |site: &&Arc<Site>| {
+        let ranks = site.group.place(rank).map_or(1, |place| place.ranks);
+        performance.records[rank as usize].sites.get(site.number).is_some_and(|own| own.calls > 0)
+            && site.calls.iter().any(|call| call.operation(ranks).to_string() == called)
+    };
+    let takers = |site: &Arc<Site>| {
+        performance.records.iter().filter(|record| record.sites[site.number].calls > 0).count()
+    };
+    sites.iter().filter(is_it).map(takers).min().unwrap_or(usize::MAX)
+}
+
+fn explain(fault: &Fault, performance: &Performance, sites: &[Arc<Site>]) -> (Outcome, Diagnosis) {
     let world = |rank: Rank| {
         fault.within.as_ref().map_or(rank, |(group, set)| group.world_rank(*set, rank))
     };
@@ -140,13 +154,17 @@ fn explain(fault: &Fault, performance: &Performance) -> (Outcome, Diagnosis) {
         Error::Exhausted { limit, .. } => {
             (Outcome::Error, plain(reporter, format!("rank {reporter} is {told}"), relief(limit)))
         }
-        Error::Mismatch { rank, peer, .. } => {
+        Error::Mismatch { rank, called, peer, peer_called } => {
+            let weigh = |(rank, called): (Rank, String)| {
+                (company(rank, &called, performance, sites), Reverse(rank))
+            };
+            let (_, Reverse(odd_one)) = weigh((rank, called)).min(weigh((peer, peer_called)));
             let unnoticed = if performance.is_vendor {
                 "; this library does not check, and would hang or give wrong results"
             } else {
                 ""
             };
-            (Outcome::Mismatch, plain(rank.max(peer), told + unnoticed, &[SAME_CALLS]))
+            (Outcome::Mismatch, plain(odd_one, told + unnoticed, &[SAME_CALLS]))
         }
         Error::Timeout { rank, after, .. } => {
             let waits = hang(rank);

@@ -5,12 +5,14 @@ mod comparison;
 mod failure;
 pub mod html;
 mod memory;
+mod model;
 mod plot;
 pub mod table;
 mod text;
 pub mod trace;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use ringwright_engine::snapshot::{Diagnosis, Snapshot};
 use ringwright_engine::units::Bytes;
@@ -19,13 +21,14 @@ use ringwright_sim::{Activity, Fidelity, Time};
 use serde::Serialize;
 
 use crate::player::Record;
-use crate::scenario::{Expectations, Scenario, Site};
+use crate::scenario::{Action, Expectations, Scenario, Site};
 pub use bottleneck::{Bottleneck, Limit};
 pub use comparison::Comparison;
 pub use failure::{Failure, Outcome};
 pub(crate) use failure::{Standstill, diagnose};
 pub(crate) use memory::{Books, DeviceState};
 pub use memory::{Holder, Memory};
+pub use model::{InferenceFigures, TrainingFigures};
 pub(crate) use text::microseconds;
 
 /// The version of every JSON document. Fields may be added without changing it.
@@ -81,6 +84,10 @@ pub struct Report {
     pub memory: Memory,
     pub communicators: Vec<Communicator>,
     pub collectives: Vec<Collective>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub training: Option<TrainingFigures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inference: Option<InferenceFigures>,
     /// Whether every result was compared with the right one.
     pub checked: bool,
     pub failure: Option<Failure>,
@@ -156,8 +163,8 @@ impl Report {
             .or(records.iter().map(|record| record.finished).max());
         // The clocks of a run that was cut short are still running.
         let is_whole = standstill.is_none() && records.iter().all(|record| record.fault.is_none());
-        let (measured, memory) =
-            (sites.iter().filter(|_| is_whole), Memory::new(number, device, records));
+        let measured = if is_whole { rows(sites) } else { Vec::new() };
+        let memory = Memory::new(number, device, records);
         if let Some(failure) = failure.as_mut().filter(|_| outcome == Outcome::OutOfMemory) {
             memory.explain(device, failure);
         }
@@ -179,7 +186,12 @@ impl Report {
             time_us: end.unwrap_or_default().saturating_sub(start).as_nanos() as f64 / 1e3,
             memory,
             communicators: communicators(device, records),
-            collectives: measured.filter_map(|site| collective(site, performance)).collect(),
+            collectives: measured
+                .iter()
+                .filter_map(|sites| collective(sites, performance))
+                .collect(),
+            training: None,
+            inference: None,
             checked: performance.checked,
             failure,
             breaches: breaches(&scenario.expect, performance),
@@ -228,10 +240,28 @@ fn communicators(device: &DeviceState, records: &[Record]) -> Vec<Communicator> 
     merged.into_values().collect()
 }
 
-fn collective(site: &Site, performance: &Performance) -> Option<Collective> {
-    let records = &performance.records;
-    let of_ranks =
-        || records.iter().map(|record| &record.sites[site.number]).filter(|each| each.calls > 0);
+/// Sites of one line that differ only in their peers, such as a pipeline's, share a row.
+fn rows(sites: &[Arc<Site>]) -> Vec<Vec<&Site>> {
+    let (mut rows, mut numbers) = (Vec::<Vec<&Site>>::new(), BTreeMap::new());
+    for site in sites {
+        let calls: Vec<_> =
+            site.calls.iter().map(|call| (call.name(), call.size, call.data_type)).collect();
+        let has_peers = site.calls.iter().all(|call| !matches!(call.action, Action::Collective(_)));
+        let key = (site.line, site.group.number, calls, (!has_peers).then_some(site.number));
+        let number = *numbers.entry(key).or_insert(rows.len());
+        rows.resize_with(rows.len().max(number + 1), Vec::new);
+        rows[number].push(site);
+    }
+    rows
+}
+
+fn collective(sites: &[&Site], performance: &Performance) -> Option<Collective> {
+    let (records, site) = (&performance.records, sites[0]);
+    let of_ranks = || {
+        let all =
+            records.iter().flat_map(|record| sites.iter().map(|site| &record.sites[site.number]));
+        all.filter(|each| each.calls > 0)
+    };
     let method = of_ranks().find_map(|each| each.method)?;
     let nanoseconds: f64 = of_ranks().map(|each| each.nanoseconds as f64).sum();
     let time_us = nanoseconds / of_ranks().map(|each| each.calls as f64).sum::<f64>() / 1e3;

@@ -32,6 +32,8 @@ impl Display for Report {
             .map_or(String::new(), |fidelity| format!("; {} at {fidelity} fidelity", self.library));
         writeln!(f, "{}: {} rank{plural} on {}{model}", self.scenario, self.ranks, self.hardware)?;
         self.verdict(f)?;
+        self.training.iter().try_for_each(|figures| figures.fmt(f))?;
+        self.inference.iter().try_for_each(|figures| figures.fmt(f))?;
         self.collectives(f)?;
         self.memory(f)?;
         self.communicators(f)?;

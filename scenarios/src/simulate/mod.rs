@@ -5,6 +5,7 @@ mod agreement;
 mod driver;
 mod film;
 mod performance;
+pub(crate) mod pipeline;
 mod steady;
 
 use std::rc::Rc;
@@ -13,8 +14,8 @@ use ringwright_engine::units::KIB;
 use ringwright_sim::Fidelity;
 
 use crate::BadInput;
-use crate::report::{Performance, Report};
-use crate::scenario::{Scenario, Step, Workload};
+use crate::report::{InferenceFigures, Report, TrainingFigures};
+use crate::scenario::{ModelUse, Scenario, Step, Workload};
 
 /// About how many steps exact fidelity takes in a second.
 pub(crate) const EXACT_STEPS: f64 = 1e6;
@@ -38,22 +39,34 @@ pub struct SimOptions {
 }
 
 pub fn simulate(scenario: &Scenario, options: &SimOptions) -> Result<Report, BadInput> {
+    let (workload, job) = (&scenario.workload, pipeline::training_of(&scenario.workload));
     let play =
         |workload: &Workload, fidelity| perform(scenario, workload, options, fidelity, false);
-    let shortened = if !options.check && !has_hidden_state(scenario) {
-        steady::extrapolate(
-            &scenario.workload,
-            |workload| options.pick_fidelity(workload, EXACT_STEPS),
-            play,
-        )?
-    } else {
-        None
+    let fidelity = |workload: &Workload| options.pick_fidelity(workload, EXACT_STEPS);
+    let composed = job.filter(|_| pipeline::is_worthwhile(scenario, options));
+    let shortened = match composed {
+        Some(job) => Some(pipeline::play(scenario, job, options)?),
+        None if options.check || has_hidden_state(scenario) => None,
+        None => steady::extrapolate(workload, fidelity, play)?,
     };
-    let performance: Performance = match shortened {
-        Some(performance) => performance,
-        None => play(&scenario.workload, options.pick_fidelity(&scenario.workload, EXACT_STEPS))?,
-    };
-    Ok(Report::new(scenario, performance))
+    let mut report =
+        Report::new(scenario, shortened.map_or_else(|| play(workload, fidelity(workload)), Ok)?);
+    let job = job.filter(|job| report.failure.is_none() && job.steps > 0);
+    report.training = job
+        .map(|job| TrainingFigures::new(workload, job, report.time_us, composed.is_some()))
+        .transpose()?;
+    report.inference =
+        workload.models.iter().filter(|_| report.failure.is_none()).find_map(|(model, _)| {
+            match model {
+                ModelUse::Inference(server) => Some(InferenceFigures::new(
+                    server,
+                    &report.memory,
+                    scenario.cluster.ranks_per_gpu,
+                )),
+                ModelUse::Training(_) => None,
+            }
+        });
+    Ok(report)
 }
 
 /// Whether a later pass of a loop may differ, though all before it look alike.

@@ -1,9 +1,9 @@
 //! What a job's processes have written in their journals, as a scenario or a memory report.
 
 mod align;
-mod fold;
+pub(crate) mod fold;
 mod memory;
-mod words;
+pub(crate) mod words;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;

@@ -17,7 +17,7 @@ fn size(bytes: u64) -> String {
 pub fn stem(name: &str) -> String {
     let plain: String =
         name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(40).collect();
-    let is_given = !name.starts_with("comm-") && !["world", "split"].contains(&name);
+    let is_given = !name.starts_with("comm-") && !["world", "split", "undefined"].contains(&name);
     if is_given && plain.starts_with(char::is_alphabetic) { plain } else { "group".into() }
 }
 

@@ -9,6 +9,7 @@ use crate::Time;
 use crate::cluster::{Cluster, Layout, NodeType};
 pub use node::is as is_named;
 use node::{Node, Route};
+pub use wiring::{PCIE_LATENCY, socket_links};
 
 pub type LinkId = u32;
 

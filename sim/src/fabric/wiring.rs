@@ -81,8 +81,15 @@ pub fn usual(node: &NodeType, network: &Network) -> Vec<Wire> {
             0.0,
         );
     }
-    for (a, b) in (0..node.sockets).flat_map(|a| (a + 1..node.sockets).map(move |b| (a, b))) {
-        join(format!("cpu{a}"), format!("cpu{b}"), SOCKET_RATE, SOCKET_LATENCY);
-    }
+    wires.extend(socket_links(node.sockets));
     wires
+}
+
+pub fn socket_links(sockets: u32) -> impl Iterator<Item = Wire> {
+    let wire = |a, b| Wire {
+        ends: [a, b].map(|end| format!("cpu{end}")),
+        rate: SOCKET_RATE,
+        latency: SOCKET_LATENCY,
+    };
+    (0..sockets).flat_map(move |a| (a + 1..sockets).map(move |b| wire(a, b)))
 }

@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+
+use ringwright_engine::operation::Collective;
+use ringwright_scenarios::BadInput;
+use ringwright_scenarios::compare::Study;
+
+use crate::output;
+
+/// Set a log of nccl-tests or rccl-tests beside the prediction
+#[derive(clap::Args)]
+#[command(
+    after_help = "The exit status is 1 if the cluster is not healthy, unless it is calibrated.\n\n\
+    Example:\n  ringwright compare all_reduce.log --scenario cluster.yaml --calibrate measured.yaml"
+)]
+pub struct Arguments {
+    /// What the benchmark has printed
+    log: PathBuf,
+    /// The cluster and library on which it ran
+    #[arg(long, value_name = "FILE")]
+    scenario: PathBuf,
+    /// Override one value of the scenario
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// The log's collective, where it does not show
+    #[arg(long)]
+    collective: Option<Collective>,
+    /// Fit the links' rate and latency to the log, and write the cluster with them
+    #[arg(long, value_name = "OUT")]
+    calibrate: Option<PathBuf>,
+    /// Print the verdict as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
+    let Arguments { log, scenario, set, collective, calibrate, json } = arguments;
+    let study = Study::new(log, scenario, set, *collective)?;
+    if let Some(path) = calibrate {
+        [log, scenario]
+            .into_iter()
+            .try_for_each(|input| output::refuse_to_overwrite(input, path))?;
+        let (cluster, notes) = study.calibrate()?;
+        output::file(path, cluster.as_bytes())?;
+        notes.iter().for_each(output::note);
+    }
+    let verdict = study.verdict()?;
+    output::result(&verdict, *json).map(|()| verdict.healthy || calibrate.is_some())
+}

@@ -1,0 +1,33 @@
+use std::path::PathBuf;
+
+use ringwright_scenarios::BadInput;
+use ringwright_scenarios::import::{Imported, import};
+
+use crate::output;
+
+/// Turn NCCL's logs or PyTorch's flight-recorder dumps into a scenario
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  ringwright import dumps/ -o hung.yaml && ringwright sim hung.yaml"
+)]
+pub struct Arguments {
+    /// Logs of NCCL_DEBUG=INFO, or dumps with their ranks in their names; or folders of them
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+    /// Where to write it [default: standard output]
+    #[arg(short, long, value_name = "SCENARIO")]
+    output: Option<PathBuf>,
+}
+
+pub fn main(Arguments { files, output: path }: &Arguments) -> Result<bool, BadInput> {
+    for (file, path) in files.iter().zip(path.iter().cycle()) {
+        output::refuse_to_overwrite(file, path)?;
+        output::refuse_to_overwrite(&file.join(path.file_name().unwrap_or_default()), path)?;
+    }
+    let Imported { scenario, notes } = import(files)?;
+    notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
+    match path {
+        Some(path) => output::file(path, scenario.as_bytes()).map(|()| true),
+        None => output::result(&scenario, false).map(|()| true),
+    }
+}
