@@ -46,16 +46,24 @@ pub struct Network {
     pub nodes_per_leaf: u32,
     /// What a leaf's NICs can send, over what its uplinks carry.
     pub oversubscription: f64,
+    /// What a NIC achieves, over what its kind does. A library tunes itself without knowing it.
+    pub achieved: f64,
 }
 
 impl Network {
     pub fn new(kind: &NetworkKind) -> Self {
-        Self { kind: kind.clone(), layout: Layout::Rail, nodes_per_leaf: 32, oversubscription: 1.0 }
+        Self {
+            kind: kind.clone(),
+            layout: Layout::Rail,
+            nodes_per_leaf: 32,
+            oversubscription: 1.0,
+            achieved: 1.0,
+        }
     }
 
     /// What one NIC carries.
     pub fn nic_rate(&self) -> f64 {
-        (self.kind.speed * self.kind.efficiency).min(self.kind.max_rate)
+        (self.kind.speed * self.kind.efficiency).min(self.kind.max_rate) * self.achieved
     }
 }
 

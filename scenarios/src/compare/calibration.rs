@@ -1,10 +1,11 @@
 //! Fits the rate and the latency of a cluster's links to a log.
 
 use ringwright_engine::operation::Collective;
+use ringwright_sim::cluster::Cluster;
 
-use super::Study;
-use super::curve::Curve;
+use super::curve::{Curve, LARGE, SMALL, median};
 use super::log::Row;
+use super::{Study, TOLERATED_WITHOUT_LARGE_SIZES};
 use crate::BadInput;
 use crate::read::Draft;
 
@@ -38,8 +39,8 @@ impl Knob {
         format!("cluster.{}={value:.3}{}", self.key, self.unit)
     }
 
-    /// The change that makes the rows come out right, unless they do already or none does.
-    fn fit(&self, draft: &Draft, curve: &Curve, rows: &[Row]) -> Result<Option<String>, BadInput> {
+    /// The speed at which the rows come out right, unless they do already or none does.
+    fn fit(&self, draft: &Draft, curve: &Curve, rows: &[Row]) -> Result<Option<f64>, BadInput> {
         let slowdown =
             |speed: f64| curve.slowdown(rows, &draft.with(&[self.at(speed)])?.scenario()?);
         if rows.is_empty() || (slowdown(1.0)? - 1.0).abs() <= NOISE {
@@ -51,8 +52,64 @@ impl Knob {
             *if slowdown(middle)? > 1.0 { &mut fast } else { &mut slow } = middle;
         }
         let speed = (slow * fast).sqrt();
-        Ok(((slowdown(speed)? - 1.0).abs() <= NOISE).then(|| self.at(speed)))
+        Ok(((slowdown(speed)? - 1.0).abs() <= NOISE).then_some(speed))
     }
+
+    /// The median error over the sizes at which a rate matters.
+    fn error(&self, speed: f64, draft: &Draft, curve: &Curve) -> Result<f64, BadInput> {
+        let rows = &curve.rows[curve.rows.partition_point(|row| row.size <= SMALL)..];
+        let predicted = curve.predict(rows, &draft.with(&[self.at(speed)])?.scenario()?)?;
+        let errors = rows.iter().zip(predicted).map(|(row, time)| time / row.time_us - 1.0);
+        Ok(median(errors.map(f64::abs).collect()))
+    }
+}
+
+fn has_network(cluster: &Cluster) -> bool {
+    cluster.node_count() > 1 && !cluster.network.kind.is_nvlink
+}
+
+/// Why the NICs' fitted speed would not hold on more nodes, if it would not. On two, a tree sends
+/// half of what a ring does, and so hides the rate behind the library's choice and its own losses.
+fn doubt(nic: &Knob, speed: f64, draft: &Draft, curve: &Curve) -> Result<Option<String>, BadInput> {
+    let cluster = draft.scenario()?.cluster;
+    if cluster.node_count() != 2 || curve.collective != Collective::AllReduce {
+        return Ok(None);
+    }
+    let line_rate = cluster.network.kind.speed / 1e9;
+    let crossing = curve.rows.iter().map(|row| row.algbw_gbs).fold(0.0, f64::max);
+    if nic.value * speed > line_rate && crossing <= line_rate * f64::from(cluster.node(0).nics) {
+        return Ok(Some("the log is faster than predicted, but within the NICs' speed".into()));
+    }
+    let ring = draft.with(&["env.NCCL_ALGO=Ring".into()])?;
+    let other = nic.fit(&ring, curve, curve.large())?.unwrap_or(1.0);
+    let is_open = speed < 1.0
+        && other >= 1.0
+        && nic.error(other, &ring, curve)? < 2.0 * nic.error(speed, draft, curve)?;
+    Ok(is_open.then(|| "the log fits a tree over slower NICs, and a ring over these".into()))
+}
+
+/// The change to the first rate that can account for the log, or why there is none.
+fn fit_rate(draft: &Draft, curve: &Curve) -> Result<Result<Option<String>, String>, BadInput> {
+    let scenario = draft.scenario()?;
+    let (cluster, slowdown) = (&scenario.cluster, curve.slowdown(curve.large(), &scenario)?);
+    if curve.rows.iter().all(|row| row.size <= LARGE)
+        && slowdown.max(1.0 / slowdown) <= TOLERATED_WITHOUT_LARGE_SIZES
+    {
+        return Ok(Err("the log has no size at which a rate decides; go on to 1 GiB".into()));
+    }
+    let nic = Knob::rate("network.rate", cluster.network.nic_rate());
+    if has_network(cluster)
+        && let Some(speed) = nic.fit(draft, curve, curve.large())?
+    {
+        let advise = |doubt| Err(format!("{doubt}; measure with NCCL_ALGO=Ring, or on more nodes"));
+        return Ok(doubt(&nic, speed, draft, curve)?.map_or(Ok(Some(nic.at(speed))), advise));
+    }
+    let node = cluster.node(0);
+    let local = match node.interconnect.is_fast() && node.p2p {
+        true => Knob::rate("link_rate", node.gpu.link_rate),
+        false => Knob::rate("pcie_rate", node.gpu.pcie_rate),
+    };
+    Ok(Ok(local.fit(draft, curve, curve.large())?.map(|speed| local.at(speed))))
 }
 
 impl Study {
@@ -71,32 +128,22 @@ impl Study {
             .find(|curve| curve.collective == Collective::AllReduce)
             .unwrap_or(&self.curves[0]);
         let cluster = self.draft.scenario()?.cluster;
-        let (node, network) = (cluster.node(0), &cluster.network);
-        let local = match node.interconnect.is_fast() && node.p2p {
-            true => Knob::rate("link_rate", node.gpu.link_rate),
-            false => Knob::rate("pcie_rate", node.gpu.pcie_rate),
+        let latency = match has_network(&cluster) {
+            true => Knob::latency("network.latency", cluster.network.kind.latency),
+            false => Knob::latency("link_latency", cluster.node(0).gpu.link_latency),
         };
-        // The first that can account for the log is taken.
-        let (rates, latency) = match cluster.node_count() > 1 && !network.kind.is_nvlink {
-            true => (
-                vec![Knob::rate("network.rate", network.nic_rate()), local],
-                Knob::latency("network.latency", network.kind.latency),
-            ),
-            false => (vec![local], Knob::latency("link_latency", node.gpu.link_latency)),
-        };
-        let mut changes = Vec::from_iter(latency.fit(&self.draft, curve, &curve.small())?);
-        let draft = self.draft.with(&changes)?;
-        changes.extend(
-            rates
-                .iter()
-                .find_map(|knob| knob.fit(&draft, curve, curve.large()).transpose())
-                .transpose()?,
-        );
+        // Each depends a little on the other, so the rate is fitted before and after.
+        let rough = Vec::from_iter(fit_rate(&self.draft, curve)?.ok().flatten());
+        let speed = latency.fit(&self.draft.with(&rough)?, curve, &curve.small())?;
+        let mut changes = Vec::from_iter(speed.map(|speed| latency.at(speed)));
+        let rate = fit_rate(&self.draft.with(&changes)?, curve)?;
+        changes.extend(rate.clone().ok().flatten());
         let draft = self.draft.with(&changes)?;
         let error = 100.0 * (1.0 / curve.slowdown(curve.large(), &draft.scenario()?)? - 1.0);
         let mut notes: Vec<_> = changes.iter().map(|change| format!("fitted {change}")).collect();
+        notes.extend(rate.err().map(|doubt| format!("no rate is changed: {doubt}")));
         notes.push(format!(
-            "the log's largest sizes of {} are now predicted within {:.0}%",
+            "the log's largest sizes of {} are predicted within {:.0}%",
             curve.collective,
             error.abs()
         ));

@@ -10,6 +10,7 @@ use crate::bench::Sweep;
 use crate::{BadInput, Scenario, SimOptions};
 
 const MAX_SIZES: usize = 200;
+pub const SMALL: u64 = 64 * KIB;
 pub const LARGE: u64 = 64 * MIB;
 
 pub struct Curve {
@@ -120,7 +121,7 @@ impl Curve {
 
     /// Where latency decides.
     pub fn small(&self) -> Vec<Row> {
-        let small: Vec<_> = self.rows.iter().filter(|row| row.size <= 64 * KIB).collect();
+        let small: Vec<_> = self.rows.iter().filter(|row| row.size <= SMALL).collect();
         small.iter().step_by(small.len().div_ceil(4).max(1)).map(|&row| row.clone()).collect()
     }
 

@@ -58,7 +58,10 @@ impl Activity {
 
 impl Facts {
     pub fn add(&mut self, message: Message) -> Result<(), String> {
-        let Some(worker) = message.worker else { return Ok(self.add_setting(&message)) };
+        let Some(worker) = message.worker else {
+            self.add_setting(&message);
+            return Ok(());
+        };
         let (activity, call) = (self.workers.entry(worker).or_default(), message.call());
         let start = pattern!(
             r"comm (0x[0-9a-f]+) rank ([0-9]+) nranks ([0-9]+) cudadev(?:.* commid (0x[0-9a-f]+) |.* parent \S+ (?:(?:split|child)count ([0-9]+) )?color (-?[0-9]+) )?.*- init"

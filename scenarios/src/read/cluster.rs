@@ -84,6 +84,9 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
             let topology = Topology::of(&source)?;
             let is_given =
                 |key: &str| fields.get(key).is_some() || preset.is_some() && key != "gpus_per_node";
+            if !topology.has_gpus() && preset.is_none() && !is_given("gpus_per_node") {
+                return Err(from.error("the file names no GPU; add `gpus_per_node` and `gpu`"));
+            }
             let [stated, guessed] = topology
                 .keys(is_given, warnings)
                 .map(|text| Node::parse(&Source { name: source.name.clone(), text }));
@@ -180,11 +183,10 @@ fn network(fields: &Fields, catalogue: &Catalogue) -> Read<Network> {
     let kind = &mut network.kind;
     kind.speed =
         fields.optional("speed", |node| node.with(units::parse_rate))?.unwrap_or(kind.speed);
-    if let Some(rate) = fields.optional("rate", |node| node.with(units::parse_rate))? {
-        (kind.efficiency, kind.max_rate) = (rate / kind.speed, rate);
-    }
     kind.latency = seconds(fields, "latency")?.unwrap_or(kind.latency);
     kind.gpudirect = fields.optional("gpudirect", Node::truth)?.unwrap_or(kind.gpudirect);
+    let rate = fields.optional("rate", |node| node.with(units::parse_rate))?;
+    network.achieved = rate.map_or(1.0, |rate| rate / network.nic_rate());
     network.layout = fields.optional("topology", Node::word)?.unwrap_or(network.layout);
     let usual = if network.layout == Layout::Rail { network.nodes_per_leaf } else { 4 };
     network.nodes_per_leaf =

@@ -156,11 +156,13 @@ pub fn schedule_time(
     let (leaders, stages) = (leaders(whole, job), job.layout.pp as u32);
     let scenario =
         crate::parse(&format!("cluster: {{ gpu: h100-sxm, gpus_per_node: 1, nodes: {stages} }}"))?;
-    let empty = |site: &Arc<Site>| {
-        let calls = site.calls.iter().map(|&call| Call { size: 0, ..call }).collect();
+    // Stages meet by messages of one element; the real ones' time is added as compute.
+    let token = |site: &Arc<Site>| {
+        let one = |&call: &Call| Call { size: call.data_type.bytes(), ..call };
+        let calls = site.calls.iter().map(one).collect();
         Arc::new(Site { group: Group::world(stages), calls, buffer: None, ..**site })
     };
-    let sites: Vec<_> = whole.sites.iter().map(empty).collect();
+    let sites: Vec<_> = whole.sites.iter().map(token).collect();
     let steps = timed(&whole.steps, &leaders, times, &sites);
     let workload = Workload {
         ranks: stages,
@@ -170,7 +172,7 @@ pub fn schedule_time(
         models: Vec::new(),
     };
     let play = |workload: &Workload, fidelity| {
-        perform(&scenario, workload, &SimOptions::default(), fidelity, true)
+        perform(&scenario, workload, &SimOptions::default(), fidelity, false)
     };
     let performance = match steady::extrapolate(&workload, |_| Fidelity::Exact, play)? {
         Some(performance) => performance,

@@ -43,7 +43,9 @@ fn topology(format: &'static str, numa: Vec<Option<String>>, links: Option<Links
     let part = |(at, numa)| Part { name: format!("gpu{at}"), numa, switch: None };
     let (numa_nodes, gpus) =
         (distinct(numa.iter()), numa.into_iter().enumerate().map(part).collect());
-    Topology { format, gpus, numa_nodes, links, ..Topology::default() }
+    let is_linked = links.as_ref().is_some_and(|links| !links.direct.is_empty());
+    let relative = (!is_linked).then_some("mi100");
+    Topology { format, gpus, numa_nodes, links, relative, ..Topology::default() }
 }
 
 pub fn tables(text: &str) -> Result<Topology, String> {

@@ -103,6 +103,7 @@ pub fn parse(text: &str) -> Result<Topology, String> {
         nics: (rows.len()..labels.len()).map(nic).collect(),
         numa_nodes: distinct(numa.iter()),
         links: Some(links(&table, is_intel)),
+        relative: is_intel.then_some("max-1550"),
         ..Topology::default()
     })
 }

@@ -27,6 +27,8 @@ pub struct Topology {
     links: Option<Links>,
     /// In the catalogue.
     model: Option<&'static str>,
+    /// One of the same architecture or vendor, where the model is not known.
+    relative: Option<&'static str>,
     network: Option<&'static str>,
 }
 
@@ -127,6 +129,10 @@ impl Topology {
             numa_nodes,
             ..Self::default()
         }
+    }
+
+    pub(crate) fn has_gpus(&self) -> bool {
+        !self.gpus.is_empty()
     }
 
     fn linked_pairs(&self) -> usize {

@@ -28,7 +28,6 @@ impl Topology {
             Some(Interconnect::CubeMesh) => "v100-sxm2-32gb",
             Some(Interconnect::Xgmi) if self.linked_pairs() == pairs(8).count() => "mi300x",
             Some(Interconnect::Xgmi) => "mi250x",
-            Some(Interconnect::XeLink) => "max-1550",
             _ => STAND_IN,
         }
     }
@@ -40,7 +39,8 @@ impl Topology {
         is_given: impl Fn(&str) -> bool,
         warnings: &mut Vec<String>,
     ) -> [String; 2] {
-        let (model, nics) = (self.model.unwrap_or(self.likely_model()), self.working_nics());
+        let (model, nics) =
+            (self.model.or(self.relative).unwrap_or(self.likely_model()), self.working_nics());
         if self.model.is_none() && !is_given("gpu") {
             warnings.push(format!(
                 "the topology does not say which GPU it has; `gpu: {model}` is assumed"

@@ -38,6 +38,23 @@ const MODELS: [(&str, &str); 22] = [
     ("74b5", "mi300x"),
 ];
 
+/// By `gcn`, or else by `sm`.
+const RELATIVES: [(&str, &str); 13] = [
+    ("908", "mi100"),
+    ("910", "mi250x"),
+    ("90a", "mi250x"),
+    ("940", "mi300x"),
+    ("942", "mi300x"),
+    ("950", "mi355x"),
+    ("70", "v100-sxm2-32gb"),
+    ("75", "t4"),
+    ("80", "a100-sxm-80gb"),
+    ("86", "rtx-3090"),
+    ("89", "l40s"),
+    ("100", "b200"),
+    ("120", "rtx-pro-6000"),
+];
+
 struct Element {
     name: String,
     attributes: BTreeMap<String, String>,
@@ -207,6 +224,10 @@ pub fn parse(text: &str) -> Result<Topology, String> {
     let numa: BTreeSet<_> =
         numa.iter().filter_map(|names| names.iter().find(|name| !name.is_empty())).collect();
     let device = gpus.first().and_then(|&at| tree.0[at].get("device").strip_prefix("0x"));
+    let architecture = tree.named("gpu").next().map(|(_, gpu)| match gpu.get("gcn") {
+        "" => gpu.get("sm"),
+        gcn => gcn.trim_start_matches("gfx"),
+    });
     let (nics, kinds): (Vec<_>, Vec<_>) = tree.nics().into_iter().unzip();
     let mut topology = Topology {
         format: if tree.named("gpu").next().is_some() {
@@ -222,6 +243,7 @@ pub fn parse(text: &str) -> Result<Topology, String> {
         numa_nodes: Some(numa.len()).filter(|&count| count > 0),
         links: tree.links(&gpus),
         model: MODELS.iter().find(|model| Some(model.0) == device).map(|model| model.1),
+        relative: RELATIVES.iter().find(|each| Some(each.0) == architecture).map(|each| each.1),
         nics,
         network: None,
     };

@@ -76,7 +76,8 @@ impl<'a> Shape<'a> {
             let mut nics: Vec<_> =
                 (0..per_node).filter_map(|rank| fabric.nic(gpu_of(rank))).collect();
             nics.dedup_by_key(|nic| nic.0);
-            let rate = nics.first().map_or(bandwidth, |nic| nic.1 / 1e9);
+            let achieved = fabric.cluster.network.achieved;
+            let rate = nics.first().map_or(bandwidth, |nic| nic.1 / achieved / 1e9);
             orders = if local == Local::Nvlink { nics.len().max(1) as u32 } else { 1 };
             bandwidth = if per_node == 1 { rate } else { bandwidth.min(rate * f64::from(orders)) };
             // A NIC that is much faster than one channel gets several.

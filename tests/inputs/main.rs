@@ -1,0 +1,23 @@
+//! What users bring: topology files, logs, dumps and models. Every fixture is written for these tests.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod comparisons;
+mod dumps;
+mod logs;
+mod models;
+mod mutations;
+mod topologies;
+
+/// The text as other systems, editors and terminals leave it.
+fn resaved(text: &str) -> Vec<Vec<u8>> {
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let little: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let plain = [windows, text.to_uppercase(), text.replace("  ", "\t"), text.trim_end().into()];
+    plain.map(String::into_bytes).into_iter().chain([little[2..].into(), little, big]).collect()
+}
+
+fn prefixed(prefix: &str, text: &str) -> String {
+    text.lines().map(|line| format!("{prefix}{line}\n")).collect()
+}
