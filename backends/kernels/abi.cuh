@@ -1,4 +1,4 @@
-// The engine's memory layout and the kernels' arguments. `src/cuda/abi.rs` has the same
+// The engine's memory layout and the kernels' arguments. `src/gpu/abi.rs` has the same
 // structures, and its test compares every `constexpr` and size here with the Rust side.
 #pragma once
 #include "prelude.cuh"
@@ -64,7 +64,7 @@ static_assert(sizeof(Seat) == 96, "");
 
 struct Reduction {
   u64 scale;
-  double divisor;  // 0 for none
+  f64 divisor;  // 0 for none
   u16 data_type, fold;
   u32 scales;
 };

@@ -1,12 +1,13 @@
-// The entry points. `build_ptx.py` compiles this file into the embedded `kernels.ptx`.
+// The entry points. `build_ptx.py` compiles this file into the embedded `kernels.ptx`, and the
+// HIP backend compiles it at run time.
 #include "interpreter.cuh"
 #include "packets.cuh"
 #include "steps.cuh"
 
 #define KERNEL extern "C" __global__ void
 
-KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) { interpret(arguments); }
-KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW, 1) run_packets(BY_VALUE Packets plan) { run_exchanges(plan); }
+KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) { interpret(IN_PLACE(arguments)); }
+KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW, 1) run_packets(BY_VALUE Packets plan) { run_exchanges(IN_PLACE(plan)); }
 KERNEL __launch_bounds__(THREADS, 1) run_step_orders(BY_VALUE Shift shift) { work(shift); }
 KERNEL post_ticket(u64 desk, u64 ticket) { post(desk, ticket); }
 

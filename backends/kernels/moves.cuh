@@ -97,7 +97,7 @@ OUTLINED void copy(u32 copies, u32 fan, const Runs runs, u64 longest) {
 
 struct Recipe {
   u64 scale;
-  double divisor;
+  f64 divisor;
   u32 fold, first, sources, destinations, own_input;
 };
 

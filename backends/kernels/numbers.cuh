@@ -4,22 +4,22 @@
 
 INLINE float as_float(u32 bits) { return __int_as_float(bits); }
 INLINE u32 bits_of(float value) { return __float_as_int(value); }
-INLINE u64 bits_of(double value) { return __double_as_longlong(value); }
+INLINE u64 bits_of(f64 value) { return __double_as_longlong(value); }
 INLINE float with_bits(float, u64 bits) { return as_float((u32)bits); }
-INLINE double with_bits(double, u64 bits) { return __longlong_as_double(bits); }
+INLINE f64 with_bits(f64, u64 bits) { return __longlong_as_double(bits); }
 
 template <class Stored, class Wide, class Unsigned> struct Integer {
   typedef Wide Total;
   static constexpr int BYTES = sizeof(Stored);
   static INLINE Total load(u64 bits) { return (Stored)bits; }
-  static INLINE u64 store(Total value) { return (Unsigned)value & (~0ull >> (64 - 8 * BYTES)); }
+  static INLINE u64 store(Total value) { return (Unsigned)value & (~(u64)0 >> (64 - 8 * BYTES)); }
   static INLINE Total factor(u64 bits) { return load(bits); }
   static INLINE Total add(Total a, Total b) { return (Unsigned)a + (Unsigned)b; }
   static INLINE Total multiply(Total a, Total b) { return (Unsigned)a * (Unsigned)b; }
   static INLINE Total least(Total a, Total b) { return a < b ? a : b; }
   static INLINE Total greatest(Total a, Total b) { return a < b ? b : a; }
   // The sum wraps in the stored type before it is divided.
-  static INLINE Total divide(Total a, double divisor) { return (Total)(Stored)a / (Total)divisor; }
+  static INLINE Total divide(Total a, f64 divisor) { return (Total)(Stored)a / (Total)divisor; }
 };
 
 template <class Real, int STORED_BYTES> struct Float {
@@ -30,17 +30,19 @@ template <class Real, int STORED_BYTES> struct Float {
   static INLINE Total multiply(Total a, Total b) { return a * b; }
   // NaN wins, and -0 is less than +0.
   static INLINE Total least(Total a, Total b) {
-    return a == b ? with_bits(a, bits_of(a) | bits_of(b)) : a < b || a != a ? a : b;
+    if (a == b) return with_bits(a, bits_of(a) | bits_of(b));
+    return a < b || a != a ? a : b;
   }
   static INLINE Total greatest(Total a, Total b) {
-    return a == b ? with_bits(a, bits_of(a) & bits_of(b)) : a > b || a != a ? a : b;
+    if (a == b) return with_bits(a, bits_of(a) & bits_of(b));
+    return a > b || a != a ? a : b;
   }
-  static INLINE Total divide(Total a, double divisor) { return a / (Real)divisor; }
+  static INLINE Total divide(Total a, f64 divisor) { return quotient(a, divisor); }
 };
 
 template <class Real> struct Native : Float<Real, sizeof(Real)> {
   static INLINE Real load(u64 bits) { return with_bits(Real(), bits); }
-  static INLINE u64 store(Real value) { return value != value ? ~0ull >> (65 - 8 * sizeof(Real)) : bits_of(value); }
+  static INLINE u64 store(Real value) { return value != value ? ~(u64)0 >> (65 - 8 * sizeof(Real)) : bits_of(value); }
 };
 
 struct Half : Float<float, 2> {
@@ -85,12 +87,12 @@ template <int EXPONENT, int MANTISSA, u32 LARGEST, bool HAS_INFINITY> struct Eig
     case U8: { typedef Integer<u8, u32, u32> F; BODY(F); break; }             \
     case I32: { typedef Integer<int, int, u32> F; BODY(F); break; }           \
     case U32: { typedef Integer<u32, u32, u32> F; BODY(F); break; }           \
-    case I64: { typedef Integer<long long, long long, u64> F; BODY(F); break; } \
+    case I64: { typedef Integer<i64, i64, u64> F; BODY(F); break; }           \
     case U64: { typedef Integer<u64, u64, u64> F; BODY(F); break; }           \
     case F16: { BODY(Half); break; }                                          \
     case BF16: { BODY(Brain); break; }                                        \
     case F32: { BODY(Native<float>); break; }                                 \
-    case F64: { BODY(Native<double>); break; }                                \
+    case F64: { BODY(Native<f64>); break; }                                   \
     case F8E4M3: { typedef Eight<4, 3, 0x7e, false> F; BODY(F); break; }      \
     default: { typedef Eight<5, 2, 0x7b, true> F; BODY(F); break; }           \
   }
@@ -123,7 +125,7 @@ template <class F, int WORDS> struct Totals {
     else EACH(F::greatest(values[i], next[i]));
   }
 
-  INLINE void finish(u64* words, double divisor) {
+  INLINE void finish(u64* words, f64 divisor) {
     if (divisor != 0) EACH(F::divide(values[i], divisor));
 #undef EACH
 #pragma unroll

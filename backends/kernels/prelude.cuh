@@ -4,34 +4,56 @@
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
+
+#ifdef __OPENCL_CPP_VERSION__
+#include "opencl_prelude.h"
+#else
+
 typedef unsigned long long u64;
+typedef long long i64;
+typedef double f64;
 
 #define INLINE __device__ inline __attribute__((always_inline))
 #define OUTLINED __device__ __attribute__((noinline))
 
+template <class Real> INLINE Real quotient(Real a, f64 divisor) { return a / (Real)divisor; }
+
 #ifdef __HIPCC_RTC__
 
 #define BY_VALUE const
+// Taking the address of a kernel's parameter would copy it to every thread's stack.
+#define IN_PLACE(parameter) (*(const decltype(parameter)*)__builtin_amdgcn_kernarg_segment_ptr())
 typedef u32 Vector __attribute__((ext_vector_type(4)));
 #define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
+#define GLOBAL(Type, at) ((__attribute__((address_space(1))) Type*)(at))
 
-INLINE u64 load_relaxed(u64 at) { return __hip_atomic_load((u64*)at, __ATOMIC_RELAXED, SYSTEM); }
-INLINE u64 load_acquire(u64 at) { return __hip_atomic_load((u64*)at, __ATOMIC_ACQUIRE, SYSTEM); }
-INLINE void store_relaxed(u64 at, u64 word) { __hip_atomic_store((u64*)at, word, __ATOMIC_RELAXED, SYSTEM); }
-INLINE void store_release(u64 at, u64 word) { __hip_atomic_store((u64*)at, word, __ATOMIC_RELEASE, SYSTEM); }
+// PCIe has no atomic `and` or `or`, and some GPUs silently drop them on host memory.
+INLINE u64 change_bits(u64* word, u64 kept, u64 set) {
+  u64 old = 0;
+  for (u64 seen; (seen = atomicCAS(word, old, (old & kept) | set)) != old;) old = seen;
+  return old;
+}
+#define atomicOr(word, bits) change_bits(word, ~0ull, bits)
+#define atomicAnd(word, bits) change_bits(word, bits, 0)
+
+INLINE u64 load_relaxed(u64 at) { return __hip_atomic_load(GLOBAL(u64, at), __ATOMIC_RELAXED, SYSTEM); }
+INLINE u64 load_acquire(u64 at) { return __hip_atomic_load(GLOBAL(u64, at), __ATOMIC_ACQUIRE, SYSTEM); }
+INLINE void store_relaxed(u64 at, u64 word) { __hip_atomic_store(GLOBAL(u64, at), word, __ATOMIC_RELAXED, SYSTEM); }
+INLINE void store_release(u64 at, u64 word) { __hip_atomic_store(GLOBAL(u64, at), word, __ATOMIC_RELEASE, SYSTEM); }
 INLINE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
 INLINE void load_pair(u64 at, u64& first, u64& second) { first = load_relaxed(at), second = load_relaxed(at + 8); }
 INLINE void store_pair(u64 at, u64 first, u64 second) { store_relaxed(at, first), store_relaxed(at + 8, second); }
-INLINE Vector load_vector(u64 at) { return *(const Vector*)at; }
-INLINE void store_vector(u64 at, Vector value) { *(Vector*)at = value; }
+INLINE Vector load_vector(u64 at) { return *GLOBAL(const Vector, at); }
+INLINE void store_vector(u64 at, Vector value) { *GLOBAL(Vector, at) = value; }
 INLINE float widen_half(u32 code) { return __builtin_bit_cast(_Float16, (u16)code); }
 INLINE u32 narrow_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
-INLINE u64 nanoseconds() { return wall_clock64() * 10; }
+INLINE u64 nanoseconds() { return wall_clock64() * NANOSECONDS_PER_TICK; }
 INLINE void back_off() { __builtin_amdgcn_s_sleep(1); }
 
 #else
 
 #define BY_VALUE const __grid_constant__
+#define IN_PLACE(parameter) parameter
 struct __align__(16) Vector { u32 x, y, z, w; };
 
 INLINE u64 load_relaxed(u64 at) {
@@ -83,6 +105,7 @@ INLINE u64 nanoseconds() {
 }
 INLINE void back_off() { __nanosleep(200); }
 
+#endif
 #endif
 
 template <class T> INLINE constexpr T least_of(T a, T b) { return a < b ? a : b; }

@@ -1,13 +1,16 @@
-//! Real devices: the host's cores and NVIDIA GPUs. All of Ringwright's `unsafe` code is here.
+//! Real devices: the host's cores, and NVIDIA's, AMD's and Intel's GPUs.
 //! This crate is internal to Ringwright; programs use `ringwright-runtime`.
 #![allow(unsafe_code)]
 
 mod backoff;
-pub mod cuda;
+mod declarations;
+pub mod gpu;
 pub mod host;
+pub mod level_zero;
 mod machine;
 mod mapping;
 pub mod net;
+mod queues;
 pub mod runtimes;
 mod stepped;
 pub mod termination;

@@ -1,17 +1,60 @@
-//! The vendors' libraries that this machine can load.
+//! The vendors' libraries that this machine can load. None is ever unloaded.
 
-/// Each runtime, and the names of its library, newest first.
-pub const RUNTIMES: [(&str, &[&str]); 4] = [
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+pub(crate) use libloading::os::unix::Library;
+use libloading::os::unix::{RTLD_LAZY, RTLD_LOCAL};
+
+/// The names of a library, newest first.
+type Names = &'static [&'static str];
+
+pub(crate) const HIP: Names = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
+pub(crate) const LEVEL_ZERO: Names = &["libze_loader.so.1"];
+
+pub const RUNTIMES: [(&str, Names); 4] = [
     ("CUDA driver", &["libcuda.so.1"]),
-    ("HIP", &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"]),
-    ("Level Zero", &["libze_loader.so.1"]),
+    ("HIP", HIP),
+    ("Level Zero", LEVEL_ZERO),
     ("libfabric", &["libfabric.so.1"]),
 ];
 
-/// The first of the names that loads. The library then stays loaded.
-pub fn find(names: &[&'static str]) -> Option<&'static str> {
+fn open(path: &Path, flags: i32) -> Option<&'static Library> {
     // SAFETY: loading runs the library's initialisers, which are the vendor's own.
-    let loads =
-        |name: &&str| unsafe { libloading::Library::new(*name) }.map(std::mem::forget).is_ok();
-    names.iter().copied().find(loads)
+    let library = unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL | flags) };
+    Some(Box::leak(Box::new(library.ok()?)))
+}
+
+pub(crate) fn already_loaded(names: Names) -> Option<(&'static str, &'static Library)> {
+    names.iter().find_map(|&name| Some((name, open(name.as_ref(), libc::RTLD_NOLOAD)?)))
+}
+
+/// The program's own copy if it has one, since streams belong to it. Or else the first in `beside`,
+/// on the loader's path, or where ROCm installs itself.
+pub(crate) fn load(
+    names: Names,
+    beside: Option<&Path>,
+) -> Option<(&'static str, &'static Library)> {
+    let rocm =
+        PathBuf::from(std::env::var_os("ROCM_PATH").unwrap_or("/opt/rocm".into())).join("lib");
+    let in_folder =
+        |folder: &Path| names.iter().find_map(|&name| Some((name, open(&folder.join(name), 0)?)));
+    already_loaded(names)
+        .or_else(|| beside.into_iter().chain(["".as_ref(), &*rocm]).find_map(in_folder))
+}
+
+/// Where the library that has this function lies.
+pub(crate) fn folder_of(function: *const c_void) -> Option<PathBuf> {
+    // SAFETY: all zeros is a valid `Dl_info`, and on success its name is a string of the loader's.
+    let name = unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(function, &raw mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))?
+    };
+    Path::new(OsStr::from_bytes(name.to_bytes())).parent().map(Path::to_owned)
+}
+
+/// The first of the names that loads.
+pub fn find(names: Names) -> Option<&'static str> {
+    load(names, None).map(|found| found.0)
 }

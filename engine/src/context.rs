@@ -112,7 +112,7 @@ impl Context {
     ) -> Result<Allocation> {
         self.record(
             Entry { owner, purpose: purpose.into(), residence: Residence::Device, count: 1, bytes },
-            false,
+            || self.device.allocate(bytes, Residence::Device),
         )
     }
 
@@ -128,7 +128,7 @@ impl Context {
                     count,
                     bytes: count * block_bytes,
                 },
-                false,
+                || self.device.allocate(count * block_bytes, residence),
             )?;
             allocation.claiming(claim.map(|(limit, each)| (limit, count * each)))
         };
@@ -138,7 +138,11 @@ impl Context {
         })
     }
 
-    fn record(self: &Arc<Self>, entry: Entry, is_shared: bool) -> Result<Allocation> {
+    fn record(
+        self: &Arc<Self>,
+        entry: Entry,
+        obtain: impl FnOnce() -> Result<Address>,
+    ) -> Result<Allocation> {
         // Held across the allocation, so that two ranks cannot both take the last of the budget.
         let (mut ledger, bytes) = (self.ledger.lock(), entry.bytes);
         *ledger.requests_of(bytes / entry.count) += entry.count;
@@ -149,8 +153,7 @@ impl Context {
             ledger.refused = Some(entry);
             return Err(Error::OverBudget { requested: bytes, budget });
         }
-        let address = self.obtain(bytes, Placement { is_shared, ..entry.residence.into() });
-        let address = address.inspect_err(|_| ledger.refused = Some(entry.clone()))?;
+        let address = obtain().inspect_err(|_| ledger.refused = Some(entry.clone()))?;
         Ok(Allocation {
             context: self.clone(),
             address,
@@ -172,7 +175,11 @@ impl Context {
             return self.allocate_unlisted(bytes, Residence::Host);
         }
         let entry = Entry { owner, purpose: purpose.into(), residence, count: 1, bytes };
-        self.record(entry, is_shared)?.claiming(limit.map(|limit| (limit, bytes)))
+        let obtain = || match is_shared {
+            true => self.device.allocate_shared(bytes, residence),
+            false => self.device.allocate_for_lanes(bytes, residence),
+        };
+        self.record(entry, obtain)?.claiming(limit.map(|limit| (limit, bytes)))
     }
 
     /// Fails if `bytes` are more than a quarter of what is left of the budget or of a limit.
@@ -200,19 +207,15 @@ impl Context {
         self.allocate_placed(bytes, residence.into())
     }
 
-    fn obtain(&self, bytes: u64, place: Placement) -> Result<Address> {
-        match place.is_shared {
-            true => self.device.allocate_shared(bytes, place.residence),
-            false => self.device.allocate(bytes, place.residence),
-        }
-    }
-
     pub(crate) fn allocate_placed(
         self: &Arc<Self>,
         bytes: u64,
         place: Placement,
     ) -> Result<Allocation> {
-        let address = self.obtain(bytes, place)?;
+        let address = match place.is_shared {
+            true => self.device.allocate_shared(bytes, place.residence),
+            false => self.device.allocate(bytes, place.residence),
+        }?;
         Ok(Allocation {
             context: self.clone(),
             address,

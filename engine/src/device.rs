@@ -107,7 +107,11 @@ pub trait Device: Send + Sync {
     fn memory(&self) -> Result<MemoryInfo>;
     /// Returns at least 256-byte aligned memory with unspecified contents.
     fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address>;
-    /// Like [`Self::allocate`], for memory that other processes will import.
+    /// Like [`Self::allocate`], for memory that other devices write while lanes read it.
+    fn allocate_for_lanes(&self, bytes: u64, residence: Residence) -> Result<Address> {
+        self.allocate(bytes, residence)
+    }
+    /// Like [`Self::allocate_for_lanes`], for memory that other processes will import.
     fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
         self.allocate(bytes, residence)
     }

@@ -7,7 +7,7 @@ use crate::limit::Limit;
 use crate::units::{Bytes, Span};
 
 /// The result of a Ringwright call.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Ranks are numbered within the communicator of the call.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]

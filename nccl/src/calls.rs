@@ -11,7 +11,7 @@ use crate::comm::{Comm, Factor, Handle};
 use crate::group;
 use crate::status::{Code, In, Out, Outcome, bad_argument, entry_points};
 
-/// A `cudaStream_t`.
+/// A `cudaStream_t` or a `hipStream_t`.
 type Stream = u64;
 
 /// In the order of NCCL's numbers.
@@ -120,6 +120,7 @@ collectives! {
     ncclReduceScatter = ReduceScatter(op);
     ncclAllGather = AllGather();
     ncclAlltoAll = AllToAll();
+    ncclAllToAll = AllToAll();
     ncclBroadcast = Broadcast(; root);
     ncclReduce = Reduce(op; root);
     ncclGather = Gather(; root);
@@ -137,6 +138,28 @@ entry_points! {
 
     fn ncclRecv(buffer: Address, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
         transfer(false, buffer, count, [kind, peer], comm, stream)
+    }
+
+    /// RCCL's. Counts and offsets are in elements, one of each for every rank.
+    fn ncclAllToAllv(
+        input: Address, send_counts: In<usize>, send_offsets: In<usize>, output: Address, receive_counts: In<usize>,
+        receive_offsets: In<usize>, kind: c_int, comm: Handle, stream: Stream
+    ) {
+        group::add(|group| {
+            let (comm, data_type) = (Comm::of(comm)?, data_type(kind)?);
+            let ranks = comm.ready()?.communicator.ranks();
+            let transfers = &mut group.batch(comm, StreamId(stream)).transfers;
+            for (outgoing, start, lists) in [(true, input, [send_counts, send_offsets]), (false, output, [receive_counts, receive_offsets])] {
+                for peer in 0..ranks {
+                    let [Some(count), Some(offset)] = lists.map(|list| list.get(peer as usize)) else {
+                        return Err(bad_argument("a list of counts or offsets is null"));
+                    };
+                    let address = start.wrapping_add((offset as u64).wrapping_mul(data_type.bytes()));
+                    transfers.push(Transfer { outgoing, peer, address, count: count as u64, data_type });
+                }
+            }
+            Ok(())
+        })
     }
 
     fn ncclRedOpCreatePreMulSum(op: Out<c_int>, scalar: In<u8>, kind: c_int, residence: c_int, comm: Handle) {

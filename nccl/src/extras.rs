@@ -65,6 +65,10 @@ entry_points! {
         unsupported("device API")
     }
 
+    fn ncclAllReduceWithBias() {
+        unsupported("all-reduce with a bias")
+    }
+
     fn ncclCommQueryProperties() {
         unsupported("device API")
     }

@@ -7,29 +7,36 @@ use parking_lot::Mutex;
 use ringwright_engine::context::Context;
 use ringwright_engine::device::{Residence, StreamId};
 use ringwright_engine::{Address, Result};
-use ringwright_runtime::internal::{Cuda, Sequencer, current_device};
+use ringwright_runtime::internal::{Gpu, Sequencer, Vendor};
 use ringwright_runtime::{Backend, Device, Error, Launcher, Stream, config_from_env};
 
 pub struct Place {
     pub ordinal: usize,
     pub device: Device,
-    cuda: Option<Arc<Cuda>>,
+    gpu: Option<Arc<Gpu>>,
     /// The rank in, and the size of, the largest communicator so far.
     largest: Mutex<(u32, u32)>,
 }
 
-fn backend() -> Result<Backend> {
-    let name = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty());
-    let parse = |name: String| {
-        name.parse().map_err(|cause| Error::Invalid(format!("RINGWRIGHT_BACKEND: {cause}")))
+/// `None` for the host.
+fn vendor() -> Result<Option<Vendor>> {
+    let invalid = |cause| Error::Invalid(format!("RINGWRIGHT_BACKEND: {cause}"));
+    let Some(name) = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty())
+    else {
+        return Ok(Some(Vendor::of_program()));
     };
-    name.map_or(Ok(Backend::Cuda), parse)
+    match name.parse().map_err(invalid)? {
+        Backend::Host => Ok(None),
+        Backend::Cuda => Ok(Some(Vendor::Nvidia)),
+        Backend::Hip => Ok(Some(Vendor::Amd)),
+        other => Err(invalid(format!("NCCL's interface has no streams of {other}"))),
+    }
 }
 
 impl Place {
     /// The calling thread's.
     pub fn current() -> Result<&'static Self> {
-        Self::numbered(if backend()? == Backend::Cuda { current_device()? } else { 0 })
+        Self::numbered(vendor()?.map_or(Ok(0), Vendor::current_device)?)
     }
 
     pub fn numbered(ordinal: usize) -> Result<&'static Self> {
@@ -43,16 +50,15 @@ impl Place {
         config.timeout.take_if(|_| {
             std::env::var_os("RINGWRIGHT_TIMEOUT").is_none_or(|value| value.is_empty())
         });
-        let cuda =
-            (backend()? == Backend::Cuda).then(|| Cuda::open(ordinal).map(Arc::new)).transpose()?;
-        let device = match &cuda {
-            Some(cuda) => Device::from_context(Context::new(cuda.clone(), config)),
+        let gpu = vendor()?.map(|vendor| Gpu::open(vendor, ordinal).map(Arc::new)).transpose()?;
+        let device = match &gpu {
+            Some(gpu) => Device::from_context(Context::new(gpu.clone(), config)),
             None => Device::open(Backend::Host, 0, config)?,
         };
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(Self {
             ordinal,
             device,
-            cuda,
+            gpu,
             largest: Mutex::default(),
         }))))
     }
@@ -75,31 +81,31 @@ impl Place {
     }
 
     pub fn allocate(&self, bytes: u64) -> Result<Address> {
-        match &self.cuda {
-            Some(cuda) => cuda.allocate_for_program(bytes),
+        match &self.gpu {
+            Some(gpu) => gpu.allocate_for_program(bytes),
             None => self.raw().allocate(bytes, Residence::Host),
         }
     }
 
     pub fn free(&self, address: Address) -> Result<()> {
-        let Some(cuda) = &self.cuda else {
+        let Some(gpu) = &self.gpu else {
             self.raw().free(address);
             return Ok(());
         };
-        cuda.free_for_program(address)
+        gpu.free_for_program(address)
     }
 
     pub fn read_after(&self, stream: StreamId, address: Address, data: &mut [u8]) -> Result<()> {
-        match &self.cuda {
-            Some(cuda) => cuda.read_after(stream, address, data),
+        match &self.gpu {
+            Some(gpu) => gpu.read_after(stream, address, data),
             None => self.raw().read(address, data),
         }
     }
 
     pub fn track(&'static self) -> Result<Track> {
-        self.cuda.as_ref().map_or_else(
+        self.gpu.as_ref().map_or_else(
             || self.device.stream().map(|stream| Track::Own(self, stream)),
-            |cuda| Sequencer::new(cuda).map(|sequencer| Track::Program(self, sequencer)),
+            |gpu| Sequencer::new(gpu).map(|sequencer| Track::Program(self, sequencer)),
         )
     }
 }

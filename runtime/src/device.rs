@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use ringwright_backends::cuda::{self, Cuda};
+use ringwright_backends::gpu::{Gpu, Vendor};
 use ringwright_backends::host::Host;
+use ringwright_backends::level_zero::{self, LevelZero};
 use ringwright_engine::context::Context;
-use ringwright_engine::named_enum;
+use ringwright_engine::{device, named_enum};
 
 use crate::watch::sampler;
 use crate::watch::socket::Server;
@@ -19,21 +20,44 @@ named_enum! {
         Host = "host" | "cpu",
         /// NVIDIA GPUs, through the driver.
         Cuda = "cuda",
+        /// AMD GPUs, through ROCm 6 or 7.
+        Hip = "hip" | "rocm",
+        /// Intel GPUs.
+        LevelZero = "level-zero",
     }
 }
 
 impl Backend {
     /// A GPU backend that has a device, or else the host.
     pub fn detect() -> Self {
-        if Self::Cuda.device_count().is_ok() { Self::Cuda } else { Self::Host }
+        Self::ALL[1..]
+            .iter()
+            .copied()
+            .find(|gpus| gpus.device_count().is_ok())
+            .unwrap_or(Self::Host)
     }
 
     /// How many devices there are. Where there are none, the error says why.
     pub fn device_count(self) -> Result<usize> {
         match self {
             Self::Host => Ok(1),
-            Self::Cuda => cuda::device_count(),
+            Self::Cuda => Vendor::Nvidia.device_count(),
+            Self::Hip => Vendor::Amd.device_count(),
+            Self::LevelZero => level_zero::device_count(),
         }
+    }
+
+    #[doc(hidden)]
+    pub fn open(self, index: usize) -> Result<Arc<dyn device::Device>> {
+        Ok(match self {
+            Self::Host if index == 0 => Arc::new(Host::default()),
+            Self::Host => {
+                return Err(Error::Unavailable(format!("the host is device 0, not {index}")));
+            }
+            Self::Cuda => Arc::new(Gpu::open(Vendor::Nvidia, index)?),
+            Self::Hip => Arc::new(Gpu::open(Vendor::Amd, index)?),
+            Self::LevelZero => Arc::new(LevelZero::open(index)?),
+        })
     }
 }
 
@@ -73,13 +97,7 @@ pub struct MemoryUse {
 impl Device {
     /// Opens device number `index` of a backend.
     pub fn open(backend: Backend, index: usize, config: Config) -> Result<Self> {
-        Ok(Self::from_context(match backend {
-            Backend::Host if index == 0 => Context::new(Arc::new(Host::default()), config),
-            Backend::Host => {
-                return Err(Error::Unavailable(format!("the host is device 0, not {index}")));
-            }
-            Backend::Cuda => Context::new(Arc::new(Cuda::open(index)?), config),
-        }))
+        Ok(Self::from_context(Context::new(backend.open(index)?, config)))
     }
 
     /// The same device with other settings, and a ledger and a pool of its own.

@@ -49,7 +49,7 @@ pub use stream::{Graph, Stream};
 #[doc(hidden)]
 pub mod internal {
     pub use ringwright_backends::Backoff;
-    pub use ringwright_backends::cuda::{Cuda, Sequencer, ask_for_all_queues, current_device};
+    pub use ringwright_backends::gpu::{Gpu, Sequencer, Vendor, ask_for_all_queues};
     pub use ringwright_backends::host::Host;
 
     pub use crate::joining::Label;

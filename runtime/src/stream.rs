@@ -170,7 +170,7 @@ impl Stream {
         self.0.is_idle()
     }
 
-    /// On CUDA, the `CUstream`, on which a program may enqueue its own kernels.
+    /// On CUDA and HIP, the driver's stream, on which a program may enqueue its own kernels.
     pub fn handle(&self) -> u64 {
         self.0.id.0
     }

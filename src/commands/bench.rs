@@ -34,7 +34,7 @@ pub struct Arguments {
     /// exact or flow [default: by size]
     #[arg(long, conflicts_with = "backend")]
     fidelity: Option<Fidelity>,
-    /// Run on this machine: host, cuda or auto
+    /// Run on this machine: host, cuda, hip, level-zero or auto
     #[arg(long, value_parser = super::backend)]
     backend: Option<Backend>,
     /// Ranks, each a thread, folded onto the backend's devices [default: one for each process]

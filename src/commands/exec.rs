@@ -10,7 +10,9 @@ use ringwright_scenarios::transcript::Transcript;
 use crate::children::Children;
 use crate::{library, output};
 
-/// Run a program with Ringwright in place of NCCL
+const OTHER_NAMES: [&str; 3] = ["libnccl.so", "librccl.so", "librccl.so.1"];
+
+/// Run a program with Ringwright in place of NCCL or RCCL
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is the program's.\n\n\
     Example:\n  ringwright exec --report memory.txt -- torchrun --nproc-per-node 2 train.py")]
@@ -71,7 +73,9 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
     let (folder, library) = library::unpack()?;
     let journals = folder.path().join("journals");
     std::fs::create_dir(&journals)
-        .and_then(|()| symlink(&library, folder.path().join("libnccl.so")))
+        .and_then(|()| {
+            OTHER_NAMES.iter().try_for_each(|name| symlink(&library, folder.path().join(name)))
+        })
         .map_err(|error| BadInput(format!("cannot write in {:?}: {error}", folder.path())))?;
 
     let mut command = Command::new(&arguments.command[0]);

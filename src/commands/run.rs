@@ -17,7 +17,7 @@ use crate::viewing::{self, Recorder, Viewing};
 pub struct Arguments {
     /// A YAML file, or the name of a built-in example
     scenario: PathBuf,
-    /// host, cuda or auto
+    /// host, cuda, hip, level-zero or auto
     #[arg(long, value_parser = super::backend, default_value = "auto")]
     backend: Backend,
     /// Override one value of the scenario

@@ -98,7 +98,9 @@ impl Examination {
     }
 
     fn find_gpus(&mut self) {
-        let check = match (self.checks[0].status == Status::Ok).then(|| ask(&["gpus"])) {
+        let has_runtime =
+            self.checks.iter().any(|check| check.status == Status::Ok && check.name != "libfabric");
+        let check = match has_runtime.then(|| ask(&["gpus"])) {
             None => Check::new(
                 "GPUs",
                 Status::Absent,
@@ -122,7 +124,7 @@ impl Examination {
                 Check::of(
                     "GPUs",
                     &listed,
-                    "See whether nvidia-smi works, and what the kernel's log says.",
+                    "See whether the vendor's smi tool works, and what the kernel's log says.",
                 )
             }
         };
@@ -135,7 +137,7 @@ impl Examination {
         if self.gpus.is_empty() {
             return (p2p, quirks);
         }
-        let remedy = "See with nvidia-smi what holds the memory.";
+        let remedy = "See with the vendor's smi tool what holds the memory.";
         self.checks.push(Check::of("allocation", &ask(&["allocation"]), remedy));
         self.checks.push(match (self.gpus.len() > 1).then(|| ask(&["peer-copies"])) {
             None => Check::new("peer copies", Status::Absent, "there is one GPU"),

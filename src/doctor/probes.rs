@@ -2,13 +2,14 @@
 
 use std::error::Error;
 use std::io::Write;
+use std::sync::Arc;
 
-use ringwright_backends::cuda::{self, Cuda};
 use ringwright_backends::host::Host;
 use ringwright_backends::{Backoff, runtimes};
 use ringwright_engine::Address;
 use ringwright_engine::device::{Device, Instrument, Residence};
 use ringwright_engine::units::{Bytes, MIB};
+use ringwright_runtime::Backend;
 use serde::{Deserialize, Serialize};
 
 use super::child::{self, DEADLINE};
@@ -56,8 +57,8 @@ fn compare(bytes: &[u8], salt: usize) -> Answer {
     }
 }
 
-fn filled(gpu: &Cuda, salt: usize) -> Answer<Address> {
-    let address = gpu.allocate(BYTES, Residence::Device)?;
+fn filled(gpu: &dyn Device, salt: usize) -> Answer<Address> {
+    let address = gpu.allocate_for_lanes(BYTES, Residence::Device)?;
     Ok(gpu.write(address, &pattern(salt)).map(|()| address)?)
 }
 
@@ -67,8 +68,21 @@ fn check(device: &dyn Device, address: Address, salt: usize) -> Answer {
     compare(&bytes, salt)
 }
 
-fn open_all() -> Answer<Vec<Cuda>> {
-    Ok((0..cuda::device_count()?).map(Cuda::open).collect::<Result<_, _>>()?)
+/// The first backend that has a GPU; or else why each that is installed has none.
+fn backend() -> Answer<Backend> {
+    let Backend::Host = Backend::detect() else { return Ok(Backend::detect()) };
+    let causes =
+        Backend::ALL.iter().filter_map(|backend| Some(backend.device_count().err()?.to_string()));
+    Err(causes
+        .filter(|cause| !cause.contains("not installed"))
+        .collect::<Vec<_>>()
+        .join("; ")
+        .into())
+}
+
+fn open_all() -> Answer<Vec<Arc<dyn Device>>> {
+    let backend = backend()?;
+    Ok((0..backend.device_count()?).map(|index| backend.open(index)).collect::<Result<_, _>>()?)
 }
 
 fn runtime(name: &str) -> Answer {
@@ -77,14 +91,15 @@ fn runtime(name: &str) -> Answer {
 }
 
 fn gpus() -> Answer {
-    let describe =
-        |gpu: &Cuda| Ok(Gpu { name: gpu.info().name.clone(), memory_bytes: gpu.memory()?.total });
+    let describe = |gpu: &Arc<dyn Device>| {
+        Ok(Gpu { name: gpu.info().name.clone(), memory_bytes: gpu.memory()?.total })
+    };
     Ok(serde_json::to_string(&open_all()?.iter().map(describe).collect::<Answer<Vec<_>>>()?)?)
 }
 
 fn allocation() -> Answer {
     for (number, gpu) in open_all()?.iter().enumerate() {
-        let tried = filled(gpu, number).and_then(|address| check(gpu, address, number));
+        let tried = filled(&**gpu, number).and_then(|address| check(&**gpu, address, number));
         tried.map_err(|error| format!("GPU {number}: {error}"))?;
     }
     Ok(format!("{} written and read back on each GPU", Bytes(BYTES)))
@@ -94,7 +109,7 @@ fn peer_copies() -> Answer {
     let gpus = open_all()?;
     let pairs = (0..gpus.len()).flat_map(|from| (0..gpus.len()).map(move |to| (from, to)));
     for (salt, (from, to)) in pairs.filter(|(from, to)| from != to).enumerate() {
-        let (sender, receiver) = (&gpus[from], &gpus[to]);
+        let (sender, receiver) = (&*gpus[from], &*gpus[to]);
         let (source, target) = (filled(sender, salt)?, filled(receiver, salt + 1)?);
         let Ok(imported) = sender.import(&receiver.export(target, Residence::Device)?) else {
             return Ok(format!("{NO_PEER_ACCESS} from GPU {from} to GPU {to}"));
@@ -119,15 +134,15 @@ fn second_process(arguments: &[&str]) -> Answer {
 }
 
 fn ipc_export() -> Answer {
-    let gpu = Cuda::open(0)?;
+    let gpu = backend()?.open(0)?;
     let address = gpu.allocate_shared(BYTES, Residence::Device)?;
     gpu.write(address, &pattern(0))?;
     second_process(&["ipc", &serde_json::to_string(&gpu.export(address, Residence::Device)?)?])
 }
 
 fn ipc_import(handle: &str) -> Answer {
-    let gpu = Cuda::open(0)?;
-    check(&gpu, gpu.import(&serde_json::from_str(handle)?)?, 0)
+    let gpu = backend()?.open(0)?;
+    check(&*gpu, gpu.import(&serde_json::from_str(handle)?)?, 0)
 }
 
 fn shared_memory() -> Answer {

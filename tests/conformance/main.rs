@@ -92,6 +92,11 @@ fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
     machines.launch(&command, ranks).finish();
 }
 
+/// So that a driver's leak checker can tell what is left.
+fn close_gpus() {
+    rig::GPUS.lock().iter_mut().for_each(|gpus| gpus.clear());
+}
+
 fn main() {
     ringwright_runtime::internal::ask_for_all_queues();
     let (mut trials, own_test) = (Vec::new(), std::env::var(TEST_VARIABLE).ok());
@@ -103,7 +108,8 @@ fn main() {
                 if own_test.as_ref() == Some(&name) {
                     let job = Box::leak(Box::new(Job::join()));
                     body(&Rig::new(target, ranks, Some(job)));
-                    return job.wait();
+                    job.wait();
+                    return close_gpus();
                 }
                 let trial = Trial::test(name.clone(), move || {
                     match target.machines {
@@ -119,5 +125,7 @@ fn main() {
     let mut arguments = Arguments::from_args();
     // Each test has the device to itself, as its memory checks and its resident kernels need.
     arguments.test_threads = Some(1);
-    libtest_mimic::run(&arguments, trials).exit();
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    close_gpus();
+    conclusion.exit();
 }

@@ -1,6 +1,7 @@
 //! Devices for each target, and a thread for each rank.
 
-use std::sync::{Arc, OnceLock};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use ringwright_engine::context::Context;
 use ringwright_engine::topology::Location;
@@ -16,6 +17,9 @@ use ringwright_sim::{Options, Simulation};
 
 use crate::meeting::{Barrier, DEADLINE, Job};
 use crate::target::{Hardware, Target};
+
+/// Opening one is slow, so tests share them.
+pub static GPUS: Mutex<BTreeMap<Backend, Vec<Device>>> = Mutex::new(BTreeMap::new());
 
 pub struct Rig {
     pub ranks: u32,
@@ -58,7 +62,6 @@ pub fn config(change: impl FnOnce(&mut Config)) -> Config {
 
 impl Rig {
     pub fn new(target: Target, ranks: u32, job: Option<&'static Job>) -> Self {
-        static GPUS: OnceLock<Vec<Device>> = OnceLock::new();
         let open = |backend: Backend| {
             let open = |index| Device::open(backend, index, Config::default()).unwrap();
             (0..backend.device_count().unwrap()).map(open).collect::<Vec<_>>()
@@ -68,8 +71,10 @@ impl Rig {
                 Arc::new(Host::stepped()),
                 Config::default(),
             ))],
-            Hardware::Real(Backend::Cuda) => GPUS.get_or_init(|| open(Backend::Cuda)).clone(),
-            Hardware::Real(backend) => open(backend),
+            Hardware::Real(Backend::Host) => open(Backend::Host),
+            Hardware::Real(backend) => {
+                GPUS.lock().unwrap().entry(backend).or_insert_with(|| open(backend)).clone()
+            }
             Hardware::Sim => {
                 let catalogue = Catalogue::built_in();
                 let node = NodeType::new(catalogue.gpu("h100-sxm").unwrap(), ranks);

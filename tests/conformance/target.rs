@@ -27,11 +27,15 @@ pub struct Target {
 
 const HOST: Hardware = Hardware::Real(Backend::Host);
 const CUDA: Hardware = Hardware::Real(Backend::Cuda);
+const HIP: Hardware = Hardware::Real(Backend::Hip);
+const LEVEL_ZERO: Hardware = Hardware::Real(Backend::LevelZero);
 
 pub const TARGETS: &[Target] = &[
     threads("sim", Hardware::Sim, &[1, 2, 3, 4, 8]),
     threads("host", HOST, &[1, 2, 3, 4, 8, 12]),
     threads("cuda", CUDA, &[1, 2, 3, 4, 8, 12]),
+    threads("hip", HIP, &[1, 2, 3, 4, 8]),
+    threads("level_zero", LEVEL_ZERO, &[1, 2, 3, 4, 8]),
     threads("host_steps", Hardware::SteppedHost, &[3]),
     processes("host_processes", HOST, &[2, 3], 1, ""),
     processes("host_2_machines_tcp", HOST, &[4], 2, "TCP"),
@@ -43,6 +47,12 @@ pub const TARGETS: &[Target] = &[
     Target {
         transport: Some(Transport::Tcp),
         ..processes("cuda_processes_tcp", CUDA, &[3], 1, "TCP, in steps")
+    },
+    processes("hip_processes", HIP, &[2], 1, ""),
+    processes("level_zero_processes", LEVEL_ZERO, &[2], 1, ""),
+    Target {
+        transport: Some(Transport::Tcp),
+        ..processes("level_zero_processes_tcp", LEVEL_ZERO, &[2], 1, "TCP, in steps")
     },
 ];
 

@@ -43,6 +43,10 @@ impl Watched {
         }
     }
 
+    pub fn abandon(&mut self, seat: &Seat) {
+        self.lane.abandon(&mut Words(seat));
+    }
+
     fn fails_in(&mut self, wait: Wait, seat: &Seat) -> bool {
         self.blocked.take_if(|blocked| blocked.0 != wait);
         let (_, polls, since) = self.blocked.get_or_insert((wait, 0, None));

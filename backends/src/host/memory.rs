@@ -80,6 +80,13 @@ pub fn read(address: Address, data: &mut [u8]) {
     unsafe { ptr::copy_nonoverlapping(pointer(address), data.as_mut_ptr(), data.len()) }
 }
 
+pub fn read_words(address: Address, words: &mut [u64]) {
+    words
+        .iter_mut()
+        .zip((address..).step_by(8))
+        .for_each(|(each, at)| *each = word(at).load(Ordering::Acquire));
+}
+
 /// Counts the elements that differ, and overwrites `actual` with the complement of `expected`.
 pub fn verify(actual: Address, expected: Address, elements: u64, element_bytes: u64) -> u64 {
     let bytes = (elements * element_bytes) as usize;

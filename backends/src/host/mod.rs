@@ -6,43 +6,34 @@
 
 mod lane;
 mod memory;
-mod stream;
+mod worker;
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::sync::atomic::Ordering;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
 };
 use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::topology::Links;
-use ringwright_engine::{Address, Error, Result, require};
+use ringwright_engine::{Address, Result, require};
 
 use crate::mapping::Mapping;
-use crate::{Backoff, machine, stepped};
+use crate::queues::{Queues, queue_methods};
+use crate::{machine, stepped};
 pub(crate) use lane::Watched;
-pub(crate) use memory::{Addresses, with_bytes, word, write, write_words};
+pub(crate) use memory::{Addresses, read, read_words, with_bytes, word, write, write_words};
 use memory::{Heap, Vectors};
-use stream::{Command, Core, Stream};
-
-/// Commands that may be queued on a stream before a further one waits, as on a GPU.
-const QUEUE_DEPTH: u64 = 1024;
-/// Fruitless polls after which a thread helps the other streams.
-const POLLS_PER_HELP: u32 = 64;
+use worker::{Work, Worker};
 
 pub struct Host {
     info: DeviceInfo,
-    core: Core,
+    vectors: Vectors,
     heap: Heap,
     /// Memory that is shared with other processes, this one's and theirs.
     mappings: Mutex<BTreeMap<Address, Mapping>>,
-    next_id: AtomicU64,
-    streams: RwLock<BTreeMap<u64, Arc<Stream>>>,
-    graphs: Mutex<BTreeMap<u64, Arc<[Command]>>>,
+    queues: Queues<Worker>,
 }
 
 impl Default for Host {
@@ -65,12 +56,10 @@ impl Default for Host {
         };
         Self {
             info,
-            core: Core { vectors, epoch: Instant::now() },
+            vectors,
             heap: Heap::default(),
             mappings: Mutex::default(),
-            next_id: AtomicU64::new(0),
-            streams: RwLock::default(),
-            graphs: Mutex::default(),
+            queues: Queues::new(),
         }
     }
 }
@@ -83,39 +72,14 @@ impl Host {
         host
     }
 
-    fn stream(&self, id: StreamId) -> Result<Arc<Stream>> {
-        self.streams
-            .read()
-            .get(&id.0)
-            .cloned()
-            .ok_or_else(|| Error::Invalid("no such stream".into()))
+    fn queues(&self) -> &Queues<Worker> {
+        &self.queues
     }
 
     fn keep(&self, mapping: Mapping) -> Address {
         let address = mapping.address();
         self.mappings.lock().insert(address, mapping);
         address
-    }
-
-    fn drive(&self, stream: &Stream) {
-        thread_local!(static FRUITLESS: Cell<u32> = const { Cell::new(0) });
-        stream.advance(self.core);
-        FRUITLESS.set(if stream.backlog() == 0 { 0 } else { FRUITLESS.get() + 1 });
-        if FRUITLESS.get() >= POLLS_PER_HELP {
-            FRUITLESS.set(POLLS_PER_HELP - 4);
-            self.help();
-        }
-    }
-
-    fn submit(&self, id: StreamId, commands: impl IntoIterator<Item = Command>) -> Result<()> {
-        let (stream, mut backoff) = (self.stream(id)?, Backoff::default());
-        while stream.backlog() >= QUEUE_DEPTH {
-            self.drive(&stream);
-            backoff.pause();
-        }
-        commands.into_iter().for_each(|command| stream.submit(command));
-        stream.advance(self.core);
-        Ok(())
     }
 }
 
@@ -188,10 +152,7 @@ impl Device for Host {
     }
 
     fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
-        words
-            .iter_mut()
-            .zip((address..).step_by(8))
-            .for_each(|(word, at)| *word = self.load_word(at));
+        read_words(address, words);
         Ok(())
     }
 
@@ -204,80 +165,27 @@ impl Device for Host {
     }
 
     fn create_stream(&self) -> Result<StreamId> {
-        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.streams.write().insert(id, Arc::default());
-        Ok(StreamId(id))
-    }
-
-    fn destroy_stream(&self, stream: StreamId) {
-        self.streams.write().remove(&stream.0);
+        Ok(self.queues.create_stream(Worker::new(self.vectors)))
     }
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        let command = match launch.seat.layout.desk {
-            Some(_) => Command::Steps(
+        let work = match launch.seat.layout.desk {
+            Some(_) => Work::Steps(
                 launch.seat.clone(),
-                stepped::book(launch, self.is_capturing(stream))?,
+                stepped::book(launch, self.is_capturing(stream), true)?,
             ),
-            None => Command::Launch(launch.hold()),
+            None => Work::Lanes(launch.hold()),
         };
-        self.submit(stream, [command])
+        self.queues.launch(stream, work)
     }
 
     fn retire(&self, seat: &Seat) {
         stepped::retire(seat);
     }
 
-    fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
-        self.submit(stream, [Command::Instrument(instrument)])
-    }
-
-    fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
-        let earlier = self.stream(earlier)?;
-        let count = earlier.submitted();
-        self.submit(later, [Command::After(earlier, count)])
-    }
-
-    fn poll(&self, stream: StreamId) -> Result<bool> {
-        let stream = self.stream(stream)?;
-        self.drive(&stream);
-        Ok(stream.backlog() == 0)
-    }
-
     fn help(&self) {
-        let streams: Vec<_> =
-            self.streams.read().values().filter(|each| each.backlog() > 0).cloned().collect();
-        streams.iter().for_each(|stream| stream.advance(self.core));
+        self.queues.advance_all();
     }
 
-    fn begin_capture(&self, stream: StreamId) -> Result<()> {
-        require!(!self.is_capturing(stream), "the stream is already being captured");
-        *self.stream(stream)?.capture.lock() = Some(Vec::new());
-        Ok(())
-    }
-
-    fn is_capturing(&self, stream: StreamId) -> bool {
-        self.stream(stream).is_ok_and(|stream| stream.capture.lock().is_some())
-    }
-
-    fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
-        let commands = self.stream(stream)?.capture.lock().take();
-        let commands =
-            commands.ok_or_else(|| Error::Invalid("the stream is not being captured".into()))?;
-        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        self.graphs.lock().insert(id, commands.into());
-        Ok(GraphId(id))
-    }
-
-    fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
-        let commands = self.graphs.lock().get(&graph.0).cloned();
-        self.submit(
-            stream,
-            commands.ok_or_else(|| Error::Invalid("no such graph".into()))?.iter().cloned(),
-        )
-    }
-
-    fn destroy_graph(&self, graph: GraphId) {
-        self.graphs.lock().remove(&graph.0);
-    }
+    queue_methods!();
 }

@@ -6,6 +6,7 @@
 //! protocol.
 
 mod conductor;
+pub mod crew;
 pub mod order;
 
 use std::sync::{Arc, OnceLock};
@@ -49,7 +50,7 @@ fn waits(job: &Job) -> u32 {
 }
 
 /// Has the launch's lanes run whenever a stream posts the ticket: once, or at each replay.
-pub fn book(launch: &Launch, is_captured: bool) -> Result<Booking> {
+pub fn book(launch: &Launch, is_captured: bool, has_stream_waits: bool) -> Result<Booking> {
     let start = || std::thread::Builder::new().name("ringwright-steps".into()).spawn(conduct);
     let thread = THREAD.get_or_init(|| start().map(|handle| handle.thread().clone())).as_ref();
     let thread =
@@ -61,7 +62,7 @@ pub fn book(launch: &Launch, is_captured: bool) -> Result<Booking> {
     });
     let conductor = all[position].1.clone();
     drop(all);
-    let yields = seat.layout.desk.is_some_and(|desk| desk.yields);
+    let yields = has_stream_waits && seat.layout.desk.is_some_and(|desk| desk.yields);
     let waits = launch.jobs.iter().filter(|_| yields).map(waits).sum::<u32>();
     let steps = (1 + waits).min(MAX_STEPS);
     let ticket = conductor.lock().book(launch.hold(), steps, is_captured);

@@ -15,6 +15,16 @@ pub fn is_done(at: Address) -> bool {
     host::word(at).load(Ordering::Acquire) == 0
 }
 
+pub fn finish(at: Address) {
+    host::word(at).store(0, Ordering::Release);
+}
+
+pub fn copy(from: Address, to: Address) {
+    let counts = host::word(from).load(Ordering::Acquire);
+    let words = ORDER_HEAD + (counts & NO_SOURCE) + (counts >> 32);
+    host::with_bytes(from, 8 * words, |bytes| host::write(to, bytes));
+}
+
 pub fn write(at: Address, recipe: &Recipe, Addresses { sources, destinations }: &Addresses) {
     let Reduction { data_type, fold, scale, divisor } = recipe.reduction;
     let addresses = sources.iter().chain(destinations).zip((at + 8 * ORDER_HEAD..).step_by(8));

@@ -314,6 +314,19 @@ impl Lane {
         true
     }
 
+    /// Ends a lane whose moves the device could not carry out. Advance it until it has finished.
+    pub fn abandon(&mut self, machine: &mut impl Machine) {
+        let rank = self.seat.rank;
+        match self.seat.peers.is_empty() {
+            true => self.enter(Stage::Finished),
+            false => self.fail(
+                machine,
+                Failure { cause: Cause::Aborted, culprit: rank, reporter: rank },
+                None,
+            ),
+        }
+    }
+
     fn is_still_blocked(&mut self, machine: &mut impl Machine, wait: Wait) -> bool {
         match wait.awaited {
             Awaited::Greeting => self.collect_greetings(machine) == Err(wait),

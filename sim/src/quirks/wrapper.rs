@@ -48,6 +48,7 @@ impl Device for Quirky {
         info() -> &DeviceInfo;
         memory() -> Result<MemoryInfo>;
         allocate(bytes: u64, residence: Residence) -> Result<Address>;
+        allocate_for_lanes(bytes: u64, residence: Residence) -> Result<Address>;
         allocate_shared(bytes: u64, residence: Residence) -> Result<Address>;
         seal(address: Address);
         close(address: Address);

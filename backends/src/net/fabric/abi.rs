@@ -3,15 +3,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-pub const VERSION: u32 = 1 << 16 | 9;
+use crate::declarations::{constants, structures};
 
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:expr;)+) => {
-        $(pub const $name: $type = $value;)+
-        #[cfg(test)]
-        const CONSTANTS: &[(&str, i128)] = &[$((stringify!($name), $name as i128)),+];
-    };
-}
+pub const VERSION: u32 = 1 << 16 | 9;
 
 constants! {
     FI_MSG: u64 = 1 << 1;
@@ -33,19 +27,6 @@ constants! {
     FI_ENABLE: c_int = 6;
     FI_EAGAIN: isize = 11;
     FI_EAVAIL: isize = 259;
-}
-
-macro_rules! structures {
-    ($($name:ident = $c:literal { $($field:ident: $type:ty),+ $(,)? })+) => {
-        $(
-            #[repr(C)]
-            pub struct $name { $(pub $field: $type),+ }
-        )+
-        /// The structure in C, a field, and its offset and size here.
-        #[cfg(test)]
-        const FIELDS: &[(&str, &str, usize, usize)] =
-            &[$($(($c, stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),+),+];
-    };
 }
 
 type Unused = *const c_void;
@@ -130,30 +111,14 @@ pub type Describe = unsafe extern "C" fn(c_int) -> *const c_char;
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::process::{Command, Stdio};
-
     use super::*;
+    use crate::declarations::assert_headers_agree;
 
     #[test]
-    #[ignore = "needs libfabric's headers and a C compiler"]
+    #[ignore = "needs libfabric's headers and a C++ compiler"]
     fn the_headers_agree() {
         let includes =
             ["fabric", "fi_cm", "fi_errno"].map(|name| format!("#include <rdma/{name}.h>\n"));
-        let constants = CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}ull"));
-        let fields = FIELDS.iter().map(|(name, field, offset, size)| {
-            let field = field.trim_start_matches("r#");
-            format!("offsetof(struct {name}, {field}) == {offset} && sizeof(((struct {name}*)0)->{field}) == {size}")
-        });
-        let checks =
-            constants.chain(fields).map(|check| format!("_Static_assert({check}, \"{check}\");\n"));
-        let mut compiler = Command::new("cc")
-            .args(["-fsyntax-only", "-xc", "-"])
-            .stdin(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let source: String = includes.into_iter().chain(checks).collect();
-        compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-        assert!(compiler.wait().unwrap().success());
+        assert_headers_agree(&includes.concat(), &[constant_claims(), structure_claims()]);
     }
 }

@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 use ringwright_engine::device::{Handle, Residence};
 use ringwright_engine::{Address, Error, Result};
 
-use super::driver::{call, fetch};
+use super::driver::{Driver, call, fetch};
 use crate::mapping::Mapping;
 
 /// The driver shares whole blocks of this size, so nothing else may be in an exported one.
@@ -32,19 +32,19 @@ fn pointer(address: Address) -> *mut std::ffi::c_void {
 }
 
 /// The key of the plain allocation that starts at `address`.
-pub fn export(address: Address) -> Result<Vec<u8>> {
-    Ok(fetch!(cuIpcGetMemHandle(address))?.reserved.map(|byte| byte as u8).into())
+pub fn export(driver: Driver, address: Address) -> Result<Vec<u8>> {
+    Ok(fetch!(driver, cuIpcGetMemHandle(address))?.reserved.map(|byte| byte as u8).into())
 }
 
 impl Regions {
-    pub fn pin(&mut self, mapping: Mapping) -> Result<Address> {
+    pub fn pin(&mut self, driver: Driver, mapping: Mapping) -> Result<Address> {
         let (address, flags) = (
             mapping.address(),
             sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP,
         );
-        call!(cuMemHostRegister_v2(pointer(address), mapping.bytes() as usize, flags))?;
+        call!(driver, cuMemHostRegister_v2(pointer(address), mapping.bytes() as usize, flags))?;
         self.live.insert(address, Region::Host(mapping));
-        if fetch!(cuMemHostGetDevicePointer_v2(pointer(address), 0)) != Ok(address) {
+        if fetch!(driver, cuMemHostGetDevicePointer_v2(pointer(address), 0)) != Ok(address) {
             self.release(address);
             return Err(Error::Driver(
                 "the GPU sees host memory at another address than the host".into(),
@@ -57,9 +57,13 @@ impl Regions {
         if let Region::Host(mapping) = self.live.get_mut(&address)? { Some(mapping) } else { None }
     }
 
-    pub fn open(&mut self, Handle { residence, key, .. }: &Handle) -> Result<Address> {
+    pub fn open(
+        &mut self,
+        driver: Driver,
+        Handle { residence, key, .. }: &Handle,
+    ) -> Result<Address> {
         if *residence == Residence::Host {
-            return self.pin(Mapping::open(key)?);
+            return self.pin(driver, Mapping::open(key)?);
         }
         let is_it = |region: &Region| matches!(region, Region::Opened(known, _) if known == key);
         self.live.extend(self.released.extract_if(.., |(_, region)| is_it(region)));
@@ -72,10 +76,13 @@ impl Regions {
         let bytes: [u8; 64] =
             key[..].try_into().map_err(|_| Error::Driver("the memory was not exported".into()))?;
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        let address = fetch!(cuIpcOpenMemHandle_v2(
-            sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) },
-            flags
-        ))?;
+        let address = fetch!(
+            driver,
+            cuIpcOpenMemHandle_v2(
+                sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) },
+                flags
+            )
+        )?;
         self.live.insert(address, Region::Opened(key.clone(), 1));
         Ok(address)
     }
@@ -95,12 +102,12 @@ impl Regions {
     }
 
     /// The device must be idle.
-    pub fn flush(&mut self) {
+    pub fn flush(&mut self, driver: Driver) {
         for (address, region) in self.released.drain(..) {
             // A failure here means that the context is already lost, and its mappings with it.
             let _ = match &region {
-                Region::Host(_) => call!(cuMemHostUnregister(pointer(address))),
-                Region::Opened(..) => call!(cuIpcCloseMemHandle(address)),
+                Region::Host(_) => call!(driver, cuMemHostUnregister(pointer(address))),
+                Region::Opened(..) => call!(driver, cuIpcCloseMemHandle(address)),
             };
         }
     }

@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use ringwright_engine::Result;
 
-use super::driver::{self, Shared, call, fetch};
+use super::driver::{Driver, Event, call};
 use crate::Backoff;
 
 /// Commands are weighed by the room that they take, a small launch being 1.
@@ -19,13 +19,17 @@ const MAX_MARKS: usize = 8;
 pub const CAPACITY: u32 = BETWEEN_MARKS * MAX_MARKS as u32;
 
 /// Events along a stream's queue. A context must be current while it is used or dropped.
-#[derive(Default)]
 pub struct Pace {
+    driver: Driver,
     since_mark: u32,
-    marks: VecDeque<Shared<sys::CUevent_st>>,
+    marks: VecDeque<Event>,
 }
 
 impl Pace {
+    pub fn new(driver: Driver) -> Self {
+        Self { driver, since_mark: 0, marks: VecDeque::new() }
+    }
+
     /// Waits until the stream has room for a command of this weight.
     pub fn admit(&mut self, stream: sys::CUstream, weight: u32) -> Result<()> {
         self.since_mark += weight;
@@ -33,28 +37,23 @@ impl Pace {
             return Ok(());
         }
         self.since_mark = 0;
-        if super::is_capturing(stream) {
+        if self.driver.is_capturing(stream) {
             return Ok(());
         }
         if self.marks.len() < MAX_MARKS {
-            let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-            self.marks.push_front(Shared(fetch!(cuEventCreate(flags))?));
+            self.marks.push_front(self.driver.new_event()?);
         }
-        let (oldest, mut backoff) = (self.marks[0].0, Backoff::default());
-        loop {
-            // SAFETY: the driver is loaded and the event is live.
-            match unsafe { sys::cuEventQuery(oldest) } {
-                CUresult::CUDA_ERROR_NOT_READY => backoff.pause(),
-                status => break driver::check("a kernel", status)?,
-            }
+        let (oldest, mut backoff) = (self.marks[0], Backoff::default());
+        while !self.driver.has_passed(oldest)? {
+            backoff.pause();
         }
         self.marks.rotate_left(1);
-        call!(cuEventRecord(oldest, stream))
+        call!(self.driver, cuEventRecord(oldest.0, stream))
     }
 }
 
 impl Drop for Pace {
     fn drop(&mut self) {
-        self.marks.iter().for_each(|mark| _ = call!(cuEventDestroy_v2(mark.0)));
+        self.marks.iter().for_each(|mark| _ = call!(self.driver, cuEventDestroy_v2(mark.0)));
     }
 }

@@ -10,14 +10,14 @@ use ringwright_engine::desk::{self, Desk};
 use ringwright_engine::device::{Device, StreamId};
 use ringwright_engine::launch::Launch;
 
-use super::driver::{self, call};
-use super::{Cuda, abi, encode, pace};
+use super::driver::Driver;
+use super::{Gpu, abi, cuda, encode, pace};
 use crate::stepped::{self, Booking};
 
 /// Beyond the communicator's deadline, which the host enforces while it runs.
 const PATIENCE_WITH_HOST: Duration = Duration::from_secs(10);
 
-impl Cuda {
+impl Gpu {
     pub(super) fn launch_fused(&self, stream: StreamId, launch: &Launch) -> Result<()> {
         // Every stream may be running a kernel that waits for another, so all must fit at once.
         let sharing = launch.seat.members.topology.ranks_per_device;
@@ -30,13 +30,13 @@ impl Cuda {
             let row = packets.chunk.div_ceil(8).next_multiple_of(64);
             let grid = (launch.lanes_for(&launch.jobs[0], lanes), row, packets.seat.ranks);
             return self.enqueue(stream, 1, |stream| {
-                driver::launch(self.kernels.packets, grid, stream, [&packets])
+                self.kernels.packets.launch(grid, stream, [&packets])
             });
         }
         let mut arguments = abi::Launch::zeroed();
         let blocks = encode::plans(launch, lanes, &mut arguments)?;
         self.enqueue(stream, pace::LARGE_LAUNCH, |stream| {
-            driver::launch(self.kernels.plans, (blocks, abi::THREADS, 1), stream, [&arguments])
+            self.kernels.plans.launch((blocks, abi::THREADS, 1), stream, [&arguments])
         })
     }
 
@@ -55,8 +55,13 @@ impl Cuda {
             stream,
             shift,
             desk.workers,
-            stepped::book(launch, self.is_capturing(stream))?,
+            stepped::book(launch, self.is_capturing(stream), self.has_stream_waits())?,
         )
+    }
+
+    /// HIP's need a special kind of memory, and cannot be captured.
+    pub(super) fn has_stream_waits(&self) -> bool {
+        matches!(self.driver, Driver::Cuda)
     }
 
     pub(super) fn enqueue_steps(
@@ -70,10 +75,8 @@ impl Cuda {
         let step = |phase| {
             self.enqueue(stream, 2, |stream| {
                 match phase {
-                    0 => {
-                        driver::launch(self.kernels.post, (1, 1, 1), stream, [&first.desk, &ticket])
-                    }
-                    _ => call!(cuStreamWaitValue32_v2(
+                    0 => self.kernels.post.launch((1, 1, 1), stream, [&first.desk, &ticket]),
+                    _ => cuda::call!(cuStreamWaitValue32_v2(
                         stream,
                         first.desk + desk::PHASE,
                         phase,
@@ -81,7 +84,7 @@ impl Cuda {
                     )),
                 }?;
                 let shift = abi::Shift { phase, ..first };
-                driver::launch(self.kernels.step, (workers, abi::THREADS, 1), stream, [&shift])
+                self.kernels.step.launch((workers, abi::THREADS, 1), stream, [&shift])
             })
         };
         (0..2 * steps).step_by(2).try_for_each(step)

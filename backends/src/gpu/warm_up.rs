@@ -11,8 +11,8 @@ use ringwright_engine::Result;
 use ringwright_engine::desk::{self, Desk};
 use ringwright_engine::device::{Device, Instrument, StreamId};
 
-use super::driver::{self, call};
-use super::{Cuda, abi, pace, raw};
+use super::driver::call;
+use super::{Gpu, abi, pace, raw};
 use crate::host;
 use crate::stepped::Booking;
 
@@ -21,7 +21,7 @@ const HOLD: Duration = Duration::from_millis(2);
 const GRAPHS: u32 = 8;
 const GRAPH_LAUNCHES: u32 = 50;
 
-impl Cuda {
+impl Gpu {
     pub(super) fn warm_up(&self) -> Result<()> {
         let streams =
             (0..self.info.queues.0).map(|_| self.create_stream()).collect::<Result<Vec<_>>>()?;
@@ -36,7 +36,7 @@ impl Cuda {
         self.instrument(first, verify)?;
         self.instrument(first, Instrument::StartClock(word))?;
         self.enqueue(first, 1, |stream| {
-            driver::launch(self.kernels.packets, (1, 64, 1), stream, [&abi::Packets::zeroed()])
+            self.kernels.packets.launch((1, 64, 1), stream, [&abi::Packets::zeroed()])
         })?;
         self.warm_up_steps(first);
         for &stream in &streams {
@@ -49,9 +49,9 @@ impl Cuda {
             self.end_capture(first).and_then(|graph| self.replay(graph, first).map(|()| graph))
         };
         let graphs = (0..GRAPHS).map(graph).collect::<Result<Vec<_>>>()?;
-        streams
-            .iter()
-            .try_for_each(|&stream| self.submit(|| call!(cuStreamSynchronize(raw(stream)))))?;
+        streams.iter().try_for_each(|&stream| {
+            self.submit(|| call!(self.driver, cuStreamSynchronize(raw(stream))))
+        })?;
         graphs.into_iter().for_each(|graph| self.destroy_graph(graph));
         streams.into_iter().rev().for_each(|stream| self.destroy_stream(stream));
         Ok(())
@@ -65,7 +65,8 @@ impl Cuda {
         host::write(shift.desk, &[0; Desk::order(1) as usize]);
         self.store_word(shift.desk + desk::DESERTED, 1);
         // A device without stream waits can still run fused plans.
-        let _ = self.enqueue_steps(stream, shift, 1, Booking { ticket: 1, steps: 2 });
+        let steps = 1 + u32::from(self.has_stream_waits());
+        let _ = self.enqueue_steps(stream, shift, 1, Booking { ticket: 1, steps });
     }
 
     /// Launches the interpreter with a job of no channels.
@@ -75,8 +76,7 @@ impl Cuda {
         let words: &[u64] = bytemuck::cast_slice(&job);
         arguments.words[..words.len()].copy_from_slice(words);
         arguments.seat.words = words.len() as u16;
-        let launch =
-            |stream| driver::launch(self.kernels.plans, (1, abi::THREADS, 1), stream, [&arguments]);
+        let launch = |stream| self.kernels.plans.launch((1, abi::THREADS, 1), stream, [&arguments]);
         (0..times).try_for_each(|_| self.enqueue(stream, pace::LARGE_LAUNCH, launch))
     }
 }

@@ -1,13 +1,18 @@
-//! NVIDIA GPUs, through the driver alone.
+//! NVIDIA's and AMD's GPUs, through CUDA's driver or HIP's runtime, which are much alike.
 
 mod abi;
+mod context;
+mod cuda;
 mod driver;
 mod encode;
 mod foreign;
+mod hip;
+mod kernels;
 mod launch;
 mod memory;
 mod pace;
 mod sharing;
+mod vendor;
 mod warm_up;
 
 use std::collections::HashMap;
@@ -16,23 +21,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::sys;
 use parking_lot::{Mutex, RwLock};
 use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
 };
 use ringwright_engine::launch::{Launch, Seat};
-use ringwright_engine::topology::Links;
 use ringwright_engine::{Address, Error, Result};
 
 use crate::mapping::Mapping;
 use crate::{Backoff, host, machine, stepped};
-use driver::{Context, Kernels, Shared, call, fetch};
-pub use foreign::{Sequencer, current_device};
-use memory::Blocks;
+use context::Context;
+use driver::{Driver, Event, Shared, call, fetch, status};
+pub use foreign::Sequencer;
+use kernels::Kernels;
+use memory::{Blocks, Kind};
 use pace::Pace;
+pub use vendor::{Vendor, ask_for_all_queues};
 
-const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 /// Blocks that fill a GPU's links, and leave most multiprocessors to the program.
 const CHANNELS: u32 = 32;
 /// How long an allocation that does not fit waits for a chance to free released memory.
@@ -42,20 +48,6 @@ const WINDOW_WORDS: usize = 4096;
 /// How long a peer's memory may take to accept a word.
 const PROBE_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Asks the driver for its 32 hardware queues, not the default 8, unless the user has chosen.
-/// Ranks that share a GPU need a queue each. Does nothing once the process has a second thread.
-pub fn ask_for_all_queues() {
-    let alone = std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
-    if alone && std::env::var_os(QUEUES_VARIABLE).is_none() {
-        // SAFETY: no other thread exists that could be reading the environment.
-        unsafe { std::env::set_var(QUEUES_VARIABLE, "32") }
-    }
-}
-
-pub fn device_count() -> Result<usize> {
-    Ok(driver::initialise()? as usize)
-}
-
 struct Streams {
     live: Vec<StreamId>,
     /// The driver deals hardware queues out to streams in order of creation. Making one stream for
@@ -63,8 +55,10 @@ struct Streams {
     spare: Vec<StreamId>,
 }
 
-pub struct Cuda {
+pub struct Gpu {
+    driver: Driver,
     info: DeviceInfo,
+    can_publish: bool,
     kernels: Kernels,
     /// Carries the copies that are ordered with no other stream.
     service: Shared<sys::CUstream_st>,
@@ -77,9 +71,9 @@ pub struct Cuda {
     stream_count: AtomicU32,
     paces: RwLock<HashMap<StreamId, Arc<Mutex<Pace>>>>,
     /// The ends of what has been put on a program's own streams.
-    foreign_ends: Mutex<Vec<Shared<sys::CUevent_st>>>,
+    foreign_ends: Mutex<Vec<Event>>,
     blocks: Mutex<Blocks>,
-    /// The UUIDs of the other GPUs that this one has been given access to.
+    /// The identities of the other GPUs that this one has been given access to.
     peers: Mutex<Vec<(u128, Context)>>,
     context: Context,
 }
@@ -92,90 +86,47 @@ fn raw_graph(graph: GraphId) -> sys::CUgraphExec {
     ptr::with_exposed_provenance_mut(graph.0 as usize)
 }
 
-fn new_stream() -> Result<StreamId> {
-    let stream = fetch!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+fn new_stream(driver: Driver) -> Result<StreamId> {
+    let stream =
+        fetch!(driver, cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
     Ok(StreamId(stream.expose_provenance() as u64))
 }
 
-fn is_idle(stream: sys::CUstream) -> Result<bool> {
-    // SAFETY: the driver is loaded and the stream is live.
-    match unsafe { sys::cuStreamQuery(stream) } {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-        status => driver::check("a kernel", status).map(|()| true),
-    }
-}
-
-fn is_capturing(stream: sys::CUstream) -> bool {
-    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let known = call!(cuStreamIsCapturing(stream, &raw mut status)).is_ok();
-    known && status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
-}
-
-/// Native atomics between two GPUs mean NVLink. The rates only rank algorithms.
-fn links(device: sys::CUdevice, count: i32) -> Links {
-    let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-    let is_nvlink = |peer| fetch!(cuDeviceGetP2PAttribute(atomics, device, peer)) == Ok(1);
-    if (0..count)
-        .filter_map(|ordinal| fetch!(cuDeviceGet(ordinal)).ok())
-        .all(|peer| peer == device || is_nvlink(peer))
-    {
-        Links::uniform(2e-6, 200e9)
-    } else {
-        Links { all_pairs_rate: 8e9, ..Links::uniform(3e-6, 20e9) }
-    }
-}
-
-impl Cuda {
-    pub fn open(ordinal: usize) -> Result<Self> {
-        let count = driver::initialise()?;
+impl Gpu {
+    pub fn open(vendor: Vendor, ordinal: usize) -> Result<Self> {
+        let (driver, count) = vendor.initialise()?;
         if ordinal >= count as usize {
             return Err(Error::Unavailable(format!(
                 "there is no GPU {ordinal}: {count} are visible"
             )));
         }
-        let device = fetch!(cuDeviceGet(ordinal as i32))?;
-        let name = driver::name(device)?;
-        let major =
-            driver::attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor =
-            driver::attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        if (major, minor) < (7, 5) {
-            return Err(Error::Unavailable(format!(
-                "{name} has compute capability {major}.{minor}; 7.5 is the oldest"
-            )));
-        }
-        let context = Context::retain(device)?;
+        let device = fetch!(driver, cuDeviceGet(ordinal as i32))?;
+        let name = driver.name(device)?;
+        let (facts, context) = (driver.examine(device, &name)?, Context::retain(driver, device)?);
         let _entered = context.enter()?;
-        let kernels = Kernels::load()?;
-        let per_multiprocessor = fetch!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-            kernels.plans.0,
-            abi::THREADS as i32,
-            0
-        ))?;
-        let resident = per_multiprocessor as u32
-            * driver::attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let queues = std::env::var(QUEUES_VARIABLE)
-            .ok()
-            .and_then(|text| text.trim().parse().ok())
-            .unwrap_or(8u32);
+        let (kernels, queues) = (Kernels::load(driver, facts.image)?, vendor.queues());
+        let resident =
+            kernels.plans.blocks_per_multiprocessor(abi::THREADS)? * facts.multiprocessors;
         let info = DeviceInfo {
             name,
-            location: machine::location(driver::uuid(device)?),
-            links: links(device, count),
+            location: machine::location(driver.identity(device)?),
+            links: driver.links(device),
             channels: CHANNELS.min(resident / 4),
             resident_channels: Some(resident),
             // One queue is for the service stream.
-            queues: (queues.clamp(2, 32) - 1, "CUDA_DEVICE_MAX_CONNECTIONS=32 allows the most, 31"),
+            queues: (queues.count() - 1, queues.remedy),
             peer_access: true,
             one_address_space: false,
             steps: Steps::WhenNeeded,
         };
-        let spare = (0..info.queues.0).map(|_| new_stream()).collect::<Result<_>>()?;
-        let cuda = Self {
+        let spare = (0..info.queues.0).map(|_| new_stream(driver)).collect::<Result<_>>()?;
+        let gpu = Self {
+            driver,
             info,
+            can_publish: facts.can_publish,
             kernels,
-            service: Shared(raw(new_stream()?)),
-            window: Mutex::new(memory::allocate(8 * WINDOW_WORDS as u64, Residence::Host)?),
+            service: Shared(raw(new_stream(driver)?)),
+            window: Mutex::new(memory::allocate(driver, 8 * WINDOW_WORDS as u64, Kind::Host)?),
             no_free: RwLock::default(),
             streams: Mutex::new(Streams { live: Vec::new(), spare }),
             stream_count: AtomicU32::new(0),
@@ -185,7 +136,11 @@ impl Cuda {
             peers: Mutex::default(),
             context,
         };
-        cuda.warm_up().map(|()| cuda)
+        gpu.warm_up().map(|()| gpu)
+    }
+
+    fn is_idle(&self, stream: StreamId) -> Result<bool> {
+        status!(self.driver, cuStreamQuery(raw(stream))).is_ready()
     }
 
     /// Frees released memory if that cannot block: nothing is running, and nothing can start.
@@ -197,22 +152,22 @@ impl Cuda {
         else {
             return;
         };
-        if self
-            .streams
+        if self.streams.lock().live.iter().all(|&stream| {
+            !self.driver.is_capturing(raw(stream)) && self.is_idle(stream) != Ok(false)
+        }) && self
+            .foreign_ends
             .lock()
-            .live
             .iter()
-            .all(|&stream| !is_capturing(raw(stream)) && is_idle(raw(stream)) != Ok(false))
-            && self.foreign_ends.lock().iter().all(|end| foreign::has_passed(end.0) != Ok(false))
+            .all(|&end| self.driver.has_passed(end) != Ok(false))
         {
-            self.blocks.lock().flush();
+            self.blocks.lock().flush(self.driver);
         }
     }
 
     fn is_on_host(&self, address: Address) -> bool {
         let known = self.blocks.lock().residence_of(address);
         known.map_or_else(
-            || self.context.enter().is_ok_and(|_entered| memory::is_pinned(address)),
+            || self.context.enter().is_ok_and(|_entered| memory::is_pinned(self.driver, address)),
             |residence| residence == Residence::Host,
         )
     }
@@ -238,7 +193,7 @@ impl Cuda {
     fn service(&self, copy: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
         let _entered = self.context.enter()?;
         copy(self.service.0)?;
-        call!(cuStreamSynchronize(self.service.0))
+        call!(self.driver, cuStreamSynchronize(self.service.0))
     }
 
     fn enable_access(&self, uuid: u128) -> Result<()> {
@@ -246,59 +201,25 @@ impl Cuda {
         if peers.iter().any(|peer| peer.0 == uuid) {
             return Ok(());
         }
-        let mut devices =
-            (0..driver::initialise()?).filter_map(|ordinal| fetch!(cuDeviceGet(ordinal)).ok());
+        let driver = self.driver;
         let reachable = |&peer: &sys::CUdevice| {
-            driver::uuid(peer) == Ok(uuid)
-                && fetch!(cuDeviceCanAccessPeer(self.context.device, peer)) == Ok(1)
+            driver.identity(peer) == Ok(uuid)
+                && fetch!(driver, cuDeviceCanAccessPeer(self.context.device, peer)) == Ok(1)
         };
         let unreachable = || {
             Error::Unavailable(format!("{} has no peer access to GPU {uuid:032x}", self.info.name))
         };
         let (peer, _entered) = (
-            Context::retain(devices.find(reachable).ok_or_else(unreachable)?)?,
+            Context::retain(driver, driver.devices().find(reachable).ok_or_else(unreachable)?)?,
             self.context.enter()?,
         );
-        // SAFETY: the driver is loaded and both contexts are live.
-        match unsafe { sys::cuCtxEnablePeerAccess(peer.handle.0, 0) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
-            status => driver::check("cuCtxEnablePeerAccess", status)?,
-        }
+        peer.admit_current()?;
         peers.push((uuid, peer));
         Ok(())
     }
-}
 
-impl Drop for Cuda {
-    fn drop(&mut self) {
-        let Ok(_entered) = self.context.enter() else { return };
-        self.blocks.get_mut().flush();
-        self.paces.get_mut().clear();
-        let _ =
-            call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(*self.window.get_mut() as usize)));
-        let Streams { live, spare } = self.streams.get_mut();
-        for stream in live.iter().chain(&*spare).map(|&stream| raw(stream)).chain([self.service.0])
-        {
-            let _ = call!(cuStreamDestroy_v2(stream));
-        }
-        let _ = call!(cuModuleUnload(self.kernels.module.0));
-    }
-}
-
-impl Device for Cuda {
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-
-    fn memory(&self) -> Result<MemoryInfo> {
-        self.flush_if_idle();
-        let (_entered, mut total) = (self.context.enter()?, 0);
-        let free = fetch!(cuMemGetInfo_v2(&raw mut total))?;
-        Ok(MemoryInfo { free: free as u64, total: total as u64 })
-    }
-
-    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        if let Some(address) = self.blocks.lock().reuse(bytes, residence) {
+    fn obtain(&self, bytes: u64, kind: Kind) -> Result<Address> {
+        if let Some(address) = self.blocks.lock().reuse(bytes, kind) {
             return Ok(address);
         }
         self.flush_if_idle();
@@ -306,24 +227,61 @@ impl Device for Cuda {
         let mut backoff = Backoff::default();
         let address = loop {
             let may_improve = self.blocks.lock().has_released() && backoff.waited() < RELEASE_WAIT;
-            match memory::allocate(bytes, residence) {
+            match memory::allocate(self.driver, bytes, kind) {
                 Err(error) if error.is_memory() && may_improve => backoff.pause(),
                 result => break result?,
             }
             self.flush_if_idle();
         };
-        self.blocks.lock().record(address, bytes, residence);
+        self.blocks.lock().record(address, bytes, kind);
         Ok(address)
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.context.enter() else { return };
+        self.blocks.get_mut().flush(self.driver);
+        self.paces.get_mut().clear();
+        let _ = call!(
+            self.driver,
+            cuMemFreeHost(ptr::with_exposed_provenance_mut(*self.window.get_mut() as usize))
+        );
+        let Streams { live, spare } = self.streams.get_mut();
+        for stream in live.iter().chain(&*spare).map(|&stream| raw(stream)).chain([self.service.0])
+        {
+            let _ = call!(self.driver, cuStreamDestroy_v2(stream));
+        }
+        let _ = call!(self.driver, cuModuleUnload(self.kernels.module.0));
+    }
+}
+
+impl Device for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn memory(&self) -> Result<MemoryInfo> {
+        self.flush_if_idle();
+        let (_entered, mut total) = (self.context.enter()?, 0);
+        let free = fetch!(self.driver, cuMemGetInfo_v2(&raw mut total))?;
+        Ok(MemoryInfo { free: free as u64, total: total as u64 })
+    }
+
+    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
+        self.obtain(bytes, if residence == Residence::Host { Kind::Host } else { Kind::Plain })
+    }
+
+    fn allocate_for_lanes(&self, bytes: u64, residence: Residence) -> Result<Address> {
+        self.obtain(bytes, if residence == Residence::Host { Kind::Host } else { Kind::ForLanes })
     }
 
     fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
         if residence == Residence::Device {
-            let address = self.allocate(bytes.next_multiple_of(sharing::GRANULE), residence)?;
-            self.blocks.lock().mark_shared(address);
-            return Ok(address);
+            return self.obtain(bytes.next_multiple_of(sharing::GRANULE), Kind::Shared);
         }
         let _entered = self.context.enter()?;
-        self.blocks.lock().regions.pin(Mapping::create(bytes)?)
+        self.blocks.lock().regions.pin(self.driver, Mapping::create(bytes)?)
     }
 
     fn seal(&self, address: Address) {
@@ -342,7 +300,7 @@ impl Device for Cuda {
     fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
         let (mut blocks, _entered) = (self.blocks.lock(), self.context.enter()?);
         let key = match blocks.is_shared(address) {
-            true => sharing::export(address)?,
+            true => sharing::export(self.driver, address)?,
             false => blocks
                 .regions
                 .mapping(address)
@@ -356,7 +314,7 @@ impl Device for Cuda {
     fn import(&self, handle: &Handle) -> Result<Address> {
         if handle.owner.process != self.info.location.process {
             let _entered = self.context.enter()?;
-            return self.blocks.lock().regions.open(handle);
+            return self.blocks.lock().regions.open(self.driver, handle);
         }
         if handle.residence == Residence::Device && handle.owner.device != self.info.location.device
         {
@@ -386,7 +344,15 @@ impl Device for Cuda {
     }
 
     fn is_shareable(&self, address: Address) -> bool {
-        self.context.enter_to_enqueue().is_ok_and(|_entered| memory::is_plain(address))
+        match self.driver {
+            Driver::Cuda => {
+                self.context.enter_to_enqueue().is_ok_and(|_entered| cuda::is_plain(address))
+            }
+            // HIP does not tell a program's plain allocations from its pools.
+            Driver::Hip(_) => {
+                self.can_publish && self.blocks.lock().residence_of(address).is_some()
+            }
+        }
     }
 
     fn zero(&self, address: Address, bytes: u64) -> Result<()> {
@@ -404,13 +370,19 @@ impl Device for Cuda {
             return Ok(());
         }
         self.service(|stream| {
-            call!(cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream))
+            call!(
+                self.driver,
+                cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream)
+            )
         })
     }
 
     fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
         self.service(|stream| {
-            call!(cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream))
+            call!(
+                self.driver,
+                cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream)
+            )
         })
     }
 
@@ -422,14 +394,11 @@ impl Device for Cuda {
             if !is_on_host {
                 let to = ptr::with_exposed_provenance_mut(*window as usize);
                 self.service(|stream| {
-                    call!(cuMemcpyDtoHAsync_v2(to, from, size_of_val(words), stream))
+                    call!(self.driver, cuMemcpyDtoHAsync_v2(to, from, size_of_val(words), stream))
                 })?;
                 from = *window;
             }
-            words
-                .iter_mut()
-                .zip((from..).step_by(8))
-                .for_each(|(word, at)| *word = self.load_word(at));
+            host::read_words(from, words);
         }
         Ok(())
     }
@@ -444,9 +413,12 @@ impl Device for Cuda {
 
     fn create_stream(&self) -> Result<StreamId> {
         let (mut streams, _entered) = (self.streams.lock(), self.context.enter()?);
-        let stream = streams.spare.pop().map_or_else(new_stream, Ok)?;
+        let stream = streams.spare.pop().map_or_else(|| new_stream(self.driver), Ok)?;
         streams.live.push(stream);
-        self.paces.write().entry(stream).or_default();
+        self.paces
+            .write()
+            .entry(stream)
+            .or_insert_with(|| Arc::new(Mutex::new(Pace::new(self.driver))));
         self.stream_count.fetch_add(1, Ordering::Relaxed);
         Ok(stream)
     }
@@ -475,21 +447,20 @@ impl Device for Cuda {
         let kernels = &self.kernels;
         self.enqueue(stream, 1, |stream| match instrument {
             Instrument::Delay(time) => {
-                driver::launch(kernels.delay, (1, 1, 1), stream, [&(time.as_nanos() as u64)])
+                kernels.delay.launch((1, 1, 1), stream, [&(time.as_nanos() as u64)])
             }
             Instrument::Copy { from, to, bytes } => {
-                call!(cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream))
+                call!(self.driver, cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream))
             }
             Instrument::StartClock(total) => {
-                driver::launch(kernels.add_time, (1, 1, 1), stream, [&total, &u64::MAX])
+                kernels.add_time.launch((1, 1, 1), stream, [&total, &u64::MAX])
             }
             Instrument::StopClock(total) => {
-                driver::launch(kernels.add_time, (1, 1, 1), stream, [&total, &1])
+                kernels.add_time.launch((1, 1, 1), stream, [&total, &1])
             }
             Instrument::Verify { actual, expected, elements, element_bytes, wrong } => {
                 let grid = (elements.div_ceil(256).clamp(1, 1024) as u32, 256, 1);
-                driver::launch(
-                    kernels.verify,
+                kernels.verify.launch(
                     grid,
                     stream,
                     [&actual, &expected, &elements, &element_bytes, &wrong],
@@ -500,45 +471,49 @@ impl Device for Cuda {
 
     fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
         self.submit(|| {
-            let event = fetch!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let ordered = call!(cuEventRecord(event, raw(earlier)))
-                .and_then(|()| call!(cuStreamWaitEvent(raw(later), event, 0)));
-            call!(cuEventDestroy_v2(event)).and(ordered)
+            let Shared(event) = self.driver.new_event()?;
+            let ordered = call!(self.driver, cuEventRecord(event, raw(earlier)))
+                .and_then(|()| call!(self.driver, cuStreamWaitEvent(raw(later), event, 0)));
+            call!(self.driver, cuEventDestroy_v2(event)).and(ordered)
         })
     }
 
     fn poll(&self, stream: StreamId) -> Result<bool> {
         let _entered = self.context.enter()?;
-        is_idle(raw(stream))
+        self.is_idle(stream)
     }
 
     fn begin_capture(&self, stream: StreamId) -> Result<()> {
         // Relaxed, so that other ranks' threads, and this one, may still allocate and copy.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        self.submit(|| call!(cuStreamBeginCapture_v2(raw(stream), mode)))
+        self.submit(|| call!(self.driver, cuStreamBeginCapture_v2(raw(stream), mode)))
     }
 
     fn is_capturing(&self, stream: StreamId) -> bool {
-        self.context.enter_to_enqueue().is_ok_and(|_entered| is_capturing(raw(stream)))
+        self.context.enter_to_enqueue().is_ok_and(|_entered| self.driver.is_capturing(raw(stream)))
     }
 
     fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
         self.submit(|| {
-            let graph = driver::with_result(|graph| call!(cuStreamEndCapture(raw(stream), graph)))?;
-            let executable = fetch!(cuGraphInstantiateWithFlags(graph, 0));
-            call!(cuGraphDestroy(graph))?;
+            let graph = driver::with_result(|graph| {
+                call!(self.driver, cuStreamEndCapture(raw(stream), graph))
+            })?;
+            let executable = fetch!(self.driver, cuGraphInstantiateWithFlags(graph, 0));
+            call!(self.driver, cuGraphDestroy(graph))?;
             let executable = executable?;
             // An upload that is queued behind a waiting kernel holds up the making of later graphs.
-            self.service(|service| call!(cuGraphUpload(executable, service)))?;
+            self.service(|service| call!(self.driver, cuGraphUpload(executable, service)))?;
             Ok(GraphId(executable.expose_provenance() as u64))
         })
     }
 
     fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
-        self.enqueue(stream, pace::GRAPH, |stream| call!(cuGraphLaunch(raw_graph(graph), stream)))
+        self.enqueue(stream, pace::GRAPH, |stream| {
+            call!(self.driver, cuGraphLaunch(raw_graph(graph), stream))
+        })
     }
 
     fn destroy_graph(&self, graph: GraphId) {
-        let _ = self.submit(|| call!(cuGraphExecDestroy(raw_graph(graph))));
+        let _ = self.submit(|| call!(self.driver, cuGraphExecDestroy(raw_graph(graph))));
     }
 }

@@ -1,0 +1,92 @@
+//! What only NVIDIA's driver has.
+
+use std::ffi::{CStr, c_int};
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
+use ringwright_engine::{Address, Error, Result};
+
+use super::driver::{self, Driver, Status};
+use super::vendor::Facts;
+
+/// CUDA 12.0, the oldest driver that accepts the embedded PTX.
+const OLDEST_DRIVER: c_int = 12_000;
+const PTX: &str = concat!(include_str!("../../kernels/kernels.ptx"), "\0");
+
+/// Like the shared macros of these names, for a function that HIP lacks.
+macro_rules! attempt {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        // SAFETY: as for the shared calls.
+        let code = unsafe { cudarc::driver::sys::$function($($argument),*) };
+        $crate::gpu::cuda::status(stringify!($function), code)
+    }};
+}
+macro_rules! call {
+    ($($call:tt)+) => { $crate::gpu::cuda::attempt!($($call)+).check() };
+}
+macro_rules! fetch {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::gpu::driver::with_result(|result| $crate::gpu::cuda::call!($function(result $(, $argument)*)))
+    };
+}
+pub(super) use {attempt, call, fetch};
+
+pub fn status(function: &'static str, code: CUresult) -> Status {
+    Status { driver: Driver::Cuda, function, code: code as c_int }
+}
+
+pub fn reason(code: c_int) -> String {
+    let mut text = ptr::null();
+    // SAFETY: the code has been a `CUresult`. The driver leaves `text` null or points it at a
+    // static string.
+    unsafe {
+        let code = std::mem::transmute::<c_int, CUresult>(code);
+        let known = sys::cuGetErrorString(code, &raw mut text) == CUresult::CUDA_SUCCESS;
+        if known { CStr::from_ptr(text).to_string_lossy().into() } else { "unknown error".into() }
+    }
+}
+
+pub fn load() -> Result<Driver, String> {
+    // SAFETY: this only tries to load NVIDIA's library. Without the check, cudarc would panic.
+    if !unsafe { sys::is_culib_present() } {
+        return Err("the NVIDIA driver (libcuda.so.1) is not installed".into());
+    }
+    let version = fetch!(cuDriverGetVersion()).map_err(|error| error.to_string())?;
+    if version < OLDEST_DRIVER {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        return Err(format!(
+            "the driver is for CUDA {major}.{minor}; 12.0 (driver 525) is the oldest"
+        ));
+    }
+    Ok(Driver::Cuda)
+}
+
+pub(super) fn examine(device: CUdevice, name: &str) -> Result<Facts> {
+    let attribute =
+        |attribute| fetch!(cuDeviceGetAttribute(attribute, device)).map(|value| value as u32);
+    let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    if (major, minor) < (7, 5) {
+        return Err(Error::Unavailable(format!(
+            "{name} has compute capability {major}.{minor}; 7.5 is the oldest"
+        )));
+    }
+    let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    Ok(Facts { image: PTX.as_bytes(), multiprocessors, can_publish: true })
+}
+
+/// Native atomics between two GPUs mean NVLink.
+pub fn has_nvlink(device: CUdevice, peer: CUdevice) -> bool {
+    let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+    fetch!(cuDeviceGetP2PAttribute(atomics, device, peer)) == Ok(1)
+}
+
+/// Peer access covers plain allocations, which are those that legacy IPC can export. It does not
+/// cover virtual-memory mappings or stream-ordered pools.
+pub fn is_plain(address: Address) -> bool {
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+    let mut plain = 0u32;
+    driver::call!(Driver::Cuda, cuPointerGetAttribute((&raw mut plain).cast(), attribute, address))
+        .is_ok()
+        && plain != 0
+}

@@ -1,0 +1,71 @@
+//! Loading and launching the kernels.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+
+use cudarc::driver::sys;
+use ringwright_engine::Result;
+
+use super::driver::{Driver, Shared, call, fetch};
+
+#[derive(Clone, Copy)]
+pub struct Kernel(Driver, Shared<sys::CUfunc_st>);
+
+pub struct Kernels {
+    pub module: Shared<sys::CUmod_st>,
+    pub plans: Kernel,
+    pub packets: Kernel,
+    pub step: Kernel,
+    pub post: Kernel,
+    pub delay: Kernel,
+    pub add_time: Kernel,
+    pub verify: Kernel,
+}
+
+impl Kernels {
+    /// Loads every kernel now: a lazy load could block behind a kernel that waits for its caller.
+    pub fn load(driver: Driver, image: &'static [u8]) -> Result<Self> {
+        let module = fetch!(driver, cuModuleLoadData(image.as_ptr().cast()))?;
+        let kernel = |name: &CStr| {
+            fetch!(driver, cuModuleGetFunction(module, name.as_ptr()))
+                .map(|raw| Kernel(driver, Shared(raw)))
+        };
+        Ok(Self {
+            module: Shared(module),
+            plans: kernel(c"run_plans")?,
+            packets: kernel(c"run_packets")?,
+            step: kernel(c"run_step_orders")?,
+            post: kernel(c"post_ticket")?,
+            delay: kernel(c"delay")?,
+            add_time: kernel(c"add_time")?,
+            verify: kernel(c"verify")?,
+        })
+    }
+}
+
+impl Kernel {
+    pub fn blocks_per_multiprocessor(self, threads: u32) -> Result<u32> {
+        Ok(
+            fetch!(
+                self.0,
+                cuOccupancyMaxActiveBlocksPerMultiprocessor(self.1.0, threads as i32, 0)
+            )? as u32,
+        )
+    }
+
+    /// Its parameters are the values behind `arguments`.
+    pub fn launch<T, const N: usize>(
+        self,
+        (blocks, columns, rows): (u32, u32, u32),
+        stream: sys::CUstream,
+        arguments: [&T; N],
+    ) -> Result<()> {
+        let mut pointers =
+            arguments.map(|argument| ptr::from_ref(argument).cast_mut().cast::<c_void>());
+        let (parameters, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
+        call!(
+            self.0,
+            cuLaunchKernel(self.1.0, blocks, 1, 1, columns, rows, 1, 0, stream, parameters, extra)
+        )
+    }
+}

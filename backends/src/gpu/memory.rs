@@ -1,0 +1,119 @@
+//! Device memory whose release never blocks.
+//!
+//! Freeing waits for every running kernel, and a kernel may be waiting for the very thread that
+//! frees. Released blocks therefore wait in a cache, where they can be reused, until no stream of
+//! the device is busy.
+
+use std::collections::BTreeMap;
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUresult};
+use ringwright_engine::device::Residence;
+use ringwright_engine::{Address, Error, Result};
+
+use super::driver::{Driver, call, fetch, status};
+use super::hip;
+use super::sharing::Regions;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Host,
+    Plain,
+    /// Other GPUs write it while a kernel reads it.
+    ForLanes,
+    /// Likewise, and other processes may have it open.
+    Shared,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Block {
+    bytes: u64,
+    kind: Kind,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    live: BTreeMap<Address, Block>,
+    released: Vec<(Address, Block)>,
+    pub regions: Regions,
+}
+
+impl Blocks {
+    /// A released block of just this kind, now live again.
+    pub fn reuse(&mut self, bytes: u64, kind: Kind) -> Option<Address> {
+        let index = self
+            .released
+            .iter()
+            .rposition(|(_, block)| *block == Block { bytes, kind } && kind != Kind::Shared)?;
+        let (address, block) = self.released.swap_remove(index);
+        self.live.insert(address, block);
+        Some(address)
+    }
+
+    /// Where the live block that holds `address` is, if it is one of these.
+    pub fn residence_of(&self, address: Address) -> Option<Residence> {
+        let (start, block) = self.live.range(..=address).next_back()?;
+        let residence = if block.kind == Kind::Host { Residence::Host } else { Residence::Device };
+        (address - start < block.bytes).then_some(residence)
+    }
+
+    pub fn record(&mut self, address: Address, bytes: u64, kind: Kind) {
+        self.live.insert(address, Block { bytes, kind });
+    }
+
+    pub fn is_shared(&self, address: Address) -> bool {
+        self.live.get(&address).is_some_and(|block| block.kind == Kind::Shared)
+    }
+
+    pub fn release(&mut self, address: Address) {
+        self.released.extend(self.live.remove_entry(&address));
+        self.regions.release(address);
+    }
+
+    pub fn has_released(&self) -> bool {
+        !self.released.is_empty() || self.regions.has_released()
+    }
+
+    /// Gives released blocks back to the driver. The device must be idle.
+    pub fn flush(&mut self, driver: Driver) {
+        self.regions.flush(driver);
+        for (address, block) in self.released.drain(..) {
+            // A failure here means that the context is already lost, and its memory with it.
+            let _ = match block.kind {
+                Kind::Host => {
+                    call!(driver, cuMemFreeHost(ptr::with_exposed_provenance_mut(address as usize)))
+                }
+                _ => call!(driver, cuMemFree_v2(address)),
+            };
+        }
+    }
+}
+
+pub fn allocate(driver: Driver, bytes: u64, kind: Kind) -> Result<Address> {
+    let (size, mut address) = (bytes.max(1) as usize, 0);
+    let status = match (kind, driver) {
+        (Kind::Host, _) => {
+            // With unified addressing, every GPU sees portable memory at the host's own address.
+            let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+            let coherent = if let Driver::Hip(_) = driver { hip::COHERENT } else { 0 };
+            return Ok(fetch!(driver, cuMemHostAlloc(size, flags | coherent))?.expose_provenance()
+                as Address);
+        }
+        (Kind::ForLanes | Kind::Shared, Driver::Hip(hip)) => {
+            hip.allocate_for_lanes(&mut address, size)
+        }
+        _ => status!(driver, cuMemAlloc_v2(&raw mut address, size)),
+    };
+    match status.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
+        true => Err(Error::OutOfMemory { requested: bytes }),
+        false => status.check().map(|()| address),
+    }
+}
+
+/// Whether `address` is in host memory that the driver has pinned.
+pub fn is_pinned(driver: Driver, address: Address) -> bool {
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    let mut kind = 0u32;
+    call!(driver, cuPointerGetAttribute((&raw mut kind).cast(), attribute, address)).is_ok()
+        && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
+}

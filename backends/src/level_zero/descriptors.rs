@@ -1,0 +1,121 @@
+//! Hands file descriptors to other processes of the machine.
+//!
+//! A dma-buf cannot be opened through `/proc`, and `pidfd_getfd` needs the right to trace its owner,
+//! so they go over a socket. Whoever asks must show the offer's random key.
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringwright_engine::{Error, Result};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg, sockopt,
+};
+
+use crate::machine;
+
+const DEADLINE: Duration = Duration::from_secs(10);
+
+/// The socket's name, and the secret.
+pub type Key = [[u8; 16]; 2];
+
+static OFFERS: Mutex<BTreeMap<Key, OwnedFd>> = Mutex::new(BTreeMap::new());
+
+/// It is withdrawn when dropped.
+pub struct Offer(pub Key);
+
+fn failure(error: io::Error) -> Error {
+    Error::Driver(format!("cannot pass a memory handle between processes: {error}"))
+}
+
+fn address(name: [u8; 16]) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("ringwright-{:032x}", u128::from_ne_bytes(name)))
+}
+
+fn answer(mut caller: UnixStream) -> io::Result<()> {
+    // Another user could otherwise keep the thread waiting.
+    if sockopt::socket_peercred(&caller)?.uid != rustix::process::geteuid() {
+        return Ok(());
+    }
+    let (mut key, mut room) =
+        (Key::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    caller.set_read_timeout(Some(DEADLINE / 10))?;
+    caller.read_exact(key.as_flattened_mut())?;
+    let offers = OFFERS.lock();
+    let descriptors = [offers.get(&key).ok_or(io::ErrorKind::NotFound)?.as_fd()];
+    let mut message = SendAncillaryBuffer::new(&mut room);
+    message.push(SendAncillaryMessage::ScmRights(&descriptors));
+    Ok(sendmsg(&caller, &[IoSlice::new(&[0])], &mut message, SendFlags::NOSIGNAL).map(drop)?)
+}
+
+fn listen() -> Result<[u8; 16]> {
+    let name = machine::random()?;
+    let listener = address(name).and_then(|at| UnixListener::bind_addr(&at)).map_err(failure)?;
+    let serve = move || {
+        for caller in listener.incoming() {
+            // Accepting fails for as long as the process has no descriptor to spare.
+            caller.map_or_else(|_| std::thread::sleep(DEADLINE / 100), |caller| _ = answer(caller));
+        }
+    };
+    std::thread::Builder::new().name("ringwright-fds".into()).spawn(serve).map_err(failure)?;
+    Ok(name)
+}
+
+impl Offer {
+    pub fn new(descriptor: impl AsFd) -> Result<Self> {
+        static NAME: OnceLock<Result<[u8; 16]>> = OnceLock::new();
+        let key = [NAME.get_or_init(listen).clone()?, machine::random()?];
+        OFFERS.lock().insert(key, descriptor.as_fd().try_clone_to_owned().map_err(failure)?);
+        Ok(Self(key))
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        OFFERS.lock().remove(&self.0);
+    }
+}
+
+pub fn take(key: Key) -> Result<OwnedFd> {
+    let ask = || {
+        let mut owner = UnixStream::connect_addr(&address(key[0])?)?;
+        owner.set_read_timeout(Some(DEADLINE))?;
+        owner.write_all(key.as_flattened())?;
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut message = RecvAncillaryBuffer::new(&mut room);
+        rustix::io::retry_on_intr(|| {
+            recvmsg(&owner, &mut [IoSliceMut::new(&mut [0])], &mut message, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let descriptor = message.drain().find_map(|part| match part {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        descriptor.ok_or_else(|| io::Error::other("its owner does not offer it"))
+    };
+    ask().map_err(failure)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_descriptor_goes_to_whoever_has_its_key_while_it_is_offered() {
+        let (reader, mut writer) = io::pipe().unwrap();
+        let offer = Offer::new(reader).unwrap();
+        let (key, mut byte) = (offer.0, [0]);
+        writer.write_all(&[7]).unwrap();
+        std::fs::File::from(take(key).unwrap()).read_exact(&mut byte).unwrap();
+        assert_eq!(byte, [7]);
+        assert!(take([key[0], [0; 16]]).is_err());
+        drop(offer);
+        assert!(take(key).is_err());
+    }
+}

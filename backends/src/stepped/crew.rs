@@ -1,0 +1,142 @@
+//! Runs a launch's lanes on the host, and cuts their moves into orders for a device's workers.
+
+use std::sync::Arc;
+
+use ringwright_engine::arithmetic::Recipe;
+use ringwright_engine::desk::{Desk, PIECE};
+use ringwright_engine::lane::Turn;
+use ringwright_engine::launch::{Launch, Seat};
+use ringwright_engine::{Address, Rank};
+
+use super::order;
+use crate::host::{self, Addresses, Watched};
+
+struct Runner {
+    lane: Watched,
+    /// The move of the present step that is next to be ordered, and the offset in it.
+    next: Option<(usize, u64)>,
+    unfinished_orders: u32,
+    is_finished: bool,
+}
+
+#[derive(Default)]
+struct Worker {
+    /// The lane whose order it has.
+    runner: Option<usize>,
+    bytes: u64,
+    /// Where its outbox goes when the order is done.
+    sends: Vec<(Rank, Address)>,
+}
+
+pub struct Crew {
+    seat: Arc<Seat>,
+    /// Where the orders and the outboxes are.
+    desk: (Address, Desk),
+    runners: Vec<Runner>,
+    workers: Vec<Worker>,
+    idle: Vec<u32>,
+    operands: Addresses,
+}
+
+impl Crew {
+    pub fn new(launch: &Launch, at: Address, desk: Desk) -> Self {
+        let runner = |lane| Runner { lane, next: None, unfinished_orders: 0, is_finished: false };
+        Self {
+            seat: launch.seat.clone(),
+            desk: (at, desk),
+            runners: Watched::all(launch, u32::MAX).map(runner).collect(),
+            workers: (0..desk.workers).map(|_| Worker::default()).collect(),
+            idle: (0..desk.workers).rev().collect(),
+            operands: Addresses::default(),
+        }
+    }
+
+    pub fn is_at_work(&self) -> bool {
+        self.idle.len() < self.workers.len()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.runners.iter().all(|runner| runner.is_finished)
+    }
+
+    /// Those that have been given, and not collected.
+    pub fn orders(&self) -> impl Iterator<Item = Address> {
+        let busy = (0..).zip(&self.workers).filter(|(_, worker)| worker.runner.is_some());
+        busy.map(|(number, _)| self.desk.0 + Desk::order(number))
+    }
+
+    /// Returns whether any order was given or finished.
+    pub fn advance(&mut self) -> bool {
+        let mut has_moved = self.collect();
+        for number in 0..self.runners.len() {
+            let runner = &mut self.runners[number];
+            if runner.next.is_none() && runner.unfinished_orders == 0 && !runner.is_finished {
+                match runner.lane.advance(&self.seat) {
+                    Turn::Move => (runner.next, has_moved) = (Some((0, 0)), true),
+                    turn => runner.is_finished = turn == Turn::Finished,
+                }
+            }
+            self.give_orders(number);
+        }
+        has_moved
+    }
+
+    /// Takes back orders that the device will never carry out, and fails their lanes.
+    pub fn abandon_orders(&mut self) {
+        self.orders().for_each(order::finish);
+        self.workers.fill_with(Worker::default);
+        self.idle = (0..self.desk.1.workers).rev().collect();
+        for runner in self.runners.iter_mut().filter(|runner| runner.unfinished_orders > 0) {
+            (runner.next, runner.unfinished_orders) = (None, 0);
+            runner.lane.abandon(&self.seat);
+        }
+    }
+
+    fn collect(&mut self) -> bool {
+        let (Self { seat, desk: (at, desk), workers, idle, runners, .. }, mut has_any) =
+            (self, false);
+        for (number, worker) in (0..).zip(workers) {
+            let is_done = |_: &mut usize| order::is_done(*at + Desk::order(number));
+            let Some(runner) = worker.runner.take_if(is_done) else { continue };
+            for (peer, address) in worker.sends.drain(..) {
+                host::with_bytes(*at + desk.outbox(number), worker.bytes, |bytes| {
+                    seat.network.iter().for_each(|network| network.put(peer, address, bytes));
+                });
+            }
+            runners[runner].unfinished_orders -= 1;
+            idle.push(number);
+            has_any = true;
+        }
+        has_any
+    }
+
+    /// Cuts the lane's moves into pieces, for as long as workers are idle.
+    fn give_orders(&mut self, runner: usize) {
+        let Self { seat, desk: (at, desk), workers, idle, runners, operands } = self;
+        let Runner { lane, next, unfinished_orders, .. } = &mut runners[runner];
+        while let Some((index, offset)) = *next {
+            let Some((recipe, sources, destinations)) = lane.moves().nth(index) else {
+                return *next = None;
+            };
+            let Some(number) = idle.pop() else { return };
+            let (worker, bytes) = (&mut workers[number as usize], PIECE.min(recipe.bytes - offset));
+            operands.sources.splice(.., sources.iter().map(|place| lane.address(place) + offset));
+            operands.destinations.clear();
+            for place in destinations {
+                match seat.network_to(place.rank) {
+                    Some(_) => worker.sends.push((place.rank, lane.address(place) + offset)),
+                    None => operands.destinations.push(lane.address(place) + offset),
+                }
+            }
+            operands.destinations.extend(worker.sends.first().map(|_| *at + desk.outbox(number)));
+            order::write(*at + Desk::order(number), &Recipe { bytes, ..recipe }, operands);
+            (worker.runner, worker.bytes) = (Some(runner), bytes);
+            *unfinished_orders += 1;
+            *next = Some(if offset + bytes < recipe.bytes {
+                (index, offset + bytes)
+            } else {
+                (index + 1, 0)
+            });
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The vendors' real failures, which the test drivers inject. `with` names the backend.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+use common::{Finished, scenario};
+use serde_json::Value;
+
+const JOB: &str = "
+cluster: { gpu: h100-sxm, gpus_per_node: 2 }
+env: { RINGWRIGHT_TIMEOUT: 30s }
+workload:
+  - repeat: { times: 3, steps: [ all_reduce: { size: 600KiB }, all_gather: { size: 64 } ] }
+";
+
+fn attempt(fault: &str, arguments: &[&str]) -> (Option<i32>, Value) {
+    let mut command = common::command(arguments);
+    let finished =
+        Finished::from(command.arg("--json").env("TEST_DRIVER_FAULT", fault).output().unwrap());
+    assert!(!(finished.stdout.clone() + &finished.stderr).contains("LEAK"), "{finished:?}");
+    // The loader's leak checker prints its table after the report.
+    let report = serde_json::Deserializer::from_str(
+        &finished.stdout[finished.stdout.find('{').unwrap_or(0)..],
+    );
+    let report = report.into_iter().next().and_then(Result::ok);
+    (finished.status, report.unwrap_or_else(|| panic!("{finished:?}")))
+}
+
+fn backend() -> String {
+    std::env::var("TEST_BACKEND").expect("run this through tests/drivers/with")
+}
+
+fn run(fault: &str, processes: &str) -> (Option<i32>, Value) {
+    attempt(fault, &["run", &scenario(JOB), "--backend", &backend(), "--processes", processes])
+}
+
+#[test]
+#[ignore = "needs the test drivers"]
+fn a_path_that_fails_gives_way_to_the_next() {
+    for (fault, processes, concession) in [
+        ("none", "2", ""),
+        ("export 0 999", "2", "falls back to shared host memory"),
+        ("host-export 0 999", "2", "falls back to TCP"),
+        ("peer 0 999", "1", "falls back to shared host memory"),
+    ] {
+        let (status, report) = run(fault, processes);
+        let warnings = report["warnings"].to_string();
+        assert_eq!((status, &report["checked"]), (Some(0), &true.into()), "{fault}: {report:#}");
+        assert!(
+            warnings.contains(concession) && (fault == "none") == (warnings == "[]"),
+            "{fault}: {warnings}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the test drivers"]
+fn a_submission_that_keeps_failing_is_reported_and_stops_every_rank() {
+    for first in [2, 5] {
+        let (status, report) = run(&format!("submission {first} 999999999"), "1");
+        assert_eq!((status, &report["outcome"]), (Some(1), &"error".into()), "{report:#}");
+        assert!(report["failure"].to_string().contains("failed: out of memory"), "{report:#}");
+    }
+    if backend() == "level-zero" {
+        assert_eq!(run("submission 5 3", "1").0, Some(0), "a passing shortage is waited out");
+    }
+}
+
+#[test]
+#[ignore = "needs the test drivers"]
+fn the_doctor_tries_the_gpus_and_finds_a_failing_export() {
+    if backend() == "level-zero" {
+        let (status, found) = attempt("none", &["doctor"]);
+        assert_eq!((status, found["gpus"].as_array().unwrap().len()), (Some(0), 2), "{found:#}");
+    }
+    assert_eq!(attempt("export 0 999", &["doctor"]).1["quirks"][0], "ipc-export-fails");
+}
