@@ -62,6 +62,7 @@ fn main() -> ExitCode {
         Command::Soak(arguments) => commands::soak::main(&arguments).map(verdict),
         Command::List(arguments) => commands::list::main(&arguments).map(verdict),
     };
+    ringwright_backends::net::drain();
     code.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));
         ExitCode::from(2)

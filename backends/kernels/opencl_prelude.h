@@ -55,13 +55,15 @@ template <int EXPONENT, int MANTISSA> struct Soft {
     return sign | pack(mul_hi(x.digits, y.digits) | (x.digits * y.digits != 0), x.exponent + y.exponent - BIAS + 2);
   }
 
-  static u64 divide(u64 a, u32 divisor) {
+  // `by` is the bits of a double: a count of ranks, which has 21 digits at most, times a power of two.
+  static u64 divide(u64 a, u64 by) {
     if ((a & ~SIGN) >= INFINITE || (a & ~SIGN) == 0) return a;
     Parts x = unpack(a);
+    u32 divisor = (u32)(by >> 32) % (1 << 20) | 1 << 20;
     u64 whole = x.digits / divisor;
     int shift = clz(whole) - 1;
     u64 rest = x.digits % divisor << shift;
-    return (a & SIGN) | pack(whole << shift | rest / divisor | (rest % divisor != 0), x.exponent - shift);
+    return (a & SIGN) | pack(whole << shift | rest / divisor | (rest % divisor != 0), x.exponent - shift - (int)(by >> 52) + 1043);
   }
 };
 
@@ -71,7 +73,7 @@ struct f64 {
 
   INLINE bool is_number() const { return (bits & ~Format::SIGN) <= Format::INFINITE; }
   INLINE i64 order() const { return bits & Format::SIGN ? -(i64)(bits & ~Format::SIGN) : bits; }
-  // Only a divisor is converted, and it is a count of ranks.
+  // Only the divisor of integers is converted, and it is a count of ranks.
   template <class Whole> INLINE explicit operator Whole() const { return (bits << 11 | 1ul << 63) >> (1086 - (bits >> 52)); }
 };
 
@@ -88,11 +90,11 @@ INLINE u32 __float_as_int(float value) { return __builtin_bit_cast(u32, value); 
 INLINE f64 __longlong_as_double(u64 bits) { return {bits}; }
 INLINE u64 __double_as_longlong(f64 value) { return value.bits; }
 
-INLINE f64 quotient(f64 a, f64 divisor) { return {f64::Format::divide(a.bits, (u32)divisor)}; }
+INLINE f64 quotient(f64 a, f64 divisor) { return {f64::Format::divide(a.bits, divisor.bits)}; }
 INLINE float quotient(float a, f64 divisor) {
   // The reciprocal of a power of two is exact.
   if (divisor.bits << 12 == 0) return a * __int_as_float((1150 - (divisor.bits >> 52)) << 23);
-  return __int_as_float(Soft<8, 23>::divide(__float_as_int(a), (u32)divisor));
+  return __int_as_float(Soft<8, 23>::divide(__float_as_int(a), divisor.bits));
 }
 
 INLINE float widen_half(u32 code) {

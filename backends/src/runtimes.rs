@@ -31,17 +31,17 @@ pub(crate) fn already_loaded(names: Names) -> Option<(&'static str, &'static Lib
 }
 
 /// The program's own copy if it has one, since streams belong to it. Or else the first in `beside`,
-/// on the loader's path, or where ROCm installs itself.
+/// under `ROCM_PATH`, on the loader's path, or where ROCm installs itself.
 pub(crate) fn load(
     names: Names,
     beside: Option<&Path>,
 ) -> Option<(&'static str, &'static Library)> {
-    let rocm =
-        PathBuf::from(std::env::var_os("ROCM_PATH").unwrap_or("/opt/rocm".into())).join("lib");
+    let chosen = std::env::var_os("ROCM_PATH").map(|root| PathBuf::from(root).join("lib"));
+    let usual = ["", "/opt/rocm/lib"].map(Path::new);
+    let mut folders = beside.into_iter().chain(chosen.as_deref()).chain(usual);
     let in_folder =
         |folder: &Path| names.iter().find_map(|&name| Some((name, open(&folder.join(name), 0)?)));
-    already_loaded(names)
-        .or_else(|| beside.into_iter().chain(["".as_ref(), &*rocm]).find_map(in_folder))
+    already_loaded(names).or_else(|| folders.find_map(in_folder))
 }
 
 /// Where the library that has this function lies.

@@ -68,8 +68,11 @@ fn check(device: &dyn Device, address: Address, salt: usize) -> Answer {
     compare(&bytes, salt)
 }
 
-/// The first backend that has a GPU; or else why each that is installed has none.
+/// The chosen backend, or the first that has a GPU; or else why each that is installed has none.
 fn backend() -> Answer<Backend> {
+    if let Some(name) = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty()) {
+        return Ok(name.parse()?);
+    }
     let Backend::Host = Backend::detect() else { return Ok(Backend::detect()) };
     let causes =
         Backend::ALL.iter().filter_map(|backend| Some(backend.device_count().err()?.to_string()));

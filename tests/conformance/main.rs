@@ -17,6 +17,7 @@ use libtest_mimic::{Arguments, Trial};
 use machines::{FABRIC, Machines};
 use meeting::Job;
 use rig::Rig;
+use ringwright_runtime::Backend;
 use target::{Hardware, TARGETS, Target};
 
 type Body = (&'static str, fn(&Rig));
@@ -42,6 +43,7 @@ const ANY_RANKS: &[Body] = bodies![
 
 const SEVERAL_RANKS: &[Body] = bodies![
     numbers::special_values,
+    numbers::arbitrary_bits_round_as_on_the_processor,
     numbers::the_same_bits_on_every_path_and_run,
     streams::two_communicators_contend_for_the_pool,
     streams::a_barrier_waits_for_everyone,
@@ -59,10 +61,10 @@ const TWO_RANKS: &[Body] = bodies![collectives::more_than_2_to_the_31_elements];
 /// These drive all ranks from one place, or count on arenas in a device's memory.
 const ONE_PROCESS: &[Body] =
     bodies![streams::one_thread_drives_every_rank, lifecycle::memory_is_small_and_all_returned];
-const ONE_PROCESS_SEVERAL_RANKS: &[Body] = bodies![
-    lifecycle::too_small_a_budget_is_refused,
-    lifecycle::set_up_is_polled_from_any_thread_and_can_be_given_up
-];
+const ONE_PROCESS_SEVERAL_RANKS: &[Body] =
+    bodies![lifecycle::set_up_is_polled_from_any_thread_and_can_be_given_up];
+/// Stepped plans have their arenas in host memory, which no budget covers.
+const WHOLE_PLANS: &[Body] = bodies![lifecycle::too_small_a_budget_is_refused];
 
 const SHARED_MEMORY: &[Body] = bodies![lifecycle::a_failed_probe_moves_every_rank_to_host_memory];
 
@@ -78,6 +80,10 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
         (TWO_RANKS, ranks == 2),
         (ONE_PROCESS, is_plain),
         (ONE_PROCESS_SEVERAL_RANKS, is_plain && ranks > 1),
+        (
+            WHOLE_PLANS,
+            is_plain && ranks > 1 && target.hardware != Hardware::Real(Backend::LevelZero),
+        ),
         (SHARED_MEMORY, ranks > 1 && has_mates && target.transport.is_none()),
     ];
     sets.into_iter().filter(|set| set.1).flat_map(|set| set.0.iter().copied())
@@ -95,6 +101,7 @@ fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
 /// So that a driver's leak checker can tell what is left.
 fn close_gpus() {
     rig::GPUS.lock().iter_mut().for_each(|gpus| gpus.clear());
+    ringwright_backends::net::drain();
 }
 
 fn main() {

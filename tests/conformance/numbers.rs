@@ -1,5 +1,9 @@
 //! Types, reductions, special values and reproducibility.
 
+use std::ops::{Add, Div, Mul};
+
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
 use ringwright_engine::operation::Collective;
 use ringwright_runtime::{Algorithm, Call, Config, F8E4M3, F8E5M2, Op, Transport, bf16, f16};
 
@@ -117,6 +121,51 @@ pub fn special_values(rig: &Rig) {
             expect(&member, Op::Max, [u32::MAX, 1, 0], u32::MAX);
         });
     }
+}
+
+/// Subnormals, ties, cancellation and overflow, for devices that do some arithmetic in integers.
+pub fn arbitrary_bits_round_as_on_the_processor(rig: &Rig) {
+    const LEN: usize = 30_000;
+    fn of_type<T: Sample + PartialEq + Add<Output = T> + Mul<Output = T> + Div<Output = T>>(
+        member: &Member,
+    ) {
+        let (mut random, bits) = (Pcg64Mcg::seed_from_u64(7), 8 * size_of::<T>());
+        let mut column = |at: usize| -> Vec<T> {
+            // The ranks' values share some of their high bits, and end in some zeros.
+            let common = random.random::<u64>() >> [0, 0, 9][at % 3];
+            let each = |_| {
+                let [shared, zeros] = [(); 2].map(|()| random.random_range(0..64));
+                let word = (common ^ random.random::<u64>() >> shared) >> zeros << zeros;
+                let signed = (word ^ random.random::<u64>() << 63) >> (64 - bits);
+                bytemuck::pod_read_unaligned(&signed.to_le_bytes()[..bits / 8])
+            };
+            (0..member.ranks).map(each).collect()
+        };
+        let columns: Vec<_> = (0..LEN).map(&mut column).collect();
+        let own: Vec<_> = columns.iter().map(|column| column[member.rank as usize]).collect();
+        for op in [Op::Sum, Op::Prod, Op::Avg] {
+            let buffer = member.device.upload(&own).unwrap();
+            member.settle();
+            member
+                .communicator
+                .enqueue(&member.stream, Call::all_reduce(&buffer, &buffer, op))
+                .unwrap();
+            for (got, column) in buffer.to_vec().unwrap().into_iter().zip(&columns) {
+                let fold = if let Op::Prod = op { T::mul } else { T::add };
+                let divisor = if let Op::Avg = op { member.ranks } else { 1 };
+                let want = column.iter().copied().reduce(fold).unwrap() / T::of(divisor.into());
+                let want = if want.eq(&want) { want } else { T::of(f64::NAN) };
+                assert!(
+                    same_bits(&[got], &[want]),
+                    "{op:?} of {column:?} is {got:?}, not {want:?}"
+                );
+            }
+        }
+    }
+    rig.run(&config(|config| config.algorithm = Some(Algorithm::TwoShot)), |member| {
+        of_type::<f32>(&member);
+        of_type::<f64>(&member);
+    });
 }
 
 pub fn the_same_bits_on_every_path_and_run(rig: &Rig) {

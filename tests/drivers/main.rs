@@ -15,8 +15,14 @@ workload:
 
 fn attempt(fault: &str, arguments: &[&str]) -> (Option<i32>, Value) {
     let mut command = common::command(arguments);
-    let finished =
-        Finished::from(command.arg("--json").env("TEST_DRIVER_FAULT", fault).output().unwrap());
+    let finished = Finished::from(
+        command
+            .arg("--json")
+            .env("RINGWRIGHT_BACKEND", backend())
+            .env("TEST_DRIVER_FAULT", fault)
+            .output()
+            .unwrap(),
+    );
     assert!(!(finished.stdout.clone() + &finished.stderr).contains("LEAK"), "{finished:?}");
     // The loader's leak checker prints its table after the report.
     let report = serde_json::Deserializer::from_str(
@@ -69,9 +75,20 @@ fn a_submission_that_keeps_failing_is_reported_and_stops_every_rank() {
 #[test]
 #[ignore = "needs the test drivers"]
 fn the_doctor_tries_the_gpus_and_finds_a_failing_export() {
-    if backend() == "level-zero" {
-        let (status, found) = attempt("none", &["doctor"]);
-        assert_eq!((status, found["gpus"].as_array().unwrap().len()), (Some(0), 2), "{found:#}");
-    }
+    let (status, found) = attempt("none", &["doctor"]);
+    assert_eq!((status, found["gpus"].as_array().unwrap().len()), (Some(0), 2), "{found:#}");
     assert_eq!(attempt("export 0 999", &["doctor"]).1["quirks"][0], "ipc-export-fails");
+}
+
+#[test]
+#[ignore = "needs the test drivers"]
+fn a_program_for_rccl_runs_under_exec() {
+    let program = concat!(env!("CARGO_MANIFEST_DIR"), "/.tools/drivers/rccl_program");
+    // Over these drivers its streams are CUDA's too.
+    for backend in ["", "cuda"] {
+        let mut command = common::command(&["exec", program]);
+        command.env("RINGWRIGHT_BACKEND", backend).env("RINGWRIGHT_TIMEOUT", "30s");
+        let finished = Finished::from(command.output().unwrap());
+        assert_eq!((finished.status, &*finished.stdout), (Some(0), "right\n"), "{finished:?}");
+    }
 }

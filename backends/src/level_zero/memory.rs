@@ -222,9 +222,9 @@ impl Heap {
             .map_err(|_| Error::Driver("the memory was not exported".into()))
     }
 
-    /// Lets this GPU use a block of this process.
+    /// Lets this GPU use a block of this process. One that has not been exported is its own.
     pub fn reach(&self, address: Address, key: &[u8]) -> Result<()> {
-        self.make_resident(address, Self::ticket(key)?.bytes)
+        Self::ticket(key).map_or(Ok(()), |ticket| self.make_resident(address, ticket.bytes))
     }
 
     pub fn import(&self, key: &[u8], residence: Residence) -> Result<Address> {

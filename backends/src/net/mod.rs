@@ -17,4 +17,4 @@ mod switchboard;
 
 pub use courier::{ID_BYTES, join, new_id};
 pub use handshake::{fetch_id, offer_id};
-pub use switchboard::collect;
+pub use switchboard::{collect, drain};

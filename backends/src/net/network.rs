@@ -122,6 +122,10 @@ impl Terminals {
             .for_each(|each| _ = each.1.get_or_insert(Instant::now() + after));
     }
 
+    pub fn has_retired(&self) -> bool {
+        !self.retired.lock().is_empty()
+    }
+
     pub fn collect(&self) {
         let is_due =
             |each: &mut (_, Option<Instant>)| each.1.is_some_and(|due| due <= Instant::now());

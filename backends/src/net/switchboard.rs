@@ -62,6 +62,17 @@ pub fn collect() {
     SWITCHBOARD.get().into_iter().for_each(|board| board.terminals.collect());
 }
 
+/// Like [`collect`], but waits a little for the other ranks to leave.
+pub fn drain() {
+    let mut backoff = crate::Backoff::default();
+    while SWITCHBOARD.get().is_some_and(|board| board.terminals.has_retired())
+        && backoff.waited().as_secs() < 1
+    {
+        collect();
+        backoff.pause();
+    }
+}
+
 impl Switchboard {
     pub fn get() -> Result<&'static Self> {
         static STARTING: Mutex<()> = Mutex::new(());
