@@ -11,7 +11,7 @@ mod viewing;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Simulate, run and benchmark GPU collective communication.
 ///
@@ -38,6 +38,11 @@ enum Command {
     Doctor(commands::doctor::Arguments),
     List(commands::list::Arguments),
     Soak(commands::soak::Arguments),
+    /// Print the JSON Schema of scenarios, with which editors complete and check them
+    #[command(after_help = "Example:\n  ringwright schema > scenario.json\n\
+        and start a scenario with\n  # yaml-language-server: $schema=scenario.json")]
+    Schema,
+    Completions(commands::completions::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -61,6 +66,12 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => commands::doctor::main(&arguments).map(verdict),
         Command::Soak(arguments) => commands::soak::main(&arguments).map(verdict),
         Command::List(arguments) => commands::list::main(&arguments).map(verdict),
+        Command::Schema => {
+            output::result(&ringwright_scenarios::schema(), true).map(|()| ExitCode::SUCCESS)
+        }
+        Command::Completions(arguments) => {
+            commands::completions::main(&arguments, Arguments::command()).map(verdict)
+        }
     };
     ringwright_backends::net::drain();
     code.unwrap_or_else(|error| {

@@ -7,6 +7,8 @@ use clap::value_parser;
 use ringwright_runtime::{Backend, Launcher};
 use ringwright_scenarios::{BadInput, Machine};
 use rustix::process::{Signal, set_parent_process_death_signal};
+use signal_hook::consts::SIGINT;
+use signal_hook::low_level::emulate_default_handler;
 
 use crate::children::Children;
 
@@ -73,6 +75,8 @@ pub fn launch(processes: u32, ranks: u32, backend: Backend) -> Result<bool, BadI
     };
     match Children::start((0..processes).map(command))?.wait()? {
         2 => Err(BadInput("a process could not play its part".into())),
+        // A shell only stops its own script if the command has died of the interrupt.
+        130 => emulate_default_handler(SIGINT).map(|()| false).map_err(|error| fail(&error)),
         code => Ok(code == 0),
     }
 }

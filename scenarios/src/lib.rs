@@ -33,6 +33,7 @@ mod watch;
 pub use document::BadInput;
 pub use listing::Listing;
 pub use machine::Machine;
+pub use read::schema::schema;
 pub use read::{catalogue, load, parse};
 pub use run::{Audience, run};
 pub use scenario::Scenario;

@@ -5,6 +5,7 @@ use crate::output;
 
 /// Try what collectives need of this machine, and describe it as a scenario's `cluster`
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringwright doctor --json")]
 pub struct Arguments {
     /// Print the findings as JSON
     #[arg(long)]

@@ -5,8 +5,9 @@ use ringwright_sim::catalogue::Catalogue;
 
 use crate::output;
 
-/// Show the GPUs, networks, presets, libraries, quirks and examples that a scenario can name
+/// Show the GPUs, networks, presets, models, libraries, quirks and examples that a scenario can name
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringwright list --json")]
 pub struct Arguments {
     /// Add this file's hardware to the built-in catalogue
     #[arg(long, value_name = "FILE")]

@@ -6,6 +6,7 @@ use crate::output::{self, Progress};
 
 /// Test the engine in the simulator on random clusters, workloads and faults
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  ringwright soak --seeds 200")]
 pub struct Arguments {
     /// The first seed
     #[arg(long, default_value_t = 0, value_parser = value_parser!(u64).range(..1 << 62))]

@@ -3,7 +3,7 @@ use serde_json::Value;
 use crate::common::{File, file, json, ringwright, scenario};
 use crate::{prefixed, resaved};
 
-const CLUSTER: &str = "cluster: { gpu: a100-sxm-80gb, gpus_per_node: 4, nodes: 2, \
+pub const CLUSTER: &str = "cluster: { gpu: a100-sxm-80gb, gpus_per_node: 4, nodes: 2, \
                        network: { speed: 200Gb/s } }\nlibrary: nccl-2.23";
 
 pub const LOG: &str = "# nThread 1 nGpus 1 minBytes 1024 maxBytes 1073741824 step: 1024(factor)

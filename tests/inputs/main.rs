@@ -5,6 +5,7 @@ mod common;
 mod comparisons;
 mod dumps;
 mod logs;
+mod manual;
 mod models;
 mod mutations;
 mod topologies;

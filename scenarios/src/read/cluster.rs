@@ -10,25 +10,12 @@ use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, Layout, Network, NodeType, Wire};
 use ringwright_sim::fabric::{Fabric, is_named};
 
+use super::keys;
 use crate::document::{Fields, Node, Read};
 use crate::lines::pattern;
 use crate::source::Source;
 use crate::topology::Topology;
 
-const NODE_KEYS: &[&str] = &[
-    "nodes",
-    "gpus_per_node",
-    "gpu",
-    "memory",
-    "interconnect",
-    "p2p",
-    "gpudirect",
-    "sockets",
-    "links",
-    "link_rate",
-    "link_latency",
-    "pcie_rate",
-];
 const MAX_PER_NODE: u32 = 128;
 const MAX_NVLINK_DOMAIN: u32 = 576;
 const MAX_WIRES: usize = 10_000;
@@ -40,14 +27,6 @@ pub fn presets() -> Vec<(String, Node)> {
 
 const MAX_NESTING: usize = 4;
 
-fn keys() -> Vec<&'static str> {
-    [
-        NODE_KEYS,
-        &["preset", "from", "catalogue", "node_types", "ranks_per_gpu", "network", "limits"],
-    ]
-    .concat()
-}
-
 /// A `cluster` with what it takes from files and presets.
 struct Resolved {
     node: Node,
@@ -57,7 +36,7 @@ struct Resolved {
 
 /// A key of its own comes first, then one of its `from`, then one of its `preset`.
 fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) -> Read<Resolved> {
-    let (fields, presets) = (own.fields(&keys())?, presets());
+    let (fields, presets) = (own.fields(&keys::of_cluster())?, presets());
     let named: Vec<_> = presets.iter().map(|(name, preset)| (&**name, preset)).collect();
     let preset = fields
         .optional("preset", |node| node.with(|name| units::choose("preset", name, &named)))?;
@@ -101,30 +80,19 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
 /// `folder` is where relative paths start.
 pub fn read(node: &Node, folder: &Path, warnings: &mut Vec<String>) -> Read<Cluster> {
     let (keys, Resolved { node, topology, catalogue }) =
-        (keys(), resolve(node, folder, 0, warnings)?);
+        (keys::of_cluster(), resolve(node, folder, 0, warnings)?);
     let fields = node.fields(&keys)?;
     let catalogue = match catalogue {
         Some(path) => Cow::Owned(crate::catalogue(&path)?),
         None => Cow::Borrowed(Catalogue::built_in()),
     };
     let nothing = node.emptied();
-    let network_keys = [
-        "kind",
-        "nics_per_node",
-        "speed",
-        "gpudirect",
-        "topology",
-        "nodes_per_leaf",
-        "oversubscription",
-        "rate",
-        "latency",
-    ];
-    let network_fields = fields.get("network").unwrap_or(&nothing).fields(&network_keys)?;
+    let network_fields = fields.get("network").unwrap_or(&nothing).fields(keys::NETWORK)?;
     let nics = network_fields.optional("nics_per_node", |node| node.number(1, MAX_PER_NODE))?;
 
     let own_type = |listed: &Node| {
         let mut complete = listed.clone();
-        listed.fields(&[NODE_KEYS, &["nics_per_node"]].concat())?;
+        listed.fields(&[keys::NODE, &["nics_per_node"]].concat())?;
         complete.inherit(&node);
         node_type(&complete.fields(&[&keys[..], &["nics_per_node"]].concat())?, &catalogue, nics)
     };
@@ -239,7 +207,7 @@ fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<
 }
 
 fn wire(link: &Node, node: &NodeType) -> Read<Wire> {
-    let fields = link.fields(&["between", "speed", "latency"])?;
+    let fields = link.fields(keys::LINK)?;
     let end = |end: &Node| {
         let name = end.name()?.to_lowercase();
         let Some((kind, count)) = [("gpu", node.gpus), ("nic", MAX_PER_NODE)]

@@ -4,12 +4,13 @@ use ringwright_engine::units;
 use ringwright_sim::cluster::Cluster;
 use ringwright_sim::faults::{Distribution, Fault, Pick};
 
+use super::keys;
 use crate::document::{Fields, Node, Read, Value};
 
 pub fn read(list: &Node, cluster: &Cluster) -> Read<Vec<Fault>> {
     let mut faults = Vec::new();
     for fault in list.list()? {
-        let kinds = fault.fields(&["slow_link", "link_flap", "straggler", "kill", "jitter"])?;
+        let kinds = fault.fields(keys::FAULT)?;
         faults.extend(kinds.optional("slow_link", |node| slow_link(node, cluster))?);
         faults.extend(kinds.optional("link_flap", |node| link_flap(node, cluster))?);
         faults.extend(kinds.optional("straggler", |node| {
@@ -20,9 +21,7 @@ pub fn read(list: &Node, cluster: &Cluster) -> Read<Vec<Fault>> {
             let (rank, at) = of_rank(node, "at", cluster)?;
             Ok(Fault::Kill { rank, at: times(at)? })
         })?);
-        if let Some(jitter) =
-            kinds.optional("jitter", |node| node.fields(&["compute", "launch", "step"]))?
-        {
+        if let Some(jitter) = kinds.optional("jitter", |node| node.fields(keys::JITTER))? {
             faults.extend(jitter.optional("compute", factors)?.map(Fault::ComputeJitter));
             faults.extend(jitter.optional("launch", times)?.map(Fault::LaunchJitter));
             faults.extend(jitter.optional("step", times)?.map(Fault::StepJitter));
@@ -47,14 +46,14 @@ fn of_rank<'a>(node: &'a Node, key: &str, cluster: &Cluster) -> Read<(Pick, &'a 
 }
 
 fn link_flap(node: &Node, cluster: &Cluster) -> Read<Fault> {
-    let fields = node.fields(&["node", "nic", "probability", "at", "for"])?;
+    let fields = node.fields(keys::LINK_FLAP)?;
     let (node, nic) = link(&fields, "nic", cluster)?;
     let (at, lasts) = (times(fields.required("at")?)?, times(fields.required("for")?)?);
     Ok(Fault::LinkFlap { node, nic, at, lasts })
 }
 
 fn slow_link(node: &Node, cluster: &Cluster) -> Read<Fault> {
-    let fields = node.fields(&["node", "nic", "gpu", "probability", "factor"])?;
+    let fields = node.fields(keys::SLOW_LINK)?;
     let (is_nic, key) = match (fields.get("nic"), fields.get("gpu")) {
         (Some(_), None) => (true, "nic"),
         (None, Some(_)) => (false, "gpu"),
@@ -110,7 +109,7 @@ fn distribution(node: &Node, value: impl Fn(&Node) -> Read<f64>) -> Read<Distrib
     if !matches!(node.value, Value::Map(_)) {
         return value(node).map(Distribution::Fixed);
     }
-    node.fields(&["uniform", "normal", "lognormal", "exponential"])?;
+    node.fields(keys::DISTRIBUTION)?;
     let [(kind, arguments)] = node.entries()? else {
         return Err(node.error("expected one distribution"));
     };
@@ -120,13 +119,13 @@ fn distribution(node: &Node, value: impl Fn(&Node) -> Read<f64>) -> Read<Distrib
         };
         Distribution::Uniform { least: value(least)?, most: value(most)? }
     } else if kind.is("normal") {
-        let fields = arguments.fields(&["mean", "deviation"])?;
+        let fields = arguments.fields(keys::NORMAL)?;
         Distribution::Normal {
             mean: value(fields.required("mean")?)?,
             deviation: value(fields.required("deviation")?)?,
         }
     } else if kind.is("lognormal") {
-        let fields = arguments.fields(&["median", "sigma"])?;
+        let fields = arguments.fields(keys::LOGNORMAL)?;
         Distribution::LogNormal {
             median: value(fields.required("median")?)?,
             sigma: fields.required("sigma")?.number(0.0, 10.0)?,

@@ -3,7 +3,9 @@
 pub mod cluster;
 mod draft;
 mod faults;
+mod keys;
 pub mod model;
+pub mod schema;
 mod workload;
 
 use std::path::Path;
@@ -46,17 +48,7 @@ fn presets(yaml: &str) -> Vec<(String, Node)> {
 }
 
 fn from_document(document: &Node, name: &str, folder: &Path) -> Read<Scenario> {
-    let fields = document.fields(&[
-        "cluster",
-        "library",
-        "env",
-        "launch",
-        "nonblocking",
-        "quirks",
-        "faults",
-        "workload",
-        "expect",
-    ])?;
+    let fields = document.fields(keys::SCENARIO)?;
     let mut warnings = Vec::new();
     let cluster = cluster::read(fields.required("cluster")?, folder, &mut warnings)?;
     let (mut library, warning) =
@@ -107,7 +99,7 @@ fn environment(
 }
 
 fn expectations(node: &Node) -> Read<Expectations> {
-    let fields = node.fields(&["max_library_memory", "min_headroom", "max_leaked"])?;
+    let fields = node.fields(keys::EXPECT)?;
     Ok(Expectations {
         max_library_memory: fields.optional("max_library_memory", Node::size)?,
         min_headroom: fields.optional("min_headroom", Node::size)?,

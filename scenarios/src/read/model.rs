@@ -7,6 +7,7 @@ use ringwright_engine::units::{self, MAX_BYTES};
 use ringwright_sim::catalogue::Gpu;
 use ringwright_sim::cluster::Cluster;
 
+use super::keys;
 use crate::document::{Fields, Node, Read};
 use crate::model::inference::Inference;
 use crate::model::training::{Layout, Training};
@@ -196,23 +197,7 @@ fn share(fields: &Fields, key: &str, usual: f64) -> Read<f64> {
 
 /// Its layout has not been checked.
 pub fn training(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Training> {
-    let fields = node.fields(&[
-        "model",
-        "tp",
-        "pp",
-        "dp",
-        "cp",
-        "ep",
-        "zero",
-        "seq_len",
-        "micro_batch",
-        "global_batch",
-        "dtype",
-        "grad_dtype",
-        "sequence_parallel",
-        "recompute",
-        "efficiency",
-    ])?;
+    let fields = node.fields(keys::TRAINING)?;
     let ranks = u64::from(cluster.ranks());
     let [tp, pp, cp, ep, micro_batch] = ["tp", "pp", "cp", "ep", "micro_batch"]
         .map(|key| count(&fields, key, 1 << 16).map(|count| count.unwrap_or(1)));
@@ -244,16 +229,7 @@ pub fn training(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Training>
 }
 
 pub fn inference(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Inference> {
-    let fields = node.fields(&[
-        "model",
-        "tp",
-        "max_tokens",
-        "max_batch",
-        "dtype",
-        "weight_dtype",
-        "memory_utilisation",
-        "efficiency",
-    ])?;
+    let fields = node.fields(keys::INFERENCE)?;
     let (model, ranks) = (model(fields.required("model")?, folder)?, u64::from(cluster.ranks()));
     let tp = count(&fields, "tp", 1024)?
         .unwrap_or((cluster.node(0).gpus * cluster.ranks_per_gpu).into());

@@ -9,6 +9,7 @@ use ringwright_engine::operation::{Collective, DataType, ReduceOp};
 use ringwright_engine::units;
 use ringwright_sim::cluster::Cluster;
 
+use super::keys;
 use super::model;
 use crate::document::{Fields, Node, Read, Value};
 use crate::model::Script;
@@ -18,7 +19,7 @@ use crate::scenario::{Action, Call, Group, Members, ModelUse, Place, Site, Step,
 pub const MAX_STREAMS: usize = 16;
 const MAX_MODELS: usize = 64;
 const MAX_TIMES: u64 = 1_000_000_000;
-const CONTROL_STEPS: &[&str] = &[
+pub(super) const CONTROL_STEPS: &[&str] = &[
     "alloc",
     "free",
     "group",
@@ -35,7 +36,7 @@ const CONTROL_STEPS: &[&str] = &[
     "training",
     "inference",
 ];
-const TRANSFERS: &[&str] = &["send", "recv"];
+pub(super) const TRANSFERS: &[&str] = &["send", "recv"];
 
 /// What is defined at some point of the workload.
 #[derive(Clone, Default)]
@@ -165,7 +166,7 @@ impl Reader<'_> {
         }
         let step = match kind {
             "alloc" => {
-                let fields = node.fields(&["name", "size"])?;
+                let fields = node.fields(keys::ALLOC)?;
                 let name = fields.required("name")?.name()?;
                 let bytes = fields.required("size")?.size()?;
                 self.names.allocations.insert(name.clone(), bytes);
@@ -184,7 +185,7 @@ impl Reader<'_> {
             }
             "repeat" => self.repeat(node)?,
             "only" => {
-                let fields = node.fields(&["ranks", "steps"])?;
+                let fields = node.fields(keys::ONLY)?;
                 let mut ranks = self.ranks(fields.required("ranks")?)?;
                 ranks.sort_unstable();
                 let passes = self.passes.take();
@@ -203,7 +204,7 @@ impl Reader<'_> {
                 Step::Replay { name: look_up("graph", name, &self.names.graphs)?.0, stream }
             }
             "wait" => {
-                let fields = node.fields(&["stream", "for"])?;
+                let fields = node.fields(keys::WAIT)?;
                 let names: Vec<_> = (0..)
                     .zip(&self.workload.streams)
                     .map(|(index, name)| (&**name, index))
@@ -247,7 +248,7 @@ impl Reader<'_> {
     }
 
     fn repeat(&mut self, node: &Node) -> Read<Step> {
-        let fields = node.fields(&["times", "steps"])?;
+        let fields = node.fields(keys::REPEAT)?;
         let (times, before) = (fields.required("times")?.number(0, MAX_TIMES)?, self.names.clone());
         let (first_site, passes) = (self.workload.sites.len(), self.passes);
         self.passes = passes.map(|passes| passes.saturating_mul(times));
@@ -272,7 +273,7 @@ impl Reader<'_> {
     }
 
     fn capture(&mut self, node: &Node) -> Read<Step> {
-        let fields = node.fields(&["name", "steps", "stream"])?;
+        let fields = node.fields(keys::CAPTURE)?;
         let (name, stream, first_site) =
             (fields.required("name")?.name()?, self.stream(&fields)?, self.workload.sites.len());
         self.capturing = Some(stream);
@@ -316,8 +317,7 @@ impl Reader<'_> {
     }
 
     fn group(&mut self, node: &Node) -> Read<Arc<Group>> {
-        let (fields, world) =
-            (node.fields(&["name", "size", "stride", "ranks"])?, self.workload.ranks);
+        let (fields, world) = (node.fields(keys::GROUP)?, self.workload.ranks);
         let [size, stride] =
             ["size", "stride"].map(|key| fields.optional(key, |node| node.number(1, world)));
         let members = match (size?, stride?, fields.get("ranks")) {
@@ -404,19 +404,7 @@ impl Reader<'_> {
     fn call(&mut self, kind: &str, node: &Node) -> Read<(Call, Arc<Group>, usize)> {
         let collective = kind.parse().unwrap_or(Collective::SendRecv);
         let has_data = collective != Collective::Barrier;
-        let keys = [
-            ("size", has_data),
-            ("dtype", has_data),
-            ("op", collective.reduces()),
-            ("root", collective.has_root()),
-            ("to", kind == "send"),
-            ("from", kind == "recv"),
-            ("buffer", has_data && collective != Collective::SendRecv),
-            ("group", true),
-            ("stream", true),
-        ];
-        let fields =
-            node.fields(&keys.iter().filter(|key| key.1).map(|key| key.0).collect::<Vec<_>>())?;
+        let fields = node.fields(&keys::of_call(kind))?;
         let group = match fields.get("group") {
             Some(name) => look_up("group", name, &self.names.groups)?.1,
             None => self
