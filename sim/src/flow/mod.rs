@@ -9,13 +9,13 @@ mod sample;
 pub mod sharing;
 
 use ringwright_engine::Rank;
-use ringwright_engine::plan::{Plan, Tiling};
+use ringwright_engine::plan::Plan;
 use rustc_hash::FxHashMap;
 
 use crate::Time;
 use crate::fabric::LinkId;
 use crate::timing::Pricing;
-use network::{Compiler, Network, part};
+use network::{Compiler, Network, Tile, part};
 pub use routines::SharedRoutines;
 use sample::{Bundle, Extent};
 
@@ -54,12 +54,10 @@ pub fn estimate(
 ) -> Estimate {
     let (mut compiler, mut members, mut turns, mut channels) =
         (Compiler::new(pricing), 0, Vec::new(), 1);
-    let mut weights = [1.0; 2];
     for (plan, partner) in plans {
         compiler.add(members, &plan, partner, terms);
         if members == 0 {
             (turns, channels) = (turns_by_program(&plan, terms.lanes), plan.channels);
-            weights = tile_weights(&plan, terms.lanes);
         }
         members += 1;
     }
@@ -82,7 +80,7 @@ pub fn estimate(
             }
         }
     }
-    let sampled = extrapolate(&network, (&turns, weights), terms, links.len());
+    let sampled = extrapolate(&network, &turns, terms, links.len());
     let last_arrival = terms.arrivals.iter().copied().fold(0.0, f64::max);
     let time = loads.iter().copied().fold(sampled, f64::max) - last_arrival;
     Estimate {
@@ -106,17 +104,6 @@ fn turns_by_program(plan: &Plan, lanes: u32) -> Vec<Vec<u64>> {
         .collect()
 }
 
-/// A full tile and the last one against their average, where no lane has two. A lane with a shorter
-/// tile gets ahead at every shared link, and then no longer waits when the others do.
-fn tile_weights(plan: &Plan, lanes: u32) -> [f32; 2] {
-    let Tiling { tiles, tile_stride, part_end, .. } = plan.tiling;
-    if tiles == 1 || tiles > plan.stripes().into() || lanes < plan.channels {
-        return [1.0; 2];
-    }
-    let average = part_end as f64 / tiles as f64;
-    [tile_stride, part_end - (tiles - 1) * tile_stride].map(|bytes| (bytes as f64 / average) as f32)
-}
-
 /// Numbers the links that are used from 0, and returns their numbers in the fabric.
 fn renumber_links(network: &mut Network) -> Vec<LinkId> {
     let (mut numbers, mut links) = (FxHashMap::default(), Vec::new());
@@ -129,12 +116,7 @@ fn renumber_links(network: &mut Network) -> Vec<LinkId> {
     links
 }
 
-fn extrapolate(
-    network: &Network,
-    (turns, [full, last]): (&[Vec<u64>], [f32; 2]),
-    terms: Terms,
-    links: usize,
-) -> Time {
+fn extrapolate(network: &Network, turns: &[Vec<u64>], terms: Terms, links: usize) -> Time {
     let (most_turns, most_lanes) = (
         turns.iter().flatten().copied().max().unwrap_or(1),
         turns.iter().map(Vec::len).max().unwrap_or(1) as u64,
@@ -166,16 +148,19 @@ fn extrapolate(
     let sampled_turns = (BUDGET / (work(&extent) * layers))
         .max(if layers < most_lanes { 2 } else { few_turns })
         .min(most_turns);
-    let bundle =
-        |lanes: &[u64]| Bundle { channels: lanes.len() as u32, turns: lanes[0], weight: 1.0 };
+    let bundle = |lanes: &[u64]| Bundle {
+        channels: lanes.len() as u32,
+        turns: lanes[0],
+        tile: Tile::Average,
+    };
     let mut bundles: Vec<Vec<_>> = turns
         .iter()
         .map(|lanes| lanes.chunks(lanes.len().div_ceil(layers as usize)).map(bundle).collect())
         .collect();
     for lanes in bundles.iter_mut().filter(|_| layers == most_lanes) {
         let busy = lanes.iter_mut().rev().filter(|lane| lane.turns > 0);
-        busy.zip([last].into_iter().chain(std::iter::repeat(full)))
-            .for_each(|(lane, weight)| lane.weight = weight);
+        busy.zip([Tile::Last].into_iter().chain(std::iter::repeat(Tile::Full)))
+            .for_each(|(lane, tile)| lane.tile = tile);
     }
     // At the largest scales one program stands for all; the links' loads still count every one.
     if work(&extent) * sampled_turns > 4 * BUDGET {

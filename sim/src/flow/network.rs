@@ -19,10 +19,22 @@ const SAMPLED_PEERS: usize = 16;
 /// Stands for a greeting or a farewell among a mailbox's flags.
 const GREETING: u8 = u8::MAX;
 
+/// Beyond this many ranks, every tile is taken for an average one.
+const MOST_RANKS_WITH_OWN_TILES: u32 = 256;
+
+#[derive(Clone, Copy)]
+pub enum Tile {
+    Average,
+    Full,
+    Last,
+}
+
 pub struct Operation {
     /// `None` for a step that moves nothing.
     pub cost: Option<Cost>,
     pub loads: Range<u32>,
+    /// Where its prices for a full tile and for the last are, if they are told apart.
+    own_tiles: Option<u32>,
     pub waits: Range<u32>,
     pub signals: Range<u32>,
 }
@@ -51,12 +63,23 @@ pub struct Network {
     pub blocks: Vec<Block>,
     pub operations: Vec<Operation>,
     pub loads: Vec<Load>,
+    tile_prices: Vec<[(Cost, Range<u32>); 2]>,
     pub waits: Vec<u32>,
     /// Each semaphore with the time that its signal travels.
     pub signals: Vec<(u32, Time)>,
     /// For each semaphore, whether it starts with a window of credits.
     pub credited: Vec<bool>,
     pub window: usize,
+}
+
+impl Network {
+    pub fn price(&self, operation: &Operation, tile: Tile) -> Option<(Cost, &[Load])> {
+        let (cost, loads) = match (operation.own_tiles, tile) {
+            (None, _) | (_, Tile::Average) => (operation.cost?, operation.loads.clone()),
+            (Some(at), tile) => self.tile_prices[at as usize][tile as usize - 1].clone(),
+        };
+        Some((cost, part(&self.loads, &loads)))
+    }
 }
 
 pub struct Compiler<'a> {
@@ -108,7 +131,7 @@ impl<'a> Compiler<'a> {
                 self.pricing.wire.launch + others.map(greeted).fold(arrival(plan.rank), f64::max),
             );
             let first = self.network.blocks.len() as u32;
-            self.add_program(plan, number, program, partner);
+            self.add_program(plan, number, program, partner, terms.lanes);
             self.network.strands.push(Strand {
                 member,
                 program: number,
@@ -118,8 +141,21 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    fn add_program(&mut self, plan: &Plan, number: u32, program: &Program, partner: Rank) {
+    fn add_program(
+        &mut self,
+        plan: &Plan,
+        number: u32,
+        program: &Program,
+        partner: Rank,
+        lanes: u32,
+    ) {
         let mut must_greet = plan.path == Path::Packet;
+        // A lane whose only tile is shorter gets ahead at every shared link, and then no longer
+        // waits when the others do.
+        let Tiling { tiles, tile_stride, part_end, .. } = plan.tiling;
+        let has_own_tiles = (2..=plan.stripes().into()).contains(&tiles)
+            && lanes >= plan.channels
+            && self.pricing.seat.layout.ranks <= MOST_RANKS_WITH_OWN_TILES;
         // A short plan keeps its parts' own lengths, which decide who gets a shared link first.
         let is_literal = plan.tiling.tiles == 1
             && program.phases.iter().flatten().all(|body| body.rounds <= 2 * DISTINCT_ROUNDS);
@@ -141,9 +177,13 @@ impl<'a> Compiler<'a> {
                         Cursor::steady(plan, step, round, partner, &mut self.actions);
                     }
                     if !is_literal {
-                        self.average_moves(&plan.tiling, step, round, partner);
+                        let fullness = part_end as f64 / (tiles * tile_stride) as f64;
+                        self.resize_moves(&plan.tiling, fullness, (step, round, partner));
                     }
                     self.add_operation(plan, number);
+                    if has_own_tiles && !self.actions.moves.is_empty() {
+                        self.add_tile_prices(plan, (step, round, partner));
+                    }
                 }
                 let (operations, rounds) = (
                     first..self.network.operations.len() as u32,
@@ -169,11 +209,31 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// Gives the step's moves the average chunk, where the last ones are short.
-    fn average_moves(&mut self, tiling: &Tiling, step: &Step, round: u32, partner: Rank) {
+    /// For the operation that was added last.
+    fn add_tile_prices(&mut self, plan: &Plan, step: (&Step, u32, Rank)) {
+        let Tiling { tiles, tile_stride, part_end, .. } = plan.tiling;
+        let prices = [tile_stride, part_end - (tiles - 1) * tile_stride].map(|bytes| {
+            self.resize_moves(&plan.tiling, bytes as f64 / tile_stride as f64, step);
+            let (start, loads) = (self.network.loads.len() as u32, &mut self.network.loads);
+            (self.pricing.price(plan, &self.actions, loads), start..loads.len() as u32)
+        });
+        let Network { operations, tile_prices, .. } = &mut self.network;
+        operations
+            .last_mut()
+            .into_iter()
+            .for_each(|last| last.own_tiles = Some(tile_prices.len() as u32));
+        tile_prices.push(prices);
+    }
+
+    /// Gives all of the step's moves this share of a chunk.
+    fn resize_moves(
+        &mut self,
+        tiling: &Tiling,
+        fullness: f64,
+        (step, round, partner): (&Step, u32, Rank),
+    ) {
         let span =
             if let Step::Reduce { span, .. } = step { span.at(round, 0, partner) } else { 1 };
-        let fullness = tiling.part_end as f64 / (tiling.tiles * tiling.tile_stride) as f64;
         let bytes = (fullness * (tiling.chunk * u64::from(span)) as f64).round() as u64;
         self.actions.moves.iter_mut().for_each(|each| each.bytes = bytes);
     }
@@ -213,6 +273,7 @@ impl<'a> Compiler<'a> {
         network.signals.extend(actions.signals.iter().map(signal));
         network.operations.push(Operation {
             cost,
+            own_tiles: None,
             loads: starts[0]..network.loads.len() as u32,
             waits: starts[1]..network.waits.len() as u32,
             signals: starts[2]..network.signals.len() as u32,

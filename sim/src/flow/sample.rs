@@ -3,17 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::network::{Block, Network, part};
+use super::network::{Block, Network, Tile, part};
 use crate::Time;
-use crate::timing::{Load, serve};
+use crate::timing::serve;
 
 /// Lanes of one program that run as one.
 #[derive(Clone, Copy)]
 pub struct Bundle {
     pub channels: u32,
     pub turns: u64,
-    /// Its chunks against the average one.
-    pub weight: f32,
+    pub tile: Tile,
 }
 
 /// How much of the loops to run.
@@ -64,7 +63,6 @@ struct Sample<'a> {
     lanes: Vec<Lane>,
     semaphores: Vec<Semaphore>,
     times: Vec<Time>,
-    weighted: Vec<Load>,
     due: BinaryHeap<Reverse<(u64, u32)>>,
 }
 
@@ -85,7 +83,6 @@ pub fn run(network: &Network, bundles: &[Vec<Bundle>], extent: Extent, links: us
         lanes: Vec::new(),
         semaphores,
         times,
-        weighted: Vec::new(),
         due: BinaryHeap::new(),
     };
     // In the order of the channels, as exact fidelity starts them.
@@ -165,21 +162,7 @@ impl Sample<'_> {
         let operation = &network.operations[(block.operations.start + lane.operation) as usize];
         let bundle = self.bundles[network.strands[lane.strand as usize].program as usize]
             [lane.bundle as usize];
-        if let Some(mut cost) = operation.cost {
-            let mut loads = part(&network.loads, &operation.loads);
-            if bundle.weight != 1.0 {
-                // A link that is held up by the number of messages does not feel their size.
-                let weigh = |&(link, needed, carrying): &Load| {
-                    let weighted = bundle.weight * carrying;
-                    (
-                        link,
-                        if needed > carrying { needed.max(weighted) } else { weighted },
-                        weighted,
-                    )
-                };
-                self.weighted.splice(.., loads.iter().map(weigh));
-                (loads, cost.channel) = (&self.weighted, bundle.weight * cost.channel);
-            }
+        if let Some((cost, loads)) = network.price(operation, bundle.tile) {
             (lane.ready, lane.busy_until) =
                 serve(lane.ready, lane.busy_until, cost, loads, bundle.channels.into(), free_at);
             lane.trail = loads
