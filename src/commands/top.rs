@@ -18,7 +18,8 @@ const LOOKS: usize = 7;
 /// See who holds the memory, and which channel is stuck
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without a terminal it prints one snapshot, and its exit status is 1 if that has a diagnosis."
+    after_help = "Without a terminal it prints one snapshot, and its exit status is 1 if that has a diagnosis.\n\n\
+    Examples:\n  ringwright top\n  ringwright top dumps/ --json"
 )]
 pub struct Arguments {
     /// One process of a job, a recording, or a folder of dumps [default: this user's running job]
