@@ -113,7 +113,7 @@ pub trait Device: Send + Sync {
     }
     /// Like [`Self::allocate_for_lanes`], for memory that other processes will import.
     fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.allocate(bytes, residence)
+        self.allocate_for_lanes(bytes, residence)
     }
     /// Says that nobody else will import this memory, so that its key can go.
     fn seal(&self, _address: Address) {}

@@ -23,6 +23,15 @@ named_enum! {
     }
 }
 
+/// In the order of NCCL's numbers, which its interface and its logs use.
+pub const NCCL_TYPES: [DataType; 12] = {
+    use DataType::*;
+    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
+};
+/// Likewise. The numbers after these are a communicator's pre-multiplied sums.
+pub const NCCL_OPS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
+
 impl DataType {
     pub const fn bytes(self) -> u64 {
         match self {

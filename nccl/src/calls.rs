@@ -5,7 +5,9 @@ use std::ffi::c_int;
 use ringwright_engine::Address;
 use ringwright_engine::communicator::{Arguments, Transfer};
 use ringwright_engine::device::StreamId;
-use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
+use ringwright_engine::operation::{
+    Collective, DataType, NCCL_OPS, NCCL_TYPES, Operation, ReduceOp,
+};
 
 use crate::comm::{Comm, Factor, Handle};
 use crate::group;
@@ -14,18 +16,10 @@ use crate::status::{Code, In, Out, Outcome, bad_argument, entry_points};
 /// A `cudaStream_t` or a `hipStream_t`.
 type Stream = u64;
 
-/// In the order of NCCL's numbers.
-const TYPES: [DataType; 12] = {
-    use DataType::*;
-    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
-};
-/// The numbers after these are a communicator's pre-multiplied sums.
-const OPS: [ReduceOp; 5] =
-    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
 const SUM: c_int = 0;
 
 fn data_type(number: c_int) -> Outcome<DataType> {
-    TYPES
+    NCCL_TYPES
         .get(number as usize)
         .copied()
         .ok_or_else(|| bad_argument(format!("{number} is no data type")))
@@ -36,7 +30,7 @@ fn rank(what: &str, number: c_int) -> Outcome<u32> {
 }
 
 fn factor_index(op: c_int) -> usize {
-    (op as usize).wrapping_sub(OPS.len())
+    (op as usize).wrapping_sub(NCCL_OPS.len())
 }
 
 fn reduction(
@@ -45,7 +39,7 @@ fn reduction(
     data_type: DataType,
     stream: StreamId,
 ) -> Outcome<(ReduceOp, u64)> {
-    if let Some(&op) = OPS.get(op as usize) {
+    if let Some(&op) = NCCL_OPS.get(op as usize) {
         return Ok((op, 0));
     }
     let (known, mut word) = (comm.factors.lock().get(factor_index(op)).copied().flatten(), [0; 8]);
@@ -173,7 +167,7 @@ entry_points! {
         };
         let mut factors = comm.factors.lock();
         let index = factors.iter().position(Option::is_none).unwrap_or(factors.len());
-        op.set((OPS.len() + index) as c_int)?;
+        op.set((NCCL_OPS.len() + index) as c_int)?;
         if index == factors.len() { factors.push(None); }
         factors[index] = Some((data_type, factor));
         Ok(Code::Success)

@@ -142,6 +142,11 @@ impl Sweep {
         let least = 4 * u64::from(collective.blocks(scenario.workload.ranks));
         let sizes =
             (12..=32).step_by(2).map(|power| 1 << power).filter(|&size| size >= least).collect();
+        Self::plain(collective, sizes)
+    }
+
+    /// Sums of f32, launched one by one and not checked.
+    pub(crate) fn plain(collective: Collective, sizes: Vec<u64>) -> Self {
         Self {
             collective,
             sizes,

@@ -31,6 +31,7 @@ pub mod transcript;
 mod watch;
 
 pub use document::BadInput;
+pub use lines::refusal;
 pub use listing::Listing;
 pub use machine::Machine;
 pub use read::schema::schema;

@@ -73,7 +73,10 @@ fn backend() -> Answer<Backend> {
     if let Some(name) = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty()) {
         return Ok(name.parse()?);
     }
-    let Backend::Host = Backend::detect() else { return Ok(Backend::detect()) };
+    let detected = Backend::detect();
+    if detected != Backend::Host {
+        return Ok(detected);
+    }
     let causes =
         Backend::ALL.iter().filter_map(|backend| Some(backend.device_count().err()?.to_string()));
     Err(causes

@@ -7,12 +7,8 @@ use std::path::Path;
 use ringwright_engine::snapshot::{Diagnosis, Snapshot};
 use ringwright_runtime::watch::dump;
 use ringwright_runtime::watch::recording::Reader;
-use ringwright_scenarios::{BadInput, printable};
+use ringwright_scenarios::{BadInput, refusal};
 use ringwright_tui::App;
-
-fn refusal(path: &Path, cause: impl std::fmt::Display) -> BadInput {
-    BadInput(printable(&format!("{}: {cause}", path.display())))
-}
 
 /// What comes before a cut or a damaged line is kept.
 pub fn recording(path: &Path) -> Result<App, BadInput> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ringwright_engine::operation::{Collective, DataType, ReduceOp};
+use ringwright_engine::operation::{Collective, DataType};
 use ringwright_engine::units::{KIB, MIB};
 
 use super::log::Row;
@@ -126,17 +126,8 @@ impl Curve {
     }
 
     pub fn predict(&self, rows: &[Row], scenario: &Scenario) -> Result<Vec<f64>, BadInput> {
-        let sweep = Sweep {
-            collective: self.collective,
-            sizes: rows.iter().map(|row| row.size).collect(),
-            data_type: self.data_type,
-            op: ReduceOp::Sum,
-            root: 0,
-            iterations: None,
-            warm_up: 0,
-            graph_launches: 0,
-            check: false,
-        };
+        let sizes = rows.iter().map(|row| row.size).collect();
+        let sweep = Sweep { data_type: self.data_type, ..Sweep::plain(self.collective, sizes) };
         match sweep.simulate(scenario, &SimOptions::default())? {
             crate::bench::Results { failure: Some(failure), .. } => {
                 Err(BadInput(format!("the scenario fails in simulation: {}", failure.cause)))

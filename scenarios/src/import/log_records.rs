@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
+use ringwright_engine::operation::{Collective, NCCL_OPS, NCCL_TYPES, Operation, ReduceOp};
 use ringwright_engine::units::MAX_BYTES;
 use ringwright_runtime::watch::journal::Called;
 
@@ -95,7 +95,6 @@ impl<'a> Message<'a> {
 
     /// `None` also if the message is torn.
     pub fn call(&self) -> Option<Call<'a>> {
-        use DataType::*;
         let found = pattern!(
             r"^([a-z]+): opcount [0-9a-f]+ +sendbuff \S+ +recvbuff \S+ +(?:acc \S+ +)?count ([0-9]+) +datatype ([0-9]+) +op ([0-9]+) +root ([0-9]+) +comm (\S+) +(?:\[nranks=([0-9]+)\]|stream)(?: *(?:stream +)?(\S+))?"
         )
@@ -104,11 +103,9 @@ impl<'a> Message<'a> {
             |at| found.get(at).map(|text| text.as_str()),
             |at: usize| found[at].parse::<u32>().ok(),
         );
-        let data_type = *[I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
-            .get(number(3)? as usize)?;
-        let ops = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
+        let data_type = *NCCL_TYPES.get(number(3)? as usize)?;
         let (op, root) =
-            (ops.get(number(4)? as usize).copied().unwrap_or(ReduceOp::PreMulSum), number(5)?);
+            (NCCL_OPS.get(number(4)? as usize).copied().unwrap_or(ReduceOp::PreMulSum), number(5)?);
         let (collective, transfer) = match &found[1] {
             name @ ("send" | "recv") => (Collective::SendRecv, Some((name == "send", root))),
             name => (name.parse().ok()?, None),
