@@ -112,10 +112,17 @@ pub fn an_absent_rank_is_named_at_the_deadline(rig: &Rig) {
 }
 
 pub fn a_departed_rank_fails_its_peers_at_once(rig: &Rig) {
-    for (len, config) in paths() {
+    for ((len, config), leaves_first) in
+        paths().into_iter().flat_map(|path| [(path.clone(), true), (path, false)])
+    {
         rig.run(&config, |member| {
             Case::<f32>::new(Collective::AllReduce, len, 1).run(&member);
-            if member.rank != 1 {
+            let threads = member.threads;
+            // Leaving must not fail that call on a slower rank. The failure of the next one may,
+            // so it waits for all.
+            let staying = Some(member).filter(|member| member.rank != 1 || !leaves_first);
+            threads.wait();
+            if let Some(member) = staying.filter(|member| member.rank != 1) {
                 assert_eq!(all_reduce(&member, len), Err(Error::Left { rank: 1 }));
             }
         });
