@@ -6,8 +6,14 @@
 
 __shared__ u64 order_head[ORDER_HEAD];
 
+// A thread for each worker.
 INLINE void post(u64 desk, u64 ticket) {
-  store_relaxed(desk + DESK_PHASE, load_relaxed(desk + DESK_DESERTED) != 0 ? DESK_FINISHED : 0);
+  u64 phase = 0;
+  if (__syncthreads_or(threadIdx.x == 0 && load_relaxed(desk + DESK_DESERTED) != 0)) phase = DESK_FINISHED;
+  store_relaxed(desk + DESK_ORDERS + ORDER_BYTES * threadIdx.x + ORDER_PHASE, phase);
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  store_relaxed(desk + DESK_PHASE, phase);
   store_release(desk + DESK_TICKET, ticket);
 }
 
@@ -16,7 +22,7 @@ INLINE u64 await_order(const Shift& shift, u64 order) {
   u64 pulse = 0, since = 0;
 #pragma unroll 1
   for (u32 spins = 1;; spins++) {
-    u64 phase = load_relaxed(shift.desk + DESK_PHASE), counts = load_acquire(order);
+    u64 phase = load_relaxed(order + ORDER_PHASE), counts = load_acquire(order);
     if (counts != 0 || phase > shift.phase) return counts;
     if (spins % 1024 != 0) continue;
     u64 latest = load_relaxed(shift.desk + DESK_PULSE), now = nanoseconds();
@@ -24,6 +30,7 @@ INLINE u64 await_order(const Shift& shift, u64 order) {
     if (now - since < shift.patience) continue;
     store_relaxed(shift.status + STATUS_FAILURE, failure_word(TIMEOUT, shift.rank, shift.rank));
     store_relaxed(shift.desk + DESK_DESERTED, 1);
+    store_relaxed(order + ORDER_PHASE, DESK_FINISHED);
     store_release(shift.desk + DESK_PHASE, DESK_FINISHED);
     return 0;
   }

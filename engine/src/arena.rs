@@ -51,8 +51,9 @@ pub mod status {
     pub const BYTES: u64 = 64;
 }
 
-/// The pool is claimed in units. Its first unit holds a bit for each of the others.
-pub const POOL_UNIT: u64 = 256 * KIB;
+/// The pool is claimed in units. Its first unit holds a bit for each of the others. With this size,
+/// 64 MiB have two for each of up to 136 multiprocessors.
+pub const POOL_UNIT: u64 = 240 * KIB;
 
 /// A rank's memory as this rank addresses it; 0 for a pool that the rank lacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

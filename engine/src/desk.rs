@@ -3,6 +3,7 @@
 //!
 //! A launch is a post, then a fixed number of steps. Step `n` starts when the phase is `2n` or more,
 //! and its workers carry out orders until the phase is above that. The last step lasts to the end.
+//! Each worker polls a copy of the phase, since a GPU's reads of one word of the host's take turns.
 
 use crate::plan::MAX_FAN;
 use crate::units::KIB;
@@ -18,12 +19,14 @@ pub const ORDERS: u64 = 128;
 /// The phase after a launch's last move.
 pub const FINISHED: u64 = 1 << 20;
 
-/// The most bytes in one order.
-pub const PIECE: u64 = 64 * KIB;
+/// Bytes in a worker's outbox.
+pub const OUTBOX_BYTES: u64 = 64 * KIB;
 /// An order's words: the numbers of sources and destinations, or 0 once it is done; the bytes and
 /// the source to scale; the scale; the divisor; the type and the fold. Its addresses follow.
 pub const ORDER_HEAD: u64 = 5;
 pub const ORDER_BYTES: u64 = 128 + 16 * MAX_FAN as u64;
+/// Where a worker's copy of the phase is, from its order.
+pub const ORDER_PHASE: u64 = ORDER_BYTES - 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Desk {
@@ -40,7 +43,7 @@ impl Desk {
     }
 
     pub fn outbox(&self, worker: u32) -> u64 {
-        Self::order(self.workers) + PIECE * u64::from(worker)
+        Self::order(self.workers) + OUTBOX_BYTES * u64::from(worker)
     }
 
     pub fn bytes(&self) -> u64 {

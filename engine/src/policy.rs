@@ -79,12 +79,12 @@ pub const MAX_PACKET_RANKS: u32 = 8;
 pub const INBOX_BYTES: u64 = KIB;
 /// Inboxes over all channels and senders; with a slab they keep an arena within 1 MiB.
 const INBOXES: u32 = 96;
-const MIN_SLAB: u64 = 16 * KIB;
+const MIN_SLAB: u64 = POOL_UNIT / 16;
 /// Mailboxes that an arena may have before it gets fewer channels, down to `FEW_CHANNELS`.
 const MAILBOXES: u32 = 16_384;
 const FEW_CHANNELS: u32 = 16;
-/// With slabs of 2 MiB, they fill the default pool.
-const STEPPED_CHANNELS: u32 = 30;
+/// With the largest slabs, they fill the default pool.
+const STEPPED_CHANNELS: u32 = 33;
 /// The most sends and receives in one launch.
 pub const MAX_TRANSFERS: u32 = 16;
 
@@ -106,9 +106,9 @@ impl Policy for Ringwright {
             .clamp(2, MAX_CHANNELS);
 
         let small = ranks <= MAX_PACKET_RANKS;
-        let pool_share = 63 * MIB / u64::from(channels * sharing);
-        let slab_bytes = (1 << pool_share.max(POOL_UNIT).ilog2())
-            .min(if small && !members.takes_turns { MIB / 2 } else { 2 * MIB });
+        let pool_share = (64 * MIB / POOL_UNIT - 1) / u64::from(channels * sharing);
+        let most_units = if small && !members.takes_turns { 2 } else { 8 };
+        let slab_bytes = POOL_UNIT << pool_share.clamp(1, most_units).ilog2();
         if retries > 0 && slab_bytes >> (retries - 1) <= MIN_SLAB {
             return None;
         }

@@ -58,17 +58,16 @@ impl Context {
             return Ok(Some(pool));
         }
         let most = self.config.budget.map_or(MAX_BYTES, |budget| MAX_BYTES.min(budget / 2));
-        let mut units = (self.config.pool_bytes.min(most) / POOL_UNIT) >> (2 * retries);
-        while units >= 2 {
+        let mut bytes = self.config.pool_bytes.min(most) >> (2 * retries);
+        while bytes >= 2 * POOL_UNIT {
             // The budget has had its say above.
-            let (limit, bytes) =
-                (place.limit.filter(|_| self.policy.pays_for_arenas()), units * POOL_UNIT);
+            let limit = place.limit.filter(|_| self.policy.pays_for_arenas());
             let plenty = self.require_plenty(bytes, Placement { limit, ..Residence::Host.into() });
             match plenty
                 .and_then(|()| self.allocate_for_lanes(Owner::Shared, "staging pool", bytes, place))
             {
                 Ok(memory) => {
-                    let claim_bytes = units.div_ceil(64) * 8;
+                    let claim_bytes = (bytes / POOL_UNIT).div_ceil(64) * 8;
                     let host_claims =
                         is_stepped.then(|| self.allocate_unlisted(claim_bytes, Residence::Host));
                     let pool = Arc::new(Pool { memory, host_claims: host_claims.transpose()? });
@@ -76,7 +75,7 @@ impl Context {
                     *shared = Arc::downgrade(&pool);
                     return Ok(Some(pool));
                 }
-                Err(error) if error.is_memory() => units /= 2,
+                Err(error) if error.is_memory() => bytes /= 2,
                 Err(error) => return Err(error),
             }
         }

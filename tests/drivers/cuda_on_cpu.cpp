@@ -185,14 +185,12 @@ API cuStreamWaitValue32_v2(Stream* stream, std::atomic<unsigned>* word, unsigned
 API cuEventCreate(Event** event, unsigned) { return *event = new Event, ledger.live++, OK; }
 API cuEventDestroy_v2(Event* event) { return delete event, ledger.live--, OK; }
 API cuEventQuery(Event* event) { return *std::atomic_load(&event->passed) ? OK : NOT_READY; }
-// Captures have one stream, in which only external events mean anything.
-API cuEventRecordWithFlags(Event* event, Stream* stream, unsigned is_external) {
-  return stream->capture && !is_external ? OK : command(stream, [=](Stream* on) {
-    auto passed = std::make_shared<std::atomic<bool>>(false);
-    std::atomic_store(&event->passed, passed), on->add([=] { *passed = true; });
-  });
+static void record(Event* event, Stream* on) {
+  auto passed = std::make_shared<std::atomic<bool>>(false);
+  std::atomic_store(&event->passed, passed), on->add([=] { *passed = true; });
 }
-API cuEventRecord(Event* event, Stream* stream) { return cuEventRecordWithFlags(event, stream, 0); }
+// Captures have one stream, in which only external events mean anything.
+API cuEventRecord(Event* event, Stream* stream) { return stream->capture ? void() : record(event, stream), OK; }
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned is_external) {
   return stream->capture && !is_external ? OK : command(stream, [=](Stream* on) {
     on->add([passed = std::atomic_load(&event->passed)] { await([&] { return passed->load(); }); });
@@ -203,9 +201,14 @@ API cuThreadExchangeStreamCaptureMode(int*) { return OK; }
 API cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Graph, ledger.live++, OK; }
 API cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = std::exchange(stream->capture, nullptr), OK; }
 API cuStreamIsCapturing(Stream* stream, int* status) { return *status = stream->capture != nullptr, OK; }
-API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, Graph** id, Graph** graph, void*, void*) {
+API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, Graph** id, Graph** graph, Graph*** nodes, size_t* count) {
+  *nodes = &stream->capture, *count = stream->capture != nullptr;
   return *id = *graph = stream->capture, cuStreamIsCapturing(stream, status);
 }
+// The node is its event, and each edge to it records that at the graph's present end.
+API cuGraphAddEventRecordNode(Event** node, Graph*, void*, size_t, Event* event) { return *node = event, OK; }
+API cuGraphAddDependencies(Graph* graph, void*, Event** to, size_t) { return graph->push_back([event = *to](Stream* on) { record(event, on); }), OK; }
+API cuGraphRemoveDependencies(Graph*, void*, void*, size_t) { return OK; }
 API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, long) { return *executable = new Graph(*graph), ledger.live++, OK; }
 API cuGraphUpload(Graph*, Stream*) { return OK; }
 API cuGraphLaunch(Graph* graph, Stream* stream) {

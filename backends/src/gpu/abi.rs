@@ -116,6 +116,7 @@ mod tests {
             ("DESK_FINISHED", desk::FINISHED),
             ("ORDER_HEAD", desk::ORDER_HEAD),
             ("ORDER_BYTES", desk::ORDER_BYTES),
+            ("ORDER_PHASE", desk::ORDER_PHASE),
             ("RANK_BITS", lane::Failure::RANK_BITS.into()),
             ("WINDOW", plan::WINDOW),
             ("FAREWELL", lane::FAREWELL.into()),

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use ringwright_engine::device::{Device, StreamId};
 use ringwright_engine::{Address, Result, require};
 
-use super::driver::{Driver, Event, call, fetch};
+use super::driver::{Driver, Event, Shared, call, fetch};
 use super::memory::{self, Kind};
 use super::{Gpu, cuda, raw};
 
@@ -45,11 +45,32 @@ pub struct Sequencer {
     gpu: Arc<Gpu>,
     /// After the last launch. CUDA's graphs wait for it and record it too; ROCm 6's cannot.
     end: Event,
-    /// After the last launch of the capture that has this id.
+    /// After the last launch of the latest capture.
     captured_end: Event,
-    capture: Mutex<Option<u64>>,
+    capture: Mutex<Option<Capture>>,
     /// Each graph that has a launch holds a count.
     graphs: Arc<()>,
+}
+
+struct Capture {
+    id: u64,
+    /// The node that records the end, and the nodes that it follows.
+    recorder: Option<(Node, Vec<Node>)>,
+}
+
+type Node = Shared<sys::CUgraphNode_st>;
+
+/// A capture's id, its graph, and the nodes that the next one will follow.
+fn capture_of(driver: Driver, stream: sys::CUstream) -> Result<Option<(u64, sys::CUgraph, Vec<Node>)>> {
+    let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (mut status, mut id, mut graph, mut nodes, mut count) = (none, 0, ptr::null_mut(), ptr::null(), 0);
+    call!(
+        driver,
+        cuStreamGetCaptureInfo_v2(stream, &raw mut status, &raw mut id, &raw mut graph, &raw mut nodes, &raw mut count)
+    )?;
+    // SAFETY: the driver's list holds until the next call on the stream.
+    let nodes = (0..count).map(|index| Shared(unsafe { *nodes.add(index) }));
+    Ok((status != none).then(|| (id, graph, nodes.collect())))
 }
 
 unsafe extern "C" fn release_graph(count: *mut c_void) {
@@ -86,36 +107,41 @@ impl Sequencer {
         let (_entered, stream, mut last_capture) =
             (self.gpu.context.enter_to_enqueue()?, raw(stream), self.capture.lock());
         let driver = self.gpu.driver;
-        let (mut status, mut id, mut graph) =
-            (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
-        call!(
-            driver,
-            cuStreamGetCaptureInfo_v2(
-                stream,
-                &raw mut status,
-                &raw mut id,
-                &raw mut graph,
-                ptr::null_mut(),
-                ptr::null_mut()
-            )
-        )?;
-        if status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        let Some((id, graph, _)) = capture_of(driver, stream)? else {
             call!(driver, cuStreamWaitEvent(stream, self.end.0, 0))?;
             let launched = launch();
             return launched.and(call!(driver, cuEventRecord(self.end.0, stream)));
-        }
-        match *last_capture == Some(id) {
-            true => call!(driver, cuStreamWaitEvent(stream, self.captured_end.0, 0))?,
-            false => self.join_capture(stream, graph)?,
-        }
-        let (launched, external) =
-            (launch(), sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32);
+        };
+        let capture = match &mut *last_capture {
+            Some(capture) if capture.id == id => {
+                call!(driver, cuStreamWaitEvent(stream, self.captured_end.0, 0)).map(|()| capture)?
+            }
+            other => self.join_capture(stream, graph).map(|()| other.insert(Capture { id, recorder: None }))?,
+        };
+        let launched = launch();
         if let Driver::Cuda = driver {
-            cuda::call!(cuEventRecordWithFlags(self.end.0, stream, external))?;
+            self.record_in_graph(stream, capture)?;
         }
-        call!(driver, cuEventRecord(self.captured_end.0, stream))?;
-        *last_capture = Some(id);
-        launched
+        launched.and(call!(driver, cuEventRecord(self.captured_end.0, stream)))
+    }
+
+    /// A node between two kernels delays the second by microseconds, so a graph has just one,
+    /// which is moved behind each new launch.
+    fn record_in_graph(&self, stream: sys::CUstream, capture: &mut Capture) -> Result<()> {
+        let Some((_, graph, latest)) = capture_of(Driver::Cuda, stream)? else { return Ok(()) };
+        let add = || cuda::fetch!(cuGraphAddEventRecordNode(graph, ptr::null(), 0, self.end.0));
+        let (recorder, earlier) = match capture.recorder.take() {
+            Some(known) => known,
+            None => (Shared(add()?), Vec::new()),
+        };
+        for node in earlier {
+            cuda::call!(cuGraphRemoveDependencies(graph, &raw const node.0, &raw const recorder.0, 1))?;
+        }
+        for node in &latest {
+            cuda::call!(cuGraphAddDependencies(graph, &raw const node.0, &raw const recorder.0, 1))?;
+        }
+        capture.recorder = Some((recorder, latest));
+        Ok(())
     }
 
     fn join_capture(&self, stream: sys::CUstream, graph: sys::CUgraph) -> Result<()> {

@@ -75,7 +75,7 @@ impl Gpu {
         let step = |phase| {
             self.enqueue(stream, 2, |stream| {
                 match phase {
-                    0 => self.kernels.post.launch((1, 1, 1), stream, [&first.desk, &ticket]),
+                    0 => self.kernels.post.launch((1, workers, 1), stream, [&first.desk, &ticket]),
                     _ => cuda::call!(cuStreamWaitValue32_v2(
                         stream,
                         first.desk + desk::PHASE,

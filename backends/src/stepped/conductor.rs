@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ringwright_engine::Address;
-use ringwright_engine::desk;
+use ringwright_engine::desk::{self, Desk};
 use ringwright_engine::launch::{HeldLaunch, Seat};
 
 use super::crew::Crew;
@@ -36,6 +36,7 @@ struct Running {
 
 pub struct Conductor {
     desk: Address,
+    workers: u32,
     booked: HashMap<u64, Booked>,
     last_ticket: u64,
     running: Option<Running>,
@@ -43,7 +44,8 @@ pub struct Conductor {
 
 impl Conductor {
     pub fn new(seat: &Seat) -> Self {
-        Self { desk: seat.desk, booked: HashMap::new(), last_ticket: 0, running: None }
+        let workers = seat.layout.desk.map_or(0, |desk| desk.workers);
+        Self { desk: seat.desk, workers, booked: HashMap::new(), last_ticket: 0, running: None }
     }
 
     pub fn book(&mut self, launch: HeldLaunch, steps: u32, is_captured: bool) -> u64 {
@@ -66,7 +68,7 @@ impl Conductor {
         if word(desk::DESERTED).load(Ordering::Acquire) != 0 {
             // Orders may be undone, so no peer must hear that they are done.
             self.retire();
-            word(desk::PHASE).store(desk::FINISHED, Ordering::Release);
+            set_phase(desk, self.workers, desk::FINISHED);
             return Activity::Unbooked;
         }
         if self.running.is_none() {
@@ -74,10 +76,10 @@ impl Conductor {
         }
         let Some(running) = &mut self.running else { return Activity::Waiting };
         word(desk::PULSE).fetch_add(1, Ordering::Relaxed);
-        let has_moved = running.advance(desk);
+        let has_moved = running.advance(desk, self.workers);
         if running.crew.is_finished() {
             self.running = None;
-            word(desk::PHASE).store(desk::FINISHED, Ordering::Release);
+            set_phase(desk, self.workers, desk::FINISHED);
             return Activity::Moving;
         }
         if has_moved { Activity::Moving } else { Activity::Waiting }
@@ -99,9 +101,17 @@ impl Conductor {
     }
 }
 
+/// The workers' copies come last, since the next post may follow as soon as they have left.
+fn set_phase(desk: Address, workers: u32, phase: u64) {
+    let copies = (0..workers).map(|worker| Desk::order(worker) + desk::ORDER_PHASE);
+    for offset in [desk::PHASE].into_iter().chain(copies) {
+        host::word(desk + offset).store(phase, Ordering::Release);
+    }
+}
+
 impl Running {
     /// Returns whether any order was given or finished.
-    fn advance(&mut self, desk: Address) -> bool {
+    fn advance(&mut self, desk: Address, workers: u32) -> bool {
         let has_moved = self.crew.advance();
         let (is_at_work, is_present) = (self.crew.is_at_work(), self.phase.is_multiple_of(2));
         self.idle_since.take_if(|_| is_at_work || has_moved);
@@ -110,7 +120,7 @@ impl Running {
             || may_leave && self.idle_since.get_or_insert_with(Instant::now).elapsed() >= LINGER
         {
             self.phase += 1;
-            host::word(desk + desk::PHASE).store(self.phase, Ordering::Release);
+            set_phase(desk, workers, self.phase);
         }
         has_moved
     }

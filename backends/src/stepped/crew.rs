@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringwright_engine::arithmetic::Recipe;
-use ringwright_engine::desk::{Desk, PIECE};
+use ringwright_engine::desk::{Desk, OUTBOX_BYTES};
 use ringwright_engine::lane::Turn;
 use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::{Address, Rank};
@@ -32,6 +32,8 @@ pub struct Crew {
     seat: Arc<Seat>,
     /// Where the orders and the outboxes are.
     desk: (Address, Desk),
+    /// The most bytes in one order.
+    piece: u64,
     runners: Vec<Runner>,
     workers: Vec<Worker>,
     idle: Vec<u32>,
@@ -41,10 +43,16 @@ pub struct Crew {
 impl Crew {
     pub fn new(launch: &Launch, at: Address, desk: Desk) -> Self {
         let runner = |lane| Runner { lane, next: None, unfinished_orders: 0, is_finished: false };
+        let runners: Vec<_> = Watched::all(launch, u32::MAX).map(runner).collect();
+        // An order takes a trip to the host, so they are as few as keep all workers busy.
+        let plans = launch.jobs.iter().map(|job| job.routine.fallback.as_ref().unwrap_or(&job.routine.plan));
+        let in_flight: u64 = plans.map(|plan| plan.tiling.chunk * u64::from(plan.channels)).sum();
+        let share = if desk.sends { 0 } else { in_flight / u64::from(desk.workers) };
         Self {
             seat: launch.seat.clone(),
             desk: (at, desk),
-            runners: Watched::all(launch, u32::MAX).map(runner).collect(),
+            piece: share.next_multiple_of(128).max(OUTBOX_BYTES),
+            runners,
             workers: (0..desk.workers).map(|_| Worker::default()).collect(),
             idle: (0..desk.workers).rev().collect(),
             operands: Addresses::default(),
@@ -112,14 +120,14 @@ impl Crew {
 
     /// Cuts the lane's moves into pieces, for as long as workers are idle.
     fn give_orders(&mut self, runner: usize) {
-        let Self { seat, desk: (at, desk), workers, idle, runners, operands } = self;
+        let Self { seat, desk: (at, desk), piece, workers, idle, runners, operands } = self;
         let Runner { lane, next, unfinished_orders, .. } = &mut runners[runner];
         while let Some((index, offset)) = *next {
             let Some((recipe, sources, destinations)) = lane.moves().nth(index) else {
                 return *next = None;
             };
             let Some(number) = idle.pop() else { return };
-            let (worker, bytes) = (&mut workers[number as usize], PIECE.min(recipe.bytes - offset));
+            let (worker, bytes) = (&mut workers[number as usize], (recipe.bytes - offset).min(*piece));
             operands.sources.splice(.., sources.iter().map(|place| lane.address(place) + offset));
             operands.destinations.clear();
             for place in destinations {

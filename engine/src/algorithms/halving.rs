@@ -39,7 +39,7 @@ fn step(part: Index, span: Index, sources: Vec<Term>, destination: Term, complet
 fn plan(request: &Request) -> Plan {
     let (rank, levels) = (request.rank, request.ranks().ilog2());
     let core = 1 << levels;
-    let mut program = Builder::new(rank, request.path, 0, Slots::default());
+    let mut program = Builder::new(rank, request.path, Slots::default());
     let input = program.own(Storage::Input, Index::ZERO);
     let output = program.own(Storage::Output, Index::ZERO);
     let whole = |sources, to| step(Index::ZERO, Index::constant(core), sources, to, false);

@@ -194,12 +194,12 @@ impl Grid {
 
     /// Slots for messages from team mates, if they send any.
     fn mates(self, used: bool) -> u32 {
-        if used && self.size > 1 { self.size } else { 0 }
+        if used { self.size - 1 } else { 0 }
     }
 
     /// A builder that has greeted the team.
     fn builder(self, request: &Request, slots: crate::plan::Slots) -> Builder {
-        let mut builder = Builder::new(request.rank, request.path, self.team * self.size, slots);
+        let mut builder = Builder::new(request.rank, request.path, slots);
         builder.greet(self.members());
         builder
     }

@@ -17,21 +17,31 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
 fn plan(request: &Request) -> Plan {
     let grid = Grid::new(request, request.ranks());
     let (everyone, root) = (grid.members(), Peers::one(request.operation.root));
-    let (contributors, recipients) = match request.operation.collective {
-        Collective::AllReduce => (everyone, everyone),
-        Collective::Reduce => (everyone, root),
-        Collective::Broadcast => (root, everyone),
+    let recipients = match request.operation.collective {
+        Collective::AllReduce => everyone,
+        Collective::Reduce => root,
+        Collective::Broadcast => return broadcast(request, grid),
         _ => return flat::by_parts(request),
     };
     let slots = Slots { offers: grid.mates(true), ..Slots::default() };
 
     let mut program = grid.builder(request, slots);
-    if contributors.contains(request.rank) {
-        program.offer(recipients, Index::ZERO);
-    }
+    program.offer(recipients, Index::ZERO);
     if recipients.contains(request.rank) {
-        let sources = [Source::InputsOf(contributors)];
+        let sources = [Source::InputsOf(everyone)];
         program.combine(Index::ZERO, sources, [Destination::WholeOutput], true);
+    }
+    request.assemble(request.cut(1), slots.chunks(), vec![program])
+}
+
+fn broadcast(request: &Request, grid: Grid) -> Plan {
+    let (root, slots) = (request.operation.root, Slots { deliveries: 1, ..Slots::default() });
+    let mut program = grid.builder(request, slots);
+    if request.rank == root {
+        let everyone = [Destination::OutputsOf(grid.members())];
+        program.combine(Index::ZERO, [Source::WholeInput], everyone, false);
+    } else {
+        program.accept(Peers::one(root), Index::ZERO);
     }
     request.assemble(request.cut(1), slots.chunks(), vec![program])
 }

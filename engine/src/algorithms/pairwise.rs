@@ -37,7 +37,10 @@ struct Exchange {
 fn plan(request: &Request) -> Plan {
     let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
     let collective = request.operation.collective;
-    let mut program = Builder::new(rank, request.path, 0, Slots::default());
+    // A single round reuses no slot within a tile, and so needs no invitations.
+    let streams = is_one_round(&request.operation, ranks) && request.path == Path::Staged;
+    let slots = Slots { offers: if streams { ranks - 1 } else { 0 }, ..Slots::default() };
+    let mut program = Builder::new(rank, request.path, slots);
     let (splits, joins) = (collective.splits_input(), collective.joins_output());
 
     if collective.has_root() && rank != root {
@@ -51,6 +54,11 @@ fn plan(request: &Request) -> Plan {
             let source = program.own(Storage::Input, own(splits));
             let destination = program.own(Storage::Output, own(joins));
             program.push(Step::Copy { part: Index::ZERO, source, destination });
+        }
+        if streams {
+            program.offer(Peers::range(0, ranks), Index::members_from(0));
+            program.take_offers(Peers::range(0, ranks), Index::members_from(0));
+            return request.assemble(request.cut(1), slots.chunks(), vec![program]);
         }
         let origin = if collective.has_root() { 0 } else { -i64::from(rank) };
         let full_rounds = ranks / WIDTH;

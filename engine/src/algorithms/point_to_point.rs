@@ -14,7 +14,7 @@ pub enum Role {
 pub fn plan(request: &Request, role: Role) -> Plan {
     let slots = Slots { links: 1, ..Slots::default() };
     let link = Link { peer: Peers::PARTNER, flow: Flow::Inward, slot: 0 };
-    let mut program = Builder::new(request.rank, request.path, 0, slots);
+    let mut program = Builder::new(request.rank, request.path, slots);
     if role != Role::Local {
         program.greet(Peers::PARTNER);
     }

@@ -1,21 +1,61 @@
 //! Two-shot: each rank computes one part of the result, then hands it to those who need it.
 //! On the direct path every byte is read once and written once.
 
-use super::{Definition, flat};
+use super::{Definition, Grid, Request, flat};
 use crate::operation::{Collective, Operation};
-use crate::plan::MAX_TEAM;
+use crate::plan::{Destination, Index, MAX_TEAM, Path, Peers, Plan, Slots, Source};
 use crate::topology::Topology;
 
-pub const DEFINITION: Definition = Definition { cost, plan: flat::by_parts };
+pub const DEFINITION: Definition = Definition { cost, plan };
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    let (bytes, ranks) = (operation.block_bytes() as f64, f64::from(topology.ranks));
     // With a root, the two shots use a link in opposite directions, and overlap.
-    let passes = match operation.collective {
-        Collective::AllReduce => 2.0,
-        Collective::Broadcast | Collective::Reduce => 1.0,
+    let moving = match operation.collective {
+        Collective::AllReduce => 2.0 * topology.all_pairs_time(bytes / ranks),
+        Collective::Broadcast | Collective::Reduce => {
+            topology.all_pairs_time(bytes / (ranks - 1.0).max(1.0))
+        }
         _ => return None,
     };
-    let part = operation.block_bytes() as f64 / f64::from(topology.ranks);
-    (topology.ranks <= MAX_TEAM)
-        .then(|| 2.0 * topology.far_latency() + passes * topology.all_pairs_time(part))
+    (topology.ranks <= MAX_TEAM).then(|| 2.0 * topology.far_latency() + moving)
+}
+
+fn plan(request: &Request) -> Plan {
+    let Topology { ranks, ranks_per_device, .. } = *request.topology;
+    let uses_links = ranks > 1 && (request.path != Path::Direct || ranks_per_device < ranks);
+    if request.operation.collective.has_root() && uses_links {
+        around_root(request)
+    } else {
+        flat::by_parts(request)
+    }
+}
+
+/// The root computes no part: its link carries the whole message as it is.
+fn around_root(request: &Request) -> Plan {
+    let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
+    let (grid, parts) = (Grid::new(request, ranks), Index::members_from(0));
+    let others =
+        Peers { rank: Index::cycle(i64::from(root) + 1, 0, ranks).across_members(), count: ranks - 1 };
+    let spreads = request.operation.collective == Collective::Broadcast;
+    let (contributors, recipients) =
+        if spreads { (Peers::one(root), others) } else { (grid.members(), Peers::one(root)) };
+    let offers = if spreads { 1 } else { grid.mates(true) };
+    let slots = Slots { offers, deliveries: grid.mates(true), links: 0 };
+
+    let mut program = grid.builder(request, slots);
+    if contributors.contains(rank) {
+        program.offer(others, parts);
+    }
+    if rank != root {
+        let part = Index::constant((rank + ranks - root - 1) % ranks);
+        let (from, to) = (Source::InputsOf(contributors), Destination::OutputsOf(recipients));
+        program.combine(part, [from], [to], true);
+    }
+    if recipients.contains(rank) {
+        program.accept(others, parts);
+    } else if spreads {
+        program.keep(others.count);
+    }
+    request.assemble(request.cut(others.count), slots.chunks(), vec![program])
 }

@@ -10,9 +10,9 @@ use crate::Rank;
 /// How a slab is divided. All ranks of an operation must divide it alike.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Slots {
-    /// Team members that may offer inputs.
+    /// For team mates that offer inputs: one for each, or just one if only a root does.
     pub offers: u32,
-    /// Team members that may deliver results.
+    /// Likewise for those that deliver results.
     pub deliveries: u32,
     pub links: u32,
 }
@@ -62,8 +62,6 @@ struct Sequence {
 pub struct Builder {
     rank: Rank,
     path: Path,
-    /// The first rank of the team, whose members' slots are numbered from it.
-    team_start: Rank,
     slots: Slots,
     program: Program,
     rounds: u32,
@@ -72,9 +70,9 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new(rank: Rank, path: Path, team_start: Rank, slots: Slots) -> Self {
+    pub fn new(rank: Rank, path: Path, slots: Slots) -> Self {
         let program = Program { phases: vec![Vec::new()], ..Program::default() };
-        Self { rank, path, team_start, slots, program, rounds: 1, sequences: Vec::new() }
+        Self { rank, path, slots, program, rounds: 1, sequences: Vec::new() }
     }
 
     /// Adds ranks to greet. A set must not overlap an earlier one; a single rank may.
@@ -140,11 +138,17 @@ impl Builder {
         }
     }
 
-    /// Messages within the team go to a slot numbered after their sender.
+    /// A team's slots are numbered by how far round the team the sender is from the receiver.
     fn team_message(&mut self, peers: Peers, flow: Flow, incoming: bool) -> Term {
-        let sender = if incoming { peers.rank } else { Index::constant(self.rank) };
-        let first_slot = if flow == Flow::Inward { 0 } else { self.slots.offers };
-        let slot = Index { base: first_slot + sender.base - self.team_start, ..sender };
+        let Slots { offers, deliveries, .. } = self.slots;
+        let (base, count) = if flow == Flow::Inward { (0, offers) } else { (offers, deliveries) };
+        let (sign, ahead) =
+            (if incoming { 1 } else { -1 }, i64::from(peers.rank.at(0, 0, 0)) - i64::from(self.rank));
+        let distance = Index::cycle(i64::from(sign) * ahead - 1, 0, count + 1);
+        let slot = match count {
+            0 | 1 => Index::constant(base),
+            _ => Index { base, per_member: sign * peers.rank.per_member, ..distance },
+        };
         self.message(peers, flow, incoming, slot)
     }
 
@@ -169,11 +173,28 @@ impl Builder {
 
     /// Stores what each member of `peers` computed as that member's `part` of the output.
     pub fn accept(&mut self, peers: Peers, part: Index) {
+        self.store(peers, Flow::Outward, part);
+    }
+
+    /// Stores what each member of `peers` has offered as that member's `part` of the output.
+    pub fn take_offers(&mut self, peers: Peers, part: Index) {
+        self.store(peers, Flow::Inward, part);
+    }
+
+    fn store(&mut self, peers: Peers, flow: Flow, part: Index) {
         if self.needs_messages(peers) {
-            let source = self.team_message(peers, Flow::Outward, true);
+            let source = self.team_message(peers, flow, true);
             let destination = self.own(Storage::Output, part);
             self.push(Step::Copy { part, source, destination });
         }
+    }
+
+    /// Copies the first `parts` of the input to the output.
+    pub fn keep(&mut self, parts: u32) {
+        let (peers, part) = (Peers { count: parts, ..Peers::one(self.rank) }, Index::members_from(0));
+        let [source, destination] =
+            [Storage::Input, Storage::Output].map(|storage| Term { peers, storage, at: part });
+        self.push(Step::Copy { part, source, destination });
     }
 
     /// Folds `sources` into `destinations`. `completes` marks the last fold of an element.

@@ -60,7 +60,11 @@ impl Player<'_> {
     }
 
     pub(super) fn fail(&mut self, error: Error, now: Duration) -> Pause {
-        if self.has_failed() {
+        if let Some(earlier) = &self.record.fault {
+            // A stream tells its error once it has drained, and the abort that it caused is quicker.
+            if matches!(earlier.error, Error::Aborted { .. }) {
+                self.note_fault(error, now);
+            }
             return Pause::Finished;
         }
         self.note_fault(error, now);
