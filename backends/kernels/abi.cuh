@@ -43,6 +43,10 @@ constexpr u32 INBOX_BYTES = 1024;
 constexpr u32 THREADS = 512;
 constexpr u32 LAUNCH_WORDS = 496;
 constexpr u32 NOWHERE = 0xffffffff;
+constexpr u32 NO_OPERAND = 0xff;
+constexpr u32 OUTWARD = 4;
+constexpr u32 MAX_FLAT_RANKS = 8;
+constexpr u32 MAX_FLAT_STEPS = 4;
 
 enum Cause { MISMATCH = 1, TIMEOUT, ABORTED, LEFT, DIED };
 enum Awaited { FOR_GREETING = 1, FOR_FLAG, FOR_SLAB };
@@ -51,6 +55,7 @@ enum Fold { SUM, PROD, MIN, MAX };
 enum Form { LINEAR, POWER, FLIP, HALF, OTHER_HALF, PARTNER };
 enum Storage { INPUT, OUTPUT, WINDOW_SLOT, SINGLE_SLOT, FLAG };
 enum Kind { REDUCE, COPY, FLAGS };
+enum FlatStorage { UNUSED, OWN_INPUT, OWN_OUTPUT, PEER_INPUT, PEER_OUTPUT, INWARD_SLOT, OUTWARD_SLOT };
 enum Mark { COMPLETES = 1, ENDS_LOOP = 2, ENDS_PHASE = 4 };
 
 struct Seat {
@@ -58,7 +63,7 @@ struct Seat {
   // Offsets into any rank's arena.
   u64 sequences, mailboxes, inboxes, slab;
   u32 rank, ranks, pool_slabs, slab_units, channels;
-  u16 words;  // of the launch that are in use
+  u16 words;  // of the launch that are to be interpreted; 0 for a flat plan
   u16 one_device;
 };
 static_assert(sizeof(Seat) == 96, "");
@@ -126,7 +131,37 @@ struct Job {
 };
 static_assert(sizeof(Job) == 184, "");
 
-// Jobs, then the programs that they share.
+// What a step does with the operands that have been listed.
+struct Listing {
+  u8 kind, completes, sources, destinations;
+  u32 own_input;  // the source to scale, or NO_OPERAND
+};
+static_assert(sizeof(Listing) == 8, "");
+
+struct FlatOperand {
+  u8 storage, position;
+  u8 at;    // its part or its slot
+  u8 part;  // that has the move's length
+};
+static_assert(sizeof(FlatOperand) == 4, "");
+
+// A source and a destination for each step: those that involve this rank, or some of the own.
+struct FlatPeer {
+  u64 arena, pool;
+  FlatOperand operands[2*MAX_FLAT_STEPS];
+};
+static_assert(sizeof(FlatPeer) == 48, "");
+
+// The steps of a job's plan, and then those of its fallback.
+struct Flat {
+  u8 steps[2], needs_slab[2];
+  u32 turns;  // of a staged plan's first channel
+  Listing listings[MAX_FLAT_STEPS];
+  FlatPeer peers[MAX_FLAT_RANKS];
+};
+static_assert(sizeof(Flat) == 424, "");
+
+// Jobs, then the programs that they share; or one job, then its flat plans.
 struct Launch {
   Seat seat;
   u64 words[LAUNCH_WORDS];

@@ -1,11 +1,10 @@
-// Runs direct and staged plans. A block is a lane; in each step a thread serves one operand,
+// Runs any direct or staged plan. A block is a lane; in each step a thread serves one operand,
 // waiting for its flag and locating it, and then all threads move the bytes.
 #pragma once
-#include "moves.cuh"
-#include "slab.cuh"
+#include "tiles.cuh"
 
 __shared__ Launch launch;
-__shared__ u64 own_slab;
+__shared__ Listing listing;
 
 INLINE Channel channel_of(const Job& job, u32 number) { return {launch.seat, job.own_set + number, job.peer_set + number}; }
 
@@ -14,16 +13,6 @@ struct Position {
   u64 tile, turn, turns;
   u32 round;
 };
-
-INLINE u64 part_offset(const Plan& plan, u32 part, u64 tile) { return part * plan.part_stride + tile * plan.tile_stride; }
-
-// A direct move reaches to the end of its part, over all of the channel's tiles.
-INLINE u64 part_length(const Plan& plan, u32 part, u32 span, u64 tile) {
-  u64 start = tile * plan.tile_stride, offset = part_offset(plan, part, tile);
-  if (start >= plan.part_end || offset >= plan.end) return 0;
-  u64 rest = least_of(plan.part_end - start, plan.end - offset);
-  return plan.direct ? rest : least_of(plan.chunk * span, rest);
-}
 
 // What the channel knows of a peer. The first ranks' are kept at hand; others' are read again.
 struct Contact {
@@ -41,17 +30,6 @@ OUTLINED Contact read_contact(const Channel channel, u32 peer) {
 }
 
 INLINE Contact contact_of(const Channel& channel, u32 peer) { return peer < MAX_FAN ? contacts_at_hand[peer] : read_contact(channel, peer); }
-
-INLINE bool take_flag(const Channel& channel, u32 peer, u32 flag) {
-  u64 at = channel.own_mailbox(peer) + MAILBOX_FLAGS + 8 * flag;
-  if (!wait_for(channel.seat, peer, FOR_FLAG, [&] { return load_acquire(at) != 0; })) return false;
-  store_relaxed(at, 0);
-  return true;
-}
-
-INLINE u64 peer_flag(const Channel& channel, const Contact& peer, u32 flag) {
-  return channel.peer_mailbox(peer.arena) + MAILBOX_FLAGS + 8 * flag;
-}
 
 struct Operand {
   u64 address;  // 0 for a message to oneself
@@ -85,7 +63,7 @@ INLINE Operand prepare(const Channel& channel, const Job& job, const Plan& plan,
   u64 slab = slab_address(own_slab, seat.arena, seat.pool);
   if (!incoming) slab = slab_address(contact.addresses[0], contact.arena, contact.pool);
   operand.address = slab + index * plan.chunk;
-  if (signals) operand.signal = peer_flag(channel, contact, incoming ? filled + WINDOW : filled);
+  if (signals) operand.signal = peer_flag(channel, contact.arena, incoming ? filled + WINDOW : filled);
   operand.failed = waits && !take_flag(channel, peer, incoming ? filled : filled + WINDOW);
   return operand;
 }
@@ -97,21 +75,6 @@ INLINE u32 operand_count(const Term* terms, u32 count) {
   return total;
 }
 
-INLINE void move(const Job& job, const Plan& plan, const Step& step) {
-  u32 sources = operands.source_count, destinations = operands.destination_count;
-  const Reduction& reduction = job.reduction;
-  bool separate = step.kind == COPY;
-  Recipe recipe = {reduction.scale, step.marks & COMPLETES ? reduction.divisor : 0, reduction.fold, 0,
-                   separate ? 1 : sources, separate ? 1 : destinations, NOWHERE};
-  u32 moves = separate ? sources : 1;
-  const Runs runs = plan.direct ? Runs{plan.chunk * job.channels, (u32)plan.chunk} : Runs{NOWHERE, NOWHERE};
-  u64 longest = !separate ? operands.bytes[0] : plan.direct ? plan.part_end : plan.chunk;
-  if (reduction.scales && operands.own_input != NOWHERE) recipe.own_input = separate ? 0 : operands.own_input;
-  if (recipe.sources == 1 && recipe.own_input == NOWHERE && recipe.divisor == 0) return copy(moves, recipe.destinations, runs, longest);
-#pragma unroll 1
-  for (; recipe.first < moves; recipe.first++) reduce(reduction.data_type, recipe, runs);
-}
-
 // Waits for this thread's operand, if it has one, and lists it. Returns the flag to raise after
 // the move, 0 for none, or `GAVE_UP`. Outlined, so that the moves get the registers.
 constexpr u64 GAVE_UP = 1;
@@ -120,7 +83,7 @@ OUTLINED u64 list_operand(const Job& job, const Plan& plan, u32 channel_number, 
   const Term *from = (const Term*)(&step + 1), *to = from + step.sources;
   u32 sources = operand_count(from, step.sources), destinations = operand_count(to, step.destinations);
   if (step.kind == COPY) sources = destinations = sources < destinations ? destinations : sources;
-  if (threadIdx.x == 0) operands.source_count = sources, operands.destination_count = destinations;
+  if (threadIdx.x == 0) listing.kind = step.kind, listing.completes = step.marks & COMPLETES, listing.sources = sources, listing.destinations = destinations;
   bool incoming = threadIdx.x < MAX_FAN;
   u32 number = threadIdx.x - (incoming ? 0 : MAX_FAN), member = number;
   if (number >= (incoming ? sources : destinations)) return 0;
@@ -140,7 +103,7 @@ OUTLINED u64 list_operand(const Job& job, const Plan& plan, u32 channel_number, 
   }
   (incoming ? operands.sources : operands.destinations)[number] = operand.address;
   if (incoming) operands.bytes[number] = bytes;
-  if (operand.is_own_input) operands.own_input = number;
+  if (operand.is_own_input) listing.own_input = number;
   return operand.failed ? GAVE_UP : operand.signal;
 }
 
@@ -148,11 +111,11 @@ OUTLINED u64 list_operand(const Job& job, const Plan& plan, u32 channel_number, 
 INLINE bool run_step(const Job& job, const Plan& plan, u32 number, const Position& at, const Step& step) {
   u64 signal = threadIdx.x < 2 * MAX_FAN ? list_operand(job, plan, number, at, step) : 0;
   if (__syncthreads_or(signal == GAVE_UP)) return false;
-  if (step.kind != FLAGS) move(job, plan, step);
+  if (step.kind != FLAGS) move_listed(job, plan, number, listing);
   __syncthreads();
   if (signal != 0) raise(launch.seat, signal);
   if (job.reduction.scales) {
-    if (threadIdx.x == 0) operands.own_input = NOWHERE;
+    if (threadIdx.x == 0) listing.own_input = NO_OPERAND;
     __syncthreads();
   }
   return true;
@@ -189,8 +152,6 @@ INLINE bool run_steps(const Job& job, const Plan& plan, u32 number, const Progra
   return true;
 }
 
-enum Outcome { GOES_ON, FALLS_BACK, FAILED_EARLIER, FAILED };
-
 INLINE const Program& program_of(const Plan& plan, u32 number) { return *(const Program*)(launch.words + plan.programs[number % 2]); }
 
 INLINE Contacts contacts_of(const Job& job, const Program& program) { return {(const Peers*)(&program + 1), program.greets, job.partner}; }
@@ -203,14 +164,8 @@ OUTLINED Outcome open_channel(const Job& job, const Plan& plan, u32 number) {
   const Contacts contacts = contacts_of(job, program);
   bool failed = false;
   // Three warps, so that their trips to memory overlap.
-  if (threadIdx.x == THREADS - 1) {
-    know_record(channel, job.signature);
-    own_slab = program.needs_slab ? claim_slab(seat, number, job.is_collective) : 0;
-    failed = program.needs_slab && own_slab == 0;
-  } else if (threadIdx.x == THREADS / 2 && seat.arena != 0) {
-    u64 failure = load_relaxed(seat.arena + ARENA_FAILURE);
-    if ((failed = failure != 0)) atomicCAS(&trouble.failure, 0, failure);
-  }
+  if (threadIdx.x == THREADS - 1) failed = !begin_channel(channel, job, number, program.needs_slab);
+  if (threadIdx.x == THREADS / 2 && seat.arena != 0) failed = has_failed_earlier(seat);
   contacts.each(seat.rank, [&](u32 peer) {
     if (peer < MAX_FAN) contacts_at_hand[peer] = read_contact(channel, peer);
   });
@@ -239,19 +194,15 @@ OUTLINED bool close_channel(const Job& job, const Plan& plan, u32 number, Outcom
   Contacts contacts = contacts_of(job, program_of(plan, number));
   bool failed = outcome >= FAILED_EARLIER;
   if (outcome == GOES_ON && plan.direct) {
-    contacts.each(seat.rank, [&](u32 peer) { raise(seat, peer_flag(channel, contact_of(channel, peer), FAREWELL)); });
+    contacts.each(seat.rank, [&](u32 peer) { raise(seat, peer_flag(channel, contact_of(channel, peer).arena, FAREWELL)); });
     contacts.each(seat.rank, [&](u32 peer) { failed |= !take_flag(channel, peer, FAREWELL); });
     failed = __syncthreads_or(failed);
   }
   if (outcome == FAILED_EARLIER) contacts.count = 0;
   // A slab that a peer may still write to stays claimed.
-  if (failed && !abandon(channel, contacts, job.signature)) return false;
+  if (failed && !abandon(channel.own_row, channel.peer_row, contacts)) return false;
   if (!failed) contacts.each(seat.rank, [&](u32 peer) { store_relaxed(channel.own_sequence(peer), contact_of(channel, peer).sequence); });
-  if (threadIdx.x == THREADS - 1) {
-    release_slab(seat, own_slab);
-    if (outcome == GOES_ON && !failed && seat.arena != 0) close_record(__fdividef(plan.end, job.channels));
-    if (!failed && !plan.direct && job.is_collective) mark_finished(seat, number, job.channels);
-  }
+  if (threadIdx.x == THREADS - 1) end_channel(seat, job, plan, number, failed ? FAILED : outcome);
   return !failed;
 }
 
@@ -274,7 +225,7 @@ INLINE void run_lane() {
 INLINE void interpret(const Launch& arguments) {
   static_assert(sizeof(arguments) / 8 <= THREADS, "a thread copies one word");
   if (threadIdx.x < sizeof(Seat) / 8 + arguments.seat.words) ((u64*)&launch)[threadIdx.x] = ((const u64*)&arguments)[threadIdx.x];
-  if (threadIdx.x == THREADS - 1) trouble.failure = 0, operands.own_input = NOWHERE;
+  if (threadIdx.x == THREADS - 1) trouble.failure = 0, trouble.seat = arguments.seat, listing.own_input = NO_OPERAND;
   __syncthreads();
   run_lane();
 }

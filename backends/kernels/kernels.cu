@@ -1,12 +1,17 @@
 // The entry points. `build_ptx.py` compiles this file into the embedded `kernels.ptx`, and the
 // HIP backend compiles it at run time.
+#include "flat.cuh"
 #include "interpreter.cuh"
 #include "packets.cuh"
 #include "steps.cuh"
 
 #define KERNEL extern "C" __global__ void
 
-KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) { interpret(IN_PLACE(arguments)); }
+// One kernel for both kinds of plan, since each kernel has the moves compiled anew.
+KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) {
+  if (IN_PLACE(arguments).seat.words == 0) run_flat(IN_PLACE(arguments));
+  else interpret(IN_PLACE(arguments));
+}
 KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW, 1) run_packets(BY_VALUE Packets plan) { run_exchanges(IN_PLACE(plan)); }
 KERNEL __launch_bounds__(THREADS, 1) run_step_orders(BY_VALUE Shift shift) { work(shift); }
 KERNEL post_ticket(u64 desk, u64 ticket) { post(desk, ticket); }

@@ -13,6 +13,9 @@ struct Trouble {
   u64 signature[2];   // the peer's, after a mismatch
   u64 record;         // the running channel's progress record
   u64 operation[2];   // and its signature
+  // For outlined functions. Giving them the address of a kernel's parameter would turn every read
+  // of it, everywhere, from a constant into a trip to memory.
+  Seat seat;
 };
 __shared__ Trouble trouble;
 
@@ -91,7 +94,8 @@ INLINE void close_record(u64 moved) {
 }
 
 // Notes a long wait. Returns a failure that has been declared here or at `peer`, or the deadline's.
-OUTLINED u64 find_failure(const Seat& seat, u32 peer, u64 awaited, u64 waited) {
+OUTLINED u64 find_failure(u32 peer, u64 awaited, u64 waited) {
+  const Seat& seat = trouble.seat;
   store_relaxed(trouble.record + RECORD_TAG, seat.tag);
   store_pair(trouble.record, trouble.operation[0], trouble.operation[1]);
   store_relaxed(trouble.record + RECORD_WAIT, awaited << 32 | peer);
@@ -105,7 +109,7 @@ OUTLINED u64 find_failure(const Seat& seat, u32 peer, u64 awaited, u64 waited) {
 }
 
 // Spins until `ready()`, or records a failure in `trouble` and returns false.
-template <class Ready> INLINE bool wait_for(const Seat& seat, u32 peer, Awaited awaited, Ready ready) {
+template <class Ready> INLINE bool wait_for(u32 peer, Awaited awaited, Ready ready) {
   // Most waits end within this tight loop.
 #pragma unroll 1
   for (u32 spins = 0; spins < 32; spins++)
@@ -121,7 +125,7 @@ template <class Ready> INLINE bool wait_for(const Seat& seat, u32 peer, Awaited 
     if (since == 0) since = looked = now;
     if (now - looked < WATCH_INTERVAL) continue;
     looked = now;
-    failure = find_failure(seat, peer, awaited, now - since);
+    failure = find_failure(peer, awaited, now - since);
   }
   if (failure == 0 || (failure >> 2 * RANK_BITS >= LEFT && ready())) {
     if (looked != since) store_relaxed(trouble.record + RECORD_WAIT, 0);
@@ -145,7 +149,7 @@ struct Greeting {
 // Waits for a peer's greeting and compares signatures. Only its addresses need an acquire.
 template <bool WITH_ADDRESSES> INLINE Greeting take_greeting(const Channel& channel, u32 peer, u64 sequence, const u64* signature) {
   u64 place = greeting_in(channel.own_mailbox(peer), sequence), kind, count, first = 0, second = 0;
-  bool arrived = wait_for(channel.seat, peer, FOR_GREETING, [&] {
+  bool arrived = wait_for(peer, FOR_GREETING, [&] {
     load_pair(place, kind, count);
     if (WITH_ADDRESSES) first = load_relaxed(place + 16), second = load_acquire(place + 24);
     return is_current(kind, sequence) & is_current(count, sequence) & !(kind & RETRACTED) &
@@ -171,12 +175,14 @@ INLINE void pass_failure(u64 arena, u64 failure) {
 }
 
 // Records the communicator's first failure where the host and the peers see it.
-INLINE u64 publish_failure(const Seat& seat, const u64* signature) {
+INLINE u64 publish_failure() {
+  const Seat& seat = trouble.seat;
+  const u64* signature = trouble.operation;
   u64 earlier = atomicCAS((u64*)(seat.arena + ARENA_FAILURE), 0, trouble.failure);
   u64 failure = earlier != 0 ? earlier : trouble.failure;
   if (earlier == 0 && failure >> 2 * RANK_BITS == MISMATCH && failure % (1 << RANK_BITS) == seat.rank) {
     store_pair(seat.status + STATUS_SIGNATURES + 8, signature[1], trouble.signature[0]);
-    store_relaxed(seat.status + STATUS_SIGNATURES, signature[0] % EXPOSED);
+    store_relaxed(seat.status + STATUS_SIGNATURES, signature[0]);
     store_relaxed(seat.status + STATUS_SIGNATURES + 24, trouble.signature[1]);
   }
   if (load_relaxed(seat.status + STATUS_FAILURE) == 0) {
@@ -188,9 +194,10 @@ INLINE u64 publish_failure(const Seat& seat, const u64* signature) {
 
 // Ends a failed channel: retracts its greetings and outwaits the peers that may have acted on
 // them. Returns whether they have all let go of this rank's memory.
-OUTLINED bool abandon(const Channel channel, const Contacts contacts, const u64* signature) {
-  const Seat& seat = channel.seat;
-  if (threadIdx.x == 0) trouble.failure = publish_failure(seat, signature);
+OUTLINED bool abandon(u32 own_row, u32 peer_row, const Contacts contacts) {
+  const Seat& seat = trouble.seat;
+  const Channel channel = {seat, own_row, peer_row};
+  if (threadIdx.x == 0) trouble.failure = publish_failure();
   __syncthreads();
   contacts.each(seat.rank, [&](u32 peer) {
     u64 arena = peer_field(seat, peer, PEER_ARENA), sequence = channel.sequence(peer);

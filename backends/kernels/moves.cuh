@@ -2,23 +2,52 @@
 #pragma once
 #include "numbers.cuh"
 
-// Loads that a thread of a reduction keeps in flight: so many vectors from so many sources.
-constexpr int VECTORS = 2, SOURCES_AT_ONCE = 2;
-
 struct Operands {
   u64 sources[MAX_FAN], destinations[MAX_FAN];
   u64 bytes[MAX_FAN];  // from the start of each independent move to its end
-  u32 source_count, destination_count;
-  u32 own_input;       // the source to scale, or NOWHERE
 };
 __shared__ Operands operands;
 
-// Of a move's bytes, a block handles the first `length` of every `stride`.
+// Of a move's bytes, a block handles the first `length` of every `stride`. Runs are counted from
+// the first aligned destination, and what comes before it is left to the block that `leads`.
 struct Runs {
   u64 stride;
-  u32 length;
+  u32 length, leads;
 
   INLINE u32 at(u64 start, u64 bytes) const { return start < bytes ? least_of<u64>(length, bytes - start) : 0; }
+};
+#define ONE_RUN Runs{NOWHERE, NOWHERE, true}
+
+// The bytes up to a vector's boundary, if all destinations have as many. Long runs gain from
+// starting at a cache line's.
+INLINE u32 head_of(const Runs& runs, const u64* destinations, u32 count) {
+  u32 head = -destinations[0] & (runs.length < 16384 ? 15 : 127);
+#pragma unroll 1
+  for (u32 i = 1; i < count && head != 0; i++)
+    if ((destinations[i] ^ destinations[0]) % 16 != 0) head = 0;
+  return head;
+}
+
+// Where a run's whole vectors end. Those from an odd source read a little further.
+INLINE u32 end_of_vectors(const Runs& runs, u64 start, u64 bytes, u32 alignment) {
+  return runs.at(start + (alignment % 4 != 0 ? 3 : 0), bytes) / 16 * 16;
+}
+
+// A vector as the aligned words that hold it. Nothing waits for them before `settle`.
+struct Loose {
+  Vector words;
+  u32 last;
+
+  INLINE void load(u64 at) {
+    const u32* first = (const u32*)(at - at % 4);
+    words = Vector{first[0], first[1], first[2], first[3]};
+    if (at % 4 != 0) last = first[4];
+  }
+
+  INLINE void settle(u32 at) {
+    auto join = [&](u32 low, u32 high) { return (u32)(((u64)high << 32 | low) >> at % 4 * 8); };
+    words = Vector{join(words.x, words.y), join(words.y, words.z), join(words.z, words.w), join(words.w, last)};
+  }
 };
 
 // Up to 8 bytes at any alignment.
@@ -34,16 +63,41 @@ OUTLINED u64 load_ragged(u64 at, u32 bytes) {
 OUTLINED void store_ragged(u64 at, u32 bytes, u64 word) {
   if (bytes == 8 && at % 4 == 0) {
     *(u32*)at = (u32)word, *(u32*)(at + 4) = word >> 32;
-    return;
-  }
+  } else if (bytes == 8 && at % 2 == 0) {
+    *(u16*)at = (u16)word, *(u32*)(at + 2) = (u32)(word >> 16), *(u16*)(at + 6) = word >> 48;
+  } else {
 #pragma unroll 1
-  for (u32 i = 0; i < bytes; i++) *(u8*)(at + i) = word >> 8 * i;
+    for (u32 i = 0; i < bytes; i++) *(u8*)(at + i) = word >> 8 * i;
+  }
 }
 
-template <class Unit> INLINE Unit load_unit(u64 at) { return *(const Unit*)at; }
-template <class Unit> INLINE void store_unit(u64 at, Unit value) { *(Unit*)at = value; }
-template <> INLINE Vector load_unit(u64 at) { return load_vector(at); }
-template <> INLINE void store_unit(u64 at, Vector value) { store_vector(at, value); }
+// Stores those of a thread's vectors, `STRIDE` apart, that start before `rest`.
+template <int COUNT, u32 STRIDE> INLINE void store_vectors(u64 at, u32 rest, const Vector* vectors) {
+  if (at % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (i * STRIDE < rest) store_vector(at + i * STRIDE, vectors[i]);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    if (i * STRIDE >= rest) break;
+    store_ragged(at + i * STRIDE, 8, (u64)vectors[i].y << 32 | vectors[i].x);
+    store_ragged(at + i * STRIDE + 8, 8, (u64)vectors[i].w << 32 | vectors[i].z);
+  }
+}
+
+template <int COUNT, u32 STRIDE> INLINE void load_vectors(u64 at, u32 rest, Loose* loaded) {
+  if (at % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (i * STRIDE < rest) loaded[i].words = load_vector(at + i * STRIDE);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < COUNT; i++)
+    if (i * STRIDE < rest) loaded[i].load(at + i * STRIDE);
+}
 
 // Arrays that are filled conditionally start as zeros throughout: otherwise their registers stay
 // reserved across the whole kernel.
@@ -51,46 +105,49 @@ template <> INLINE void store_unit(u64 at, Vector value) { store_vector(at, valu
 // Threads copy in groups, each taking a piece at a time with several loads in flight.
 constexpr int GROUP = 32, LOADS = 4, PIECE = GROUP * LOADS * sizeof(Vector);
 
-// Copies the whole units of `[from, to)` and returns where they end.
-template <class Unit> INLINE u32 copy_units(u64 source, const u64* destinations, u32 count, u64 run, u32 from, u32 to) {
-  constexpr u32 STRIDE = GROUP * sizeof(Unit);
-  u32 end = to - (to - from) % sizeof(Unit);
-#pragma unroll 1
-  for (u32 at = from + threadIdx.x % GROUP * sizeof(Unit); at < end; at += LOADS * STRIDE) {
-    Unit units[LOADS] = {};
+INLINE void copy_vectors(u64 source, const u64* destinations, u32 fan, u64 start, u32 from, u32 to) {
+  constexpr u32 STRIDE = GROUP * sizeof(Vector);
+  u32 at = from + threadIdx.x % GROUP * sizeof(Vector);
+  if (at >= to) return;
+  Loose loaded[LOADS] = {};
+  Vector vectors[LOADS];
+  load_vectors<LOADS, STRIDE>(source + start + at, to - at, loaded);
 #pragma unroll
-    for (int i = 0; i < LOADS; i++)
-      if (at + i * STRIDE < end) units[i] = load_unit<Unit>(source + run + at + i * STRIDE);
+  for (int i = 0; i < LOADS; i++) loaded[i].settle(source + start), vectors[i] = loaded[i].words;
 #pragma unroll 1
-    for (u32 destination = 0; destination < count; destination++) {
-      u64 target = destinations[destination] + run + at;
-#pragma unroll
-      for (int i = 0; i < LOADS; i++)
-        if (at + i * STRIDE < end) store_unit(target + i * STRIDE, units[i]);
-    }
+  for (u32 i = 0; i < fan; i++) store_vectors<LOADS, STRIDE>(destinations[i] + start + at, to - at, vectors);
+}
+
+INLINE void copy_bytes(u64 source, const u64* destinations, u32 fan, u64 start, u32 count) {
+#pragma unroll 1
+  for (u32 at = threadIdx.x % GROUP; at < count; at += GROUP) {
+    u8 byte = *(const u8*)(source + start + at);
+#pragma unroll 1
+    for (u32 i = 0; i < fan; i++) *(u8*)(destinations[i] + start + at) = byte;
   }
-  return end;
 }
 
 // Makes `copies` copies, each to `fan` destinations. Neighbouring groups serve
 // different copies, so that all links are busy at once.
 OUTLINED void copy(u32 copies, u32 fan, const Runs runs, u64 longest) {
   u32 pieces = (runs.at(0, longest) + PIECE - 1) / PIECE * copies;
-  u64 fan_alignment = 0;
-  for (u32 i = 1; i < fan; i++) fan_alignment |= operands.destinations[i];
+  if (threadIdx.x / GROUP >= pieces) return;
 #pragma unroll 1
   for (u64 run = 0; run < longest; run += runs.stride) {
 #pragma unroll 1
     for (u32 piece = threadIdx.x / GROUP; piece < pieces; piece += THREADS / GROUP) {
-      u32 number = piece % copies, from = piece / copies * PIECE;
-      u32 to = least_of<u32>(from + PIECE, runs.at(run, operands.bytes[number]));
-      u64 source = operands.sources[number];
+      u32 row = copies == 1 ? piece : piece / copies, number = piece - row * copies, from = row * PIECE;
+      u64 source = operands.sources[number], bytes = operands.bytes[number];
       const u64* destinations = operands.destinations + number;
-      if (from >= to || (fan == 1 && source == *destinations)) continue;
-      u64 alignment = source | *destinations | fan_alignment;
-      if (alignment % 16 == 0) from = copy_units<Vector>(source, destinations, fan, run, from, to);
-      else if (alignment % 4 == 0) from = copy_units<u32>(source, destinations, fan, run, from, to);
-      if (from < to) copy_units<u8>(source, destinations, fan, run, from, to);
+      if (fan == 1 && source == *destinations) continue;
+      u32 head = head_of(runs, destinations, fan);
+      u64 start = run + head;
+      u32 to = least_of<u32>(from + PIECE, runs.at(start, bytes));
+      u32 whole = least_of(to, end_of_vectors(runs, start, bytes, source + head));
+      copy_vectors(source, destinations, fan, start, from, whole);
+      whole = whole < from ? from : whole;
+      if (whole < to) copy_bytes(source, destinations, fan, start + whole, to - whole);
+      if (head != 0 && run + from == 0 && runs.leads) copy_bytes(source, destinations, fan, 0, least_of<u64>(head, bytes));
     }
   }
 }
@@ -101,47 +158,48 @@ struct Recipe {
   u32 fold, first, sources, destinations, own_input;
 };
 
-// Reduces whole aligned vectors: `COUNT` of them a thread, from several sources at once.
-template <class F, int COUNT> INLINE void reduce_vectors(const Recipe& recipe, u64 run, u32 end) {
+// Reduces whole vectors. A thread keeps `COUNT` from each of several sources in flight. A plain
+// sum is short enough to unroll, and has registers left for more sources.
+template <class F, bool IS_SUM> INLINE void reduce_vectors(const Recipe& recipe, u64 run, u32 end, bool has_odd_source) {
+  constexpr int COUNT = least_of(F::BYTES, 2), AT_ONCE = IS_SUM ? 4 : 2, UNROLLED = IS_SUM ? AT_ONCE : 1;
   constexpr u32 STRIDE = THREADS * sizeof(Vector);
+  const u64* sources = operands.sources + recipe.first;
 #pragma unroll 1
   for (u32 at = threadIdx.x * sizeof(Vector); at < end; at += COUNT * STRIDE) {
-    Totals<F, 2 * COUNT> totals = {};
-    Vector loaded[SOURCES_AT_ONCE][COUNT] = {};
-    u64 words[2 * COUNT];
+    Totals<F, 2> totals[COUNT] = {};
 #pragma unroll 1
-    for (u32 source = 0; source < recipe.sources; source++) {
-      if (source % SOURCES_AT_ONCE == 0) {
+    for (u32 first = 0; first < recipe.sources; first += AT_ONCE) {
+      Loose loaded[AT_ONCE][COUNT] = {};
 #pragma unroll
-        for (int ahead = 0; ahead < SOURCES_AT_ONCE; ahead++) {
-          if (source + ahead >= recipe.sources) break;
-          u64 start = operands.sources[recipe.first + source + ahead] + run + at;
+      for (int ahead = 0; ahead < AT_ONCE; ahead++) {
+        if (first + ahead >= recipe.sources) break;
+        load_vectors<COUNT, STRIDE>(sources[first + ahead] + run + at, end - at, loaded[ahead]);
+      }
+#pragma unroll UNROLLED
+      for (int turn = 0; turn < AT_ONCE; turn++) {
+        u32 source = first + turn;
+        if (source >= recipe.sources) break;
 #pragma unroll
-          for (int i = 0; i < COUNT; i++)
-            if (at + i * STRIDE < end) loaded[ahead][i] = load_vector(start + i * STRIDE);
+        for (int i = 0; i < COUNT; i++) {
+          if (F::BYTES < 4 && has_odd_source) loaded[0][i].settle(sources[source] + run);
+          const Vector vector = loaded[0][i].words;
+          const u64 words[] = {(u64)vector.y << 32 | vector.x, (u64)vector.w << 32 | vector.z};
+          totals[i].fold_in(words, IS_SUM ? SUM : recipe.fold, source == 0, !IS_SUM && source == recipe.own_input, recipe.scale);
+          // Shifting the loaded vectors along keeps them in registers with one copy of the fold.
+#pragma unroll
+          for (int ahead = 1; ahead < AT_ONCE; ahead++) loaded[ahead - 1][i] = loaded[ahead][i];
         }
       }
-      // Shifting the loaded vectors along keeps them in registers with one copy of the fold.
-#pragma unroll
-      for (int i = 0; i < COUNT; i++) {
-        words[2 * i] = (u64)loaded[0][i].y << 32 | loaded[0][i].x;
-        words[2 * i + 1] = (u64)loaded[0][i].w << 32 | loaded[0][i].z;
-#pragma unroll
-        for (int ahead = 1; ahead < SOURCES_AT_ONCE; ahead++) loaded[ahead - 1][i] = loaded[ahead][i];
-      }
-      totals.fold_in(words, recipe.fold, source == 0, source == recipe.own_input, recipe.scale);
     }
-    totals.finish(words, recipe.divisor);
+    Vector vectors[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      u64 words[2];
+      totals[i].finish(words, recipe.divisor);
+      vectors[i] = Vector{(u32)words[0], (u32)(words[0] >> 32), (u32)words[1], (u32)(words[1] >> 32)};
+    }
 #pragma unroll 1
-    for (u32 destination = 0; destination < recipe.destinations; destination++) {
-      u64 start = operands.destinations[recipe.first + destination] + run + at;
-#pragma unroll
-      for (int i = 0; i < COUNT; i++) {
-        u64 low = words[2 * i], high = words[2 * i + 1];
-        Vector vector = {(u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32)};
-        if (at + i * STRIDE < end) store_vector(start + i * STRIDE, vector);
-      }
-    }
+    for (u32 i = 0; i < recipe.destinations; i++) store_vectors<COUNT, STRIDE>(operands.destinations[recipe.first + i] + run + at, end - at, vectors);
   }
 }
 
@@ -163,20 +221,37 @@ template <class F> INLINE void reduce_ragged(const Recipe& recipe, u64 run, u32 
   }
 }
 
-template <class F> OUTLINED void reduce_as(const Recipe recipe, const Runs runs) {
-  u64 alignment = 0, bytes = operands.bytes[recipe.first];
-  for (u32 i = 0; i < recipe.sources; i++) alignment |= operands.sources[recipe.first + i];
-  for (u32 i = 0; i < recipe.destinations; i++) alignment |= operands.destinations[recipe.first + i];
+template <class F, bool IS_SUM = false> OUTLINED void reduce_as(const Recipe recipe, const Runs runs) {
+  u64 bytes = operands.bytes[recipe.first];
+  // Idle threads would only compete with the others for the multiprocessor.
+  if (threadIdx.x * sizeof(Vector) >= runs.at(0, bytes) + 256ull) return;
+  u32 head = head_of(runs, operands.destinations + recipe.first, recipe.destinations), alignment = 0;
+  if (F::BYTES < 4) {
 #pragma unroll 1
-  for (u64 run = 0; run < bytes; run += runs.stride) {
-    u32 end = runs.at(run, bytes), whole = alignment % 16 == 0 ? end - end % 16 : 0;
-    reduce_vectors<F, least_of(F::BYTES, VECTORS)>(recipe, run, whole);
+    for (u32 i = 0; i < recipe.sources; i++) alignment |= operands.sources[recipe.first + i] + head;
+  }
+  // The head is a run of its own, before the others.
+  bool is_head = head != 0 && runs.leads;
+#pragma unroll 1
+  for (u64 run = is_head ? 0 : head; run < bytes; run += is_head ? head : runs.stride, is_head = false) {
+    u32 end = is_head ? least_of<u64>(head, bytes) : runs.at(run, bytes);
+    u32 whole = is_head ? 0 : end_of_vectors(runs, run, bytes, alignment);
+    reduce_vectors<F, IS_SUM>(recipe, run, whole, alignment % 4 != 0);
     if (whole != end) reduce_ragged<F>(recipe, run, whole, end);
   }
 }
 
-INLINE void reduce(u32 data_type, const Recipe& recipe, const Runs& runs) {
+// Carries out `moves` moves, the longest of which has `longest` bytes.
+INLINE void move(u32 data_type, Recipe recipe, u32 moves, const Runs& runs, u64 longest) {
+  if (recipe.sources == 1 && recipe.own_input == NOWHERE && recipe.divisor == 0) return copy(moves, recipe.destinations, runs, longest);
+  if (recipe.fold == SUM && recipe.own_input == NOWHERE && moves == 1) {
+    const Recipe sum = {0, recipe.divisor, SUM, 0, recipe.sources, recipe.destinations, NOWHERE};
+    if (data_type == F32) return reduce_as<Native<float>, true>(sum, runs);
+    if (data_type == BF16) return reduce_as<Brain, true>(sum, runs);
+    if (data_type == F16) return reduce_as<Half, true>(sum, runs);
+  }
 #define REDUCE_AS(Format) reduce_as<Format>(recipe, runs)
-  FOR_TYPE(data_type, REDUCE_AS)
+#pragma unroll 1
+  for (; recipe.first < moves; recipe.first++) FOR_TYPE(data_type, REDUCE_AS)
 #undef REDUCE_AS
 }

@@ -50,16 +50,16 @@ INLINE u32 inbox_offset(const Seat& seat, u32 channel, u32 sender, u64 sequence)
 // Returns false on failure.
 INLINE bool pull(const Seat& seat, u32 channel, u32 peer, u64 sequence, u64& word) {
   u64 inbox = seat.arena + seat.inboxes + inbox_offset(seat, channel, peer, sequence), low, high;
-  if (!wait_for(seat, peer, FOR_GREETING, [&] { return load_pair(inbox, low, high), (low & high & PRESENT) != 0; })) return false;
+  if (!wait_for(peer, FOR_GREETING, [&] { return load_pair(inbox, low, high), (low & high & PRESENT) != 0; })) return false;
   store_pair(inbox, 0, 0);
   word = high << 32 | (u32)low;
   return true;
 }
 
 // Only inboxes have been touched, so a failure needs no retraction and no wait.
-OUTLINED void give_up(const Packets& plan) {
-  u64 failure = publish_failure(plan.seat, plan.signature);
-  for (u32 peer = 0; peer < plan.seat.ranks; peer++) pass_failure(plan.peers[peer].arena, failure);
+OUTLINED void give_up() {
+  u64 failure = publish_failure();
+  for (u32 peer = 0; peer < trouble.seat.ranks; peer++) pass_failure(peer_field(trouble.seat, peer, PEER_ARENA), failure);
 }
 
 // Returns false on failure.
@@ -78,7 +78,7 @@ INLINE bool exchange(const Packets& plan, u32 number) {
   u64 word = pushes ? load_word(plan.input + row.push + at, bytes) : 0;
   // The own row's last thread has the least to do.
   bool keeps_record = is_own_row && threadIdx.x == blockDim.x - 1;
-  if (keeps_record) trouble.failure = 0, know_record(channel, plan.signature);
+  if (keeps_record) trouble.failure = 0, trouble.seat = seat, know_record(channel, plan.signature);
   __syncthreads();
   if (plan.reduction.scales) word = scaled_word(word, plan.reduction.data_type, plan.reduction.scale);
   bool failed = failure != 0;
@@ -114,7 +114,7 @@ INLINE void run_exchanges(const Packets& plan) {
 #pragma unroll 1
   for (u32 channel = blockIdx.x; channel < plan.channels; channel += gridDim.x) {
     if (exchange(plan, channel)) continue;
-    if (threadIdx.x == 0 && threadIdx.y == 0) give_up(plan);
+    if (threadIdx.x == 0 && threadIdx.y == 0) give_up();
     return;
   }
 }

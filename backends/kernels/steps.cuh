@@ -55,9 +55,7 @@ INLINE void work(const Shift& shift) {
     __syncthreads();
     const Recipe recipe = {order_head[2], __longlong_as_double(order_head[3]), (u32)(order_head[4] >> 32), 0,
                            sources, destinations, (u32)(order_head[1] >> 32)};
-    const Runs whole = {NOWHERE, NOWHERE};
-    if (sources == 1 && recipe.own_input == NOWHERE && recipe.divisor == 0) copy(1, destinations, whole, operands.bytes[0]);
-    else reduce((u32)order_head[4], recipe, whole);
+    move((u32)order_head[4], recipe, 1, ONE_RUN, operands.bytes[0]);
     __syncthreads();
     if (threadIdx.x == 0) store_release(order, 0);
   }

@@ -16,7 +16,7 @@ pub struct Case<T> {
     pub count: usize,
     pub op: Op<T>,
     pub in_place: bool,
-    /// Whether the buffers start at odd places, different on each rank.
+    /// Whether the buffers start at odd places, for most seeds different on each rank.
     pub unaligned: bool,
     /// Whether the result must be that of a fold in rank order.
     pub exact: bool,
@@ -48,14 +48,15 @@ impl<T: Sample> Case<T> {
         let blocks = |blocked: bool| if blocked { count * ranks as usize } else { count };
         let (reads, writes) =
             (blocks(collective.splits_input()), blocks(collective.joins_output()));
-        let skew = |by: u32| GUARD + if self.unaligned { (by % 4) as usize } else { 0 };
+        let own = if self.seed % 5 < 2 { 0 } else { rank };
+        let skew = |by: u32| GUARD + if self.unaligned { ((own + by) % 4) as usize } else { 0 };
         let own_block = |smaller: bool| if smaller { rank as usize * count } else { 0 };
         let (input_at, output_at) = match self.in_place {
             true => (
-                skew(rank + 1) + own_block(reads < writes),
-                skew(rank + 1) + own_block(writes < reads),
+                skew(1) + own_block(reads < writes),
+                skew(1) + own_block(writes < reads),
             ),
-            false => (skew(rank + 1), (reads + 2 * GUARD).next_multiple_of(16) + skew(rank + 2)),
+            false => (skew(1), (reads + 2 * GUARD).next_multiple_of(16) + skew(2)),
         };
         // Whatever the call should not write, and the output before it does, holds noise.
         let mut before: Vec<T> =

@@ -77,7 +77,7 @@ Word atomicExch(Word* word, Word value) { return __atomic_exchange_n(word, value
 
 const Kernel* find_kernel(const char* name) {
   static const Kernel ALL[] = {
-      {"run_plans", 1, sizeof(Launch), [](const u64* all) { interpret(*(Launch*)all); }},
+      {"run_plans", 1, sizeof(Launch), [](const u64* all) { run_plans(*(Launch*)all); }},
       {"run_packets", 1, sizeof(Packets), [](const u64* all) { run_packets(*(Packets*)all); }},
       {"run_step_orders", 1, sizeof(Shift), [](const u64* all) { run_step_orders(*(Shift*)all); }},
       {"post_ticket", 2, 8, [](const u64* all) { post_ticket(all[0], all[1]); }},

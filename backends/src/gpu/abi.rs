@@ -6,6 +6,9 @@ use ringwright_engine::policy::MAX_PACKET_RANKS;
 pub const THREADS: u32 = 512;
 pub const LAUNCH_WORDS: usize = 496;
 pub const NOWHERE: u32 = u32::MAX;
+pub const NO_OPERAND: u32 = 0xff;
+pub const MAX_FLAT_RANKS: usize = 8;
+pub const MAX_FLAT_STEPS: usize = 4;
 const PACKET_RANKS: usize = MAX_PACKET_RANKS as usize;
 
 pub enum Storage {
@@ -14,6 +17,16 @@ pub enum Storage {
     WindowSlot,
     SingleSlot,
     Flag,
+}
+
+pub enum FlatStorage {
+    Unused,
+    OwnInput,
+    OwnOutput,
+    PeerInput,
+    PeerOutput,
+    InwardSlot,
+    OutwardSlot,
 }
 
 pub enum Kind {
@@ -63,6 +76,13 @@ structures! {
         input: u64, output: u64, signature: [u64; 2], reduction: Reduction, plans: [Plan; 2],
         partner: u32, own_set: u16, peer_set: u16,
         first_block: u16, blocks: u16, channels: u16, has_fallback: u8, is_collective: u8,
+    }
+    Listing { kind: u8, completes: u8, sources: u8, destinations: u8, own_input: u32 }
+    FlatOperand { storage: u8, position: u8, at: u8, part: u8 }
+    FlatPeer { arena: u64, pool: u64, operands: [FlatOperand; 2 * MAX_FLAT_STEPS] }
+    Flat {
+        steps: [u8; 2], needs_slab: [u8; 2], turns: u32, listings: [Listing; MAX_FLAT_STEPS],
+        peers: [FlatPeer; MAX_FLAT_RANKS],
     }
     Launch { seat: Seat, words: [u64; LAUNCH_WORDS] }
     PacketPeer { arena: u64, push: u32, pull: u32 }
@@ -126,6 +146,10 @@ mod tests {
             ("THREADS", THREADS.into()),
             ("LAUNCH_WORDS", LAUNCH_WORDS as u64),
             ("NOWHERE", NOWHERE.into()),
+            ("NO_OPERAND", NO_OPERAND.into()),
+            ("OUTWARD", plan::Flow::Outward.filled(0).into()),
+            ("MAX_FLAT_RANKS", MAX_FLAT_RANKS as u64),
+            ("MAX_FLAT_STEPS", MAX_FLAT_STEPS as u64),
         ];
         let declared = HEADER.lines().filter(|line| line.starts_with("constexpr")).map(|line| {
             let words: Vec<_> = line.trim_end_matches(';').split(' ').collect();

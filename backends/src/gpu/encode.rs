@@ -3,66 +3,40 @@
 use bytemuck::{Pod, Zeroable};
 use ringwright_engine::arena::{EXPOSED, Mailboxes};
 use ringwright_engine::arithmetic::Reduction;
-use ringwright_engine::launch::{Job, Launch, Routine};
-use ringwright_engine::plan::{
-    Actions, Cursor, Form, Index, Pace, Path, Peers, Plan, Program, Space, Step, Storage, Term,
-    Tiling,
-};
+use ringwright_engine::launch::{Job, Launch, Routine, Seat};
+use ringwright_engine::plan::{Form, Index, Pace, Path, Peers, Plan, Program, Step, Storage, Term, Tiling};
 use ringwright_engine::{Result, require};
 
-use super::abi::{self, Kind, Mark, NOWHERE};
+use super::abi::{self, Kind, Mark};
+use super::flatten;
 
 const DIRECT_TILE: u64 = 32 << 10;
 
 enum Compiled {
     Packets(Box<abi::Packets>),
+    Flat(Box<abi::Flat>),
     /// The programs of the plan and of its fallback.
     Programs([Vec<Vec<u64>>; 2]),
 }
 
-fn compiled(routine: &Routine) -> &Compiled {
-    let compile = || match routine.plan.path {
-        Path::Packet => Compiled::Packets(Box::new(flatten(&routine.plan))),
-        _ => Compiled::Programs(
-            [Some(&routine.plan), routine.fallback.as_ref()]
-                .map(|plan| plan.iter().flat_map(|plan| &plan.programs).map(program).collect()),
-        ),
+fn compiled<'a>(routine: &'a Routine, seat: &Seat) -> &'a Compiled {
+    let compile = || {
+        if routine.plan.path == Path::Packet {
+            return Compiled::Packets(Box::new(flatten::packets(&routine.plan)));
+        }
+        let Some(mut flat) = flatten::flat(routine, seat.layout.ranks) else {
+            return Compiled::Programs(
+                [Some(&routine.plan), routine.fallback.as_ref()]
+                    .map(|plan| plan.iter().flat_map(|plan| &plan.programs).map(program).collect()),
+            );
+        };
+        for (row, peer) in flat.peers.iter_mut().zip(&*seat.peers) {
+            (row.arena, row.pool) = (peer.arena, peer.pool);
+        }
+        Compiled::Flat(Box::new(flat))
     };
     let compiled = routine.compiled.get_or_init(|| Box::new(compile()));
-    compiled.downcast_ref().expect("a routine belongs to one device")
-}
-
-/// A packet plan is one exchange: pushes from the input, then pulls that are stored or folded.
-fn flatten(plan: &Plan) -> abi::Packets {
-    let mut packets = abi::Packets {
-        chunk: plan.tiling.chunk as u32,
-        bytes: plan.tiling.part_end as u32,
-        channels: plan.channels,
-        peers: [abi::PacketPeer { arena: 0, push: NOWHERE, pull: NOWHERE }; _],
-        ..Zeroable::zeroed()
-    };
-    let (mut cursor, mut actions) = (Cursor::new(plan, 0, 0), Actions::default());
-    while cursor.next(plan, &mut actions) {
-        for each in &actions.moves {
-            let (sources, destinations) = (actions.sources(each), actions.destinations(each));
-            for (source, destination) in
-                sources.iter().flat_map(|s| destinations.iter().map(move |d| (s, d)))
-            {
-                let sender = match source.space {
-                    Space::Inbox { sender } => sender,
-                    _ => {
-                        packets.peers[destination.rank as usize].push = source.offset as u32;
-                        plan.rank
-                    }
-                };
-                if destination.space == Space::Output {
-                    packets.peers[sender as usize].pull = destination.offset as u32;
-                }
-            }
-            packets.folds |= u32::from(sources.len() > 1);
-        }
-    }
-    packets
+    compiled.downcast_ref().expect("a routine belongs to one seat")
 }
 
 fn index(index: Index) -> abi::Index {
@@ -212,7 +186,7 @@ fn seat(launch: &Launch) -> abi::Seat {
 /// The packet kernel's arguments, if the launch is a packet plan.
 pub fn packets(launch: &Launch) -> Option<abi::Packets> {
     let job = &launch.jobs[0];
-    let Compiled::Packets(flattened) = compiled(&job.routine) else { return None };
+    let Compiled::Packets(flattened) = compiled(&job.routine, launch.seat) else { return None };
     Some(abi::Packets {
         seat: seat(launch),
         input: job.input,
@@ -227,15 +201,25 @@ pub fn packets(launch: &Launch) -> Option<abi::Packets> {
     })
 }
 
-/// Fills in the interpreter's arguments for about `lanes` blocks, and returns the exact number.
+/// Fills in the plan kernel's arguments for about `lanes` blocks, and returns the exact number.
 pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result<u32> {
     const JOB_WORDS: usize = size_of::<abi::Job>() / 8;
     let (mut used, mut blocks) = (launch.jobs.len() * JOB_WORDS, 0);
     let first_program = used;
     for (number, job) in launch.jobs.iter().enumerate() {
         let mut encoded = job_without_programs(launch, job, blocks, lanes);
-        let Compiled::Programs(programs) = compiled(&job.routine) else {
-            unreachable!("packets go alone")
+        let programs = match compiled(&job.routine, launch.seat) {
+            Compiled::Programs(programs) => programs,
+            // It is a collective, and so the only job.
+            Compiled::Flat(flat) => {
+                let words = [bytemuck::bytes_of(&encoded), bytemuck::bytes_of(&**flat)];
+                let (head, rest) = bytemuck::bytes_of_mut(&mut arguments.words).split_at_mut(words[0].len());
+                head.copy_from_slice(words[0]);
+                rest[..words[1].len()].copy_from_slice(words[1]);
+                arguments.seat = seat(launch);
+                return Ok(encoded.blocks.into());
+            }
+            Compiled::Packets(_) => unreachable!("packets go alone"),
         };
         for (plan, programs) in encoded.plans.iter_mut().zip(programs) {
             for (parity, words) in programs.iter().enumerate() {

@@ -5,6 +5,7 @@ mod context;
 mod cuda;
 mod driver;
 mod encode;
+mod flatten;
 mod foreign;
 mod hip;
 mod kernels;

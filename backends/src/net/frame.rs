@@ -87,6 +87,12 @@ pub enum Frame {
 }
 
 impl Frame {
+    /// These need be in order only among themselves.
+    pub fn is_of_meeting(&self) -> bool {
+        use Frame::{Absent, Answer, Desert, Post, WhoIsAbsent, Withdraw};
+        matches!(self, Post { .. } | Withdraw { .. } | Desert { .. } | WhoIsAbsent { .. } | Answer { .. } | Absent { .. })
+    }
+
     /// All that goes before a payload of this length.
     pub fn head(&self, payload: usize) -> Vec<u8> {
         let mut head = postcard::to_extend(self, vec![0; 8]).unwrap_or_else(|_| vec![0; 8]);

@@ -135,18 +135,20 @@ impl Switchboard {
         let from = self.introduce(endpoint);
         self.parties.lock().entry(from).or_default().is_calling = true;
         while let Ok((frame, length)) = Frame::read(&mut reader, &mut buffer) {
-            let Some(frame) = self.terminals.take(frame, &buffer[..length]) else { continue };
-            match frame {
-                Frame::Released { key } => self.terminals.release(key),
-                Frame::Dead { process } => self.suspect(process, "its hub has lost it".into()),
-                Frame::Answer { meeting, rank, messages } => {
-                    self.desk.answer(meeting, rank, messages)
-                }
-                Frame::Absent { meeting, rank } => self.desk.note_absent(meeting, rank),
-                for_hub => self.with_hub(|hub| hub.handle(from, for_hub)),
-            }
+            self.deliver(from, frame, &buffer[..length]);
         }
         self.bury(from, "its connection has closed".into());
+    }
+
+    fn deliver(&'static self, from: u64, frame: Frame, payload: &[u8]) {
+        match self.terminals.take(frame, payload) {
+            None => {}
+            Some(Frame::Released { key }) => self.terminals.release(key),
+            Some(Frame::Dead { process }) => self.suspect(process, "its hub has lost it".into()),
+            Some(Frame::Answer { meeting, rank, messages }) => self.desk.answer(meeting, rank, messages),
+            Some(Frame::Absent { meeting, rank }) => self.desk.note_absent(meeting, rank),
+            Some(for_hub) => self.with_hub(|hub| hub.handle(from, for_hub)),
+        }
     }
 
     /// The lock is held while the mail is sent, so that it leaves in order and before an exit.
@@ -180,6 +182,10 @@ impl Switchboard {
     }
 
     pub fn send(&'static self, process: u64, frame: &Frame) {
+        // Waking a thread for each would be most of the time of a set-up within one process.
+        if process == self.endpoint.process && frame.is_of_meeting() {
+            return self.deliver(process, frame.clone(), &[]);
+        }
         self.link(process).into_iter().for_each(|link| link.send(frame, &[]));
     }
 

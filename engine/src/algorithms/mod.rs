@@ -19,6 +19,8 @@ use crate::{Rank, named_enum};
 
 /// The least share of a part that is worth a channel of its own.
 const CHANNEL_GRAIN: u64 = 4 * KIB;
+/// What a GPU's block folds in one pass. A staged chunk that is a little more takes a whole pass more.
+const PASS: u64 = 16 * KIB;
 /// The direct path needs no chunks, but a bound on them lets a channel's neighbours take turns.
 const DIRECT_CHUNK: u64 = MIB;
 
@@ -148,7 +150,10 @@ impl Request<'_> {
         let (channels, grain, max_chunk) = match self.path {
             Path::Packet => (has.inbox_channels, has.inbox_bytes, has.inbox_bytes),
             Path::Direct => (has.channels, CHANNEL_GRAIN, DIRECT_CHUNK),
-            Path::Staged => (has.channels, CHANNEL_GRAIN, has.slab_bytes / u64::from(chunks)),
+            Path::Staged => {
+                let room = has.slab_bytes / u64::from(chunks);
+                (has.channels, CHANNEL_GRAIN, if room < PASS { room } else { room - room % PASS })
+            }
         };
         let most = u64::from(channels / channels_per_stripe);
         let stripes = cut.part_bytes().div_ceil(grain).clamp(1, most) as u32;

@@ -10,8 +10,10 @@ pub const DEFINITION: Definition = Definition { cost, plan };
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let applies = topology.ranks <= MAX_TEAM
         && !matches!(operation.collective, Collective::AllToAll | Collective::SendRecv);
-    applies
-        .then(|| topology.far_latency() + topology.all_pairs_time(operation.block_bytes() as f64))
+    // Two ranks send no more than with two shots, but each folds all of the message.
+    let folding = if operation.collective == Collective::AllReduce { 1.05 } else { 1.0 };
+    let moving = folding * topology.all_pairs_time(operation.block_bytes() as f64);
+    applies.then(|| topology.far_latency() + moving)
 }
 
 fn plan(request: &Request) -> Plan {

@@ -16,9 +16,10 @@ macro_rules! sources {
 }
 
 /// Each file's name and text. The first includes the others.
-const SOURCES: [(&str, &str); 10] = sources![
+const SOURCES: [(&str, &str); 12] = sources![
     "kernels.cu",
     "abi.cuh",
+    "flat.cuh",
     "interpreter.cuh",
     "mailbox.cuh",
     "moves.cuh",
@@ -26,7 +27,8 @@ const SOURCES: [(&str, &str); 10] = sources![
     "packets.cuh",
     "prelude.cuh",
     "slab.cuh",
-    "steps.cuh"
+    "steps.cuh",
+    "tiles.cuh"
 ];
 const RTC: &[&str] = &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"];
 const COMGR: &[&str] = &["libamd_comgr.so.3", "libamd_comgr.so.2", "libamd_comgr.so"];

@@ -1,0 +1,141 @@
+//! Works out the operands of small communicators' plans, so that a kernel need not interpret them.
+
+use bytemuck::Zeroable;
+use ringwright_engine::Rank;
+use ringwright_engine::arena::Mailboxes;
+use ringwright_engine::launch::Routine;
+use ringwright_engine::plan::{
+    Actions, Cursor, Flow, Index, Pace, Plan, Space, Step, Storage, Term,
+};
+
+use super::abi::{self, FlatStorage, Kind, MAX_FLAT_RANKS, NO_OPERAND, NOWHERE};
+
+/// A packet plan is one exchange: pushes from the input, then pulls that are stored or folded.
+pub fn packets(plan: &Plan) -> abi::Packets {
+    let mut packets = abi::Packets {
+        chunk: plan.tiling.chunk as u32,
+        bytes: plan.tiling.part_end as u32,
+        channels: plan.channels,
+        peers: [abi::PacketPeer { arena: 0, push: NOWHERE, pull: NOWHERE }; _],
+        ..Zeroable::zeroed()
+    };
+    let (mut cursor, mut actions) = (Cursor::new(plan, 0, 0), Actions::default());
+    while cursor.next(plan, &mut actions) {
+        for each in &actions.moves {
+            let (sources, destinations) = (actions.sources(each), actions.destinations(each));
+            for (source, destination) in
+                sources.iter().flat_map(|s| destinations.iter().map(move |d| (s, d)))
+            {
+                let sender = match source.space {
+                    Space::Inbox { sender } => sender,
+                    _ => {
+                        packets.peers[destination.rank as usize].push = source.offset as u32;
+                        plan.rank
+                    }
+                };
+                if destination.space == Space::Output {
+                    packets.peers[sender as usize].pull = destination.offset as u32;
+                }
+            }
+            packets.folds |= u32::from(sources.len() > 1);
+        }
+    }
+    packets
+}
+
+/// `None` unless all ranks greet each other, and each takes a few steps for each tile.
+pub fn flat(routine: &Routine, ranks: u32) -> Option<abi::Flat> {
+    let is_small = (2..=MAX_FLAT_RANKS).contains(&(ranks as usize));
+    (is_small && routine.mailboxes == Mailboxes::Collective).then_some(())?;
+    let (mut flat, mut number) = (abi::Flat::zeroed(), 0);
+    for (attempt, plan) in [&routine.plan].into_iter().chain(&routine.fallback).enumerate() {
+        let [program] = &plan.programs[..] else { return None };
+        let loops = || program.phases.iter().flatten();
+        let is_straight = program.phases.len() <= 1 && loops().all(|body| body.rounds == 1);
+        let greets_all = program.greeted(plan.rank, 0).count() + 1 == ranks as usize;
+        (is_straight && greets_all).then_some(())?;
+        for step in loops().flat_map(|body| &body.steps) {
+            let (listing, sides) = operands(step, plan.rank)?;
+            *flat.listings.get_mut(number)? = listing;
+            for (operands, column) in sides.iter().zip(2 * number..) {
+                deal_out(operands, &mut flat.peers[..ranks as usize], column)?;
+            }
+            flat.steps[attempt] += 1;
+            number += 1;
+        }
+        (flat.needs_slab[attempt], flat.turns) = (program.needs_slab.into(), plan.turns(0) as u32);
+    }
+    Some(flat)
+}
+
+/// With the peer that it involves.
+type Operand = (Option<Rank>, abi::FlatOperand);
+
+/// Gives each operand to its peer's thread, and then this rank's own to those that are left.
+fn deal_out(operands: &[Operand], rows: &mut [abi::FlatPeer], column: usize) -> Option<()> {
+    let is_free = |row: &abi::FlatPeer| row.operands[column].storage == FlatStorage::Unused as u8;
+    let mut numbered: Vec<_> = operands.iter().zip(0..).collect();
+    numbered.sort_by_key(|((peer, _), _)| peer.is_none());
+    for (&(peer, operand), position) in numbered {
+        let row = peer.map(|peer| peer as usize).or_else(|| rows.iter().position(is_free))?;
+        rows.get_mut(row).filter(|row| is_free(row))?.operands[column] =
+            abi::FlatOperand { position, ..operand };
+    }
+    Some(())
+}
+
+/// A step's sources and destinations.
+fn operands(step: &Step, rank: Rank) -> Option<(abi::Listing, [Vec<Operand>; 2])> {
+    let all = |terms: &[Term], part: Index, incoming| {
+        let members = terms.iter().flat_map(|term| (0..term.peers.count).map(move |at| (term, at)));
+        members.map(|member| operand(member, part.at(0, 0, 0), rank, incoming)).collect::<Option<Vec<_>>>()
+    };
+    let (kind, completes, sides) = match step {
+        Step::Reduce { part, span, sources, destinations, completes }
+            if *span == Index::constant(1) =>
+        {
+            (Kind::Reduce, *completes, [all(sources, *part, true)?, all(destinations, *part, false)?])
+        }
+        Step::Copy { part, source, destination } => {
+            let is_to_itself = |term: &Term, member| {
+                matches!(term.storage, Storage::Slot { .. }) && term.peers.rank.at(0, member, 0) == rank
+            };
+            let members = (0..source.peers.count.max(destination.peers.count))
+                .filter(|&member| !is_to_itself(source, member) && !is_to_itself(destination, member));
+            let side = |term, incoming| {
+                let of = |member| operand((term, member), part.at(0, member, 0), rank, incoming);
+                members.clone().map(of).collect::<Option<Vec<_>>>()
+            };
+            (Kind::Copy, false, [side(source, true)?, side(destination, false)?])
+        }
+        _ => return None,
+    };
+    let own_input = sides[0].iter().position(|each| each.1.storage == FlatStorage::OwnInput as u8);
+    let listing = abi::Listing {
+        kind: kind as u8,
+        completes: completes.into(),
+        sources: sides[0].len() as u8,
+        destinations: sides[1].len() as u8,
+        own_input: own_input.map_or(NO_OPERAND, |position| position as u32),
+    };
+    Some((listing, sides))
+}
+
+fn operand((term, member): (&Term, u32), part: u32, rank: Rank, incoming: bool) -> Option<Operand> {
+    const ONE_A_TILE: Pace = Pace::Window { first: 0, per_tile: 1 };
+    let peer = Some(term.peers.rank.at(0, member, 0)).filter(|&peer| peer != rank);
+    let at = term.at.at(0, member, 0);
+    let (storage, at) = match (term.storage, peer) {
+        (Storage::Input, None) => (FlatStorage::OwnInput, at),
+        (Storage::Output, None) => (FlatStorage::OwnOutput, at),
+        (Storage::Input, _) => (FlatStorage::PeerInput, at),
+        (Storage::Output, _) => (FlatStorage::PeerOutput, at),
+        (_, None) if incoming => (FlatStorage::OwnInput, part),
+        (_, None) => (FlatStorage::OwnOutput, part),
+        (Storage::Slot { flow: Flow::Inward, pace: ONE_A_TILE }, _) => (FlatStorage::InwardSlot, at),
+        (Storage::Slot { flow: Flow::Outward, pace: ONE_A_TILE }, _) => (FlatStorage::OutwardSlot, at),
+        _ => return None,
+    };
+    let (at, part) = (at.try_into().ok()?, part.try_into().ok()?);
+    Some((peer, abi::FlatOperand { storage: storage as u8, position: 0, at, part }))
+}
