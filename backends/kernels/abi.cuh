@@ -148,18 +148,20 @@ static_assert(sizeof(FlatOperand) == 4, "");
 // A source and a destination for each step: those that involve this rank, or some of the own.
 struct FlatPeer {
   u64 arena, pool;
+  u64 views[2];  // where it sees this rank's input and output
   FlatOperand operands[2*MAX_FLAT_STEPS];
 };
-static_assert(sizeof(FlatPeer) == 48, "");
+static_assert(sizeof(FlatPeer) == 64, "");
 
 // The steps of a job's plan, and then those of its fallback.
 struct Flat {
   u8 steps[2], needs_slab[2];
-  u32 turns;  // of a staged plan's first channel
+  u32 starts_with_fallback;
+  u64 turns;  // of a staged plan's first channel
   Listing listings[MAX_FLAT_STEPS];
   FlatPeer peers[MAX_FLAT_RANKS];
 };
-static_assert(sizeof(Flat) == 424, "");
+static_assert(sizeof(Flat) == 560, "");
 
 // Jobs, then the programs that they share; or one job, then its flat plans.
 struct Launch {

@@ -44,8 +44,9 @@ INLINE bool list_flat(const Channel& channel, const Job& job, const Plan& plan, 
 INLINE Outcome open_flat(const Channel& channel, const Job& job, const Flat& flat, bool falls_back) {
   const Seat& seat = channel.seat;
   u32 peer = served_rank();
+  const FlatPeer& row = flat.peers[peer];
   bool hears = serves_peer(seat), failed = false, direct = job.plans[falls_back].direct;
-  u64 sequence = hears ? channel.sequence(peer) : 0, mailbox = hears ? channel.peer_mailbox(flat.peers[peer].arena) : 0;
+  u64 sequence = hears ? channel.sequence(peer) : 0, mailbox = hears ? channel.peer_mailbox(row.arena) : 0;
   if (threadIdx.x == THREADS - 1) {
     trouble.failure = 0, trouble.seat = seat;
     u64 earlier = load_relaxed(seat.arena + ARENA_FAILURE);
@@ -55,15 +56,17 @@ INLINE Outcome open_flat(const Channel& channel, const Job& job, const Flat& fla
   if (__syncthreads_or(failed)) return FAILED_EARLIER;
   if (threadIdx.x == THREADS - 1) open_record(seat);
 
-  if (hears && serves_incoming()) send_greeting(mailbox, sequence, job.signature[0], job.signature[1], direct ? job.input : own_slab, job.output);
-  bool hidden = !(job.signature[0] & EXPOSED);
+  u64 kind = direct ? job.signature[0] : job.signature[0] % EXPOSED;
+  if (hears && serves_incoming()) send_greeting(mailbox, sequence, kind, job.signature[1], direct ? row.views[0] : own_slab, row.views[1]);
+  // Ranks begin anew, staged, if one has begun direct and one has not exposed its buffers.
+  bool objects = direct && !(kind & EXPOSED);
   if (hears) {
     const Greeting greeting = take_greeting<true>(channel, peer, sequence, job.signature);
-    failed = greeting.kind == 0, hidden |= !(greeting.kind & EXPOSED);
+    failed = greeting.kind == 0, objects |= direct == !(greeting.kind & EXPOSED);
     servers[threadIdx.x] = {sequence, {greeting.addresses[0], greeting.addresses[1]}};
   }
   if (__syncthreads_or(failed)) return FAILED;
-  return direct && job.has_fallback && __syncthreads_or(hidden) ? FALLS_BACK : GOES_ON;
+  return job.has_fallback && __syncthreads_or(objects) ? FALLS_BACK : GOES_ON;
 }
 
 // Returns false on failure.
@@ -110,16 +113,17 @@ INLINE void run_flat(const Launch& arguments) {
   const Seat& seat = arguments.seat;
   const Job& job = *(const Job*)arguments.words;
   const Flat& flat = *(const Flat*)(&job + 1);
-  bool falls_back = false;
+  bool falls_back = flat.starts_with_fallback;
 #pragma unroll 1
-  for (u32 number = blockIdx.x; number < job.channels; number += falls_back ? 0 : gridDim.x) {
+  for (u32 number = blockIdx.x; number < job.channels;) {
     Outcome outcome = run_flat_channel(seat, job, flat, number, falls_back);
     bool failed = outcome >= FAILED_EARLIER;
     // A slab that a peer may still write to stays claimed.
     if (failed && !abandon_flat(number, outcome == FAILED)) return;
     if (threadIdx.x == THREADS - 1) end_channel(seat, job, job.plans[falls_back], number, outcome);
     if (failed) return;
-    falls_back = outcome == FALLS_BACK;
+    falls_back = outcome == FALLS_BACK || flat.starts_with_fallback;
+    if (outcome == GOES_ON) number += gridDim.x;
     // The next channel reads sequences that other threads have written.
     __syncthreads();
   }

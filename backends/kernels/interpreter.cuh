@@ -174,8 +174,8 @@ OUTLINED Outcome open_channel(const Job& job, const Plan& plan, u32 number) {
 
   contacts.each(seat.rank, [&](u32 peer) {
     const Contact contact = contact_of(channel, peer);
-    u64 address = plan.direct ? job.input : own_slab;
-    send_greeting(channel.peer_mailbox(contact.arena), contact.sequence, job.signature[0], job.signature[1], address, job.output);
+    u64 kind = plan.direct ? job.signature[0] : job.signature[0] % EXPOSED, address = plan.direct ? job.input : own_slab;
+    send_greeting(channel.peer_mailbox(contact.arena), contact.sequence, kind, job.signature[1], address, job.output);
   });
   bool hidden = !(job.signature[0] & EXPOSED);
   contacts.each(seat.rank, [&](u32 peer) {

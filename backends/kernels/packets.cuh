@@ -43,13 +43,13 @@ template <class F> INLINE u64 fold_column(u32 ranks, const Reduction& reduction)
   return word;
 }
 
-INLINE u32 inbox_offset(const Seat& seat, u32 channel, u32 sender, u64 sequence) {
-  return ((channel * seat.ranks + sender) * 2 + (u32)sequence % 2) * 2 * INBOX_BYTES + threadIdx.x * 16;
+INLINE u32 inbox_offset(const Seat& seat, u32 channel, u32 sender, u32 receiver, u64 sequence) {
+  return ((channel * (seat.ranks - 1) + sender - (sender > receiver)) * 2 + (u32)sequence % 2) * 2 * INBOX_BYTES + threadIdx.x * 16;
 }
 
 // Returns false on failure.
 INLINE bool pull(const Seat& seat, u32 channel, u32 peer, u64 sequence, u64& word) {
-  u64 inbox = seat.arena + seat.inboxes + inbox_offset(seat, channel, peer, sequence), low, high;
+  u64 inbox = seat.arena + seat.inboxes + inbox_offset(seat, channel, peer, seat.rank, sequence), low, high;
   if (!wait_for(peer, FOR_GREETING, [&] { return load_pair(inbox, low, high), (low & high & PRESENT) != 0; })) return false;
   store_pair(inbox, 0, 0);
   word = high << 32 | (u32)low;
@@ -85,7 +85,7 @@ INLINE bool exchange(const Packets& plan, u32 number) {
   if (failed) {
     atomicCAS(&trouble.failure, 0, failure);
   } else if (!is_own_row) {
-    if (pushes) store_pair(row.arena + seat.inboxes + inbox_offset(seat, number, seat.rank, sequence), PRESENT | (u32)word, PRESENT | word >> 32);
+    if (pushes) store_pair(row.arena + seat.inboxes + inbox_offset(seat, number, seat.rank, peer, sequence), PRESENT | (u32)word, PRESENT | word >> 32);
     failed = pulls && !pull(seat, number, peer, sequence, word);
   } else if (greets) {
     send_greeting(channel.peer_mailbox(plan.peers[peer].arena), sequence, plan.signature[0], plan.signature[1], 0, 0);

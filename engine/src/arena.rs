@@ -143,16 +143,16 @@ impl Layout {
             + self.mailbox_bytes * number
     }
 
-    /// Each sender has two inboxes, used in turn, with room for a flag beside each word of data.
-    pub fn inbox(&self, channel: u32, sender: Rank, sequence: u64) -> u64 {
-        let number =
-            (u64::from(channel) * u64::from(self.ranks) + u64::from(sender)) * 2 + sequence % 2;
+    /// Each other rank has two inboxes, used in turn, with room for a flag beside each word of data.
+    pub fn inbox(&self, channel: u32, [sender, receiver]: [Rank; 2], sequence: u64) -> u64 {
+        let other = u64::from(sender - u32::from(sender > receiver));
+        let number = (u64::from(channel) * u64::from(self.ranks - 1) + other) * 2 + sequence % 2;
         self.mailbox(self.mailbox_count()) + number * 2 * self.resources.inbox_bytes
     }
 
     /// The slab of last resort. Everything before it starts as zeros.
     pub fn slab(&self) -> u64 {
-        self.inbox(self.resources.inbox_channels, 0, 0)
+        self.inbox(self.resources.inbox_channels, [0, 0], 0)
     }
 
     pub fn bytes(&self) -> u64 {

@@ -62,6 +62,15 @@ pub struct Handle {
     pub key: Vec<u8>,
 }
 
+/// One of a program's own allocations, exported.
+#[derive(Clone, Debug)]
+pub struct Lent {
+    pub handle: Handle,
+    pub bytes: u64,
+    /// Its [`Device::serial_of`].
+    pub serial: u64,
+}
+
 /// An in-order queue of commands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StreamId(pub u64);
@@ -123,6 +132,14 @@ pub trait Device: Send + Sync {
     fn import(&self, handle: &Handle) -> Result<Address>;
     /// Undoes an import from another process.
     fn close(&self, _address: Address) {}
+    /// Exports the allocation that holds a caller's buffer, if other processes can map it.
+    fn lend(&self, _address: Address) -> Option<Lent> {
+        None
+    }
+    /// A number that tells the allocation at `address` from all that have been there before.
+    fn serial_of(&self, _address: Address) -> Option<u64> {
+        None
+    }
     /// Copies a word from this device's memory to imported memory, over the link that lanes would
     /// use. It ends by a deadline, and success does not mean that the word has arrived.
     fn probe(&self, from: Address, to: Address, residence: Residence) -> Result<()>;

@@ -59,6 +59,9 @@ pub struct Routine {
     pub compiled: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
+/// For each rank, the addresses at which it sees this one's input and output.
+pub type Views = Arc<[[Address; 2]]>;
+
 /// A routine with the arguments of one call.
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -67,8 +70,25 @@ pub struct Job {
     pub output: Address,
     /// Whether peers may address the two buffers.
     pub exposed: bool,
+    /// Set if the buffers are lent.
+    pub views: Option<Views>,
     pub partner: Rank,
     pub reduction: Reduction,
+}
+
+impl Job {
+    /// The input and the output, as `peer` addresses them.
+    pub fn buffers_for(&self, peer: Rank) -> [Address; 2] {
+        self.views.as_ref().map_or([self.input, self.output], |views| views[peer as usize])
+    }
+
+    /// Between processes most buffers are not lent, so such a rank greets with its slab at once. All
+    /// ranks greet again only if they differ.
+    pub fn starts_with_fallback(&self, seat: &Seat) -> bool {
+        let Routine { fallback, mailboxes, .. } = &*self.routine;
+        let is_collective = *mailboxes == Mailboxes::Collective;
+        !self.exposed && is_collective && fallback.is_some() && !seat.members.topology.one_process
+    }
 }
 
 /// Jobs that run side by side: one collective, or a group's sends and receives.

@@ -116,7 +116,11 @@ impl Policy for Ringwright {
         let resources = Resources {
             channels,
             slab_bytes: slab_bytes >> retries,
-            inbox_channels: if small { ((INBOXES / ranks) >> retries).min(channels) } else { 0 },
+            inbox_channels: if small {
+                ((INBOXES / (ranks - 1).max(1)) >> retries).min(channels)
+            } else {
+                0
+            },
             inbox_bytes: INBOX_BYTES,
         };
         let transfer_channels = if ranks <= 16 { channels } else { channels.min(4) };
@@ -149,7 +153,9 @@ impl Ringwright {
         let can_take = |path| algorithm.can_take(path, &operation, ranks, has);
         if can_take(Path::Packet) {
             call.routine(algorithm, plan(Path::Packet), None)
-        } else if can_take(Path::Direct) && members.may_go_direct(call.layout) {
+        } else if can_take(Path::Direct)
+            && (members.may_go_direct(call.layout) || members.may_lend(call.layout))
+        {
             call.routine(algorithm, plan(Path::Direct), Some(plan(Path::Staged)))
         } else {
             call.routine(algorithm, plan(Path::Staged), None)

@@ -24,6 +24,13 @@ pub struct Ready {
     pub track: Track,
 }
 
+impl Ready {
+    /// Waits for the calls so far.
+    pub fn drain(&self) {
+        wait_until(|| self.track.is_idle() != Ok(false));
+    }
+}
+
 /// A pre-multiplied sum's factor.
 #[derive(Clone, Copy)]
 pub enum Factor {

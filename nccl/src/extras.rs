@@ -40,13 +40,22 @@ entry_points! {
         Ok(Code::Success)
     }
 
-    /// Registering is a hint: a call works on any buffer.
+    /// Registering is a hint: a call works on any buffer. The handle of one that is not lent is its
+    /// address, which is no loan's number.
     fn ncclCommRegister(comm: Handle, buffer: Address, _bytes: usize, handle: Out<Address>) {
-        Comm::of(comm).and_then(|_| handle.set(buffer))
+        let comm = Comm::of(comm)?;
+        handle.set(buffer)?;
+        let number = comm.ready().ok().and_then(|ready| ready.communicator.engine().0.lock().register(buffer));
+        handle.set(number.unwrap_or(buffer))
     }
 
-    fn ncclCommDeregister(comm: Handle, _handle: Address) {
-        Comm::of(comm).map(|_| Code::Success)
+    fn ncclCommDeregister(comm: Handle, handle: Address) {
+        let comm = Comm::of(comm)?;
+        if let Some(ready) = comm.ready().ok().filter(|ready| ready.communicator.engine().0.lock().is_registered(handle)) {
+            ready.drain();
+            ready.communicator.engine().0.lock().deregister(handle);
+        }
+        Ok(Code::Success)
     }
 
     fn ncclCommWindowRegister() {

@@ -137,10 +137,6 @@ fn derive(
     })
 }
 
-fn drain(ready: &Ready) {
-    wait_until(|| ready.track.is_idle() != Ok(false));
-}
-
 entry_points! {
     fn ncclGetUniqueId(id: Out<UniqueId>) {
         id.set(UniqueId(CommunicatorId::new_shared()?))
@@ -197,7 +193,7 @@ entry_points! {
             return Err(bad_usage("the communicator has already been finalized"));
         }
         if comm.is_blocking {
-            drain(ready);
+            ready.drain();
         }
         comm.state()
     }
@@ -207,7 +203,7 @@ entry_points! {
             let comm = Comm::of(handle)?;
             match comm.ready() {
                 Ok(ready) => {
-                    drain(ready);
+                    ready.drain();
                     ready.communicator.engine().1.leave();
                 }
                 Err(_) => comm.abort(),

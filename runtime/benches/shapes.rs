@@ -21,21 +21,29 @@ enum Shape {
 }
 
 /// The median seconds of a batch of each collective.
-fn measure<T: Element>(ranks: &[(Communicator, Stream)], device: &Device, shape: Shape) -> Result<Vec<f64>> {
+fn measure<T: Element>(
+    ranks: &[(Communicator, Stream)],
+    device: &Device,
+    shape: Shape,
+) -> Result<Vec<f64>> {
     let elements = BYTES / size_of::<T>();
     let pair = |_| Ok([device.zeros::<T>(elements + 3)?, device.zeros(elements + 3)?]);
     let buffers: Vec<[Buffer<T>; 2]> = ranks.iter().map(pair).collect::<Result<_>>()?;
     let is_odd = usize::from(matches!(shape, Shape::OddCount));
-    let (block, skew) = (elements / ranks.len() - is_odd, usize::from(matches!(shape, Shape::Unaligned)));
+    let (block, skew) =
+        (elements / ranks.len() - is_odd, usize::from(matches!(shape, Shape::Unaligned)));
     let all = block * ranks.len();
     let batch = |collective: &str| {
         let start = Instant::now();
         for ((communicator, stream), [input, output]) in
             ranks.iter().zip(&buffers).cycle().take(CALLS * ranks.len())
         {
-            let (from, to) = (|len| input.slice(skew..skew + len), |len| output.slice(3 * skew..3 * skew + len));
+            let (from, to) =
+                (|len| input.slice(skew..skew + len), |len| output.slice(3 * skew..3 * skew + len));
             let call = match collective {
-                "all_reduce" => Call::all_reduce(from(elements - is_odd)?, to(elements - is_odd)?, Op::Sum),
+                "all_reduce" => {
+                    Call::all_reduce(from(elements - is_odd)?, to(elements - is_odd)?, Op::Sum)
+                }
                 "reduce_scatter" => Call::reduce_scatter(from(all)?, to(block)?, Op::Sum),
                 "all_gather" => Call::all_gather(from(block)?, to(all)?),
                 _ => Call::all_to_all(from(all)?, to(all)?),
@@ -71,7 +79,10 @@ fn main() -> Result<()> {
             ("bf16, unaligned", measure::<bf16>(&ranks, &device, Shape::Unaligned)?),
         ] {
             let share = |(usual, time): (&f64, f64)| format!("{:5.0}%", 100.0 * usual / time);
-            println!("{count} ranks {name:16}{}", usual.iter().zip(times).map(share).collect::<String>());
+            println!(
+                "{count} ranks {name:16}{}",
+                usual.iter().zip(times).map(share).collect::<String>()
+            );
         }
     }
     Ok(())

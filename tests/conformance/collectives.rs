@@ -52,10 +52,7 @@ impl<T: Sample> Case<T> {
         let skew = |by: u32| GUARD + if self.unaligned { ((own + by) % 4) as usize } else { 0 };
         let own_block = |smaller: bool| if smaller { rank as usize * count } else { 0 };
         let (input_at, output_at) = match self.in_place {
-            true => (
-                skew(1) + own_block(reads < writes),
-                skew(1) + own_block(writes < reads),
-            ),
+            true => (skew(1) + own_block(reads < writes), skew(1) + own_block(writes < reads)),
             false => (skew(1), (reads + 2 * GUARD).next_multiple_of(16) + skew(2)),
         };
         // Whatever the call should not write, and the output before it does, holds noise.

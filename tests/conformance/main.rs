@@ -9,6 +9,7 @@ mod machines;
 mod meeting;
 mod numbers;
 mod reference;
+mod registration;
 mod rig;
 mod streams;
 mod target;
@@ -68,6 +69,11 @@ const WHOLE_PLANS: &[Body] = bodies![lifecycle::too_small_a_budget_is_refused];
 
 const SHARED_MEMORY: &[Body] = bodies![lifecycle::a_failed_probe_moves_every_rank_to_host_memory];
 
+const LENDING: &[Body] = bodies![
+    registration::registered_buffers_go_direct_whoever_else_has_registered,
+    registration::loans_are_bounded_and_end_with_their_memory,
+];
+
 /// Tells a process of a job which test it is part of.
 const TEST_VARIABLE: &str = "CONFORMANCE_TEST";
 
@@ -84,6 +90,7 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
             WHOLE_PLANS,
             is_plain && ranks > 1 && target.hardware != Hardware::Real(Backend::LevelZero),
         ),
+        (LENDING, target.name == "cuda_processes"),
         (SHARED_MEMORY, ranks > 1 && has_mates && target.transport.is_none()),
     ];
     sets.into_iter().filter(|set| set.1).flat_map(|set| set.0.iter().copied())

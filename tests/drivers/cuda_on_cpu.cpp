@@ -60,7 +60,7 @@ struct Stream : Thread {
   std::deque<Thread> blocks;
 };
 struct Event { std::shared_ptr<std::atomic<bool>> passed = std::make_shared<std::atomic<bool>>(true); };
-struct Block { size_t bytes; int file, kind; };
+struct Block { size_t bytes; int file, kind; char* start; unsigned serial; };
 struct IpcHandle { long process, file, bytes, unused[5]; };
 
 std::mutex lock;
@@ -72,7 +72,11 @@ int command(Stream* stream, Graph::value_type enqueue) { return stream->capture 
 int work(Stream* stream, Work work) { return command(stream, [=](Stream* on) { on->add(work); }); }
 void await(std::function<bool()> is_so) { while (!is_so()) std::this_thread::yield(); }
 
-int note(void* address, Block block) { return std::lock_guard(lock), blocks[(char*)address] = block, ledger.live++, OK; }
+int note(void* address, Block block) {
+  static std::atomic<unsigned> serials;
+  block.start = (char*)address, block.serial = ++serials;
+  return std::lock_guard(lock), blocks[block.start] = block, ledger.live++, OK;
+}
 
 int map(void** address, size_t bytes, int file, int kind) {
   *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -159,8 +163,13 @@ API cuMemHostUnregister(void* address) { return release(address); }
 API cuIpcCloseMemHandle(void* address) { return release(address); }
 API cuMemHostGetDevicePointer_v2(void** seen, void* address, unsigned) { return *seen = address, OK; }
 API cuPointerGetAttribute(unsigned* value, int name, void* address) {
-  int kind = block_of(address).kind;
-  return *value = name == 2 ? kind : kind == DEVICE, kind ? OK : INVALID;
+  enum { MEMORY_TYPE = 2, BUFFER_ID = 7 };
+  Block block = block_of(address);
+  return *value = name == MEMORY_TYPE ? block.kind : name == BUFFER_ID ? block.serial : block.kind == DEVICE, block.kind ? OK : INVALID;
+}
+API cuMemGetAddressRange_v2(void** start, size_t* bytes, void* address) {
+  Block block = block_of(address);
+  return *start = block.start, *bytes = block.bytes, block.kind ? OK : INVALID;
 }
 API cuIpcGetMemHandle(IpcHandle* handle, void* address) {
   static std::atomic<long> exports;

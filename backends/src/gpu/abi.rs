@@ -79,10 +79,10 @@ structures! {
     }
     Listing { kind: u8, completes: u8, sources: u8, destinations: u8, own_input: u32 }
     FlatOperand { storage: u8, position: u8, at: u8, part: u8 }
-    FlatPeer { arena: u64, pool: u64, operands: [FlatOperand; 2 * MAX_FLAT_STEPS] }
+    FlatPeer { arena: u64, pool: u64, views: [u64; 2], operands: [FlatOperand; 2 * MAX_FLAT_STEPS] }
     Flat {
-        steps: [u8; 2], needs_slab: [u8; 2], turns: u32, listings: [Listing; MAX_FLAT_STEPS],
-        peers: [FlatPeer; MAX_FLAT_RANKS],
+        steps: [u8; 2], needs_slab: [u8; 2], starts_with_fallback: u32, turns: u64,
+        listings: [Listing; MAX_FLAT_STEPS], peers: [FlatPeer; MAX_FLAT_RANKS],
     }
     Launch { seat: Seat, words: [u64; LAUNCH_WORDS] }
     PacketPeer { arena: u64, push: u32, pull: u32 }

@@ -85,8 +85,24 @@ pub fn has_nvlink(device: CUdevice, peer: CUdevice) -> bool {
 /// cover virtual-memory mappings or stream-ordered pools.
 pub fn is_plain(address: Address) -> bool {
     let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
-    let mut plain = 0u32;
-    driver::call!(Driver::Cuda, cuPointerGetAttribute((&raw mut plain).cast(), attribute, address))
-        .is_ok()
-        && plain != 0
+    pointer_attribute(attribute, address).is_some_and(|plain| plain != 0)
+}
+
+pub fn serial_of(address: Address) -> Option<u64> {
+    pointer_attribute(sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
+}
+
+/// The start and the size of the plain allocation that holds `address`.
+pub fn allocation_of(address: Address) -> Option<(Address, u64)> {
+    let mut bytes = 0;
+    let start = fetch!(cuMemGetAddressRange_v2(&raw mut bytes, address)).ok()?;
+    is_plain(address).then_some((start, bytes as u64))
+}
+
+/// One that is a number of up to 8 bytes.
+fn pointer_attribute(attribute: sys::CUpointer_attribute, address: Address) -> Option<u64> {
+    let mut value = 0u64;
+    driver::call!(Driver::Cuda, cuPointerGetAttribute((&raw mut value).cast(), attribute, address))
+        .ok()?;
+    Some(value)
 }

@@ -4,13 +4,16 @@ use bytemuck::{Pod, Zeroable};
 use ringwright_engine::arena::{EXPOSED, Mailboxes};
 use ringwright_engine::arithmetic::Reduction;
 use ringwright_engine::launch::{Job, Launch, Routine, Seat};
-use ringwright_engine::plan::{Form, Index, Pace, Path, Peers, Plan, Program, Step, Storage, Term, Tiling};
+use ringwright_engine::plan::{
+    Form, Index, Pace, Path, Peers, Plan, Program, Step, Storage, Term, Tiling,
+};
 use ringwright_engine::{Result, require};
 
 use super::abi::{self, Kind, Mark};
 use super::flatten;
 
 const DIRECT_TILE: u64 = 32 << 10;
+const JOB_WORDS: usize = size_of::<abi::Job>() / 8;
 
 enum Compiled {
     Packets(Box<abi::Packets>),
@@ -24,19 +27,16 @@ fn compiled<'a>(routine: &'a Routine, seat: &Seat) -> &'a Compiled {
         if routine.plan.path == Path::Packet {
             return Compiled::Packets(Box::new(flatten::packets(&routine.plan)));
         }
-        let Some(mut flat) = flatten::flat(routine, seat.layout.ranks) else {
-            return Compiled::Programs(
+        match flatten::flat(routine, seat.layout.ranks) {
+            Some(flat) => Compiled::Flat(Box::new(flat)),
+            None => Compiled::Programs(
                 [Some(&routine.plan), routine.fallback.as_ref()]
                     .map(|plan| plan.iter().flat_map(|plan| &plan.programs).map(program).collect()),
-            );
-        };
-        for (row, peer) in flat.peers.iter_mut().zip(&*seat.peers) {
-            (row.arena, row.pool) = (peer.arena, peer.pool);
+            ),
         }
-        Compiled::Flat(Box::new(flat))
     };
     let compiled = routine.compiled.get_or_init(|| Box::new(compile()));
-    compiled.downcast_ref().expect("a routine belongs to one seat")
+    compiled.downcast_ref().expect("a routine belongs to one device")
 }
 
 fn index(index: Index) -> abi::Index {
@@ -171,7 +171,7 @@ fn seat(launch: &Launch) -> abi::Seat {
         tag: launch.tag,
         sequences: layout.sequence(0),
         mailboxes: layout.mailbox(0),
-        inboxes: layout.inbox(0, 0, 0),
+        inboxes: layout.inbox(0, [0, 0], 0),
         slab: layout.slab(),
         rank: seat.rank,
         ranks: layout.ranks,
@@ -203,24 +203,20 @@ pub fn packets(launch: &Launch) -> Option<abi::Packets> {
 
 /// Fills in the plan kernel's arguments for about `lanes` blocks, and returns the exact number.
 pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result<u32> {
-    const JOB_WORDS: usize = size_of::<abi::Job>() / 8;
+    if let [job] = launch.jobs
+        && let Compiled::Flat(flat) = compiled(&job.routine, launch.seat)
+    {
+        return Ok(flat_plans(launch, **flat, lanes, arguments));
+    }
     let (mut used, mut blocks) = (launch.jobs.len() * JOB_WORDS, 0);
     let first_program = used;
     for (number, job) in launch.jobs.iter().enumerate() {
         let mut encoded = job_without_programs(launch, job, blocks, lanes);
-        let programs = match compiled(&job.routine, launch.seat) {
-            Compiled::Programs(programs) => programs,
-            // It is a collective, and so the only job.
-            Compiled::Flat(flat) => {
-                let words = [bytemuck::bytes_of(&encoded), bytemuck::bytes_of(&**flat)];
-                let (head, rest) = bytemuck::bytes_of_mut(&mut arguments.words).split_at_mut(words[0].len());
-                head.copy_from_slice(words[0]);
-                rest[..words[1].len()].copy_from_slice(words[1]);
-                arguments.seat = seat(launch);
-                return Ok(encoded.blocks.into());
-            }
-            Compiled::Packets(_) => unreachable!("packets go alone"),
+        let Compiled::Programs(programs) = compiled(&job.routine, launch.seat) else {
+            unreachable!("packets and flat plans go alone")
         };
+        let may_lend = job.views.is_some() || job.starts_with_fallback(launch.seat);
+        require!(!may_lend, "a plan for registered buffers is not flat");
         for (plan, programs) in encoded.plans.iter_mut().zip(programs) {
             for (parity, words) in programs.iter().enumerate() {
                 // A group's sends all have one program, and so have its receives.
@@ -245,6 +241,25 @@ pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result
     }
     arguments.seat = abi::Seat { words: used as u16, ..seat(launch) };
     Ok(blocks)
+}
+
+fn flat_plans(
+    launch: &Launch,
+    mut flat: abi::Flat,
+    lanes: u32,
+    arguments: &mut abi::Launch,
+) -> u32 {
+    let job = &launch.jobs[0];
+    for ((row, peer), rank) in flat.peers.iter_mut().zip(&*launch.seat.peers).zip(0..) {
+        (row.arena, row.pool, row.views) = (peer.arena, peer.pool, job.buffers_for(rank));
+    }
+    flat.starts_with_fallback = job.starts_with_fallback(launch.seat).into();
+    let (encoded, (head, rest)) =
+        (job_without_programs(launch, job, 0, lanes), arguments.words.split_at_mut(JOB_WORDS));
+    head.copy_from_slice(bytemuck::cast_slice(&[encoded]));
+    rest[..size_of_val(&flat) / 8].copy_from_slice(bytemuck::cast_slice(&[flat]));
+    arguments.seat = seat(launch);
+    encoded.blocks.into()
 }
 
 /// A direct plan has no flags between its tiles, so the kernel sweeps all of a channel's at once.

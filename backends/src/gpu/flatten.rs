@@ -63,7 +63,7 @@ pub fn flat(routine: &Routine, ranks: u32) -> Option<abi::Flat> {
             flat.steps[attempt] += 1;
             number += 1;
         }
-        (flat.needs_slab[attempt], flat.turns) = (program.needs_slab.into(), plan.turns(0) as u32);
+        (flat.needs_slab[attempt], flat.turns) = (program.needs_slab.into(), plan.turns(0));
     }
     Some(flat)
 }
@@ -88,20 +88,28 @@ fn deal_out(operands: &[Operand], rows: &mut [abi::FlatPeer], column: usize) -> 
 fn operands(step: &Step, rank: Rank) -> Option<(abi::Listing, [Vec<Operand>; 2])> {
     let all = |terms: &[Term], part: Index, incoming| {
         let members = terms.iter().flat_map(|term| (0..term.peers.count).map(move |at| (term, at)));
-        members.map(|member| operand(member, part.at(0, 0, 0), rank, incoming)).collect::<Option<Vec<_>>>()
+        members
+            .map(|member| operand(member, part.at(0, 0, 0), rank, incoming))
+            .collect::<Option<Vec<_>>>()
     };
     let (kind, completes, sides) = match step {
         Step::Reduce { part, span, sources, destinations, completes }
             if *span == Index::constant(1) =>
         {
-            (Kind::Reduce, *completes, [all(sources, *part, true)?, all(destinations, *part, false)?])
+            (
+                Kind::Reduce,
+                *completes,
+                [all(sources, *part, true)?, all(destinations, *part, false)?],
+            )
         }
         Step::Copy { part, source, destination } => {
             let is_to_itself = |term: &Term, member| {
-                matches!(term.storage, Storage::Slot { .. }) && term.peers.rank.at(0, member, 0) == rank
+                matches!(term.storage, Storage::Slot { .. })
+                    && term.peers.rank.at(0, member, 0) == rank
             };
-            let members = (0..source.peers.count.max(destination.peers.count))
-                .filter(|&member| !is_to_itself(source, member) && !is_to_itself(destination, member));
+            let members = (0..source.peers.count.max(destination.peers.count)).filter(|&member| {
+                !is_to_itself(source, member) && !is_to_itself(destination, member)
+            });
             let side = |term, incoming| {
                 let of = |member| operand((term, member), part.at(0, member, 0), rank, incoming);
                 members.clone().map(of).collect::<Option<Vec<_>>>()
@@ -132,8 +140,12 @@ fn operand((term, member): (&Term, u32), part: u32, rank: Rank, incoming: bool) 
         (Storage::Output, _) => (FlatStorage::PeerOutput, at),
         (_, None) if incoming => (FlatStorage::OwnInput, part),
         (_, None) => (FlatStorage::OwnOutput, part),
-        (Storage::Slot { flow: Flow::Inward, pace: ONE_A_TILE }, _) => (FlatStorage::InwardSlot, at),
-        (Storage::Slot { flow: Flow::Outward, pace: ONE_A_TILE }, _) => (FlatStorage::OutwardSlot, at),
+        (Storage::Slot { flow: Flow::Inward, pace: ONE_A_TILE }, _) => {
+            (FlatStorage::InwardSlot, at)
+        }
+        (Storage::Slot { flow: Flow::Outward, pace: ONE_A_TILE }, _) => {
+            (FlatStorage::OutwardSlot, at)
+        }
         _ => return None,
     };
     let (at, part) = (at.try_into().ok()?, part.try_into().ok()?);

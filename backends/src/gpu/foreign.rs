@@ -61,12 +61,23 @@ struct Capture {
 type Node = Shared<sys::CUgraphNode_st>;
 
 /// A capture's id, its graph, and the nodes that the next one will follow.
-fn capture_of(driver: Driver, stream: sys::CUstream) -> Result<Option<(u64, sys::CUgraph, Vec<Node>)>> {
+fn capture_of(
+    driver: Driver,
+    stream: sys::CUstream,
+) -> Result<Option<(u64, sys::CUgraph, Vec<Node>)>> {
     let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let (mut status, mut id, mut graph, mut nodes, mut count) = (none, 0, ptr::null_mut(), ptr::null(), 0);
+    let (mut status, mut id, mut graph, mut nodes, mut count) =
+        (none, 0, ptr::null_mut(), ptr::null(), 0);
     call!(
         driver,
-        cuStreamGetCaptureInfo_v2(stream, &raw mut status, &raw mut id, &raw mut graph, &raw mut nodes, &raw mut count)
+        cuStreamGetCaptureInfo_v2(
+            stream,
+            &raw mut status,
+            &raw mut id,
+            &raw mut graph,
+            &raw mut nodes,
+            &raw mut count
+        )
     )?;
     // SAFETY: the driver's list holds until the next call on the stream.
     let nodes = (0..count).map(|index| Shared(unsafe { *nodes.add(index) }));
@@ -114,9 +125,12 @@ impl Sequencer {
         };
         let capture = match &mut *last_capture {
             Some(capture) if capture.id == id => {
-                call!(driver, cuStreamWaitEvent(stream, self.captured_end.0, 0)).map(|()| capture)?
+                call!(driver, cuStreamWaitEvent(stream, self.captured_end.0, 0))
+                    .map(|()| capture)?
             }
-            other => self.join_capture(stream, graph).map(|()| other.insert(Capture { id, recorder: None }))?,
+            other => self
+                .join_capture(stream, graph)
+                .map(|()| other.insert(Capture { id, recorder: None }))?,
         };
         let launched = launch();
         if let Driver::Cuda = driver {
@@ -135,10 +149,20 @@ impl Sequencer {
             None => (Shared(add()?), Vec::new()),
         };
         for node in earlier {
-            cuda::call!(cuGraphRemoveDependencies(graph, &raw const node.0, &raw const recorder.0, 1))?;
+            cuda::call!(cuGraphRemoveDependencies(
+                graph,
+                &raw const node.0,
+                &raw const recorder.0,
+                1
+            ))?;
         }
         for node in &latest {
-            cuda::call!(cuGraphAddDependencies(graph, &raw const node.0, &raw const recorder.0, 1))?;
+            cuda::call!(cuGraphAddDependencies(
+                graph,
+                &raw const node.0,
+                &raw const recorder.0,
+                1
+            ))?;
         }
         capture.recorder = Some((recorder, latest));
         Ok(())

@@ -25,7 +25,7 @@ use std::time::Duration;
 use cudarc::driver::sys;
 use parking_lot::{Mutex, RwLock};
 use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
+    Device, DeviceInfo, GraphId, Handle, Instrument, Lent, MemoryInfo, Residence, Steps, StreamId,
 };
 use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::{Address, Error, Result};
@@ -322,6 +322,21 @@ impl Device for Gpu {
             self.enable_access(handle.owner.device)?;
         }
         Ok(handle.address)
+    }
+
+    fn lend(&self, address: Address) -> Option<Lent> {
+        let (serial, _entered) = (self.serial_of(address)?, self.context.enter().ok()?);
+        let (address, bytes) =
+            cuda::allocation_of(address).filter(|found| found.1 >= sharing::GRANULE)?;
+        let key = sharing::export(self.driver, address).ok()?;
+        let handle =
+            Handle { owner: self.info.location, residence: Residence::Device, address, key };
+        Some(Lent { handle, bytes, serial })
+    }
+
+    fn serial_of(&self, address: Address) -> Option<u64> {
+        let Driver::Cuda = self.driver else { return None };
+        self.context.enter_to_enqueue().ok().and_then(|_entered| cuda::serial_of(address))
     }
 
     fn probe(&self, from: Address, to: Address, residence: Residence) -> Result<()> {

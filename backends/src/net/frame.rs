@@ -90,7 +90,15 @@ impl Frame {
     /// These need be in order only among themselves.
     pub fn is_of_meeting(&self) -> bool {
         use Frame::{Absent, Answer, Desert, Post, WhoIsAbsent, Withdraw};
-        matches!(self, Post { .. } | Withdraw { .. } | Desert { .. } | WhoIsAbsent { .. } | Answer { .. } | Absent { .. })
+        matches!(
+            self,
+            Post { .. }
+                | Withdraw { .. }
+                | Desert { .. }
+                | WhoIsAbsent { .. }
+                | Answer { .. }
+                | Absent { .. }
+        )
     }
 
     /// All that goes before a payload of this length.

@@ -145,7 +145,9 @@ impl Switchboard {
             None => {}
             Some(Frame::Released { key }) => self.terminals.release(key),
             Some(Frame::Dead { process }) => self.suspect(process, "its hub has lost it".into()),
-            Some(Frame::Answer { meeting, rank, messages }) => self.desk.answer(meeting, rank, messages),
+            Some(Frame::Answer { meeting, rank, messages }) => {
+                self.desk.answer(meeting, rank, messages)
+            }
             Some(Frame::Absent { meeting, rank }) => self.desk.note_absent(meeting, rank),
             Some(for_hub) => self.with_hub(|hub| hub.handle(from, for_hub)),
         }

@@ -45,7 +45,10 @@ impl Crew {
         let runner = |lane| Runner { lane, next: None, unfinished_orders: 0, is_finished: false };
         let runners: Vec<_> = Watched::all(launch, u32::MAX).map(runner).collect();
         // An order takes a trip to the host, so they are as few as keep all workers busy.
-        let plans = launch.jobs.iter().map(|job| job.routine.fallback.as_ref().unwrap_or(&job.routine.plan));
+        let plans = launch
+            .jobs
+            .iter()
+            .map(|job| job.routine.fallback.as_ref().unwrap_or(&job.routine.plan));
         let in_flight: u64 = plans.map(|plan| plan.tiling.chunk * u64::from(plan.channels)).sum();
         let share = if desk.sends { 0 } else { in_flight / u64::from(desk.workers) };
         Self {
@@ -127,7 +130,8 @@ impl Crew {
                 return *next = None;
             };
             let Some(number) = idle.pop() else { return };
-            let (worker, bytes) = (&mut workers[number as usize], (recipe.bytes - offset).min(*piece));
+            let (worker, bytes) =
+                (&mut workers[number as usize], (recipe.bytes - offset).min(*piece));
             operands.sources.splice(.., sources.iter().map(|place| lane.address(place) + offset));
             operands.destinations.clear();
             for place in destinations {

@@ -35,8 +35,10 @@ fn plan(request: &Request) -> Plan {
 fn around_root(request: &Request) -> Plan {
     let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
     let (grid, parts) = (Grid::new(request, ranks), Index::members_from(0));
-    let others =
-        Peers { rank: Index::cycle(i64::from(root) + 1, 0, ranks).across_members(), count: ranks - 1 };
+    let others = Peers {
+        rank: Index::cycle(i64::from(root) + 1, 0, ranks).across_members(),
+        count: ranks - 1,
+    };
     let spreads = request.operation.collective == Collective::Broadcast;
     let (contributors, recipients) =
         if spreads { (Peers::one(root), others) } else { (grid.members(), Peers::one(root)) };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Membership};
+use super::{Identity, Membership, loans};
 use crate::arena::{self, Layout, PEER_BYTES, POOL_UNIT, Peer, status};
 use crate::context::{Allocation, Context, Placement};
 use crate::desk::Desk;
@@ -49,9 +49,9 @@ pub(super) struct Tenure {
     mirrors: Option<Allocation>,
 }
 
-fn status_blocks(context: &Arc<Context>, count: u32, is_shared: bool) -> Result<Allocation> {
+fn status_blocks(context: &Arc<Context>, bytes: u64, is_shared: bool) -> Result<Allocation> {
     let place = Placement { residence: Residence::Host, is_shared, limit: None };
-    let blocks = context.allocate_placed(status::BYTES * u64::from(count), place)?;
+    let blocks = context.allocate_placed(bytes, place)?;
     (0..blocks.bytes())
         .step_by(8)
         .for_each(|word| context.device.store_word(blocks.address() + word, 0));
@@ -85,7 +85,11 @@ impl Holding {
             context.allocate_for_lanes(own.owner(), "arena", layout.bytes(), arena_place)?;
         device.zero(arena.address(), layout.slab())?;
         let (status, pool) = (
-            status_blocks(context, 1, is_shared)?,
+            status_blocks(
+                context,
+                if members.may_lend(layout) { loans::BYTES } else { status::BYTES },
+                is_shared,
+            )?,
             context.pool(place, layout.desk.is_some(), retries)?,
         );
         let open = |desk: Desk| {
@@ -174,7 +178,7 @@ impl Tenure {
             tenure.peers = (0..).zip(&all.of_ranks).map(import).collect::<Result<_>>()?;
         }
         let source = tenure.probe_word(layout, rank, rank);
-        if context.policy.probes() {
+        if probed(identity, members, layout).next().is_some() {
             device.write_word(source, token(rank))?;
         }
         probed(identity, members, layout).try_for_each(|peer| {
@@ -191,8 +195,10 @@ impl Tenure {
     }
 
     fn mirror(&mut self, peer: Rank, ranks: u32) -> Result<Address> {
-        let mirrors =
-            self.mirrors.take().map_or_else(|| status_blocks(&self.context, ranks, false), Ok)?;
+        let mirrors = self.mirrors.take().map_or_else(
+            || status_blocks(&self.context, status::BYTES * u64::from(ranks), false),
+            Ok,
+        )?;
         Ok(self.mirrors.insert(mirrors).address() + status::BYTES * u64::from(peer))
     }
 

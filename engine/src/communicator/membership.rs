@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use rustc_hash::FxHashMap;
 
 use super::Identity;
+use super::loans::MAX_LENDING_RANKS;
 use crate::algorithms::Algorithm;
 use crate::arena::Layout;
 use crate::config::Transport;
@@ -145,6 +146,13 @@ impl Membership {
         self.steps != Steps::Never && self.spans_machines()
     }
 
+    /// Whether registered buffers may go direct between processes.
+    pub(crate) fn may_lend(&self, layout: &Layout) -> bool {
+        let Topology { ranks, nodes, one_process, .. } = self.topology;
+        let is_few_processes = !one_process && nodes == 1 && ranks <= MAX_LENDING_RANKS;
+        is_few_processes && self.steps == Steps::WhenNeeded && self.may_expose(layout)
+    }
+
     pub(super) fn desk(&self, over_network: bool) -> Option<Desk> {
         let (sends, yields) = (
             over_network || self.spans_machines(),
@@ -181,10 +189,12 @@ impl Membership {
     }
 
     /// The ranks with which `rank` exchanges probes: those of its node that are on another device
-    /// or in another process, and its neighbours.
+    /// or in another process. The node's first and last stand for those that share both.
     pub(super) fn probed_by(&self, rank: Rank) -> impl Iterator<Item = Rank> {
-        let location = |rank: Rank| self.locations[rank as usize];
-        let mates = self.node_of(rank).iter().copied();
-        mates.filter(move |&peer| peer.abs_diff(rank) == 1 || location(peer) != location(rank))
+        let (location, mates) = (|rank: Rank| self.locations[rank as usize], self.node_of(rank));
+        let is_end = |rank: Rank| [mates.first(), mates.last()].contains(&Some(&rank));
+        let is_tried =
+            move |peer: Rank| location(peer) != location(rank) || is_end(peer) && is_end(rank);
+        mates.iter().copied().filter(move |&peer| peer != rank && is_tried(peer))
     }
 }

@@ -5,6 +5,7 @@ mod fabric;
 mod health;
 mod holdings;
 mod identity;
+mod loans;
 mod membership;
 mod rendezvous;
 mod setup;
@@ -31,6 +32,7 @@ use crate::launch::{Job, Launch, Routine, Seat};
 use crate::operation::{Collective, DataType, Operation, ReduceOp};
 use crate::policy::{Call, Moment, Reservation};
 use crate::{Address, Rank, Result, require};
+use loans::Loans;
 
 /// Plans kept for reuse. A job with ever-changing sizes starts the cache afresh at this many.
 const CACHED_ROUTINES: usize = 512;
@@ -55,6 +57,7 @@ pub struct Communicator {
     shrinks: u64,
     reserved: Vec<(Residence, Allocation)>,
     reserved_keys: FxHashSet<u64>,
+    loans: Option<Loans>,
     health: Arc<Health>,
     /// A mark for later launches, which [`Health::failed_tag`] reports back.
     pub tag: u64,
@@ -62,7 +65,10 @@ pub struct Communicator {
 
 impl Communicator {
     fn new(health: Arc<Health>) -> Self {
+        let (seat, device) = (&health.seat, &health.identity.context.device);
         Self {
+            loans: (seat.members.may_lend(&seat.layout))
+                .then(|| Loans::new(device.clone(), seat.clone())),
             members: health.seat.members.clone(),
             seat: health.seat.clone(),
             routines: FxHashMap::default(),
@@ -215,13 +221,46 @@ impl Communicator {
             return self.health.status();
         }
         let routine = self.routine(operation, None);
-        let exposed = routine.fallback.is_some()
-            && !Self::must_stage(&operation, in_place)
-            && self.is_shareable(input)
-            && self.is_shareable(output);
+        let may_expose = routine.fallback.is_some() && !Self::must_stage(&operation, in_place);
+        let (rank, ranks) = (self.rank(), self.ranks());
+        let (exposed, views) = match &mut self.loans {
+            Some(loans) => {
+                loans.answer_peers();
+                let buffers = [
+                    (input, operation.input_bytes(rank, ranks)),
+                    (output, operation.output_bytes(rank, ranks)),
+                ];
+                let views = may_expose.then(|| loans.views(buffers)).flatten();
+                (views.is_some(), views)
+            }
+            None => (may_expose && self.is_shareable(input) && self.is_shareable(output), None),
+        };
         let reduction =
             if premultiplies { routine.reduction.premultiplied(factor) } else { routine.reduction };
-        self.launch(&[Job { routine, input, output, exposed, partner: 0, reduction }], stream)
+        self.launch(
+            &[Job { routine, input, output, exposed, views, partner: 0, reduction }],
+            stream,
+        )
+    }
+
+    /// Lets peers in other processes address the allocation that holds `address`, where they can.
+    /// Returns the registration's number, which is not 0.
+    pub fn register(&mut self, address: Address) -> Option<u64> {
+        self.loans.as_mut()?.give(address)
+    }
+
+    pub fn is_registered(&self, number: u64) -> bool {
+        self.loans.as_ref().is_some_and(|loans| loans.has_given(number))
+    }
+
+    /// This rank's calls must have finished.
+    pub fn deregister(&mut self, number: u64) {
+        self.loans.iter_mut().for_each(|loans| loans.take_back(number));
+    }
+
+    /// Whether a call on this buffer would go direct because it is registered.
+    pub fn is_lent(&mut self, address: Address, bytes: u64) -> bool {
+        self.loans.as_mut().is_some_and(|loans| loans.views([(address, bytes); 2]).is_some())
     }
 
     /// Each rank applies its own factor, and all-to-all would overwrite blocks not yet read.

@@ -52,6 +52,7 @@ impl Communicator {
                 input,
                 output,
                 exposed,
+                views: None,
                 partner: peer,
             };
             let (sender, receiver) = if outgoing { (rank, peer) } else { (peer, rank) };

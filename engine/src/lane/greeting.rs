@@ -51,11 +51,12 @@ impl Lane {
     pub(super) fn greet(&self, machine: &mut impl Machine) {
         let [kind, count] = self.job.routine.operation.signature();
         let exposed = if self.job.exposed { EXPOSED } else { 0 };
-        let words = match self.plan().path {
-            Path::Direct => [kind | exposed, count, self.job.input, self.job.output],
-            _ => [kind, count, self.slab_word(), 0],
-        };
         for contact in &self.contacts {
+            let [input, output] = self.job.buffers_for(contact.rank);
+            let words = match self.plan().path {
+                Path::Direct => [kind | exposed, count, input, output],
+                _ => [kind, count, self.slab_word(), 0],
+            };
             let words = words.map(|word| contact.tagged(word));
             machine.send(contact.rank, contact.place_in(self.peer_mailbox(contact.rank)), &words);
         }
@@ -104,6 +105,7 @@ impl Lane {
                 return Ok(());
             }
             self.all_exposed &= first & EXPOSED != 0;
+            self.any_exposed |= first & EXPOSED != 0;
             self.contacts[index].addresses = [input, output];
             self.position += usize::from(absent.is_none());
         }

@@ -77,6 +77,7 @@ pub struct Lane {
     falls_back: bool,
     greeted: bool,
     all_exposed: bool,
+    any_exposed: bool,
     /// Whether a wait for greetings has lasted long enough to look at all of them.
     scrutinises: bool,
     steps_done: bool,
@@ -92,8 +93,8 @@ pub struct Lane {
 
 impl Lane {
     /// The lanes of a launch that may have about `lanes` of them.
-    pub fn all(launch: &Launch, lanes: u32) -> Vec<Self> {
-        let of_job = |job| {
+    pub fn all<'a>(launch: &Launch<'a>, lanes: u32) -> Vec<Self> {
+        let of_job = |job: &'a Job| {
             let count = launch.lanes_for(job, lanes);
             (0..count).map(move |channel| Self {
                 seat: launch.seat.clone(),
@@ -102,9 +103,10 @@ impl Lane {
                 channel,
                 channel_stride: count,
                 stage: Stage::Open,
-                falls_back: false,
+                falls_back: job.starts_with_fallback(launch.seat),
                 greeted: false,
                 all_exposed: false,
+                any_exposed: false,
                 scrutinises: false,
                 steps_done: false,
                 slab: None,
@@ -225,7 +227,7 @@ impl Lane {
         self.cursor = Cursor::new(self.plan(), self.channel, self.job.partner);
         self.actions.clear();
         (self.greeted, self.steps_done, self.scrutinises) = (false, false, false);
-        self.all_exposed = self.job.exposed;
+        (self.all_exposed, self.any_exposed) = (self.job.exposed, false);
         self.enter(if self.plan().path == Path::Packet { Stage::Step } else { Stage::Claim });
     }
 
@@ -234,6 +236,11 @@ impl Lane {
             Path::Direct if !self.all_exposed && self.job.routine.fallback.is_some() => {
                 self.take_leave(machine);
                 self.falls_back = true;
+                self.enter(Stage::Open);
+            }
+            Path::Staged if self.any_exposed => {
+                self.take_leave(machine);
+                self.release_slab(machine);
                 self.enter(Stage::Open);
             }
             // The step that needed the greetings is already spelled out.
@@ -274,7 +281,7 @@ impl Lane {
         if self.plan().path == Path::Staged && self.job.routine.mailboxes == Mailboxes::Collective {
             self.mark_finished(machine);
         }
-        self.falls_back = false;
+        self.falls_back = self.job.starts_with_fallback(&self.seat);
         self.channel += self.channel_stride;
         self.enter(if self.channel < self.plan().channels { Stage::Open } else { Stage::Finished });
     }
@@ -383,7 +390,8 @@ impl Lane {
             }
             Space::Inbox { sender } => {
                 let sequence = self.contact(if local { sender } else { place.rank }).sequence;
-                self.peer(place.rank).arena + self.seat.layout.inbox(self.channel, sender, sequence)
+                self.peer(place.rank).arena
+                    + self.seat.layout.inbox(self.channel, [sender, place.rank], sequence)
             }
         };
         start + place.offset

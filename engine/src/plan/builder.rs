@@ -142,8 +142,10 @@ impl Builder {
     fn team_message(&mut self, peers: Peers, flow: Flow, incoming: bool) -> Term {
         let Slots { offers, deliveries, .. } = self.slots;
         let (base, count) = if flow == Flow::Inward { (0, offers) } else { (offers, deliveries) };
-        let (sign, ahead) =
-            (if incoming { 1 } else { -1 }, i64::from(peers.rank.at(0, 0, 0)) - i64::from(self.rank));
+        let (sign, ahead) = (
+            if incoming { 1 } else { -1 },
+            i64::from(peers.rank.at(0, 0, 0)) - i64::from(self.rank),
+        );
         let distance = Index::cycle(i64::from(sign) * ahead - 1, 0, count + 1);
         let slot = match count {
             0 | 1 => Index::constant(base),
@@ -191,7 +193,8 @@ impl Builder {
 
     /// Copies the first `parts` of the input to the output.
     pub fn keep(&mut self, parts: u32) {
-        let (peers, part) = (Peers { count: parts, ..Peers::one(self.rank) }, Index::members_from(0));
+        let (peers, part) =
+            (Peers { count: parts, ..Peers::one(self.rank) }, Index::members_from(0));
         let [source, destination] =
             [Storage::Input, Storage::Output].map(|storage| Term { peers, storage, at: part });
         self.push(Step::Copy { part, source, destination });

@@ -220,7 +220,7 @@ fn method(communicator: &mut Communicator, site: &Site) -> Method {
     let operation = site.calls[0].operation(communicator.ranks());
     let routine = communicator
         .routine(operation, (operation.collective == Collective::SendRecv).then_some(Role::Send));
-    let falls_back = operation.collective == Collective::SendRecv && !communicator.may_go_direct()
+    let falls_back = !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
     let plan = routine.fallback.as_ref().filter(|_| falls_back).unwrap_or(&routine.plan);
     let seat = &communicator.health().seat;

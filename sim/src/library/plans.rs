@@ -123,8 +123,7 @@ fn chained_tree(request: &Request, shape: &Shape, tree: u32) -> Program {
 fn pat(request: &Request) -> Program {
     let (rank, ranks) = (request.rank, request.topology.ranks);
     let (levels, reduces) = ((ranks - 1).ilog2() + 1, request.operation.collective.reduces());
-    let mut program =
-        Builder::new(rank, request.path, Slots { links: levels, ..Slots::default() });
+    let mut program = Builder::new(rank, request.path, Slots { links: levels, ..Slots::default() });
     let link = |peer: u32, level: u32| Link {
         peer: Peers::one(peer % ranks),
         flow: Flow::Inward,

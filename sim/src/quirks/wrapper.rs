@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, StreamId,
+    Device, DeviceInfo, GraphId, Handle, Instrument, Lent, MemoryInfo, Residence, StreamId,
 };
 use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::limit::Limit;
@@ -54,6 +54,8 @@ impl Device for Quirky {
         close(address: Address);
         free(address: Address);
         import(handle: &Handle) -> Result<Address>;
+        lend(address: Address) -> Option<Lent>;
+        serial_of(address: Address) -> Option<u64>;
         claim(limit: Limit, amount: u64) -> Result<()>;
         unclaim(limit: Limit, amount: u64);
         is_shareable(address: Address) -> bool;
