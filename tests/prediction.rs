@@ -239,3 +239,38 @@ fn names_stay_text_in_the_page_and_the_trace_has_every_launch() {
     );
     assert!(ringwright(&["sim", &file, "--html", &file]).refusal().contains("overwrite"));
 }
+
+#[test]
+fn ringwright_is_no_slower_than_nccls_ring_and_tree() {
+    let clusters = [
+        "preset: dgx-h100",
+        "preset: dgx-a100",
+        "gpu: l40s, gpus_per_node: 8, interconnect: pcie",
+        "gpu: l40s, gpus_per_node: 8, interconnect: pcie-switch",
+        "preset: dgx-h100, nodes: 2",
+        "preset: dgx-h100, nodes: 8",
+    ];
+    for cluster in clusters {
+        for collective in ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"] {
+            let times = |library: &str| {
+                let file =
+                    scenario(&format!("{{ cluster: {{ {cluster} }}, {library}, workload: [] }}"));
+                let sweep = json(
+                    &["bench", collective, "--scenario", &file, "--sizes", "64K,1M,16M,256M"],
+                    0,
+                );
+                let rows = sweep["rows"].as_array().unwrap().iter();
+                rows.map(|row| row["time_us"].as_f64().unwrap()).collect::<Vec<_>>()
+            };
+            let ours = times("library: ringwright");
+            for algorithm in &["Ring", "Tree"][..1 + usize::from(collective == "all_reduce")] {
+                let theirs = times(&format!("library: nccl, env: {{ NCCL_ALGO: {algorithm} }}"));
+                assert!(
+                    ours.len() == 4
+                        && ours.iter().zip(&theirs).all(|(ours, theirs)| ours <= theirs),
+                    "{collective} on {cluster}: {ours:?}, and {theirs:?} with NCCL's {algorithm}"
+                );
+            }
+        }
+    }
+}

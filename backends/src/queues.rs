@@ -204,6 +204,16 @@ impl<W: Worker> Queues<W> {
         self.streams.write().remove(&stream.0);
     }
 
+    /// Lets `work` have the stream's worker if it has nothing to do, and returns whether `work` is done.
+    pub fn do_at_once(&self, stream: StreamId, work: impl FnOnce(&mut W) -> bool) -> bool {
+        let streams = self.streams.read();
+        let idle = streams
+            .get(&stream.0)
+            .filter(|each| each.backlog() == 0 && each.capture.lock().is_none());
+        idle.and_then(|stream| stream.running.try_lock())
+            .is_some_and(|mut running| work(&mut running.0))
+    }
+
     pub fn launch(&self, stream: StreamId, launch: W::Launch) -> Result<()> {
         self.submit(stream, [Command::Launch(launch)])
     }

@@ -2,7 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
+use crate::algorithms::CHANNEL_GRAIN;
 use crate::plan::MAX_TEAM;
+
+/// The least for which a message occupies a NIC. Each channel sends its own.
+const MESSAGE_TIME: f64 = 0.6e-6;
 
 /// Where a device is.
 #[derive(
@@ -108,7 +112,9 @@ impl Topology {
         let local = f64::from(self.ranks / self.nodes);
         let remote = f64::from(self.ranks) - local;
         let inside = (local - 1.0) / self.links.all_pairs_rate;
-        bytes * inside.max(remote / self.links.network_rate)
+        let messages = (bytes / CHANNEL_GRAIN as f64).clamp(1.0, 16.0);
+        (bytes * inside)
+            .max(remote * (bytes / self.links.network_rate).max(messages * MESSAGE_TIME))
     }
 }
 

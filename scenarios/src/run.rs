@@ -108,9 +108,11 @@ fn play(
     epoch: Instant,
     first_failure: &OnceLock<Rank>,
 ) {
-    let (mut backoff, mut previous) = (Backoff::default(), Pause::Stepped);
+    let (mut backoff, mut previous, mut now) = (Backoff::default(), Pause::Stepped, Duration::ZERO);
     loop {
-        let pause = player.advance(epoch.elapsed());
+        // The clock takes a tenth as long as a small call, and no measurement ends right after one.
+        now = if let Pause::Launched(_) = previous { now } else { epoch.elapsed() };
+        let pause = player.advance(now);
         bulletin.post(rank, player, [std::mem::replace(&mut previous, pause), pause]);
         if player.has_failed() {
             first_failure.get_or_init(|| rank);

@@ -4,6 +4,7 @@
 //! and no sooner than the channel itself could move the bytes.
 
 use ringwright_engine::Rank;
+use ringwright_engine::arena::Mailboxes;
 use ringwright_engine::device::Residence;
 use ringwright_engine::launch::{Routine, Seat};
 use ringwright_engine::plan::{Actions, Path, Plan};
@@ -48,9 +49,17 @@ impl Wire {
             return *wire;
         }
         let is_packet = routine.plan.path == Path::Packet;
+        let is_one_round = ["one-shot", "two-shot", "pairwise"].contains(&routine.algorithm);
+        let is_flat =
+            is_one_round && seat.layout.ranks <= 8 && routine.mailboxes == Mailboxes::Collective;
+        let (launch, step) = match (is_packet, is_flat) {
+            (true, _) => (0.4e-6, 0.5e-6),
+            (_, true) => (2.2e-6, 1.6e-6),
+            _ => (5.5e-6, STEP_TIME),
+        };
         Self {
-            launch: if is_packet { 0.8e-6 } else { 5.5e-6 },
-            step: if is_packet { 0.5e-6 } else { STEP_TIME },
+            launch,
+            step,
             network_step: 0.0,
             network_share: 1.0,
             inflation: [if is_packet { 2.0 } else { 1.0 }; 2],

@@ -32,6 +32,9 @@ impl Watched {
 
     /// `seat` is the lane's own.
     pub fn advance(&mut self, seat: &Seat) -> Turn {
+        if let Some((Wait { peer, .. }, ..)) = self.blocked {
+            seat.network_to(peer).into_iter().for_each(|network| network.attend(peer));
+        }
         loop {
             match self.lane.advance(&mut Words(seat)) {
                 Turn::Blocked(wait) if self.fails_in(wait, seat) => {}

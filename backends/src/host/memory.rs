@@ -140,11 +140,30 @@ pub fn with_bytes(address: Address, bytes: u64, read: impl FnOnce(&[u8])) {
     read(unsafe { slice::from_raw_parts(pointer(address), bytes as usize) })
 }
 
+/// Likewise, to write.
+pub fn with_bytes_mut<T>(address: Address, bytes: u64, write: impl FnOnce(&mut [u8]) -> T) -> T {
+    // SAFETY: the range is live, and the plan's flags keep its owner away until it is written.
+    write(unsafe { slice::from_raw_parts_mut(pointer(address), bytes as usize) })
+}
+
 /// The operands of a move that a lane has been granted.
 #[derive(Default)]
 pub struct Addresses {
     pub sources: Vec<Address>,
     pub destinations: Vec<Address>,
+}
+
+impl Addresses {
+    pub fn set(
+        &mut self,
+        sources: impl Iterator<Item = Address>,
+        destinations: impl Iterator<Item = Address>,
+    ) {
+        self.sources.clear();
+        self.sources.extend(sources);
+        self.destinations.clear();
+        self.destinations.extend(destinations);
+    }
 }
 
 impl Operands for Addresses {
@@ -193,6 +212,7 @@ impl Vectors {
                 .destinations
                 .iter()
                 .for_each(|&to| copy(operands.sources[0], to, recipe.bytes)),
+            _ if recipe.bytes <= 128 => recipe.apply_to_few(operands),
             Self::Portable => recipe.apply(operands),
             // SAFETY: the processor has these features, or `available` would not have listed them.
             #[cfg(target_arch = "x86_64")]

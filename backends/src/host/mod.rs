@@ -4,6 +4,7 @@
 //! keeps polling also runs the other streams. So one thread can drive many ranks, and a rank that
 //! has no core does not hold the others up.
 
+mod express;
 mod lane;
 mod memory;
 mod worker;
@@ -23,7 +24,9 @@ use crate::mapping::Mapping;
 use crate::queues::{Queues, queue_methods};
 use crate::{machine, stepped};
 pub(crate) use lane::Watched;
-pub(crate) use memory::{Addresses, read, read_words, with_bytes, word, write, write_words};
+pub(crate) use memory::{
+    Addresses, read, read_words, with_bytes, with_bytes_mut, word, write, write_words,
+};
 use memory::{Heap, Vectors};
 use worker::{Work, Worker};
 
@@ -169,6 +172,9 @@ impl Device for Host {
     }
 
     fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
+        if self.queues.do_at_once(stream, |worker| worker.tries_express(launch)) {
+            return Ok(());
+        }
         let work = match launch.seat.layout.desk {
             Some(_) => Work::Steps(
                 launch.seat.clone(),

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering;
 
 use ringwright_engine::desk::{self, Desk};
 use ringwright_engine::lane::{Lane, Turn};
-use ringwright_engine::launch::{HeldLaunch, Seat};
+use ringwright_engine::launch::{HeldLaunch, Launch, Seat};
 use ringwright_engine::{Address, Result};
 
-use super::Watched;
 use super::memory::{self, Addresses, Vectors};
+use super::{Watched, express};
 use crate::backoff::note_work;
 use crate::queues;
 use crate::stepped::{Booking, order};
@@ -39,6 +39,12 @@ impl Worker {
     pub fn new(vectors: Vectors) -> Self {
         Self { vectors, lanes: Vec::new(), steps: None, scratch: Scratch::default() }
     }
+
+    /// Returns whether the launch is done.
+    pub fn tries_express(&mut self, launch: &Launch) -> bool {
+        launch.seat.layout.desk.is_none()
+            && express::run(launch, self.vectors, &mut self.scratch.operands)
+    }
 }
 
 impl queues::Worker for Worker {
@@ -46,6 +52,7 @@ impl queues::Worker for Worker {
 
     fn launch(&mut self, work: Work) {
         match work {
+            Work::Lanes(launch) if self.tries_express(&launch.borrow()) => {}
             Work::Lanes(launch) => self.lanes.extend(Watched::all(&launch.borrow(), 1)),
             Work::Steps(seat, Booking { ticket, steps }) => {
                 memory::write_words(seat.desk + desk::TICKET, &[ticket, 0]);
@@ -93,10 +100,8 @@ impl Scratch {
         note_work();
         for (recipe, sources, destinations) in lane.moves() {
             let local = destinations.iter().filter(|place| seat.network_to(place.rank).is_none());
-            operands.sources.clear();
-            operands.sources.extend(sources.iter().map(|place| lane.address(place)));
-            operands.destinations.clear();
-            operands.destinations.extend(local.map(|place| lane.address(place)));
+            let locate = |place| lane.address(place);
+            operands.set(sources.iter().map(locate), local.map(locate));
             let is_sent = operands.destinations.len() < destinations.len();
             let mut sent = operands.sources[0];
             if is_sent && !recipe.is_copy() {

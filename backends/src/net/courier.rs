@@ -152,6 +152,7 @@ struct Posted {
 
 impl Parcel for Posted {
     fn answer(&self) -> Result<Option<Arc<Vec<Vec<u8>>>>> {
+        self.board.inlet(self.hub).iter().for_each(|inlet| inlet.attend(self.board));
         // Read first: a hub may answer and then exit.
         let end = self.board.end_of(self.hub);
         match (self.slot.answer.get(), end) {

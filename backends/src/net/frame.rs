@@ -114,18 +114,32 @@ impl Frame {
         postcard::take_from_bytes(bytes.get(8..)?).ok()
     }
 
-    /// Leaves the frame's payload in `buffer`, and returns its length there.
-    pub fn read(from: &mut impl Read, buffer: &mut Vec<u8>) -> io::Result<(Self, usize)> {
-        let mut lengths = [[0; 4]; 2];
-        from.read_exact(lengths.as_flattened_mut())?;
-        let [frame, payload] = lengths.map(|bytes| u32::from_le_bytes(bytes) as usize);
-        if frame.max(payload) > MAX_BYTES as usize {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        buffer.resize(buffer.len().max(frame).max(payload), 0);
-        from.read_exact(&mut buffer[..frame])?;
-        let decoded =
-            postcard::from_bytes(&buffer[..frame]).map_err(|_| io::ErrorKind::InvalidData)?;
-        from.read_exact(&mut buffer[..payload]).map(|()| (decoded, payload))
+    /// The frame at the start of `bytes` if it is all there, its payload's length, and what follows it.
+    pub fn split(bytes: &[u8]) -> io::Result<Option<(Self, usize, &[u8])>> {
+        let Some((lengths, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+        let [frame, payload] = lengths_in(*lengths)?;
+        let Some((frame, rest)) = rest.split_at_checked(frame) else { return Ok(None) };
+        Ok(Some((
+            postcard::from_bytes(frame).map_err(|_| io::ErrorKind::InvalidData)?,
+            payload,
+            rest,
+        )))
     }
+
+    /// Waits for a frame that has no payload, and reads no further.
+    pub fn read(mut from: impl Read) -> io::Result<Self> {
+        let mut lengths = [0; 8];
+        from.read_exact(&mut lengths)?;
+        let mut bytes = Vec::new();
+        from.take(lengths_in(lengths)?[0] as u64).read_to_end(&mut bytes)?;
+        postcard::from_bytes(&bytes).map_err(|_| io::ErrorKind::InvalidData.into())
+    }
+}
+
+/// Of a frame and of its payload.
+fn lengths_in(bytes: [u8; 8]) -> io::Result<[usize; 2]> {
+    let both = u64::from_le_bytes(bytes);
+    let lengths = [both as u32, (both >> 32) as u32];
+    let is_sane = lengths.iter().all(|&length| length <= MAX_BYTES);
+    is_sane.then(|| lengths.map(|length| length as usize)).ok_or(io::ErrorKind::InvalidData.into())
 }

@@ -19,11 +19,16 @@ use super::process::Unforked;
 /// For a process that neither answers nor refuses.
 const CONNECT_DEADLINE: Duration = Duration::from_secs(60);
 
+/// Copying this much is quicker than a system call.
+const MAX_HELD: usize = 32 << 10;
+
 #[derive(Default)]
 struct State {
     /// `None` while it is being connected, and while the thread writes.
     socket: Option<Unforked<TcpStream>>,
     queue: VecDeque<Vec<u8>>,
+    /// Frames that go with the next.
+    held: Vec<u8>,
     is_closed: bool,
 }
 
@@ -91,23 +96,31 @@ impl Link {
     }
 
     pub fn send(&self, frame: &Frame, payload: &[u8]) {
-        let (head, mut state) = (frame.head(payload.len()), self.state.lock());
-        let (parts, flags) = (
-            [IoSlice::new(&head), IoSlice::new(payload)],
-            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-        );
+        let (head, state) = (frame.head(payload.len()), &mut *self.state.lock());
+        let mut parts = [&state.held, &head, payload].map(IoSlice::new);
+        let (mut parts, flags) = (&mut parts[..], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         let socket = state.socket.as_deref().filter(|_| state.queue.is_empty());
         // An error shows again when the thread tries.
-        let sent = socket
-            .and_then(|socket| {
-                sendmsg(socket, &parts, &mut SendAncillaryBuffer::default(), flags).ok()
-            })
-            .unwrap_or(0);
-        if sent < head.len() + payload.len() && !state.is_closed {
-            let rest = [&head[sent.min(head.len())..], &payload[sent.saturating_sub(head.len())..]];
-            state.queue.push_back(rest.concat());
+        let sent = socket.and_then(|socket| {
+            sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), flags).ok()
+        });
+        IoSlice::advance_slices(&mut parts, sent.unwrap_or(0));
+        if !parts.is_empty() && !state.is_closed {
+            state.queue.push_back(parts.iter().map(|part| &**part).collect::<Vec<_>>().concat());
             self.changed.notify_all();
         }
+        state.held.clear();
+    }
+
+    /// For a frame that is of no use before the next.
+    pub fn send_with_next(&self, frame: &Frame, payload: &[u8]) {
+        let mut state = self.state.lock();
+        if state.held.len() + payload.len() > MAX_HELD {
+            drop(state);
+            return self.send(frame, payload);
+        }
+        state.held.extend(frame.head(payload.len()));
+        state.held.extend(payload);
     }
 
     /// Waits until the socket has taken everything.

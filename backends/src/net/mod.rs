@@ -10,6 +10,7 @@ mod fabric;
 mod frame;
 mod handshake;
 mod hub;
+mod inlet;
 mod link;
 mod network;
 mod process;

@@ -1,6 +1,7 @@
 //! A communicator's ranks in this process: what they send, and what is written into their memory.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -41,6 +42,14 @@ impl Entry {
         (self.terminal.id, self.terminal.attempt)
     }
 
+    /// 0 for the arena.
+    fn region_of(&self, range: &Range<Address>) -> Option<usize> {
+        self.terminal
+            .writable
+            .iter()
+            .position(|region| region.start <= range.start && range.end <= region.end)
+    }
+
     /// Lanes that wait for the rank look at this word.
     fn note(&self, News { rank, request: word, signatures }: News) {
         let Some(peer) = self.terminal.peers.get(rank as usize) else { return };
@@ -77,24 +86,30 @@ impl Terminals {
     }
 
     fn put(&self, to: (Key, Rank), address: Address, bytes: &[u8], is_words: bool) {
-        let live = self.live.read();
-        let Some(entry) = live.get(&to) else { return };
-        let end = address.saturating_add(bytes.len() as u64);
-        let region = entry
-            .terminal
-            .writable
-            .iter()
-            .position(|range| range.start <= address && end <= range.end);
-        let is_open = entry.is_open.read();
-        match region {
-            Some(0) if is_words && address.is_multiple_of(8) => {
-                let words: Vec<_> =
-                    bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
-                host::write_words(address, &words);
-            }
-            Some(_) if !is_words && *is_open => host::write(address, bytes),
-            _ => {}
+        let range = address..address.saturating_add(bytes.len() as u64);
+        if !is_words {
+            self.fill(to, range, |place| place.copy_from_slice(bytes));
+        } else if let Some(entry) = self.live.read().get(&to)
+            && entry.region_of(&range) == Some(0)
+            && address.is_multiple_of(8)
+        {
+            let words: Vec<_> =
+                bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
+            host::write_words(address, &words);
         }
+    }
+
+    /// Lends `write` a range of a rank's memory, if that takes data from peers.
+    pub fn fill<T>(
+        &self,
+        to: (Key, Rank),
+        range: Range<Address>,
+        write: impl FnOnce(&mut [u8]) -> T,
+    ) -> Option<T> {
+        let live = self.live.read();
+        let entry = live.get(&to).filter(|entry| entry.region_of(&range).is_some())?;
+        let is_open = entry.is_open.read();
+        is_open.then(|| host::with_bytes_mut(range.start, range.end - range.start, write))
     }
 
     fn hear(&self, key: Key, news: News) {
@@ -192,7 +207,8 @@ impl Connected {
     fn send(&self, rank: Rank, address: Address, bytes: &[u8], is_words: bool) {
         let put = |address| Frame::Put { key: self.entry.key(), rank, address, is_words };
         match self.routes[rank as usize].get_or_init(|| self.route(rank)) {
-            Some(Route::Tcp(link)) => link.send(&put(address), bytes),
+            Some(Route::Tcp(link)) if is_words => link.send(&put(address), bytes),
+            Some(Route::Tcp(link)) => link.send_with_next(&put(address), bytes),
             Some(Route::Fabric(process)) => {
                 let pieces = bytes.chunks(MAX_PAYLOAD).zip((address..).step_by(MAX_PAYLOAD));
                 pieces.for_each(|(piece, address)| {
@@ -215,6 +231,16 @@ impl Network for Connected {
 
     fn put_words(&self, peer: Rank, address: Address, words: &[u64]) {
         self.send(peer, address, bytemuck::cast_slice(words), true);
+    }
+
+    fn attend(&self, peer: Rank) {
+        let inlet = self
+            .entry
+            .terminal
+            .fabric
+            .is_none()
+            .then(|| self.board.inlet(self.entry.processes[peer as usize]));
+        inlet.flatten().iter().for_each(|inlet| inlet.attend(self.board));
     }
 
     fn shut_out(&self) {

@@ -1,7 +1,6 @@
 //! The process's listeners and links, and where each frame that arrives goes.
 
 use std::collections::HashMap;
-use std::io::BufReader;
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -15,6 +14,7 @@ use super::fabric::Fabric;
 use super::frame::Frame;
 use super::handshake;
 use super::hub::{Hub, Mail};
+use super::inlet::Inlet;
 use super::link::Link;
 use super::network::Terminals;
 use super::process::{self, Unforked};
@@ -29,8 +29,8 @@ static SWITCHBOARD: OnceLock<Switchboard> = OnceLock::new();
 struct Party {
     endpoint: Option<Endpoint>,
     link: Option<Arc<Link>>,
-    /// Whether it has a connection to this one, whose end will come after all that it has sent.
-    is_calling: bool,
+    /// Its connection to this one, whose end will come after all that it has sent.
+    inlet: Option<Arc<Inlet>>,
     /// Why it is taken for dead.
     end: Option<String>,
 }
@@ -128,19 +128,17 @@ impl Switchboard {
     }
 
     fn receive(&'static self, caller: TcpStream) {
-        let (mut reader, mut buffer) = (BufReader::new(&caller), Vec::new());
-        let greeting = handshake::admit(&caller, &self.endpoint.secret)
-            .and_then(|()| Frame::read(&mut reader, &mut buffer));
-        let Ok((Frame::Hello(endpoint), _)) = greeting else { return };
+        let greeting =
+            handshake::admit(&caller, &self.endpoint.secret).and_then(|()| Frame::read(&caller));
+        let Ok(Frame::Hello(endpoint)) = greeting else { return };
         let from = self.introduce(endpoint);
-        self.parties.lock().entry(from).or_default().is_calling = true;
-        while let Ok((frame, length)) = Frame::read(&mut reader, &mut buffer) {
-            self.deliver(from, frame, &buffer[..length]);
-        }
+        let inlet = Arc::new(Inlet::new(caller, from));
+        self.parties.lock().entry(from).or_default().inlet = Some(inlet.clone());
+        inlet.serve(self);
         self.bury(from, "its connection has closed".into());
     }
 
-    fn deliver(&'static self, from: u64, frame: Frame, payload: &[u8]) {
+    pub fn deliver(&'static self, from: u64, frame: Frame, payload: &[u8]) {
         match self.terminals.take(frame, payload) {
             None => {}
             Some(Frame::Released { key }) => self.terminals.release(key),
@@ -191,6 +189,10 @@ impl Switchboard {
         self.link(process).into_iter().for_each(|link| link.send(frame, &[]));
     }
 
+    pub fn inlet(&self, process: u64) -> Option<Arc<Inlet>> {
+        self.parties.lock().get(&process)?.inlet.clone()
+    }
+
     pub fn has_link(&self, process: u64) -> bool {
         self.parties.lock().get(&process).is_some_and(|party| party.link.is_some())
     }
@@ -202,7 +204,7 @@ impl Switchboard {
 
     /// What a process has sent before it died must be read first.
     fn suspect(&'static self, process: u64, reason: String) {
-        if !self.parties.lock().get(&process).is_some_and(|party| party.is_calling) {
+        if self.inlet(process).is_none() {
             self.bury(process, reason);
         }
     }

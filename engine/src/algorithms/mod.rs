@@ -18,7 +18,7 @@ use crate::units::{KIB, MIB};
 use crate::{Rank, named_enum};
 
 /// The least share of a part that is worth a channel of its own.
-const CHANNEL_GRAIN: u64 = 4 * KIB;
+pub(crate) const CHANNEL_GRAIN: u64 = 4 * KIB;
 /// What a GPU's block folds in one pass. A staged chunk that is a little more takes a whole pass more.
 const PASS: u64 = 16 * KIB;
 /// The direct path needs no chunks, but a bound on them lets a channel's neighbours take turns.

@@ -26,7 +26,9 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let depth = f64::from((topology.ranks / team_size(topology)).ilog2());
     let local_steps = if team > 1.0 { 2.0 } else { 0.0 };
     let share = operation.block_bytes() as f64 / team;
-    let network = 2.0 * share / topology.far_rate();
+    // Within a node, some of a tree's edges join neighbours, and some do not.
+    let mixed = (topology.links.neighbour_rate * topology.links.all_pairs_rate).sqrt();
+    let network = 2.0 * share / if topology.nodes == 1 { mixed } else { topology.far_rate() };
     let local = passes * share * (team - 1.0) / topology.links.all_pairs_rate;
     let latency =
         passes * depth * topology.far_latency() + local_steps * topology.links.local_latency;

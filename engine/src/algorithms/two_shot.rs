@@ -10,12 +10,15 @@ pub const DEFINITION: Definition = Definition { cost, plan };
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let (bytes, ranks) = (operation.block_bytes() as f64, f64::from(topology.ranks));
-    // With a root, the two shots use a link in opposite directions, and overlap.
+    // With a root the two shots overlap, but less than a ring's steps do on links of their own.
+    let rooted = |excess: f64| {
+        let passes = if topology.ranks_per_device == 1 && ranks > 2.0 { excess } else { 1.0 };
+        passes * topology.all_pairs_time(bytes / (ranks - 1.0).max(1.0))
+    };
     let moving = match operation.collective {
         Collective::AllReduce => 2.0 * topology.all_pairs_time(bytes / ranks),
-        Collective::Broadcast | Collective::Reduce => {
-            topology.all_pairs_time(bytes / (ranks - 1.0).max(1.0))
-        }
+        Collective::Broadcast => rooted(1.04),
+        Collective::Reduce => rooted(1.4),
         _ => return None,
     };
     (topology.ranks <= MAX_TEAM).then(|| 2.0 * topology.far_latency() + moving)

@@ -5,25 +5,27 @@ mod number;
 
 use std::ops::Range;
 
+use crate::Rank;
 use crate::operation::{DataType, Operation, ReduceOp};
+use crate::plan::{Move, Place, Space};
 use number::{Format, Number};
 
 /// Calls `$function::<Format, BYTES>` for the format of a data type.
 macro_rules! for_type {
-    ($type:expr, $function:ident($($argument:expr),*)) => {
+    ($type:expr, $function:ident $(<$more:tt>)? ($($argument:expr),*)) => {
         match $type {
-            DataType::I8 => $function::<number::I8, 1>($($argument),*),
-            DataType::U8 => $function::<number::U8, 1>($($argument),*),
-            DataType::I32 => $function::<number::I32, 4>($($argument),*),
-            DataType::U32 => $function::<number::U32, 4>($($argument),*),
-            DataType::I64 => $function::<number::I64, 8>($($argument),*),
-            DataType::U64 => $function::<number::U64, 8>($($argument),*),
-            DataType::F16 => $function::<number::Half, 2>($($argument),*),
-            DataType::Bf16 => $function::<number::Bf16, 2>($($argument),*),
-            DataType::F32 => $function::<number::F32, 4>($($argument),*),
-            DataType::F64 => $function::<number::F64, 8>($($argument),*),
-            DataType::F8E4M3 => $function::<number::F8E4M3, 1>($($argument),*),
-            DataType::F8E5M2 => $function::<number::F8E5M2, 1>($($argument),*),
+            DataType::I8 => $function::<number::I8, 1 $(, $more)?>($($argument),*),
+            DataType::U8 => $function::<number::U8, 1 $(, $more)?>($($argument),*),
+            DataType::I32 => $function::<number::I32, 4 $(, $more)?>($($argument),*),
+            DataType::U32 => $function::<number::U32, 4 $(, $more)?>($($argument),*),
+            DataType::I64 => $function::<number::I64, 8 $(, $more)?>($($argument),*),
+            DataType::U64 => $function::<number::U64, 8 $(, $more)?>($($argument),*),
+            DataType::F16 => $function::<number::Half, 2 $(, $more)?>($($argument),*),
+            DataType::Bf16 => $function::<number::Bf16, 2 $(, $more)?>($($argument),*),
+            DataType::F32 => $function::<number::F32, 4 $(, $more)?>($($argument),*),
+            DataType::F64 => $function::<number::F64, 8 $(, $more)?>($($argument),*),
+            DataType::F8E4M3 => $function::<number::F8E4M3, 1 $(, $more)?>($($argument),*),
+            DataType::F8E5M2 => $function::<number::F8E5M2, 1 $(, $more)?>($($argument),*),
         }
     };
 }
@@ -113,6 +115,19 @@ pub struct Recipe {
 }
 
 impl Recipe {
+    /// For a move of `rank`'s.
+    pub fn of(each: &Move, sources: &[Place], reduction: Reduction, rank: Rank) -> Self {
+        let own_input =
+            sources.iter().position(|place| place.rank == rank && place.space == Space::Input);
+        Self {
+            reduction,
+            bytes: each.bytes,
+            sources: sources.len(),
+            own_input,
+            completes: each.completes,
+        }
+    }
+
     /// Whether the destinations get the source's bytes unchanged.
     pub fn is_copy(&self) -> bool {
         self.sources == 1
@@ -124,15 +139,21 @@ impl Recipe {
     /// vectors gets them.
     #[inline(always)]
     pub fn apply(&self, operands: &mut impl Operands) {
-        for_type!(self.reduction.data_type, reduce(self, operands))
+        for_type!(self.reduction.data_type, reduce<512>(self, operands))
+    }
+
+    /// Like [`Self::apply`], and quicker for a few elements, as it has less to clear.
+    pub fn apply_to_few(&self, operands: &mut impl Operands) {
+        for_type!(self.reduction.data_type, reduce<16>(self, operands))
     }
 }
 
-/// Elements handled at a time: the accumulators stay in the first-level cache.
-const BATCH: usize = 512;
-
+/// Handles `BATCH` elements at a time, so that the accumulators stay in the first-level cache.
 #[inline(always)]
-fn reduce<F: Format<N>, const N: usize>(recipe: &Recipe, operands: &mut impl Operands) {
+fn reduce<F: Format<N>, const N: usize, const BATCH: usize>(
+    recipe: &Recipe,
+    operands: &mut impl Operands,
+) {
     let Reduction { fold, scale, divisor, .. } = recipe.reduction;
     let mut totals = [F::Accumulator::default(); BATCH];
     let mut stored = [[0; N]; BATCH];

@@ -117,6 +117,13 @@ impl Checker<'_> {
         {
             let (sources, destinations) = (actions.sources(each), actions.destinations(each));
             self.check_reach(thread, channel, sources, destinations, each.bytes)?;
+            // Devices skip a copy onto itself.
+            let region = |place| self.region(place, channel);
+            if let ([from], [to], false) = (sources, destinations, each.completes)
+                && region(from) == region(to)
+            {
+                continue;
+            }
             let access = Access { thread: index, step: thread.clock[index], move_number };
             let races =
                 |other: &Access| *other != access && other.step >= thread.clock[other.thread];

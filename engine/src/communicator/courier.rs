@@ -62,9 +62,12 @@ pub struct Terminal {
 /// Writes to one peer arrive in order, and before any later announcement. Nothing here waits.
 pub trait Network: Debug + Send + Sync {
     fn name(&self) -> &'static str;
+    /// The bytes may be held until the next words.
     fn put(&self, peer: Rank, address: Address, bytes: &[u8]);
     /// Each word is written atomically, the first one last.
     fn put_words(&self, peer: Rank, address: Address, words: &[u64]);
+    /// Lends the calling thread, which waits for `peer`, to taking in what that has sent.
+    fn attend(&self, peer: Rank);
     /// From when this returns, remote peers' `put`s are ignored.
     fn shut_out(&self);
     /// Tells all ranks what this one has declared, with the signatures in its status block.

@@ -360,16 +360,9 @@ impl Lane {
 
     /// The moves of the current step, which may run in any order.
     pub fn moves(&self) -> impl Iterator<Item = (Recipe, &[Place], &[Place])> {
-        let own_input = |place: &Place| place.rank == self.seat.rank && place.space == Space::Input;
         let describe = move |each: &Move| {
             let sources = self.actions.sources(each);
-            let recipe = Recipe {
-                reduction: self.job.reduction,
-                bytes: each.bytes,
-                sources: sources.len(),
-                own_input: sources.iter().position(own_input),
-                completes: each.completes,
-            };
+            let recipe = Recipe::of(each, sources, self.job.reduction, self.seat.rank);
             (recipe, sources, self.actions.destinations(each))
         };
         self.actions.moves.iter().filter(|each| each.bytes > 0).map(describe)

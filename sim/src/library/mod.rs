@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use ringwright_engine::algorithms::point_to_point::Role;
 use ringwright_engine::algorithms::{Algorithm, Resources};
-use ringwright_engine::arena::{Layout, MAILBOX_BYTES};
+use ringwright_engine::arena::{Layout, MAILBOX_BYTES, POOL_UNIT};
 use ringwright_engine::communicator::Membership;
 use ringwright_engine::config::Config;
 use ringwright_engine::device::Residence;
@@ -33,7 +33,7 @@ const VENDORS: [&str; 3] = ["nccl", "rccl", "oneccl"];
 const DEFAULT_BUFFER: u64 = 4 * MIB;
 const DEFAULT_QUEUE_DEPTH: u32 = 65_536;
 /// Room for every plan's slots. It is not the library's memory, and costs nothing.
-const SLAB: u64 = 16 * MIB;
+const SLAB: u64 = 64 * POOL_UNIT;
 /// What starting and ending a kernel that reduces in the switch adds.
 const NVLS_TIME: f64 = 12e-6;
 /// A send or receive of up to this much for each channel goes with LL.
