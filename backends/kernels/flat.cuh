@@ -73,6 +73,7 @@ INLINE Outcome open_flat(const Channel& channel, const Job& job, const Flat& fla
 INLINE bool run_flat_steps(const Channel& channel, const Job& job, const Flat& flat, bool falls_back) {
   const Plan& plan = job.plans[falls_back];
   bool serves = threadIdx.x < 2 * MAX_FLAT_RANKS;
+  if (threadIdx.x == THREADS - 1) start_channel(channel.seat, job, plan, channel.own_row);
 #pragma unroll 1
   for (u32 turn = 0; channel.own_row + (u64)turn * job.channels < plan.tiles; turn++) {
 #pragma unroll 1

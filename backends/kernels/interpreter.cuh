@@ -125,6 +125,7 @@ INLINE bool run_step(const Job& job, const Plan& plan, u32 number, const Positio
 INLINE bool run_steps(const Job& job, const Plan& plan, u32 number, const Program& program) {
   const Step* step = (const Step*)((const Peers*)(&program + 1) + program.greets);
   u32 stripe = number / plan.channels_per_stripe, stripes = job.channels / plan.channels_per_stripe;
+  if (threadIdx.x == THREADS - 1) start_channel(launch.seat, job, plan, number);
   if (stripe >= plan.tiles) return true;
   u64 turns = plan.direct || plan.tiles <= stripes ? 1 : (plan.tiles - stripe + stripes - 1) / stripes;
   Position at = {stripe, 0, turns, 0};

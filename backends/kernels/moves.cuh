@@ -76,7 +76,7 @@ template <int COUNT, u32 STRIDE> INLINE void store_vectors(u64 at, u32 rest, con
   if (at % 16 == 0) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      if (i * STRIDE < rest) store_vector(at + i * STRIDE, vectors[i]);
+      if (i == 0 || i * STRIDE < rest) store_vector(at + i * STRIDE, vectors[i]);
     return;
   }
 #pragma unroll
@@ -91,12 +91,12 @@ template <int COUNT, u32 STRIDE> INLINE void load_vectors(u64 at, u32 rest, Loos
   if (at % 16 == 0) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      if (i * STRIDE < rest) loaded[i].words = load_vector(at + i * STRIDE);
+      if (i == 0 || i * STRIDE < rest) loaded[i].words = load_vector(at + i * STRIDE);
     return;
   }
 #pragma unroll
   for (int i = 0; i < COUNT; i++)
-    if (i * STRIDE < rest) loaded[i].load(at + i * STRIDE);
+    if (i == 0 || i * STRIDE < rest) loaded[i].load(at + i * STRIDE);
 }
 
 // Arrays that are filled conditionally start as zeros throughout: otherwise their registers stay
@@ -171,10 +171,8 @@ template <class F, bool IS_SUM> INLINE void reduce_vectors(const Recipe& recipe,
     for (u32 first = 0; first < recipe.sources; first += AT_ONCE) {
       Loose loaded[AT_ONCE][COUNT] = {};
 #pragma unroll
-      for (int ahead = 0; ahead < AT_ONCE; ahead++) {
-        if (first + ahead >= recipe.sources) break;
-        load_vectors<COUNT, STRIDE>(sources[first + ahead] + run + at, end - at, loaded[ahead]);
-      }
+      for (int ahead = 0; ahead < AT_ONCE; ahead++)
+        if (ahead == 0 || first + ahead < recipe.sources) load_vectors<COUNT, STRIDE>(sources[first + ahead] + run + at, end - at, loaded[ahead]);
 #pragma unroll UNROLLED
       for (int turn = 0; turn < AT_ONCE; turn++) {
         u32 source = first + turn;

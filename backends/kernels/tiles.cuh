@@ -51,9 +51,15 @@ INLINE bool has_failed_earlier(const Seat& seat) {
   return failure != 0;
 }
 
+// After the greetings. Only a channel that has the arena's slab need keep higher ones from it
+// until its end, and marking the others now takes no time.
+INLINE void start_channel(const Seat& seat, const Job& job, const Plan& plan, u32 number) {
+  if (!plan.direct && job.is_collective && own_slab != seat.slab) mark_finished(seat, number, job.channels);
+}
+
 INLINE void end_channel(const Seat& seat, const Job& job, const Plan& plan, u32 number, Outcome outcome) {
   release_slab(seat, own_slab);
   if (outcome != GOES_ON) return;
   if (seat.arena != 0) close_record(__fdividef(plan.end, job.channels));
-  if (!plan.direct && job.is_collective) mark_finished(seat, number, job.channels);
+  if (!plan.direct && job.is_collective && own_slab == seat.slab) mark_finished(seat, number, job.channels);
 }

@@ -185,6 +185,9 @@ fn choose(call: &Call) -> Algorithm {
         one_shot
     } else if call.members.may_go_direct(call.layout) {
         two_shot
+    } else if call.members.takes_turns && topology.ranks == 2 {
+        // Each shot costs a change of process.
+        one_shot
     } else {
         cheapest
     }

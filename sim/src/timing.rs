@@ -19,7 +19,7 @@ pub const STEP_TIME: Time = 2.0e-6;
 /// turn, and fetches the arguments of one that is not in a graph from the host.
 pub fn launch_gap(ranks_per_gpu: u32, is_captured: bool) -> Time {
     let ranks = f64::from(ranks_per_gpu);
-    0.25e-6 * ranks + if is_captured { 0.0 } else { 2e-6 + 1.1e-6 * ranks }
+    0.25e-6 * ranks + if is_captured { 0.0 } else { 1.1e-6 + 0.9e-6 * ranks }
 }
 
 /// How a library's kernels treat the hardware. A profile keeps one with each routine.

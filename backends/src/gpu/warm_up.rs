@@ -18,7 +18,8 @@ use crate::stepped::Booking;
 
 /// Long enough for a stream's queue to fill behind it.
 const HOLD: Duration = Duration::from_millis(2);
-const GRAPHS: u32 = 8;
+/// As many can later be live at once without the driver allocating.
+const GRAPHS: u32 = 32;
 const GRAPH_LAUNCHES: u32 = 50;
 
 impl Gpu {

@@ -215,15 +215,17 @@ impl Lane {
     }
 
     fn open(&mut self, machine: &mut impl Machine) {
-        self.contacts.clear();
+        self.list_contacts(machine);
         if !self.seat.peers.is_empty()
             && let Some(failure) =
                 Failure::from_word(machine.load(self.seat.own().arena + arena::FAILURE))
         {
+            // A device's short cut may have greeted for this lane, and peers then outwait it.
+            self.take_leave(machine);
+            self.contacts.clear();
             return self.fail(machine, failure, None);
         }
         self.note_opening(machine);
-        self.list_contacts(machine);
         self.cursor = Cursor::new(self.plan(), self.channel, self.job.partner);
         self.actions.clear();
         (self.greeted, self.steps_done, self.scrutinises) = (false, false, false);
