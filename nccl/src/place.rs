@@ -20,16 +20,14 @@ pub struct Place {
 
 /// `None` for the host.
 fn vendor() -> Result<Option<Vendor>> {
-    let invalid = |cause| Error::Invalid(format!("RINGWRIGHT_BACKEND: {cause}"));
-    let Some(name) = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty())
-    else {
-        return Ok(Some(Vendor::of_program()));
-    };
-    match name.parse().map_err(invalid)? {
-        Backend::Host => Ok(None),
-        Backend::Cuda => Ok(Some(Vendor::Nvidia)),
-        Backend::Hip => Ok(Some(Vendor::Amd)),
-        other => Err(invalid(format!("NCCL's interface has no streams of {other}"))),
+    match Backend::from_env()? {
+        None => Ok(Some(Vendor::of_program())),
+        Some(Backend::Host) => Ok(None),
+        Some(Backend::Cuda) => Ok(Some(Vendor::Nvidia)),
+        Some(Backend::Hip) => Ok(Some(Vendor::Amd)),
+        Some(other) => Err(Error::Invalid(format!(
+            "RINGWRIGHT_BACKEND: NCCL's interface has no streams of {other}"
+        ))),
     }
 }
 

@@ -28,6 +28,14 @@ named_enum! {
 }
 
 impl Backend {
+    /// The one that `RINGWRIGHT_BACKEND` names, if it is set.
+    #[doc(hidden)]
+    pub fn from_env() -> Result<Option<Self>> {
+        let name = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty());
+        let invalid = |cause| Error::Invalid(format!("RINGWRIGHT_BACKEND: {cause}"));
+        name.map(|name| name.parse().map_err(invalid)).transpose()
+    }
+
     /// A GPU backend that has a device, or else the host.
     pub fn detect() -> Self {
         Self::ALL[1..]

@@ -70,8 +70,8 @@ fn check(device: &dyn Device, address: Address, salt: usize) -> Answer {
 
 /// The chosen backend, or the first that has a GPU; or else why each that is installed has none.
 fn backend() -> Answer<Backend> {
-    if let Some(name) = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty()) {
-        return Ok(name.parse()?);
+    if let Some(chosen) = Backend::from_env()? {
+        return Ok(chosen);
     }
     let detected = Backend::detect();
     if detected != Backend::Host {
