@@ -35,7 +35,7 @@ def launch(command: list[str], **variables: str) -> str:
 
 
 def time_both(ringwright: str, program: str, transport: str, size: int) -> tuple[float, float]:
-    calls = str(max(5, min(20_000 if transport == "auto" else 2_000, (128 << 20) // size)))
+    calls = str(max(5, min(20_000 if transport == "auto" else 5_000, (128 << 20) // size)))
     theirs = launch([program, calls, str(size)], OMPI_MCA_btl=f"self,{TRANSPORTS[transport]}")
     bench = [
         "bench",
