@@ -3,7 +3,8 @@
 //! It pushes and greets as a lane would. If it then meets anything but the right greetings, a lane
 //! starts from the beginning, and only writes the same bytes again.
 
-use std::sync::atomic::Ordering;
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ringwright_engine::arena::{self, GREETING_WORDS, TAG_SHIFT};
 use ringwright_engine::arithmetic::Recipe;
@@ -15,11 +16,12 @@ use ringwright_engine::{Address, Rank, progress};
 use super::memory::{Addresses, Vectors, word};
 
 const SPINS: u32 = 200;
+const RANKS: usize = MAX_PACKET_RANKS as usize;
+/// Marks half a word of data in a packet greeting's unused words, which spares the reader a cache line.
+const ENCLOSED: u64 = 1 << 32;
 
 /// The steps that need no greeting, and then the others.
 type Steps = [Vec<Actions>; 2];
-/// For each peer, the number of the greeting in progress.
-type Sequences = [u64; MAX_PACKET_RANKS as usize];
 
 fn spell_out(job: &Job) -> Steps {
     let (plan, mut steps) = (&job.routine.plan, Steps::default());
@@ -31,27 +33,97 @@ fn spell_out(job: &Job) -> Steps {
     steps
 }
 
-fn address(place: &Place, job: &Job, seat: &Seat, sequences: &Sequences) -> Address {
-    let start = match place.space {
-        Space::Inbox { sender } => {
-            let peer = if place.rank == seat.rank { sender } else { place.rank };
-            let inbox = seat.layout.inbox(0, [sender, place.rank], sequences[peer as usize]);
-            seat.peers[place.rank as usize].arena + inbox
+/// One rank's call, between its first push and its last store.
+struct Exchange<'a> {
+    seat: &'a Seat,
+    job: &'a Job,
+    /// For each peer, the number of the greeting in progress.
+    sequences: [u64; RANKS],
+    /// For each peer, the word of data that has come in its greeting.
+    enclosed: [Option<u64>; RANKS],
+}
+
+impl Exchange<'_> {
+    fn peers(&self) -> impl Iterator<Item = Rank> + use<> {
+        let rank = self.seat.rank;
+        (0..self.seat.layout.ranks).filter(move |&peer| peer != rank)
+    }
+
+    fn sequence(&self, peer: Rank) -> &AtomicU64 {
+        word(self.seat.own().arena + self.seat.layout.sequence(peer.into()))
+    }
+
+    fn inbox(&self, sender: Rank, receiver: Rank) -> Address {
+        let peer = if receiver == self.seat.rank { sender } else { receiver };
+        let offset = self.seat.layout.inbox(0, [sender, receiver], self.sequences[peer as usize]);
+        self.seat.peers[receiver as usize].arena + offset
+    }
+
+    fn address(&self, place: &Place) -> Address {
+        let start = match place.space {
+            Space::Inbox { sender } => match &self.enclosed[sender as usize] {
+                Some(data) => ptr::from_ref(data).expose_provenance() as Address,
+                None => self.inbox(sender, place.rank),
+            },
+            Space::Input => self.job.input,
+            _ => self.job.output,
+        };
+        start + place.offset
+    }
+
+    fn take(&self, steps: &[Actions], vectors: Vectors, operands: &mut Addresses) {
+        for step in steps {
+            for each in step.moves.iter().filter(|each| each.bytes > 0) {
+                let (sources, locate) = (step.sources(each), |place| self.address(place));
+                operands
+                    .set(sources.iter().map(locate), step.destinations(each).iter().map(locate));
+                vectors.perform(
+                    &Recipe::of(each, sources, self.job.reduction, self.seat.rank),
+                    operands,
+                );
+            }
         }
-        Space::Input => job.input,
-        _ => job.output,
-    };
-    start + place.offset
+    }
+
+    /// The words of a greeting between this rank and `peer`, and their tag.
+    fn greeting(&self, peer: Rank, [sender, receiver]: [Rank; 2]) -> ([&AtomicU64; 4], u64) {
+        let (seat, number) = (self.seat, self.sequences[peer as usize]);
+        let mailbox = seat.peers[receiver as usize].arena + seat.layout.mailbox(sender.into());
+        let start = mailbox + number % 2 * GREETING_WORDS * 8;
+        ([0, 8, 16, 24].map(|offset| word(start + offset)), number << TAG_SHIFT)
+    }
+
+    fn greet(&self, peer: Rank, [kind, count]: [u64; 2]) {
+        let is_one_word = self.job.routine.plan.tiling.part_end <= 8;
+        let data =
+            is_one_word.then(|| word(self.inbox(self.seat.rank, peer)).load(Ordering::Relaxed));
+        let [low, high] = data
+            .map_or([0; 2], |data| [data % ENCLOSED, data / ENCLOSED].map(|half| half + ENCLOSED));
+        let (words, tag) = self.greeting(peer, [self.seat.rank, peer]);
+        words
+            .iter()
+            .zip([kind, count, low, high])
+            .for_each(|(at, payload)| at.store(tag | payload, Ordering::Release));
+    }
+
+    /// Returns whether the peer's greeting is there, with this signature.
+    fn hear(&mut self, peer: Rank, signature: [u64; 2]) -> bool {
+        let (words, tag) = self.greeting(peer, [peer, self.seat.rank]);
+        let [kind, count, low, high] = words.map(|at| at.load(Ordering::Acquire) ^ tag);
+        let is_there = [kind, count] == signature && (low | high) >> TAG_SHIFT == 0;
+        self.enclosed[peer as usize] =
+            (low & high & ENCLOSED != 0).then(|| high % ENCLOSED * ENCLOSED + low % ENCLOSED);
+        is_there
+    }
 }
 
 /// Returns whether the launch is done.
 pub fn run(Launch { seat, jobs, .. }: &Launch, vectors: Vectors, operands: &mut Addresses) -> bool {
-    let ([job], layout, rank) = (jobs, &seat.layout, seat.rank) else { return false };
+    let [job] = jobs else { return false };
     let (routine, arena) = (&job.routine, seat.own().arena);
-    let peers = || (0..layout.ranks).filter(|&peer| peer != rank);
-    let applies = routine.plan.path == Path::Packet && routine.plan.channels == 1;
-    if !applies
-        || peers().any(|peer| seat.network_to(peer).is_some())
+    let mut exchange = Exchange { seat, job, sequences: [0; _], enclosed: [None; _] };
+    if (routine.plan.path, routine.plan.channels) != (Path::Packet, 1)
+        || exchange.peers().any(|peer| seat.network_to(peer).is_some())
         || word(arena + arena::FAILURE).load(Ordering::Acquire) != 0
     {
         return false;
@@ -59,39 +131,14 @@ pub fn run(Launch { seat, jobs, .. }: &Launch, vectors: Vectors, operands: &mut 
     let steps = routine.compiled.get_or_init(|| Box::new(spell_out(job)));
     let Some([early, late]) = steps.downcast_ref::<Steps>() else { return false };
 
-    let (sequence, mut sequences) =
-        (|peer: Rank| word(arena + layout.sequence(peer.into())), Sequences::default());
-    peers().for_each(|peer| sequences[peer as usize] = sequence(peer).load(Ordering::Relaxed) + 1);
-    let mut take = |steps: &[Actions]| {
-        for (step, each) in
-            steps.iter().flat_map(|step| step.moves.iter().map(move |each| (step, each)))
-        {
-            let (sources, locate) =
-                (step.sources(each), |place| address(place, job, seat, &sequences));
-            operands.set(sources.iter().map(locate), step.destinations(each).iter().map(locate));
-            if each.bytes > 0 {
-                vectors.perform(&Recipe::of(each, sources, job.reduction, rank), operands);
-            }
-        }
-    };
-    let [kind, count] = routine.operation.signature();
-    // The words of a greeting between this rank and `peer`, in the mailbox of one of them.
-    let greeting = |peer: Rank, [owner, sender]: [Rank; 2]| {
-        let number = sequences[peer as usize];
-        let mailbox = seat.peers[owner as usize].arena + layout.mailbox(sender.into());
-        let places = (mailbox + number % 2 * GREETING_WORDS * 8..).step_by(8).map(word);
-        places.zip([kind, count, 0, 0].map(|payload| number << TAG_SHIFT | payload))
-    };
-
-    take(early);
-    for peer in peers() {
-        greeting(peer, [peer, rank]).for_each(|(at, value)| at.store(value, Ordering::Release));
+    for peer in exchange.peers() {
+        exchange.sequences[peer as usize] = exchange.sequence(peer).load(Ordering::Relaxed) + 1;
     }
-    let is_there =
-        |peer| greeting(peer, [rank, peer]).all(|(at, value)| at.load(Ordering::Acquire) == value);
-    let mut spins = 0;
-    for peer in peers() {
-        while !is_there(peer) {
+    exchange.take(early, vectors, operands);
+    let (signature, mut spins) = (routine.operation.signature(), 0);
+    exchange.peers().for_each(|peer| exchange.greet(peer, signature));
+    for peer in exchange.peers() {
+        while !exchange.hear(peer, signature) {
             spins += 1;
             if spins == SPINS {
                 return false;
@@ -99,9 +146,11 @@ pub fn run(Launch { seat, jobs, .. }: &Launch, vectors: Vectors, operands: &mut 
             std::hint::spin_loop();
         }
     }
-    take(late);
-    peers().for_each(|peer| sequence(peer).store(sequences[peer as usize], Ordering::Release));
-    let moved = word(arena + layout.record(0) + progress::MOVED);
+    exchange.take(late, vectors, operands);
+    for peer in exchange.peers() {
+        exchange.sequence(peer).store(exchange.sequences[peer as usize], Ordering::Release);
+    }
+    let moved = word(arena + seat.layout.record(0) + progress::MOVED);
     moved.store(
         moved.load(Ordering::Relaxed).wrapping_add(routine.plan.tiling.end.max(1)),
         Ordering::Release,
