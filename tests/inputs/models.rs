@@ -160,6 +160,14 @@ fn a_plan_ranks_what_fits_and_its_best_simulates_alike() {
 }
 
 #[test]
+fn a_model_that_does_not_fit_is_sent_to_plan_and_not_to_the_librarys_settings() {
+    let report =
+        json(&["sim", &job("llama-3-70b", "tp: 8, zero: ddp"), "--set", "library=nccl"], 1);
+    let remedies = report["failure"]["remedies"].to_string();
+    assert!(remedies.contains("ringwright plan") && !remedies.contains("NCCL_"), "{remedies}");
+}
+
+#[test]
 fn a_sweep_rescales_the_job_with_the_cluster() {
     let job = job(CONFIG, "tp: 2, global_batch: 64");
     let swept = json(

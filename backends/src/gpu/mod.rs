@@ -3,6 +3,7 @@
 mod abi;
 mod context;
 mod cuda;
+mod device;
 mod driver;
 mod encode;
 mod flatten;
@@ -19,19 +20,15 @@ mod warm_up;
 use std::collections::HashMap;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use cudarc::driver::sys;
 use parking_lot::{Mutex, RwLock};
-use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, Lent, MemoryInfo, Residence, Steps, StreamId,
-};
-use ringwright_engine::launch::{Launch, Seat};
+use ringwright_engine::device::{DeviceInfo, Residence, Steps, StreamId};
 use ringwright_engine::{Address, Error, Result};
 
-use crate::mapping::Mapping;
-use crate::{Backoff, host, machine, stepped};
+use crate::{Backoff, machine};
 use context::Context;
 use driver::{Driver, Event, Shared, call, fetch, status};
 pub use foreign::Sequencer;
@@ -46,8 +43,6 @@ const CHANNELS: u32 = 32;
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 const WINDOW_WORDS: usize = 4096;
-/// How long a peer's memory may take to accept a word.
-const PROBE_DEADLINE: Duration = Duration::from_secs(5);
 
 struct Streams {
     live: Vec<StreamId>,
@@ -81,10 +76,6 @@ pub struct Gpu {
 
 fn raw(stream: StreamId) -> sys::CUstream {
     ptr::with_exposed_provenance_mut(stream.0 as usize)
-}
-
-fn raw_graph(graph: GraphId) -> sys::CUgraphExec {
-    ptr::with_exposed_provenance_mut(graph.0 as usize)
 }
 
 fn new_stream(driver: Driver) -> Result<StreamId> {
@@ -254,282 +245,5 @@ impl Drop for Gpu {
             let _ = call!(self.driver, cuStreamDestroy_v2(stream));
         }
         let _ = call!(self.driver, cuModuleUnload(self.kernels.module.0));
-    }
-}
-
-impl Device for Gpu {
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-
-    fn memory(&self) -> Result<MemoryInfo> {
-        self.flush_if_idle();
-        let (_entered, mut total) = (self.context.enter()?, 0);
-        let free = fetch!(self.driver, cuMemGetInfo_v2(&raw mut total))?;
-        Ok(MemoryInfo { free: free as u64, total: total as u64 })
-    }
-
-    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.obtain(bytes, if residence == Residence::Host { Kind::Host } else { Kind::Plain })
-    }
-
-    fn allocate_for_lanes(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.obtain(bytes, if residence == Residence::Host { Kind::Host } else { Kind::ForLanes })
-    }
-
-    fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        if residence == Residence::Device {
-            return self.obtain(bytes.next_multiple_of(sharing::GRANULE), Kind::Shared);
-        }
-        let _entered = self.context.enter()?;
-        self.blocks.lock().regions.pin(self.driver, Mapping::create(bytes)?)
-    }
-
-    fn seal(&self, address: Address) {
-        self.blocks.lock().regions.mapping(address).into_iter().for_each(Mapping::seal);
-    }
-
-    fn close(&self, address: Address) {
-        self.free(address);
-    }
-
-    fn free(&self, address: Address) {
-        self.blocks.lock().release(address);
-        self.flush_if_idle();
-    }
-
-    fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
-        let (mut blocks, _entered) = (self.blocks.lock(), self.context.enter()?);
-        let key = match blocks.is_shared(address) {
-            true => sharing::export(self.driver, address)?,
-            false => blocks
-                .regions
-                .mapping(address)
-                .map(|mapping| mapping.key())
-                .transpose()?
-                .unwrap_or_default(),
-        };
-        Ok(Handle { owner: self.info.location, residence, address, key })
-    }
-
-    fn import(&self, handle: &Handle) -> Result<Address> {
-        if handle.owner.process != self.info.location.process {
-            let _entered = self.context.enter()?;
-            return self.blocks.lock().regions.open(self.driver, handle);
-        }
-        if handle.residence == Residence::Device && handle.owner.device != self.info.location.device
-        {
-            self.enable_access(handle.owner.device)?;
-        }
-        Ok(handle.address)
-    }
-
-    fn lend(&self, address: Address) -> Option<Lent> {
-        let (serial, _entered) = (self.serial_of(address)?, self.context.enter().ok()?);
-        let (address, bytes) =
-            cuda::allocation_of(address).filter(|found| found.1 >= sharing::GRANULE)?;
-        let key = sharing::export(self.driver, address).ok()?;
-        let handle =
-            Handle { owner: self.info.location, residence: Residence::Device, address, key };
-        Some(Lent { handle, bytes, serial })
-    }
-
-    fn serial_of(&self, address: Address) -> Option<u64> {
-        let Driver::Cuda = self.driver else { return None };
-        self.context.enter_to_enqueue().ok().and_then(|_entered| cuda::serial_of(address))
-    }
-
-    fn probe(&self, from: Address, to: Address, residence: Residence) -> Result<()> {
-        // No link leads to this GPU's own memory, and a copy within it may need a multiprocessor.
-        if residence == Residence::Host || self.blocks.lock().residence_of(to).is_some() {
-            let mut word = [0];
-            return self.read_words(from, &mut word).and_then(|()| self.write_word(to, word[0]));
-        }
-        // A copy that hangs takes its stream with it, so this is not the service stream.
-        let stream = self.create_stream()?;
-        let mut backoff = Backoff::default();
-        self.instrument(stream, Instrument::Copy { from, to, bytes: 8 })?;
-        while !self.poll(stream)? {
-            if backoff.waited() >= PROBE_DEADLINE {
-                return Err(Error::Driver("a test copy to another GPU never finished".into()));
-            }
-            backoff.pause();
-        }
-        self.destroy_stream(stream);
-        Ok(())
-    }
-
-    fn is_shareable(&self, address: Address) -> bool {
-        match self.driver {
-            Driver::Cuda => {
-                self.context.enter_to_enqueue().is_ok_and(|_entered| cuda::is_plain(address))
-            }
-            // HIP does not tell a program's plain allocations from its pools.
-            Driver::Hip(_) => {
-                self.can_publish && self.blocks.lock().residence_of(address).is_some()
-            }
-        }
-    }
-
-    fn zero(&self, address: Address, bytes: u64) -> Result<()> {
-        // A memset is a kernel, which may find every multiprocessor taken; a copy needs none.
-        static ZEROS: [u8; 1 << 22] = [0; _];
-        let mut pieces = (0..bytes).step_by(ZEROS.len());
-        pieces.try_for_each(|at| {
-            self.write(address + at, &ZEROS[..ZEROS.len().min((bytes - at) as usize)])
-        })
-    }
-
-    fn write(&self, address: Address, data: &[u8]) -> Result<()> {
-        if self.is_on_host(address) {
-            host::write(address, data);
-            return Ok(());
-        }
-        self.service(|stream| {
-            call!(
-                self.driver,
-                cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream)
-            )
-        })
-    }
-
-    fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
-        self.service(|stream| {
-            call!(
-                self.driver,
-                cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream)
-            )
-        })
-    }
-
-    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
-        let (is_on_host, window) = (self.is_on_host(address), self.window.lock());
-        for (words, mut from) in
-            words.chunks_mut(WINDOW_WORDS).zip((address..).step_by(8 * WINDOW_WORDS))
-        {
-            if !is_on_host {
-                let to = ptr::with_exposed_provenance_mut(*window as usize);
-                self.service(|stream| {
-                    call!(self.driver, cuMemcpyDtoHAsync_v2(to, from, size_of_val(words), stream))
-                })?;
-                from = *window;
-            }
-            host::read_words(from, words);
-        }
-        Ok(())
-    }
-
-    fn load_word(&self, address: Address) -> u64 {
-        host::word(address).load(Ordering::Acquire)
-    }
-
-    fn store_word(&self, address: Address, value: u64) {
-        host::word(address).store(value, Ordering::Release);
-    }
-
-    fn create_stream(&self) -> Result<StreamId> {
-        let (mut streams, _entered) = (self.streams.lock(), self.context.enter()?);
-        let stream = streams.spare.pop().map_or_else(|| new_stream(self.driver), Ok)?;
-        streams.live.push(stream);
-        self.paces
-            .write()
-            .entry(stream)
-            .or_insert_with(|| Arc::new(Mutex::new(Pace::new(self.driver))));
-        self.stream_count.fetch_add(1, Ordering::Relaxed);
-        Ok(stream)
-    }
-
-    fn destroy_stream(&self, stream: StreamId) {
-        let mut streams = self.streams.lock();
-        streams.live.retain(|&live| live != stream);
-        streams.spare.push(stream);
-        self.stream_count.fetch_sub(1, Ordering::Relaxed);
-        drop(streams);
-        self.flush_if_idle();
-    }
-
-    fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        match launch.seat.layout.desk {
-            Some(desk) => self.launch_steps(stream, launch, desk),
-            None => self.launch_fused(stream, launch),
-        }
-    }
-
-    fn retire(&self, seat: &Seat) {
-        stepped::retire(seat);
-    }
-
-    fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
-        let kernels = &self.kernels;
-        self.enqueue(stream, 1, |stream| match instrument {
-            Instrument::Delay(time) => {
-                kernels.delay.launch((1, 1, 1), stream, [&(time.as_nanos() as u64)])
-            }
-            Instrument::Copy { from, to, bytes } => {
-                call!(self.driver, cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream))
-            }
-            Instrument::StartClock(total) => {
-                kernels.add_time.launch((1, 1, 1), stream, [&total, &u64::MAX])
-            }
-            Instrument::StopClock(total) => {
-                kernels.add_time.launch((1, 1, 1), stream, [&total, &1])
-            }
-            Instrument::Verify { actual, expected, elements, element_bytes, wrong } => {
-                let grid = (elements.div_ceil(256).clamp(1, 1024) as u32, 256, 1);
-                kernels.verify.launch(
-                    grid,
-                    stream,
-                    [&actual, &expected, &elements, &element_bytes, &wrong],
-                )
-            }
-        })
-    }
-
-    fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
-        self.submit(|| {
-            let Shared(event) = self.driver.new_event()?;
-            let ordered = call!(self.driver, cuEventRecord(event, raw(earlier)))
-                .and_then(|()| call!(self.driver, cuStreamWaitEvent(raw(later), event, 0)));
-            call!(self.driver, cuEventDestroy_v2(event)).and(ordered)
-        })
-    }
-
-    fn poll(&self, stream: StreamId) -> Result<bool> {
-        let _entered = self.context.enter()?;
-        self.is_idle(stream)
-    }
-
-    fn begin_capture(&self, stream: StreamId) -> Result<()> {
-        // Relaxed, so that other ranks' threads, and this one, may still allocate and copy.
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        self.submit(|| call!(self.driver, cuStreamBeginCapture_v2(raw(stream), mode)))
-    }
-
-    fn is_capturing(&self, stream: StreamId) -> bool {
-        self.context.enter_to_enqueue().is_ok_and(|_entered| self.driver.is_capturing(raw(stream)))
-    }
-
-    fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
-        self.submit(|| {
-            let graph = driver::with_result(|graph| {
-                call!(self.driver, cuStreamEndCapture(raw(stream), graph))
-            })?;
-            let executable = fetch!(self.driver, cuGraphInstantiateWithFlags(graph, 0));
-            call!(self.driver, cuGraphDestroy(graph))?;
-            let executable = executable?;
-            // An upload that is queued behind a waiting kernel holds up the making of later graphs.
-            self.service(|service| call!(self.driver, cuGraphUpload(executable, service)))?;
-            Ok(GraphId(executable.expose_provenance() as u64))
-        })
-    }
-
-    fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
-        self.enqueue(stream, pace::GRAPH, |stream| {
-            call!(self.driver, cuGraphLaunch(raw_graph(graph), stream))
-        })
-    }
-
-    fn destroy_graph(&self, graph: GraphId) {
-        let _ = self.submit(|| call!(self.driver, cuGraphExecDestroy(raw_graph(graph))));
     }
 }

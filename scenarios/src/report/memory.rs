@@ -177,11 +177,16 @@ impl Memory {
         );
         let of_library = on_device().filter(|holder| holder.kind == "communicator");
         let purpose = of_library.max_by_key(|holder| holder.bytes).map(|holder| &*holder.purpose);
+        // The program's own request may lack more than all that the library holds.
+        let is_hopeless = refused.as_ref().is_some_and(|entry| {
+            entry.owner == Owner::User
+                && entry.bytes > self.headroom_bytes + self.library_peak_bytes
+        });
         let is_late =
             refused.is_some_and(|entry| entry.owner != Owner::User) && largest.kind == "user";
         let remedies = [
             on_device().any(|holder| holder.leaked).then_some("Destroy groups when you are done with them."),
-            purpose.and_then(relief),
+            purpose.and_then(relief).filter(|_| !is_hopeless),
             is_late.then_some("Use every group once before the model's memory peaks, and size the model to what is left."),
             Some("Allocate less, or use GPUs with more memory."),
         ];

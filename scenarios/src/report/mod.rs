@@ -21,7 +21,7 @@ use ringwright_sim::{Activity, Fidelity, Time};
 use serde::Serialize;
 
 use crate::player::Record;
-use crate::scenario::{Action, Expectations, Scenario, Site};
+use crate::scenario::{Action, Expectations, ModelUse, Scenario, Site};
 pub use bottleneck::{Bottleneck, Limit};
 pub use comparison::Comparison;
 pub use failure::{Failure, Outcome};
@@ -167,6 +167,10 @@ impl Report {
         let memory = Memory::new(number, device, records);
         if let Some(failure) = failure.as_mut().filter(|_| outcome == Outcome::OutOfMemory) {
             memory.explain(device, failure);
+            if scenario.workload.models.iter().any(|each| matches!(each.0, ModelUse::Training(..)))
+            {
+                failure.remedies.push("`ringwright plan` lists the layouts that fit.".into());
+            }
         }
         let report = Self {
             schema: SCHEMA,
