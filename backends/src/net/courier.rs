@@ -17,8 +17,8 @@ use crate::machine;
 
 /// As NCCL's.
 pub const ID_BYTES: usize = 128;
-/// Changes whenever frames or set-up messages do.
-const MAGIC: &[u8; 4] = b"RWv1";
+/// Changes whenever frames, set-up messages, plans or the layout of an arena do.
+const MAGIC: &[u8; 4] = b"RWv2";
 /// How often the hub is asked who is absent.
 const ASK_INTERVAL: Duration = Duration::from_millis(100);
 /// A hub that is silent for this long is itself the absentee.
