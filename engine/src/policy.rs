@@ -156,7 +156,10 @@ impl Ringwright {
         } else if can_take(Path::Direct)
             && (members.may_go_direct(call.layout) || members.may_lend(call.layout))
         {
-            call.routine(algorithm, plan(Path::Direct), Some(plan(Path::Staged)))
+            // Each channel falls back by itself, so both plans must have the same ones.
+            let (direct, mut request) = (plan(Path::Direct), call.request(Path::Staged));
+            request.resources.channels = direct.channels;
+            call.routine(algorithm, direct, Some(algorithm.plan(&request)))
         } else {
             call.routine(algorithm, plan(Path::Staged), None)
         }
@@ -212,6 +215,7 @@ impl<'a> Call<'a> {
 
     pub fn routine(&self, algorithm: Algorithm, plan: Plan, fallback: Option<Plan>) -> Routine {
         let ranks = self.members.topology.ranks;
+        debug_assert!(fallback.iter().all(|fallback| fallback.channels == plan.channels));
         Routine {
             operation: self.operation,
             algorithm: algorithm.name(),

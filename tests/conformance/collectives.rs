@@ -174,7 +174,16 @@ fn sweep(member: &Member, counts: &[usize], exact: bool) -> Vec<u8> {
 const COUNTS: &[usize] = &[0, 1, 3, 256, 1031, 5003, 65_536, 200_003];
 
 pub fn every_collective_on_the_chosen_path(rig: &Rig) {
-    rig.assert_all_equal(&rig.run(&config(|_| {}), |member| sweep(&member, COUNTS, true)));
+    let body = |member: Member| {
+        // These start direct and fall back, at sizes that leave some channels unused.
+        for collective in with_blocks().filter(|each| each.reduces()) {
+            for count in [1500, 30_000] {
+                Case { op: Op::PreMulSum(1f32), ..Case::new(collective, count, 1) }.run(&member);
+            }
+        }
+        sweep(&member, COUNTS, true)
+    };
+    rig.assert_all_equal(&rig.run(&config(|_| {}), body));
 }
 
 pub fn every_collective_staged(rig: &Rig) {
