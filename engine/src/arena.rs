@@ -38,6 +38,16 @@ pub const SIGNATURE_MASK: u64 = EXPOSED - 1;
 /// In an announced slab: the offset is into the pool, not the arena.
 pub const IN_POOL: u64 = 1 << 48;
 
+/// Greetings alternate between two places in a mailbox, so that a rank that is one operation ahead
+/// does not overwrite a greeting that its peer has yet to read.
+pub const fn greeting_place(sequence: u64) -> u64 {
+    sequence % 2 * GREETING_WORDS * 8
+}
+
+pub const fn greeting_tag(sequence: u64) -> u64 {
+    sequence << TAG_SHIFT
+}
+
 /// Words of the status block, which is in host memory.
 pub mod status {
     /// The first failure that a channel saw.
@@ -134,16 +144,19 @@ impl Layout {
     }
 
     /// The word that counts the greetings that this rank has finished with in a mailbox.
+    #[inline]
     pub fn sequence(&self, number: u64) -> u64 {
         self.record(self.rows()) + 8 * number
     }
 
+    #[inline]
     pub fn mailbox(&self, number: u64) -> u64 {
         self.sequence(self.mailbox_count()).next_multiple_of(MAILBOX_BYTES)
             + self.mailbox_bytes * number
     }
 
     /// Each other rank has two inboxes, used in turn, with room for a flag beside each word of data.
+    #[inline]
     pub fn inbox(&self, channel: u32, [sender, receiver]: [Rank; 2], sequence: u64) -> u64 {
         let other = u64::from(sender - u32::from(sender > receiver));
         let number = (u64::from(channel) * u64::from(self.ranks - 1) + other) * 2 + sequence % 2;

@@ -34,6 +34,7 @@ pub struct Seat {
 
 impl Seat {
     /// The network, if the peer's memory can only be written through it.
+    #[inline]
     pub fn network_to(&self, peer: Rank) -> Option<&dyn Network> {
         self.network.as_deref().filter(|_| self.members.is_remote(&self.layout, self.rank, peer))
     }
@@ -42,6 +43,8 @@ impl Seat {
         self.peers.get(self.rank as usize).copied().unwrap_or_default()
     }
 }
+
+pub const MAX_FLAT_RANKS: usize = 8;
 
 /// One operation's plans, made once and cached.
 #[derive(Debug)]
@@ -57,6 +60,27 @@ pub struct Routine {
     pub fallback: Option<Plan>,
     /// The device's own form of the plans.
     pub compiled: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl Routine {
+    /// The fallback if that is wanted and there is one.
+    pub fn plan_for(&self, falls_back: bool) -> &Plan {
+        self.fallback.as_ref().filter(|_| falls_back).unwrap_or(&self.plan)
+    }
+
+    /// Whether a few ranks all greet each other and then take one round of steps for each tile.
+    /// A GPU runs such plans from lists of operands, which is quicker than interpreting them.
+    pub fn is_flat(&self, ranks: u32) -> bool {
+        let is_straight = |plan: &Plan| {
+            let [program] = &plan.programs[..] else { return false };
+            program.phases.len() <= 1
+                && program.phases.iter().flatten().all(|body| body.rounds == 1)
+                && program.greeted(plan.rank, 0).count() + 1 == ranks as usize
+        };
+        (2..=MAX_FLAT_RANKS).contains(&(ranks as usize))
+            && self.mailboxes == Mailboxes::Collective
+            && [&self.plan].into_iter().chain(&self.fallback).all(is_straight)
+    }
 }
 
 /// For each rank, the addresses at which it sees this one's input and output.

@@ -4,7 +4,6 @@
 //! and no sooner than the channel itself could move the bytes.
 
 use ringwright_engine::Rank;
-use ringwright_engine::arena::Mailboxes;
 use ringwright_engine::device::Residence;
 use ringwright_engine::launch::{Routine, Seat};
 use ringwright_engine::plan::{Actions, Path, Plan};
@@ -49,10 +48,7 @@ impl Wire {
             return *wire;
         }
         let is_packet = routine.plan.path == Path::Packet;
-        let is_one_round = ["one-shot", "two-shot", "pairwise"].contains(&routine.algorithm);
-        let is_flat =
-            is_one_round && seat.layout.ranks <= 8 && routine.mailboxes == Mailboxes::Collective;
-        let (launch, step) = match (is_packet, is_flat) {
+        let (launch, step) = match (is_packet, routine.is_flat(seat.layout.ranks)) {
             (true, _) => (0.4e-6, 0.5e-6),
             (_, true) => (2.2e-6, 1.6e-6),
             _ => (5.5e-6, STEP_TIME),

@@ -48,6 +48,7 @@ const SEVERAL_RANKS: &[Body] = bodies![
     numbers::the_same_bits_on_every_path_and_run,
     streams::two_communicators_contend_for_the_pool,
     streams::a_barrier_waits_for_everyone,
+    streams::a_graph_made_while_a_call_waits_replays,
     streams::graphs_come_and_go_while_a_call_waits,
     lifecycle::a_tight_budget_degrades,
     lifecycle::survivors_shrink_around_a_dead_rank,

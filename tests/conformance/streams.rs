@@ -152,6 +152,21 @@ pub fn a_barrier_waits_for_everyone(rig: &Rig) {
     });
 }
 
+pub fn a_graph_made_while_a_call_waits_replays(rig: &Rig) {
+    rig.run(&config(|_| {}), |member| {
+        let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
+        let buffer = device.upload(&vec![1u32; 100_000]).unwrap();
+        let call = || communicator.enqueue(stream, Call::all_reduce(&buffer, &buffer, Op::Sum));
+        let call_and_capture = || call().and_then(|()| stream.capture(call)).unwrap();
+        member.settle();
+        let early = (rank == 0).then(call_and_capture);
+        member.threads.wait();
+        let graph = early.unwrap_or_else(call_and_capture);
+        (0..2).for_each(|_| graph.replay(stream).unwrap());
+        assert!(buffer.to_vec().unwrap() == vec![ranks.pow(3); 100_000]);
+    });
+}
+
 /// Rank 0's call waits for peers that still have to copy, while rank 0 makes and drops graphs.
 pub fn graphs_come_and_go_while_a_call_waits(rig: &Rig) {
     rig.run(&config(|_| {}), |member| {

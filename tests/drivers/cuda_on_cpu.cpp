@@ -186,6 +186,7 @@ API cuMemcpyDtoDAsync_v2(void* to, void* from, size_t bytes, Stream* stream) { r
 
 API cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, ledger.live++, OK; }
 API cuStreamDestroy_v2(Stream*) { return ledger.live--, OK; }
+API cuStreamGetId(Stream* stream, Stream** id) { return *id = stream, OK; }  // streams are never freed
 API cuStreamQuery(Stream* stream) { return stream->capture ? INVALID : stream->is_idle() ? OK : NOT_READY; }
 API cuStreamSynchronize(Stream* stream) { return stream->finish(), OK; }
 API cuStreamWaitValue32_v2(Stream* stream, std::atomic<unsigned>* word, unsigned least, unsigned) {

@@ -1,5 +1,6 @@
 """Each call of `torch.distributed`, against results that every rank works out for itself."""
 
+import contextlib
 import ctypes
 import os
 import time
@@ -130,17 +131,41 @@ class UniqueId(ctypes.Structure):
     _fields_ = [("bytes", ctypes.c_byte * 128)]
 
 
-def through_ctypes_as_vllm_does(rank, ranks):
+@contextlib.contextmanager
+def summing_through_ctypes(rank, ranks):
+    """Gives a function that sums a tensor on the current stream, on a communicator of its own."""
     library, unique = ctypes.CDLL(os.environ["VLLM_NCCL_SO_PATH"]), UniqueId()
     assert rank > 0 or library.ncclGetUniqueId(ctypes.byref(unique)) == 0
     dist.broadcast(shared := torch.tensor(list(unique.bytes)), src=0)
-    unique.bytes[:], comm, own = shared.tolist(), ctypes.c_void_p(), data(rank)
+    unique.bytes[:], comm = shared.tolist(), ctypes.c_void_p()
     assert library.ncclCommInitRank(ctypes.byref(comm), ranks, unique, rank) == 0
-    buffer, count = ctypes.c_void_p(own.data_ptr()), ctypes.c_size_t(len(own))
-    float32, add, stream = 7, 0, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-    assert library.ncclAllReduce(buffer, buffer, count, float32, add, comm, stream) == 0
-    same(own, stacked(ranks).sum(0))
+
+    def all_reduce(own):
+        buffer, count = ctypes.c_void_p(own.data_ptr()), ctypes.c_size_t(len(own))
+        float32, add, stream = 7, 0, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        assert library.ncclAllReduce(buffer, buffer, count, float32, add, comm, stream) == 0
+
+    yield all_reduce
     assert library.ncclCommDestroy(comm) == 0
+
+
+def through_ctypes_as_vllm_does(rank, ranks):
+    with summing_through_ctypes(rank, ranks) as all_reduce:
+        all_reduce(own := data(rank))
+        same(own, stacked(ranks).sum(0))
+
+
+def calls_keep_their_order_across_streams(rank, ranks):
+    own, late, prompt = data(rank), torch.cuda.Stream(), torch.cuda.Stream()
+    with summing_through_ctypes(rank, ranks) as all_reduce:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(late):
+            all_reduce(own)
+            torch.cuda._sleep(100_000_000)
+            all_reduce(own)
+        with torch.cuda.stream(prompt):
+            all_reduce(own)
+            same(own, stacked(ranks).sum(0) * ranks**2)
 
 
 CHECKS = [
@@ -151,4 +176,5 @@ CHECKS = [
     groups,
     graph_replays_with_a_late_rank,
     through_ctypes_as_vllm_does,
+    calls_keep_their_order_across_streams,
 ]

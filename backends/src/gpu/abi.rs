@@ -1,13 +1,13 @@
 //! The kernels' arguments, as `kernels/abi.cuh` declares them.
 
 use bytemuck::{Pod, Zeroable};
+use ringwright_engine::launch::MAX_FLAT_RANKS;
 use ringwright_engine::policy::MAX_PACKET_RANKS;
 
 pub const THREADS: u32 = 512;
 pub const LAUNCH_WORDS: usize = 496;
 pub const NOWHERE: u32 = u32::MAX;
 pub const NO_OPERAND: u32 = 0xff;
-pub const MAX_FLAT_RANKS: usize = 8;
 pub const MAX_FLAT_STEPS: usize = 4;
 const PACKET_RANKS: usize = MAX_PACKET_RANKS as usize;
 

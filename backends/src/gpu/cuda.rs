@@ -88,6 +88,10 @@ pub fn is_plain(address: Address) -> bool {
     pointer_attribute(attribute, address).is_some_and(|plain| plain != 0)
 }
 
+pub fn stream_id(stream: sys::CUstream) -> Result<u64> {
+    driver::with_result(|id| call!(cuStreamGetId(stream, id)))
+}
+
 pub fn serial_of(address: Address) -> Option<u64> {
     pointer_attribute(sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
 }

@@ -13,19 +13,15 @@ use ringwright_engine::device::{
 use ringwright_engine::launch::{Launch, Seat};
 use ringwright_engine::{Address, Error, Result};
 
-use super::driver::{self, Driver, Shared, call, fetch};
+use super::driver::{Driver, Shared, call, fetch};
 use super::memory::Kind;
-use super::pace::{self, Pace};
+use super::pace::Pace;
 use super::{Gpu, WINDOW_WORDS, cuda, new_stream, raw, sharing};
 use crate::mapping::Mapping;
 use crate::{Backoff, host, stepped};
 
 /// How long a peer's memory may take to accept a word.
 const PROBE_DEADLINE: Duration = Duration::from_secs(5);
-
-fn raw_graph(graph: GraphId) -> sys::CUgraphExec {
-    ptr::with_exposed_provenance_mut(graph.0 as usize)
-}
 
 impl Device for Gpu {
     fn info(&self) -> &DeviceInfo {
@@ -280,26 +276,14 @@ impl Device for Gpu {
     }
 
     fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
-        self.submit(|| {
-            let graph = driver::with_result(|graph| {
-                call!(self.driver, cuStreamEndCapture(raw(stream), graph))
-            })?;
-            let executable = fetch!(self.driver, cuGraphInstantiateWithFlags(graph, 0));
-            call!(self.driver, cuGraphDestroy(graph))?;
-            let executable = executable?;
-            // An upload that is queued behind a waiting kernel holds up the making of later graphs.
-            self.service(|service| call!(self.driver, cuGraphUpload(executable, service)))?;
-            Ok(GraphId(executable.expose_provenance() as u64))
-        })
+        self.keep_capture(stream)
     }
 
     fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
-        self.enqueue(stream, pace::GRAPH, |stream| {
-            call!(self.driver, cuGraphLaunch(raw_graph(graph), stream))
-        })
+        self.launch_graph(graph, stream)
     }
 
     fn destroy_graph(&self, graph: GraphId) {
-        let _ = self.submit(|| call!(self.driver, cuGraphExecDestroy(raw_graph(graph))));
+        self.discard_graph(graph);
     }
 }

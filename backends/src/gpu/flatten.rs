@@ -2,13 +2,12 @@
 
 use bytemuck::Zeroable;
 use ringwright_engine::Rank;
-use ringwright_engine::arena::Mailboxes;
 use ringwright_engine::launch::Routine;
 use ringwright_engine::plan::{
     Actions, Cursor, Flow, Index, Pace, Plan, Space, Step, Storage, Term,
 };
 
-use super::abi::{self, FlatStorage, Kind, MAX_FLAT_RANKS, NO_OPERAND, NOWHERE};
+use super::abi::{self, FlatStorage, Kind, NO_OPERAND, NOWHERE};
 
 /// A packet plan is one exchange: pushes from the input, then pulls that are stored or folded.
 pub fn packets(plan: &Plan) -> abi::Packets {
@@ -43,18 +42,13 @@ pub fn packets(plan: &Plan) -> abi::Packets {
     packets
 }
 
-/// `None` unless all ranks greet each other, and each takes a few steps for each tile.
+/// `None` unless the routine is flat, and its steps fit in the lists.
 pub fn flat(routine: &Routine, ranks: u32) -> Option<abi::Flat> {
-    let is_small = (2..=MAX_FLAT_RANKS).contains(&(ranks as usize));
-    (is_small && routine.mailboxes == Mailboxes::Collective).then_some(())?;
+    routine.is_flat(ranks).then_some(())?;
     let (mut flat, mut number) = (abi::Flat::zeroed(), 0);
     for (attempt, plan) in [&routine.plan].into_iter().chain(&routine.fallback).enumerate() {
-        let [program] = &plan.programs[..] else { return None };
-        let loops = || program.phases.iter().flatten();
-        let is_straight = program.phases.len() <= 1 && loops().all(|body| body.rounds == 1);
-        let greets_all = program.greeted(plan.rank, 0).count() + 1 == ranks as usize;
-        (is_straight && greets_all).then_some(())?;
-        for step in loops().flat_map(|body| &body.steps) {
+        let program = plan.program(0);
+        for step in program.phases.iter().flatten().flat_map(|body| &body.steps) {
             let (listing, sides) = operands(step, plan.rank)?;
             *flat.listings.get_mut(number)? = listing;
             for (operands, column) in sides.iter().zip(2 * number..) {

@@ -47,9 +47,16 @@ pub struct Sequencer {
     end: Event,
     /// After the last launch of the latest capture.
     captured_end: Event,
-    capture: Mutex<Option<Capture>>,
+    latest: Mutex<Latest>,
     /// Each graph that has a launch holds a count.
     graphs: Arc<()>,
+}
+
+#[derive(Default)]
+struct Latest {
+    /// The id of the stream that has the last launch, unless a graph may have had a later one.
+    stream: Option<u64>,
+    capture: Option<Capture>,
 }
 
 struct Capture {
@@ -98,7 +105,7 @@ impl Sequencer {
             gpu: gpu.clone(),
             end,
             captured_end,
-            capture: Mutex::default(),
+            latest: Mutex::default(),
             graphs: Arc::default(),
         })
     }
@@ -115,15 +122,24 @@ impl Sequencer {
 
     /// `launch` enqueues on `stream`.
     pub fn run(&self, stream: StreamId, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (_entered, stream, mut last_capture) =
-            (self.gpu.context.enter_to_enqueue()?, raw(stream), self.capture.lock());
+        let (_entered, stream, mut latest) =
+            (self.gpu.context.enter_to_enqueue()?, raw(stream), self.latest.lock());
         let driver = self.gpu.driver;
+        let previous = latest.stream.take();
         let Some((id, graph, _)) = capture_of(driver, stream)? else {
-            call!(driver, cuStreamWaitEvent(stream, self.end.0, 0))?;
+            // A wait takes the driver's lock even when it is needless. A handle can be reused, an id not.
+            let own = match driver {
+                Driver::Cuda if !self.is_in_graphs() => Some(cuda::stream_id(stream)?),
+                _ => None,
+            };
+            if own.is_none() || own != previous {
+                call!(driver, cuStreamWaitEvent(stream, self.end.0, 0))?;
+            }
+            latest.stream = own;
             let launched = launch();
             return launched.and(call!(driver, cuEventRecord(self.end.0, stream)));
         };
-        let capture = match &mut *last_capture {
+        let capture = match &mut latest.capture {
             Some(capture) if capture.id == id => {
                 call!(driver, cuStreamWaitEvent(stream, self.captured_end.0, 0))
                     .map(|()| capture)?

@@ -42,6 +42,7 @@ impl Gpu {
 
     pub(super) fn launch_steps(&self, stream: StreamId, launch: &Launch, desk: Desk) -> Result<()> {
         let seat = launch.seat;
+        self.graphs.note_wait_for_processes();
         let patience =
             seat.timeout.map(|limit| limit.saturating_add(PATIENCE_WITH_HOST).as_nanos());
         let shift = abi::Shift {

@@ -8,6 +8,7 @@ mod driver;
 mod encode;
 mod flatten;
 mod foreign;
+mod graphs;
 mod hip;
 mod kernels;
 mod launch;
@@ -32,6 +33,7 @@ use crate::{Backoff, machine};
 use context::Context;
 use driver::{Driver, Event, Shared, call, fetch, status};
 pub use foreign::Sequencer;
+use graphs::Graphs;
 use kernels::Kernels;
 use memory::{Blocks, Kind};
 use pace::Pace;
@@ -51,6 +53,20 @@ struct Streams {
     spare: Vec<StreamId>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Activity {
+    Idle,
+    Capturing,
+    Running,
+}
+
+impl Activity {
+    /// Nothing runs after a kernel has failed.
+    fn after(has_ended: Result<bool>) -> Self {
+        if has_ended == Ok(false) { Self::Running } else { Self::Idle }
+    }
+}
+
 pub struct Gpu {
     driver: Driver,
     info: DeviceInfo,
@@ -68,6 +84,7 @@ pub struct Gpu {
     paces: RwLock<HashMap<StreamId, Arc<Mutex<Pace>>>>,
     /// The ends of what has been put on a program's own streams.
     foreign_ends: Mutex<Vec<Event>>,
+    graphs: Graphs,
     blocks: Mutex<Blocks>,
     /// The identities of the other GPUs that this one has been given access to.
     peers: Mutex<Vec<(u128, Context)>>,
@@ -124,6 +141,7 @@ impl Gpu {
             stream_count: AtomicU32::new(0),
             paces: RwLock::default(),
             foreign_ends: Mutex::default(),
+            graphs: Graphs::default(),
             blocks: Mutex::default(),
             peers: Mutex::default(),
             context,
@@ -135,25 +153,29 @@ impl Gpu {
         status!(self.driver, cuStreamQuery(raw(stream))).is_ready()
     }
 
+    /// Tells `act` what the streams are doing while no work can start. `None` if some is starting.
+    fn with_activity<T>(&self, act: impl FnOnce(Activity) -> T) -> Option<T> {
+        let (_no_work, _entered) = (self.no_free.try_write()?, self.context.enter().ok()?);
+        let of_stream = |&stream: &StreamId| match self.driver.is_capturing(raw(stream)) {
+            true => Activity::Capturing,
+            false => Activity::after(self.is_idle(stream)),
+        };
+        let own = self.streams.lock().live.iter().map(of_stream).max();
+        let of_end = |&end: &Event| Activity::after(self.driver.has_passed(end));
+        let foreign = self.foreign_ends.lock().iter().map(of_end).max();
+        Some(act(own.max(foreign).unwrap_or(Activity::Idle)))
+    }
+
     /// Frees released memory if that cannot block: nothing is running, and nothing can start.
     fn flush_if_idle(&self) {
         if !self.blocks.lock().has_released() {
             return;
         }
-        let (Some(_no_work), Ok(_entered)) = (self.no_free.try_write(), self.context.enter())
-        else {
-            return;
-        };
-        if self.streams.lock().live.iter().all(|&stream| {
-            !self.driver.is_capturing(raw(stream)) && self.is_idle(stream) != Ok(false)
-        }) && self
-            .foreign_ends
-            .lock()
-            .iter()
-            .all(|&end| self.driver.has_passed(end) != Ok(false))
-        {
-            self.blocks.lock().flush(self.driver);
-        }
+        self.with_activity(|activity| {
+            if activity == Activity::Idle {
+                self.blocks.lock().flush(self.driver);
+            }
+        });
     }
 
     fn is_on_host(&self, address: Address) -> bool {

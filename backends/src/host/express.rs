@@ -3,17 +3,18 @@
 //! It pushes and greets as a lane would. If it then meets anything but the right greetings, a lane
 //! starts from the beginning, and only writes the same bytes again.
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ringwright_engine::arena::{self, GREETING_WORDS, TAG_SHIFT};
+use ringwright_engine::arena::{self, TAG_SHIFT};
 use ringwright_engine::arithmetic::Recipe;
 use ringwright_engine::launch::{Job, Launch, Seat};
 use ringwright_engine::plan::{Actions, Cursor, Path, Place, Space};
 use ringwright_engine::policy::MAX_PACKET_RANKS;
 use ringwright_engine::{Address, Rank, progress};
 
-use super::memory::{Addresses, Vectors, word};
+use super::memory::{self, Addresses, Vectors, word};
 
 const SPINS: u32 = 200;
 const RANKS: usize = MAX_PACKET_RANKS as usize;
@@ -43,7 +44,7 @@ struct Exchange<'a> {
     enclosed: [Option<u64>; RANKS],
 }
 
-impl Exchange<'_> {
+impl<'a> Exchange<'a> {
     fn peers(&self) -> impl Iterator<Item = Rank> + use<> {
         let rank = self.seat.rank;
         (0..self.seat.layout.ranks).filter(move |&peer| peer != rank)
@@ -59,6 +60,7 @@ impl Exchange<'_> {
         self.seat.peers[receiver as usize].arena + offset
     }
 
+    #[inline]
     fn address(&self, place: &Place) -> Address {
         let start = match place.space {
             Space::Inbox { sender } => match &self.enclosed[sender as usize] {
@@ -71,6 +73,7 @@ impl Exchange<'_> {
         start + place.offset
     }
 
+    #[inline]
     fn take(&self, steps: &[Actions], vectors: Vectors, operands: &mut Addresses) {
         for step in steps {
             for each in step.moves.iter().filter(|each| each.bytes > 0) {
@@ -86,11 +89,11 @@ impl Exchange<'_> {
     }
 
     /// The words of a greeting between this rank and `peer`, and their tag.
-    fn greeting(&self, peer: Rank, [sender, receiver]: [Rank; 2]) -> ([&AtomicU64; 4], u64) {
+    fn greeting(&self, peer: Rank, [sender, receiver]: [Rank; 2]) -> ([&'a AtomicU64; 4], u64) {
         let (seat, number) = (self.seat, self.sequences[peer as usize]);
         let mailbox = seat.peers[receiver as usize].arena + seat.layout.mailbox(sender.into());
-        let start = mailbox + number % 2 * GREETING_WORDS * 8;
-        ([0, 8, 16, 24].map(|offset| word(start + offset)), number << TAG_SHIFT)
+        let start = mailbox + arena::greeting_place(number);
+        ([0, 8, 16, 24].map(|offset| word(start + offset)), arena::greeting_tag(number))
     }
 
     fn greet(&self, peer: Rank, [kind, count]: [u64; 2]) {
@@ -106,14 +109,19 @@ impl Exchange<'_> {
             .for_each(|(at, payload)| at.store(tag | payload, Ordering::Release));
     }
 
-    /// Returns whether the peer's greeting is there, with this signature.
-    fn hear(&mut self, peer: Rank, signature: [u64; 2]) -> bool {
+    /// Returns whether the peer's greeting comes, with this signature, in the spins that are left.
+    fn hear(&mut self, peer: Rank, signature: [u64; 2], spins: &mut Range<u32>) -> bool {
         let (words, tag) = self.greeting(peer, [peer, self.seat.rank]);
-        let [kind, count, low, high] = words.map(|at| at.load(Ordering::Acquire) ^ tag);
-        let is_there = [kind, count] == signature && (low | high) >> TAG_SHIFT == 0;
-        self.enclosed[peer as usize] =
-            (low & high & ENCLOSED != 0).then(|| high % ENCLOSED * ENCLOSED + low % ENCLOSED);
-        is_there
+        spins.any(|_| {
+            let [kind, count, low, high] = words.map(|at| at.load(Ordering::Acquire) ^ tag);
+            let is_there = [kind, count] == signature && (low | high) >> TAG_SHIFT == 0;
+            if !is_there {
+                std::hint::spin_loop();
+            } else if low & high & ENCLOSED != 0 {
+                self.enclosed[peer as usize] = Some(high % ENCLOSED * ENCLOSED + low % ENCLOSED);
+            }
+            is_there
+        })
     }
 }
 
@@ -135,20 +143,16 @@ pub fn run(Launch { seat, jobs, .. }: &Launch, vectors: Vectors, operands: &mut 
         exchange.sequences[peer as usize] = exchange.sequence(peer).load(Ordering::Relaxed) + 1;
     }
     exchange.take(early, vectors, operands);
-    let (signature, mut spins) = (routine.operation.signature(), 0);
+    let (signature, mut spins) = (routine.operation.signature(), 0..SPINS);
     exchange.peers().for_each(|peer| exchange.greet(peer, signature));
-    for peer in exchange.peers() {
-        while !exchange.hear(peer, signature) {
-            spins += 1;
-            if spins == SPINS {
-                return false;
-            }
-            std::hint::spin_loop();
-        }
+    if !exchange.peers().all(|peer| exchange.hear(peer, signature, &mut spins)) {
+        return false;
     }
     exchange.take(late, vectors, operands);
     for peer in exchange.peers() {
         exchange.sequence(peer).store(exchange.sequences[peer as usize], Ordering::Release);
+        // The peer has most likely read this line by now, and the next greeting goes there too.
+        memory::claim_line(exchange.greeting(peer, [seat.rank, peer]).0[0]);
     }
     let moved = word(arena + seat.layout.record(0) + progress::MOVED);
     moved.store(

@@ -65,6 +65,17 @@ pub fn word<'a>(address: Address) -> &'a AtomicU64 {
     unsafe { AtomicU64::from_ptr(pointer(address).cast()) }
 }
 
+/// Starts taking a word's cache line from its readers, so that a later store need not wait for that.
+pub fn claim_line(word: &AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing, and processors without this one take it as a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = word;
+}
+
 pub fn zero(address: Address, bytes: u64) {
     // SAFETY: the `Device` contract makes the range live and unused by any stream.
     unsafe { ptr::write_bytes(pointer(address), 0, bytes as usize) }
@@ -154,6 +165,7 @@ pub struct Addresses {
 }
 
 impl Addresses {
+    #[inline]
     pub fn set(
         &mut self,
         sources: impl Iterator<Item = Address>,

@@ -6,6 +6,7 @@ use ringwright_engine::arithmetic::Recipe;
 use ringwright_engine::desk::{Desk, OUTBOX_BYTES};
 use ringwright_engine::lane::Turn;
 use ringwright_engine::launch::{Launch, Seat};
+use ringwright_engine::plan::Place;
 use ringwright_engine::{Address, Rank};
 
 use super::order;
@@ -45,10 +46,7 @@ impl Crew {
         let runner = |lane| Runner { lane, next: None, unfinished_orders: 0, is_finished: false };
         let runners: Vec<_> = Watched::all(launch, u32::MAX).map(runner).collect();
         // An order takes a trip to the host, so they are as few as keep all workers busy.
-        let plans = launch
-            .jobs
-            .iter()
-            .map(|job| job.routine.fallback.as_ref().unwrap_or(&job.routine.plan));
+        let plans = launch.jobs.iter().map(|job| job.routine.plan_for(true));
         let in_flight: u64 = plans.map(|plan| plan.tiling.chunk * u64::from(plan.channels)).sum();
         let share = if desk.sends { 0 } else { in_flight / u64::from(desk.workers) };
         Self {
@@ -132,14 +130,14 @@ impl Crew {
             let Some(number) = idle.pop() else { return };
             let (worker, bytes) =
                 (&mut workers[number as usize], (recipe.bytes - offset).min(*piece));
-            operands.sources.splice(.., sources.iter().map(|place| lane.address(place) + offset));
-            operands.destinations.clear();
-            for place in destinations {
-                match seat.network_to(place.rank) {
-                    Some(_) => worker.sends.push((place.rank, lane.address(place) + offset)),
-                    None => operands.destinations.push(lane.address(place) + offset),
-                }
-            }
+            let locate = |place| lane.address(place) + offset;
+            let is_sent = |place: &&Place| seat.network_to(place.rank).is_some();
+            let (sent, kept) = (
+                destinations.iter().filter(is_sent),
+                destinations.iter().filter(|to| !is_sent(to)),
+            );
+            worker.sends.extend(sent.map(|place| (place.rank, locate(place))));
+            operands.set(sources.iter().map(locate), kept.map(locate));
             operands.destinations.extend(worker.sends.first().map(|_| *at + desk.outbox(number)));
             order::write(*at + Desk::order(number), &Recipe { bytes, ..recipe }, operands);
             (worker.runner, worker.bytes) = (Some(runner), bytes);

@@ -37,7 +37,7 @@ pub struct Booking {
 /// How often a job may find that it has to wait. Too few steps only cost time.
 fn waits(job: &Job) -> u32 {
     let count = || {
-        let plan = job.routine.fallback.as_ref().unwrap_or(&job.routine.plan);
+        let plan = job.routine.plan_for(true);
         let (mut cursor, mut actions, mut waits) =
             (Cursor::new(plan, 0, job.partner), Actions::default(), 0);
         while waits < MAX_STEPS && cursor.next(plan, &mut actions) {

@@ -47,9 +47,8 @@ pub fn read(at: Address, operands: &mut Addresses) -> Option<Recipe> {
     let halves = |word: u64| (word & NO_SOURCE, word >> 32);
     let (sources, destinations) = halves(Some(word(0)).filter(|&counts| counts != 0)?);
     let ((bytes, scaled), (data_type, fold)) = (halves(word(1)), halves(word(4)));
-    let mut addresses = (ORDER_HEAD..).map(word);
-    operands.sources.splice(.., addresses.by_ref().take(sources as usize));
-    operands.destinations.splice(.., addresses.take(destinations as usize));
+    let middle = ORDER_HEAD + sources;
+    operands.set((ORDER_HEAD..middle).map(word), (middle..middle + destinations).map(word));
     let reduction = Reduction {
         data_type: DataType::ALL[data_type as usize],
         fold: [Fold::Sum, Fold::Prod, Fold::Min, Fold::Max][fold as usize],

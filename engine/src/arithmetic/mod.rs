@@ -116,6 +116,7 @@ pub struct Recipe {
 
 impl Recipe {
     /// For a move of `rank`'s.
+    #[inline]
     pub fn of(each: &Move, sources: &[Place], reduction: Reduction, rank: Rank) -> Self {
         let own_input =
             sources.iter().position(|place| place.rank == rank && place.space == Space::Input);

@@ -37,6 +37,8 @@ use loans::Loans;
 /// Plans kept for reuse. A job with ever-changing sizes starts the cache afresh at this many.
 const CACHED_ROUTINES: usize = 512;
 
+type RoutineKey = (Operation, Option<Role>);
+
 /// One rank's arguments to a collective.
 #[derive(Clone, Copy, Debug)]
 pub struct Arguments {
@@ -51,7 +53,9 @@ pub struct Arguments {
 pub struct Communicator {
     members: Arc<Membership>,
     seat: Arc<Seat>,
-    routines: FxHashMap<(Operation, Option<Role>), Arc<Routine>>,
+    routines: FxHashMap<RoutineKey, Arc<Routine>>,
+    /// Small calls often repeat, and hashing shows in their time.
+    latest_routine: Option<(RoutineKey, Arc<Routine>)>,
     last_stream: Option<StreamId>,
     splits: u64,
     shrinks: u64,
@@ -72,6 +76,7 @@ impl Communicator {
             members: health.seat.members.clone(),
             seat: health.seat.clone(),
             routines: FxHashMap::default(),
+            latest_routine: None,
             last_stream: None,
             splits: 0,
             shrinks: 0,
@@ -177,6 +182,10 @@ impl Communicator {
 
     /// The plans for a call, from the cache if it has them.
     pub fn routine(&mut self, operation: Operation, role: Option<Role>) -> Arc<Routine> {
+        let key = (operation, role);
+        if let Some((_, routine)) = self.latest_routine.as_ref().filter(|latest| latest.0 == key) {
+            return routine.clone();
+        }
         if self.routines.len() >= CACHED_ROUTINES {
             self.routines.clear();
         }
@@ -188,7 +197,8 @@ impl Communicator {
             layout: &self.seat.layout,
         };
         let make = || self.health.identity.context.policy.routine(&call);
-        self.routines.entry((operation, role)).or_insert_with(make).clone()
+        let routine = self.routines.entry(key).or_insert_with(make);
+        self.latest_routine.insert((key, routine.clone())).1.clone()
     }
 
     /// Refuses arguments that [`Self::enqueue`] would refuse. Returns whether they are in place.
@@ -310,8 +320,10 @@ impl Communicator {
         transfers: &[Transfer],
         stream: StreamId,
     ) -> Result<()> {
-        // `enqueue` checks the first one before anything is launched.
-        self.check_group(collectives.get(1..).unwrap_or_default(), transfers)?;
+        if let ([only], []) = (collectives, transfers) {
+            return self.enqueue(only, stream);
+        }
+        self.check_group(collectives, transfers)?;
         collectives.iter().try_for_each(|arguments| self.enqueue(arguments, stream))?;
         self.transfer(transfers, stream)
     }

@@ -22,17 +22,15 @@ pub struct Contact {
 
 impl Contact {
     fn tagged(&self, payload: u64) -> u64 {
-        self.sequence << TAG_SHIFT | payload
+        arena::greeting_tag(self.sequence) | payload
     }
 
     fn is_current(&self, word: u64) -> bool {
         word & !PAYLOAD == self.tagged(0)
     }
 
-    /// Greetings alternate between two places, so that a rank that is one operation ahead does
-    /// not overwrite a greeting that its peer has yet to read.
     fn place_in(&self, mailbox: Address) -> Address {
-        mailbox + self.sequence % 2 * GREETING_WORDS * 8
+        mailbox + arena::greeting_place(self.sequence)
     }
 }
 

@@ -138,8 +138,7 @@ impl Lane {
 
     /// The plan that is running: the job's own, or its fallback.
     pub fn plan(&self) -> &Plan {
-        let routine = &self.job.routine;
-        routine.fallback.as_ref().filter(|_| self.falls_back).unwrap_or(&routine.plan)
+        self.job.routine.plan_for(self.falls_back)
     }
 
     /// Runs until there are bytes to move or something to wait for.
@@ -252,8 +251,7 @@ impl Lane {
     }
 
     fn next_step(&mut self) {
-        let routine = &self.job.routine;
-        let plan = routine.fallback.as_ref().filter(|_| self.falls_back).unwrap_or(&routine.plan);
+        let plan = self.job.routine.plan_for(self.falls_back);
         self.steps_done = !self.cursor.next(plan, &mut self.actions);
         if self.steps_done && plan.path == Path::Direct {
             let farewells =

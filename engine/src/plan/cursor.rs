@@ -54,10 +54,12 @@ impl Actions {
         self.signals.clear();
     }
 
+    #[inline]
     pub fn sources(&self, of: &Move) -> &[Place] {
         &self.places[of.sources.clone()]
     }
 
+    #[inline]
     pub fn destinations(&self, of: &Move) -> &[Place] {
         &self.places[of.destinations.clone()]
     }

@@ -155,7 +155,9 @@ impl<'a> Player<'a> {
         }
         let Some(frame) = self.frames.last_mut() else { return self.finish(now) };
         let Some(step) = frame.steps.get(frame.next) else {
-            return self.end_pass().map(|()| Pause::Stepped);
+            self.end_pass()?;
+            // A trip to the driver would count as part of a small call.
+            return if self.stage.is_benchmark { self.play(now) } else { Ok(Pause::Stepped) };
         };
         if matches!(
             step,
@@ -198,17 +200,18 @@ impl<'a> Player<'a> {
 
     fn end_pass(&mut self) -> Result<()> {
         let is_loop = |frame: &Frame| matches!(frame.opener, Some(Step::Repeat { .. }));
-        let is_outermost = self.frames.iter().position(is_loop) == self.frames.len().checked_sub(1);
+        let may_grow = !self.stage.is_benchmark
+            && self.frames.iter().position(is_loop) == self.frames.len().checked_sub(1);
         let Some(frame) = self.frames.last_mut() else { return Ok(()) };
         frame.pass += 1;
-        if is_outermost {
+        if may_grow {
             self.growth = self.growth.after(frame.pass, self.context.totals().all);
         }
         match frame.opener {
             Some(Step::Repeat { times, .. }) if frame.pass < *times => frame.next = 0,
             opener => {
                 self.frames.pop();
-                if is_outermost && self.growth.passes >= 2 {
+                if may_grow && self.growth.passes >= 2 {
                     self.record.growth = Some(self.growth);
                 }
                 if let Some(Step::Capture { name, .. }) = opener {

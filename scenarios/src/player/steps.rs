@@ -222,7 +222,7 @@ fn method(communicator: &mut Communicator, site: &Site) -> Method {
         .routine(operation, (operation.collective == Collective::SendRecv).then_some(Role::Send));
     let falls_back = !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
-    let plan = routine.fallback.as_ref().filter(|_| falls_back).unwrap_or(&routine.plan);
+    let plan = routine.plan_for(falls_back);
     let seat = &communicator.health().seat;
     Method {
         algorithm: routine.algorithm,
