@@ -1,8 +1,9 @@
 //! Results go to standard output, and everything else to standard error.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -34,9 +35,12 @@ pub fn note(text: impl Display) {
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
+pub fn cannot_write(path: &Path, error: io::Error) -> BadInput {
+    BadInput(format!("cannot write {path:?}: {error}"))
+}
+
 pub fn file(path: &Path, contents: &[u8]) -> Result<(), BadInput> {
-    std::fs::write(path, contents)
-        .map_err(|error| BadInput(format!("cannot write {path:?}: {error}")))
+    std::fs::write(path, contents).map_err(|error| cannot_write(path, error))
 }
 
 /// A bar on standard error, if that is a terminal and the work takes a while.
@@ -74,22 +78,40 @@ impl Drop for Progress {
     }
 }
 
-pub fn refuse_to_overwrite(input: &Path, output: &Path) -> Result<(), BadInput> {
-    match output
-        .canonicalize()
-        .is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output))
-    {
-        true => Err(BadInput(format!("the output would overwrite {input:?}"))),
-        false => Ok(()),
-    }
+/// Where a file is, or would be once it is made.
+fn resolved(path: &Path) -> io::Result<PathBuf> {
+    path.canonicalize().or_else(|_| {
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        let folder = folder.unwrap_or(Path::new(".")).canonicalize()?;
+        Ok(folder.join(path.file_name().unwrap_or_default()))
+    })
 }
 
-/// For a file that is written after long work. It changes nothing.
-pub fn refuse_if_unwritable(path: &Path) -> Result<(), BadInput> {
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    let opened = match path.exists() {
-        true => std::fs::File::options().append(true).open(path),
-        false => tempfile::tempfile_in(folder),
-    };
-    opened.map(drop).map_err(|error| BadInput(format!("cannot write {path:?}: {error}")))
+/// Refuses, before the work starts, outputs that could not be written or would overwrite an input or
+/// each other. It changes nothing.
+pub fn check_paths<'a>(
+    inputs: &[impl AsRef<Path>],
+    outputs: impl IntoIterator<Item = &'a Option<PathBuf>>,
+) -> Result<(), BadInput> {
+    let mut earlier = Vec::new();
+    for path in outputs.into_iter().flatten() {
+        let fail = |error| cannot_write(path, error);
+        let place = resolved(path).map_err(fail)?;
+        let is_there = |input: &&Path| input.canonicalize().is_ok_and(|input| input == place);
+        if let Some(input) = inputs.iter().map(AsRef::as_ref).find(is_there) {
+            return Err(BadInput(format!("the output would overwrite {input:?}")));
+        }
+        let opened = match path.metadata() {
+            // Opening a pipe would wait for its reader, and closing it would end the reading.
+            Ok(kind) if !kind.is_file() && !kind.is_dir() => continue,
+            Ok(_) => File::options().append(true).open(path),
+            Err(_) => tempfile::tempfile_in(place.parent().unwrap_or(&place)),
+        };
+        opened.map_err(fail)?;
+        if earlier.contains(&place) {
+            return Err(BadInput(format!("two outputs name the same file, {path:?}")));
+        }
+        earlier.push(place);
+    }
+    Ok(())
 }

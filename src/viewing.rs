@@ -10,6 +10,8 @@ use ringwright_runtime::watch::recording::Writer;
 use ringwright_scenarios::BadInput;
 use ringwright_tui::App;
 
+use crate::output::cannot_write;
+
 #[derive(clap::Args)]
 pub struct Viewing {
     /// Watch it in the terminal
@@ -20,10 +22,10 @@ pub struct Viewing {
     pub record: Option<PathBuf>,
 }
 
-pub struct Recorder<'a>(Option<(&'a Path, Writer<File>)>);
-
-fn cannot_write(path: &Path, error: std::io::Error) -> BadInput {
-    BadInput(format!("cannot write {path:?}: {error}"))
+/// It leaves an earlier recording alone until it has a snapshot to write.
+pub struct Recorder<'a> {
+    path: Option<&'a Path>,
+    writer: Option<Writer<File>>,
 }
 
 impl Viewing {
@@ -32,22 +34,23 @@ impl Viewing {
     }
 
     /// Refuses what cannot work, before the work starts.
-    pub fn recorder(&self, scenario: &Path) -> Result<Recorder<'_>, BadInput> {
+    pub fn recorder(&self) -> Result<Recorder<'_>, BadInput> {
         if self.tui && !std::io::stdout().is_terminal() {
             return Err(BadInput("--tui needs a terminal; --record FILE needs none".into()));
         }
-        let Some(path) = &self.record else { return Ok(Recorder(None)) };
-        crate::output::refuse_to_overwrite(scenario, path)?;
-        let writer =
-            File::create(path).and_then(Writer::new).map_err(|error| cannot_write(path, error))?;
-        Ok(Recorder(Some((path, writer))))
+        Ok(Recorder { path: self.record.as_deref(), writer: None })
     }
 }
 
 impl Recorder<'_> {
     pub fn add(&mut self, snapshot: &Snapshot) -> Result<(), BadInput> {
-        let Some((path, writer)) = &mut self.0 else { return Ok(()) };
-        writer.add(snapshot).map_err(|error| cannot_write(path, error))
+        let Some(path) = self.path else { return Ok(()) };
+        let fail = |error| cannot_write(path, error);
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            none => none.insert(File::create(path).and_then(Writer::new).map_err(fail)?),
+        };
+        writer.add(snapshot).map_err(fail)
     }
 }
 

@@ -189,6 +189,24 @@ fn run_refuses_what_the_machine_cannot_do() {
 }
 
 #[test]
+fn a_command_that_is_refused_leaves_every_file_as_it_was() {
+    let (job, kept) = (scenario(PAIR), common::file(b"kept"));
+    let huge = "workload=[ { alloc: { name: huge, size: 100TiB } } ]";
+    for (arguments, cause) in [
+        (&["run", &job, "--backend", "host", "--set", huge, "--record", &kept][..], "200 TiB"),
+        (&["sim", &job, "--check", "--fidelity", "flow", "--record", &kept], "only exact"),
+        (&["sim", &job, "--trace", &kept, "--html", "/no/such/folder/page"], "cannot write"),
+        (&["sim", &job, "--trace", &kept, "--html", &kept], "the same file"),
+        (&["sim", &job, "--record", &kept, "--html", &kept], "the same file"),
+        (&["sim", &job, "--record", &job], "would overwrite"),
+    ] {
+        assert!(ringwright(arguments).refusal().contains(cause), "{arguments:?}");
+        let contents = [&job, &kept].map(|file| std::fs::read_to_string(&**file).unwrap());
+        assert_eq!(contents, [PAIR, "kept"], "{arguments:?}");
+    }
+}
+
+#[test]
 fn bench_follows_the_definitions_of_nccl_tests() {
     let file = scenario("cluster: { gpus_per_node: 4, gpu: h100-sxm }");
     for target in

@@ -216,6 +216,10 @@ impl fmt::Display for Bytes {
 /// Displays a time in the unit that suits it.
 pub struct Span(pub Duration);
 
+pub fn microseconds(time: f64) -> Span {
+    Span(Duration::try_from_secs_f64(time / 1e6).unwrap_or_default())
+}
+
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let seconds = self.0.as_secs_f64();

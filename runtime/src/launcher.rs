@@ -91,8 +91,12 @@ impl Launcher {
             hasher.finish()
         };
         // torchrun's own store has its port.
-        let port = number("MASTER_PORT")?
-            .map_or(FIRST_PORT + (word(4) % 10_000) as u16, |port| (port as u16).wrapping_add(1));
+        let port = match number("MASTER_PORT")? {
+            None => FIRST_PORT + (word(4) % 10_000) as u16,
+            Some(port) => u16::try_from(port.saturating_add(1)).map_err(|_| {
+                Error::Invalid(format!("MASTER_PORT is {port}, so there is no port after it"))
+            })?,
+        };
         let local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE")?.or(number("MPI_LOCALNRANKS")?);
         let host = (variable("MASTER_ADDR")
             .or(variable("SLURM_STEP_NODELIST").map(|list| first_host(&list))))
@@ -165,5 +169,7 @@ mod tests {
         assert!(mpirun(1).unwrap_err().to_string().contains(ADDRESS));
         assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8"), Ok(None));
         assert!(read("RANK=2 WORLD_SIZE=2").is_err() && read("RANK=one WORLD_SIZE=2").is_err());
+        let last_port = read("RANK=0 WORLD_SIZE=1 MASTER_PORT=65535").unwrap_err();
+        assert!(last_port.to_string().contains("no port after it"));
     }
 }

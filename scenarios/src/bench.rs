@@ -189,11 +189,7 @@ impl Sweep {
             return Err(BadInput(format!("root {} is not one of the {ranks} ranks", self.root)));
         }
         let world = Group::world(ranks);
-        let mut script = Script {
-            workload: Workload { ranks, streams: vec!["main".into()], ..Workload::default() },
-            calls: Vec::new(),
-            repeats,
-        };
+        let mut script = Script { workload: Workload::empty(ranks), calls: Vec::new(), repeats };
         for (size, in_place) in self
             .sizes
             .iter()
@@ -305,11 +301,7 @@ impl Sweep {
             collective: self.collective.to_string(),
             ranks: *ranks,
             hardware: performance.setting.clone(),
-            library: performance
-                .simulated
-                .as_ref()
-                .map_or("ringwright", |(library, _)| library)
-                .into(),
+            library: performance.library().into(),
             copy_gbs: None,
             rows: std::iter::from_fn(row).collect(),
             failure: failure.filter(|_| outcome != Outcome::Completed),

@@ -96,7 +96,7 @@ pub fn run(sweep: &Sweep, machine: &Machine) -> Result<Option<Results>, BadInput
     let call = sweep.call(sweep.sizes.iter().copied().max().unwrap_or(0), in_pair, false);
     call.operation(in_pair).validate(in_pair)?;
     let iterations = sweep.iterations.unwrap_or(usual_iterations(call.size));
-    let mut workload = Workload { ranks, streams: vec!["main".into()], ..Workload::default() };
+    let mut workload = Workload::empty(ranks);
     for (number, pairs) in rounds.iter().enumerate() {
         let group = group(number as u32 + 1, pairs, &hosts, ranks);
         workload.steps.push(Step::Group(group.clone()));

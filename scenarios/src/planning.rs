@@ -4,13 +4,13 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Mutex;
 
-use ringwright_engine::units::Bytes;
+use ringwright_engine::units::{Bytes, microseconds};
 use serde::Serialize;
 
 use crate::model::training::{Layout, Recompute, Training};
 use crate::read::Draft;
 use crate::report::table::Table;
-use crate::report::{SCHEMA, TrainingFigures, microseconds};
+use crate::report::{SCHEMA, TrainingFigures};
 use crate::{BadInput, Scenario, SimOptions, simulate};
 
 /// Context parallelism is tried while it leaves a rank this many tokens.

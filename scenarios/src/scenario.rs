@@ -87,6 +87,10 @@ impl fmt::Display for Position {
 }
 
 impl Workload {
+    pub fn empty(ranks: u32) -> Self {
+        Self { ranks, streams: vec!["main".into()], ..Self::default() }
+    }
+
     pub fn site_of(&self, tag: u64) -> Option<&Arc<Site>> {
         self.sites.get(tag as u32 as usize)
     }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::rc::Rc;
 
+use ringwright_engine::units::microseconds;
 use serde::Serialize;
 use statrs::distribution::{Binomial, DiscreteCDF};
 
-use crate::report::{Outcome, SCHEMA, microseconds};
+use crate::report::{Outcome, SCHEMA};
 use crate::{BadInput, Scenario, SimOptions, simulate};
 
 #[derive(Debug, Serialize)]

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::path::Path;
 
-use ringwright_engine::units::Bytes;
+use ringwright_engine::units::{Bytes, microseconds};
 use serde::Serialize;
 
 use crate::read::Draft;
 use crate::report::table::Table;
-use crate::report::{Report, SCHEMA, microseconds};
+use crate::report::{Report, SCHEMA};
 use crate::{BadInput, SimOptions, printable, simulate};
 
 const MAX_RUNS: usize = 1000;

@@ -7,25 +7,16 @@ use serde::{Deserialize, Deserializer};
 
 use crate::catalogue::Interconnect;
 
-/// A field that is written as text, such as `80GiB`.
-pub trait Spelled: Sized {
-    fn read(text: &str) -> Result<Self, String>;
-}
-
+/// Defines fields that are written as text, such as `80GiB`.
 macro_rules! spelled {
     ($($type:ident($inner:ty) = $read:expr;)+) => {$(
         #[derive(Clone)]
         pub struct $type(pub $inner);
 
-        impl Spelled for $type {
-            fn read(text: &str) -> Result<Self, String> {
-                $read(text).map(Self)
-            }
-        }
-
         impl<'de> Deserialize<'de> for $type {
             fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                Self::read(&String::deserialize(from)?).map_err(serde::de::Error::custom)
+                let read: fn(&str) -> Result<$inner, String> = $read;
+                read(&String::deserialize(from)?).map(Self).map_err(serde::de::Error::custom)
             }
         }
     )+};

@@ -34,11 +34,9 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
     let Arguments { log, scenario, set, collective, calibrate, json } = arguments;
+    output::check_paths(&[log, scenario], [calibrate])?;
     let study = Study::new(log, scenario, set, *collective)?;
     if let Some(path) = calibrate {
-        [log, scenario]
-            .into_iter()
-            .try_for_each(|input| output::refuse_to_overwrite(input, path))?;
         let (cluster, notes) = study.calibrate()?;
         output::file(path, cluster.as_bytes())?;
         notes.iter().for_each(output::note);

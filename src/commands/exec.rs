@@ -61,15 +61,7 @@ fn write_outputs(arguments: &Arguments, journals: &Path) -> Result<(), BadInput>
 }
 
 pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
-    let outputs = [&arguments.report, &arguments.emit_scenario];
-    for path in outputs.into_iter().flatten() {
-        output::refuse_if_unwritable(path)?;
-        let mut inputs = arguments.command.iter().map(Path::new);
-        inputs.try_for_each(|input| output::refuse_to_overwrite(input, path))?;
-    }
-    if outputs[0].is_some() && outputs[0] == outputs[1] {
-        return Err(BadInput("--report and --emit-scenario name the same file".into()));
-    }
+    output::check_paths(&arguments.command, [&arguments.report, &arguments.emit_scenario])?;
     let (folder, library) = library::unpack()?;
     let journals = folder.path().join("journals");
     std::fs::create_dir(&journals)

@@ -20,10 +20,9 @@ pub struct Arguments {
 }
 
 pub fn main(Arguments { files, output: path }: &Arguments) -> Result<bool, BadInput> {
-    for (file, path) in files.iter().zip(path.iter().cycle()) {
-        output::refuse_to_overwrite(file, path)?;
-        output::refuse_to_overwrite(&file.join(path.file_name().unwrap_or_default()), path)?;
-    }
+    let name = path.as_ref().and_then(|path| path.file_name()).unwrap_or_default();
+    let in_folders = files.iter().map(|folder| folder.join(name));
+    output::check_paths(&files.iter().cloned().chain(in_folders).collect::<Vec<_>>(), [path])?;
     let Imported { scenario, notes } = import(files)?;
     notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
     match path {

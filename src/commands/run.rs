@@ -63,7 +63,8 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         Role::Parent(count) => return processes::launch(count, ranks, arguments.backend),
         Role::Player(launcher) => launcher,
     };
-    let recorder = arguments.viewing.recorder(&arguments.scenario)?;
+    output::check_paths(&[&arguments.scenario], [&arguments.viewing.record])?;
+    let recorder = arguments.viewing.recorder()?;
     let machine = Machine::open(arguments.backend, ranks, Some(&scenario), launcher)?;
     machine.mapping().into_iter().for_each(output::note);
     if machine.speaks() {

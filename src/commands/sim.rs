@@ -58,8 +58,7 @@ impl Arguments {
                 "--trace, --tui and --record show one library; give --library only one".into(),
             ));
         }
-        let mut written = [&self.trace, &self.html].into_iter().flatten();
-        written.try_for_each(|path| output::refuse_to_overwrite(&self.scenario, path))?;
+        output::check_paths(&[&self.scenario], [&self.trace, &self.html, &self.viewing.record])?;
         let under = |library: &String| {
             load(&self.scenario, &[&self.set[..], &[format!("library={library}")]].concat())
         };
@@ -106,7 +105,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         return Ok(summaries.iter().all(|summary| summary.first_failing_seed.is_none()));
     }
 
-    let mut recorder = arguments.viewing.recorder(&arguments.scenario)?;
+    let mut recorder = arguments.viewing.recorder()?;
     let mut reports = scenarios
         .iter()
         .map(|scenario| simulate(scenario, &options))

@@ -20,8 +20,8 @@ pub struct Job {
 
 impl Job {
     pub fn join() -> Self {
-        let Launcher { rank, ranks, .. } = Launcher::from_env().unwrap().unwrap();
-        let id = Launcher::from_env().unwrap().unwrap().share_id(Some(DEADLINE)).unwrap();
+        let launcher @ Launcher { rank, ranks, .. } = Launcher::from_env().unwrap().unwrap();
+        let id = launcher.share_id(Some(DEADLINE)).unwrap();
         let mut config = Config::default();
         (config.timeout, config.pool_bytes) = (Some(3 * DEADLINE), 0);
         let device = Device::open(Backend::Host, 0, config).unwrap();

@@ -1,7 +1,5 @@
 //! Words, bars and colours that the views share. A colour never stands alone.
 
-use std::time::Duration;
-
 use ratatui::style::{Color, Stylize};
 use ratatui::text::Span;
 use ringwright_engine::units;
@@ -9,7 +7,7 @@ use ringwright_engine::units;
 pub type Text = Span<'static>;
 
 pub fn time(microseconds: f64) -> String {
-    units::Span(Duration::try_from_secs_f64(microseconds / 1e6).unwrap_or_default()).to_string()
+    units::microseconds(microseconds).to_string()
 }
 
 pub fn rate(bytes_a_second: Option<f64>) -> String {

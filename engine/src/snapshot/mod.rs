@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::Rank;
 use crate::progress::Awaited;
 pub use observe::{Site, observe};
+pub use waits::SAME_CALLS;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

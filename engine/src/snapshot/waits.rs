@@ -9,7 +9,7 @@ use crate::units::Bytes;
 
 /// Links shown from each end of a long chain.
 const ENDS: usize = 4;
-const SAME_CALLS: &str = "Make every rank of a group issue the same calls in the same order.";
+pub const SAME_CALLS: &str = "Make every rank of a group issue the same calls in the same order.";
 
 #[derive(Clone, Copy)]
 struct Edge<'a> {

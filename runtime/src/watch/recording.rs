@@ -63,6 +63,7 @@ impl<R: BufRead> Iterator for Reader<R> {
         let mut line = Vec::new();
         while line.trim_ascii().is_empty() {
             self.lines += 1;
+            line.clear();
             match self.from.by_ref().take(MAX_LINE).read_until(b'\n', &mut line) {
                 Ok(0) => return None,
                 Ok(_) => {}

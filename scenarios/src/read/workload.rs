@@ -63,10 +63,6 @@ struct Reader<'a> {
     set_up: Vec<Step>,
 }
 
-fn empty(ranks: u32) -> Workload {
-    Workload { ranks, streams: vec!["main".into()], ..Workload::default() }
-}
-
 /// Returns what is done once, and what is done at each use.
 fn expand(
     model: ModelUse,
@@ -87,7 +83,7 @@ fn expand(
 
 /// One step of a job whose layout has been checked.
 pub fn workload_of(job: &Training, ranks: u32) -> Workload {
-    let mut workload = empty(ranks);
+    let mut workload = Workload::empty(ranks);
     let steps = expand(ModelUse::Training(job.clone()), &mut workload, &mut 0, 1).concat();
     Workload { steps, ..workload }
 }
@@ -100,7 +96,7 @@ pub fn read(node: Option<&Node>, cluster: &Cluster, folder: &Path) -> Read<Workl
         folder,
         passes: Some(1),
         set_up: Vec::new(),
-        workload: empty(ranks),
+        workload: Workload::empty(ranks),
         names: Names { groups: BTreeMap::from([(world.name.clone(), world)]), ..Names::default() },
         groups_made: 0,
         capturing: None,

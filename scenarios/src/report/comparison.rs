@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use ringwright_engine::units::Bytes;
+use ringwright_engine::units::{Bytes, microseconds};
 use serde::Serialize;
 
 use super::table::Table;
-use super::{Report, SCHEMA, microseconds};
+use super::{Report, SCHEMA};
 
 #[derive(Serialize)]
 pub struct Comparison<'a, T> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringwright_engine::limit::Limit;
-use ringwright_engine::snapshot::Diagnosis;
+use ringwright_engine::snapshot::{Diagnosis, SAME_CALLS};
 use ringwright_engine::units::Span;
 use ringwright_engine::{Error, Rank};
 use serde::Serialize;
@@ -13,8 +13,6 @@ use serde::Serialize;
 use super::Performance;
 use crate::player::Fault;
 use crate::scenario::{Position, Site};
-
-const SAME_CALLS: &str = "Make every rank of a group issue the same calls in the same order.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -1,10 +1,10 @@
 //! One self-contained page for a scenario, under one library or several.
 
-use ringwright_engine::units::{Bytes, GIB, MIB};
+use ringwright_engine::units::{Bytes, GIB, MIB, microseconds};
 
+use super::Report;
 use super::comparison::{remarks, rows};
 use super::plot::{Axis, chart, escape};
-use super::{Report, microseconds};
 use crate::bench::Results;
 
 const STYLE: &str = "

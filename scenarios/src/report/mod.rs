@@ -29,7 +29,6 @@ pub(crate) use failure::{Standstill, diagnose};
 pub(crate) use memory::{Books, DeviceState};
 pub use memory::{Holder, Memory};
 pub use model::{InferenceFigures, TrainingFigures};
-pub(crate) use text::microseconds;
 
 /// The version of every JSON document. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
@@ -130,6 +129,10 @@ pub struct Collective {
 }
 
 impl Performance {
+    pub fn library(&self) -> &str {
+        self.simulated.as_ref().map_or("ringwright", |(library, _)| library)
+    }
+
     /// A few of the ranks' own, and the soonest that growth would exhaust a device.
     pub fn warnings(&self) -> Vec<String> {
         let own: BTreeSet<_> = self.records.iter().flat_map(|record| &record.warnings).collect();
@@ -179,11 +182,7 @@ impl Report {
             outcome,
             ranks: scenario.workload.ranks,
             hardware: performance.setting.clone(),
-            library: performance
-                .simulated
-                .as_ref()
-                .map_or("ringwright", |(library, _)| library)
-                .into(),
+            library: performance.library().into(),
             fidelity: performance.simulated.as_ref().map(|(_, fidelity)| fidelity.name()),
             skipped_passes: performance.skipped_passes,
             timeline,

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use ringwright_engine::units::Bytes;
+use ringwright_engine::units::{Bytes, microseconds};
 use serde::Serialize;
 
-use super::{Memory, microseconds};
+use super::Memory;
 use crate::BadInput;
 use crate::model::inference::Inference;
 use crate::model::training::{Layout, Training};

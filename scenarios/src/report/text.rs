@@ -1,16 +1,11 @@
 //! A report as people read it.
 
 use std::fmt::{self, Display, Formatter};
-use std::time::Duration;
 
-use ringwright_engine::units::{Bytes, Span};
+use ringwright_engine::units::{Bytes, microseconds};
 
 use super::table::Table;
 use super::{Outcome, Report};
-
-pub fn microseconds(time: f64) -> Span {
-    Span(Duration::try_from_secs_f64(time / 1e6).unwrap_or_default())
-}
 
 impl Display for Outcome {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

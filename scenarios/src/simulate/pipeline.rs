@@ -80,12 +80,7 @@ fn without_work(steps: &[Step]) -> Vec<Step> {
 
 /// The first workload, and which of its sites stands for each of the whole one's.
 fn samples(whole: &Workload) -> (Workload, Vec<usize>) {
-    let mut once = Workload {
-        ranks: whole.ranks,
-        steps: without_work(&whole.steps),
-        streams: vec!["main".into()],
-        ..Workload::default()
-    };
+    let mut once = Workload { steps: without_work(&whole.steps), ..Workload::empty(whole.ranks) };
     let sample = |site: &Arc<Site>| {
         let calls =
             vec![Call { action: Action::Collective(site.calls[0].collective()), ..site.calls[0] }];
