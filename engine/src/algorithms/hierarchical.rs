@@ -1,19 +1,44 @@
 //! Hierarchical: two-shot inside each node, and one ring across the nodes for each local rank.
 //! Every rank's network link carries an equal share, and only the nodes add to the ring's length.
+//!
+//! A root's own link already carries the whole message. Where that link is the limit, the root's
+//! rail stays idle, and the others share its part.
 
-use super::{Definition, ring};
+use super::{Definition, Grid, Request, ring};
 use crate::operation::Operation;
+use crate::plan::Plan;
 use crate::topology::Topology;
 
-pub const DEFINITION: Definition =
-    Definition { cost, plan: |request| ring::over_teams(request, request.topology.team) };
+pub const DEFINITION: Definition = Definition { cost, plan };
+
+/// Seconds for each byte, if a rail carries `across` of its part, and the busiest link within a node
+/// `inside` of the message.
+fn pace(topology: &Topology, rails: u32, [across, inside]: [f64; 2]) -> f64 {
+    (across / f64::from(rails) / topology.far_rate()).max(inside / topology.links.all_pairs_rate)
+}
+
+/// With a root: the pace, and whether its rail is idle.
+fn rooted_pace(topology: &Topology) -> (f64, bool) {
+    let team = topology.team;
+    let with_root = pace(topology, team, [1.0, 2.0 * f64::from(team - 1) / f64::from(team)]);
+    let without = pace(topology, team - 1, [1.0; 2]);
+    (with_root.min(without), without < with_root)
+}
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let (steps, across) = ring::steps_and_share(operation.collective, topology.teams())?;
     let (_, inside) = ring::steps_and_share(operation.collective, topology.team)?;
-    let size = operation.size(topology.ranks) as f64;
-    let network = across * size / f64::from(topology.team) / topology.far_rate();
-    let local = inside * size / topology.links.all_pairs_rate;
+    let pace = match operation.collective.has_root() {
+        true => rooted_pace(topology).0,
+        false => pace(topology, topology.team, [across, inside]),
+    };
     let latency = steps * topology.far_latency() + (steps + 2.0) * topology.links.local_latency;
-    Some(latency + network.max(local))
+    Some(latency + pace * operation.size(topology.ranks) as f64)
+}
+
+fn plan(request: &Request) -> Plan {
+    let Request { operation, topology, .. } = request;
+    let spares_root = operation.collective.has_root() && rooted_pace(topology).1;
+    let idle_seat = spares_root.then_some(operation.root % topology.team);
+    ring::over_teams(request, Grid { idle_seat, ..Grid::new(request, topology.team) })
 }

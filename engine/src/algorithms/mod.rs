@@ -12,7 +12,7 @@ pub mod tree;
 mod two_shot;
 
 use crate::operation::{Collective, Operation};
-use crate::plan::{Builder, Cut, Path, Peers, Plan, Program, Tiling, WINDOW};
+use crate::plan::{Builder, Cut, Index, Path, Peers, Plan, Program, Tiling, WINDOW};
 use crate::topology::Topology;
 use crate::units::{KIB, MIB};
 use crate::{Rank, named_enum};
@@ -176,6 +176,8 @@ pub struct Grid {
     size: u32,
     team: u32,
     seat: u32,
+    /// A seat whose rail carries nothing.
+    idle_seat: Option<u32>,
 }
 
 impl Grid {
@@ -185,11 +187,26 @@ impl Grid {
             size,
             team: request.rank / size,
             seat: request.rank % size,
+            idle_seat: None,
         }
     }
 
     fn members(self) -> Peers {
         Peers::range(self.team * self.size, self.size)
+    }
+
+    /// The members whose rails are used.
+    fn relays(self) -> Peers {
+        let Some(idle) = self.idle_seat else { return self.members() };
+        let seats = Index::cycle(i64::from(idle) + 1, 0, self.size).across_members();
+        Peers { rank: Index { base: self.team * self.size, ..seats }, count: self.size - 1 }
+    }
+
+    /// This rank's place among them.
+    fn relay_number(self) -> Option<u32> {
+        self.idle_seat.map_or(Some(self.seat), |idle| {
+            ((self.seat + self.size - idle) % self.size).checked_sub(1)
+        })
     }
 
     /// The rank at this seat in `team`, counted round the ring of teams.

@@ -21,7 +21,7 @@ pub fn slots(collective: Collective, grid: Grid, children: u32) -> Slots {
     Slots { offers: grid.mates(true), deliveries: grid.mates(true), links }
 }
 
-/// The program for parts `first_part..first_part + grid.size`, of which each seat relays one.
+/// The program for the parts from `first_part`, of which each of the grid's relays takes one.
 pub fn program(
     request: &Request,
     grid: Grid,
@@ -31,12 +31,22 @@ pub fn program(
 ) -> Builder {
     let collective = request.operation.collective;
     let (team, root) = (grid.members(), Peers::one(request.operation.root));
-    let (part, team_parts) =
-        (Index::constant(first_part + grid.seat), Index::members_from(first_part));
+    let (relays, team_parts) = (grid.relays(), Index::members_from(first_part));
     let link = |team, flow, slot| Link { peer: grid.rail(team), flow, slot };
     let children = || (0..).zip(family.children).filter_map(|(slot, child)| Some((slot, child?)));
 
     let mut program = grid.builder(request, slots);
+    if collective != Collective::Broadcast || root.contains(request.rank) {
+        program.offer(relays, team_parts);
+    }
+    let finish = |mut program: Builder| {
+        if collective != Collective::Reduce || root.contains(request.rank) {
+            program.accept(relays, team_parts);
+        }
+        program
+    };
+    let Some(number) = grid.relay_number() else { return finish(program) };
+    let part = Index::constant(first_part + number);
     for team in family.parent.map(|parent| parent.0).into_iter().chain(children().map(|c| c.1)) {
         program.greet(grid.rail(team));
     }
@@ -49,19 +59,13 @@ pub fn program(
             Some((parent, slot)) => Destination::Link(link(parent, Flow::Inward, slot)),
             None => Destination::OutputsOf(keeper),
         };
-        program.offer(team, team_parts);
         let sources = partial_sums.chain([Source::InputsOf(team)]);
         program.combine(part, sources, [destination], family.parent.is_none());
         if collective == Collective::Reduce {
-            if root.contains(request.rank) {
-                program.accept(team, team_parts);
-            }
-            return program;
+            return finish(program);
         }
         // A phase of its own lets tiles follow each other up the rail without waiting for results.
         program.next_phase();
-    } else if root.contains(request.rank) {
-        program.offer(team, team_parts);
     }
 
     let result = |team| link(team, Flow::Outward, slots.links - 1);
@@ -72,6 +76,5 @@ pub fn program(
     };
     let onward = children().map(|(_, child)| Destination::Link(result(child)));
     program.combine(part, [source], onward.chain([Destination::OutputsOf(team)]), false);
-    program.accept(team, team_parts);
-    program
+    finish(program)
 }

@@ -10,7 +10,7 @@ use crate::plan::{Destination, Flow, Index, Link, Plan, Slots, Source};
 use crate::topology::Topology;
 
 pub(crate) const DEFINITION: Definition =
-    Definition { cost, plan: |request| over_teams(request, 1) };
+    Definition { cost, plan: |request| over_teams(request, Grid::new(request, 1)) };
 
 /// The steps on the critical path of a ring of `members`, and the share of the size that each
 /// member sends.
@@ -33,8 +33,7 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     Some(steps * latency + share * operation.size(topology.ranks) as f64 / topology.far_rate())
 }
 
-pub fn over_teams(request: &Request, team_size: u32) -> Plan {
-    let grid = Grid::new(request, team_size);
+pub fn over_teams(request: &Request, grid: Grid) -> Plan {
     if request.operation.collective.has_root() {
         chain(request, grid)
     } else {
@@ -56,7 +55,7 @@ fn chain(request: &Request, grid: Grid) -> Plan {
     };
     let slots = relay::slots(collective, grid, 1);
     let program = relay::program(request, grid, slots, &family, 0);
-    request.assemble(request.cut(grid.size), slots.chunks(), vec![program])
+    request.assemble(request.cut(grid.relays().count), slots.chunks(), vec![program])
 }
 
 fn circle(request: &Request, grid: Grid) -> Plan {

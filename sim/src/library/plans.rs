@@ -87,12 +87,8 @@ fn turned_ring(request: &Request, shape: &Shape, order: u32) -> Program {
     } else {
         operation
     };
-    let mut program = ring::over_teams(
-        &Request { rank: shape.position_of(order, request.rank), operation, ..*request },
-        1,
-    )
-    .programs
-    .remove(0);
+    let turned = &Request { rank: shape.position_of(order, request.rank), operation, ..*request };
+    let mut program = ring::over_teams(turned, Grid::new(turned, 1)).programs.remove(0);
     let relabel = |peers: &mut Peers| peers.rank.base = shape.rank_at(order, peers.rank.base);
     // Blocks belong to ranks, not to positions.
     let to_block = |part: &mut Index| {
