@@ -256,7 +256,7 @@ fn ringwright_is_no_slower_than_nccls_ring_and_tree() {
                 let file =
                     scenario(&format!("{{ cluster: {{ {cluster} }}, {library}, workload: [] }}"));
                 let sweep = json(
-                    &["bench", collective, "--scenario", &file, "--sizes", "64K,1M,16M,256M,4G"],
+                    &["bench", collective, "--scenario", &file, "--sizes", "4K,64K,1M,16M,256M,4G"],
                     0,
                 );
                 let rows = sweep["rows"].as_array().unwrap().iter();
@@ -266,7 +266,7 @@ fn ringwright_is_no_slower_than_nccls_ring_and_tree() {
             for algorithm in &["Ring", "Tree"][..1 + usize::from(collective == "all_reduce")] {
                 let theirs = times(&format!("library: nccl, env: {{ NCCL_ALGO: {algorithm} }}"));
                 assert!(
-                    ours.len() == 5
+                    ours.len() == 6
                         && ours.iter().zip(&theirs).all(|(ours, theirs)| ours <= theirs),
                     "{collective} on {cluster}: {ours:?}, and {theirs:?} with NCCL's {algorithm}"
                 );

@@ -5,9 +5,6 @@ use rustc_hash::FxHashMap;
 use crate::algorithms::CHANNEL_GRAIN;
 use crate::plan::MAX_TEAM;
 
-/// The least for which a message occupies a NIC. Each channel sends its own.
-const MESSAGE_TIME: f64 = 0.6e-6;
-
 /// Where a device is.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
@@ -33,6 +30,8 @@ pub struct Links {
     pub network_latency: f64,
     /// The rate when every device of a node sends to another node.
     pub network_rate: f64,
+    /// The least seconds that each message to another node then takes. Each channel sends its own.
+    pub message_time: f64,
 }
 
 impl Links {
@@ -44,6 +43,7 @@ impl Links {
             neighbour_rate: rate,
             network_latency: latency,
             network_rate: rate,
+            message_time: 0.6e-6,
         }
     }
 
@@ -54,6 +54,7 @@ impl Links {
             neighbour_rate: self.neighbour_rate.min(other.neighbour_rate),
             network_latency: self.network_latency.max(other.network_latency),
             network_rate: self.network_rate.min(other.network_rate),
+            message_time: self.message_time.max(other.message_time),
         }
     }
 }
@@ -112,9 +113,13 @@ impl Topology {
         let local = f64::from(self.ranks / self.nodes);
         let remote = f64::from(self.ranks) - local;
         let inside = (local - 1.0) / self.links.all_pairs_rate;
+        (bytes * inside).max(remote * self.network_time(bytes))
+    }
+
+    /// Seconds for which sending `bytes` to one rank of another node occupies the NIC.
+    pub fn network_time(&self, bytes: f64) -> f64 {
         let messages = (bytes / CHANNEL_GRAIN as f64).clamp(1.0, 16.0);
-        (bytes * inside)
-            .max(remote * (bytes / self.links.network_rate).max(messages * MESSAGE_TIME))
+        (bytes / self.links.network_rate).max(messages * self.links.message_time)
     }
 }
 

@@ -48,6 +48,7 @@ impl Default for Host {
             links: Links {
                 network_latency: 20e-6,
                 network_rate: 1.5e9,
+                message_time: 5e-6,
                 ..Links::uniform(0.3e-6, 10e9)
             },
             channels: 2,

@@ -9,7 +9,7 @@ use crate::plan::{Builder, Destination, Flow, Index, Link, Peers, Slots, Source}
 pub struct Family {
     /// The parent, and which of its children this team is.
     pub parent: Option<(u32, u32)>,
-    pub children: [Option<u32>; 3],
+    pub children: Vec<Option<u32>>,
 }
 
 pub fn slots(collective: Collective, grid: Grid, children: u32) -> Slots {
@@ -33,7 +33,7 @@ pub fn program(
     let (team, root) = (grid.members(), Peers::one(request.operation.root));
     let (relays, team_parts) = (grid.relays(), Index::members_from(first_part));
     let link = |team, flow, slot| Link { peer: grid.rail(team), flow, slot };
-    let children = || (0..).zip(family.children).filter_map(|(slot, child)| Some((slot, child?)));
+    let children = || (0..).zip(&family.children).filter_map(|(slot, &child)| Some((slot, child?)));
 
     let mut program = grid.builder(request, slots);
     if collective != Collective::Broadcast || root.contains(request.rank) {

@@ -51,7 +51,7 @@ fn chain(request: &Request, grid: Grid) -> Plan {
     let root_team = request.operation.root / grid.size;
     let family = Family {
         parent: (grid.team != root_team).then_some((parent, 0)),
-        children: [(child != root_team).then_some(child), None, None],
+        children: vec![(child != root_team).then_some(child)],
     };
     let slots = relay::slots(collective, grid, 1);
     let program = relay::program(request, grid, slots, &family, 0);

@@ -1,39 +1,65 @@
 //! Double binary tree: half of the message goes up and down each of two trees, whose inner nodes
 //! are each other's leaves, so every link carries the same load in logarithmic depth.
 //!
-//! Across nodes the trees join teams, and each local rank relays its own share.
+//! Across nodes the trees join teams, and each local rank relays its own share. A small
+//! message takes one wide tree there instead, which has a third of the depth.
 
 use super::relay::{self, Family};
 use super::{Definition, Grid, Request};
 use crate::operation::{Collective, Operation};
-use crate::plan::Plan;
+use crate::plan::{MAX_FAN, MAX_TEAM, Plan};
 use crate::topology::Topology;
 
 pub(crate) const DEFINITION: Definition = Definition { cost, plan };
+
+/// Children in a wide tree.
+const WIDTH: u32 = MAX_FAN - MAX_TEAM;
 
 fn team_size(topology: &Topology) -> u32 {
     if topology.teams() > 1 { topology.team } else { 1 }
 }
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    costs(operation, topology).map(|[binary, wide]| binary.min(wide))
+}
+
+fn costs(operation: &Operation, topology: &Topology) -> Option<[f64; 2]> {
     let passes = match operation.collective {
         _ if topology.ranks < 2 => return None,
         Collective::AllReduce => 2.0,
         Collective::Broadcast | Collective::Reduce => 1.0,
         _ => return None,
     };
-    let team = f64::from(team_size(topology));
-    let depth = f64::from((topology.ranks / team_size(topology)).ilog2());
-    let local_steps = if team > 1.0 { 2.0 } else { 0.0 };
+    let (team, teams) = (f64::from(team_size(topology)), topology.ranks / team_size(topology));
+    let local_latency = if team > 1.0 { 2.0 * topology.links.local_latency } else { 0.0 };
     let share = operation.block_bytes() as f64 / team;
     // Within a node, some of a tree's edges join neighbours, and some do not.
     let mixed = (topology.links.neighbour_rate * topology.links.all_pairs_rate).sqrt();
     let network = 2.0 * share / if topology.nodes == 1 { mixed } else { topology.far_rate() };
     let local = passes * share * (team - 1.0) / topology.links.all_pairs_rate;
-    let latency =
-        passes * depth * topology.far_latency() + local_steps * topology.links.local_latency;
     // A pipeline takes a while to fill; this keeps a ring ahead on the largest messages.
-    Some(latency + 1.1 * network.max(local))
+    let binary =
+        passes * f64::from(teams.ilog2()) * topology.far_latency() + 1.1 * network.max(local);
+
+    let ancestors =
+        std::iter::successors(Some(teams - 1), |last| Some(last.checked_sub(1)? / WIDTH));
+    let level =
+        topology.far_latency() + f64::from(WIDTH.min(teams - 1)) * topology.network_time(share);
+    let wide = passes * (ancestors.count() - 1) as f64 * level + 1.1 * local;
+    Some(
+        [binary, if topology.nodes > 1 { wide } else { f64::INFINITY }]
+            .map(|time| time + local_latency),
+    )
+}
+
+/// The family of `team` in a tree that is filled level by level, from `root` on.
+fn wide_family(team: u32, teams: u32, root: u32) -> Family {
+    let (number, team_of) = ((team + teams - root) % teams, |number| (number + root) % teams);
+    let children = (number * WIDTH + 1..teams).take(WIDTH as usize);
+    Family {
+        parent: number.checked_sub(1).map(|before| (team_of(before / WIDTH), before % WIDTH)),
+        children: children.map(|child| Some(team_of(child))).collect(),
+    }
 }
 
 /// The family of `team` in a tree numbered in order from 1, where team 0 has number `1 + shift`.
@@ -52,28 +78,23 @@ pub fn family(team: u32, teams: u32, shift: u32) -> Family {
         (0..number.trailing_zeros()).rev().map(|bit| number + (1 << bit)).find(|&n| n <= teams);
     Family {
         parent: parent.map(|parent| (team_of(parent), u32::from(number > parent))),
-        children: [left.map(team_of), right.map(team_of), None],
+        children: vec![left.map(team_of), right.map(team_of)],
     }
 }
 
 fn plan(request: &Request) -> Plan {
-    let collective = request.operation.collective;
-    let grid = Grid::new(request, team_size(request.topology));
-    let root_number = 1 << grid.teams.ilog2();
-    let shifts = match collective {
-        Collective::AllReduce => vec![0, 1],
-        _ => vec![root_number - 1 + grid.teams - request.operation.root / grid.size],
+    let (collective, topology) = (request.operation.collective, request.topology);
+    let grid = Grid::new(request, team_size(topology));
+    let (root, shifted) =
+        (request.operation.root / grid.size, |by| family(grid.team, grid.teams, by));
+    let is_wide = costs(&request.operation, topology).is_some_and(|[binary, wide]| wide < binary);
+    let (families, children) = match collective {
+        _ if is_wide => (vec![wide_family(grid.team, grid.teams, root)], WIDTH.min(grid.teams - 1)),
+        Collective::AllReduce => (vec![shifted(0), shifted(1)], 2),
+        _ => (vec![shifted((1 << grid.teams.ilog2()) - 1 + grid.teams - root)], 2),
     };
-    let slots = relay::slots(collective, grid, 2);
-    let program = |(tree, &shift): (u32, &u32)| {
-        relay::program(
-            request,
-            grid,
-            slots,
-            &family(grid.team, grid.teams, shift),
-            tree * grid.size,
-        )
-    };
-    let cut = request.cut(shifts.len() as u32 * grid.size);
-    request.assemble(cut, slots.chunks(), (0..).zip(&shifts).map(program).collect())
+    let slots = relay::slots(collective, grid, children);
+    let program = |(tree, family)| relay::program(request, grid, slots, family, tree * grid.size);
+    let cut = request.cut(families.len() as u32 * grid.size);
+    request.assemble(cut, slots.chunks(), (0..).zip(&families).map(program).collect())
 }

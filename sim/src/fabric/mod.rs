@@ -266,6 +266,8 @@ impl Fabric {
         };
         let step = crate::timing::STEP_TIME;
         let to_network = wiring.network.first().map_or(0.0, |(_, routes)| routes[0].latency);
+        let first_nic = wiring.network.first().map(|(nic, _)| nic);
+        let sharing = wiring.network.iter().filter(|(nic, _)| Some(nic) == first_nic).count();
         Links {
             local_latency: step + wiring.between[0][gpus - 1].latency,
             all_pairs_rate: rate(
@@ -278,6 +280,7 @@ impl Fabric {
             ),
             network_latency: step + self.cluster.network.kind.latency + 2.0 * to_network,
             network_rate: rate(&mut wiring.network.iter().flat_map(|(_, routes)| routes), 1.0),
+            message_time: self.cluster.network.kind.message_time * sharing as f64,
         }
     }
 }

@@ -161,14 +161,11 @@ impl<'a> Shape<'a> {
         if place > 0 {
             return Family {
                 parent: Some((self.rank_at(tree, position - 1), 2)),
-                children: [None, None, next],
+                children: vec![None, None, next],
             };
         }
         let across = tree::family(node, self.nodes, tree / self.orders);
-        let [left, right, _] = across.children.map(|child| child.map(head));
-        Family {
-            parent: across.parent.map(|(parent, slot)| (head(parent), slot)),
-            children: [left, right, next],
-        }
+        let children = across.children.iter().map(|child| child.map(head)).chain([next]).collect();
+        Family { parent: across.parent.map(|(parent, slot)| (head(parent), slot)), children }
     }
 }
