@@ -245,10 +245,12 @@ fn ringwright_is_no_slower_than_nccls_ring_and_tree() {
     let clusters = [
         "preset: dgx-h100",
         "preset: dgx-a100",
+        "preset: dgx-b200",
         "gpu: l40s, gpus_per_node: 8, interconnect: pcie",
         "gpu: l40s, gpus_per_node: 8, interconnect: pcie-switch",
         "preset: dgx-h100, nodes: 2",
         "preset: dgx-h100, nodes: 8",
+        "preset: dgx-b200, nodes: 2",
     ];
     for cluster in clusters {
         for collective in ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"] {

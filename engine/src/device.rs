@@ -26,6 +26,12 @@ pub struct DeviceInfo {
     pub steps: Steps,
 }
 
+/// The channels that fill a GPU's links, and leave most multiprocessors to the program. The largest
+/// GPUs have faster links, or slower multiprocessors.
+pub fn gpu_channels(multiprocessors: u32, has_own_links: bool) -> u32 {
+    if has_own_links && multiprocessors >= 144 { 64 } else { (multiprocessors / 4).min(32) }
+}
+
 /// When a device runs plans in [steps](crate::desk), and not whole.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,

@@ -123,7 +123,7 @@ impl Policy for Ringwright {
             },
             inbox_bytes: INBOX_BYTES,
         };
-        let transfer_channels = if ranks <= 16 { channels } else { channels.min(4) };
+        let transfer_channels = channels.min(if ranks <= 16 { (256 / ranks).max(32) } else { 4 });
         Some(Layout {
             ranks,
             resources,
@@ -161,7 +161,8 @@ impl Ringwright {
             request.resources.channels = direct.channels;
             call.routine(algorithm, direct, Some(algorithm.plan(&request)))
         } else {
-            call.routine(algorithm, plan(Path::Staged), None)
+            let request = Request { fits_network: true, ..call.request(Path::Staged) };
+            call.routine(algorithm, algorithm.plan(&request), None)
         }
     }
 }
@@ -210,7 +211,8 @@ impl Membership {
 impl<'a> Call<'a> {
     pub fn request(&self, path: Path) -> Request<'a> {
         let (operation, topology) = (self.operation, &self.members.topology);
-        Request { operation, topology, rank: self.rank, path, resources: self.layout.resources }
+        let (rank, resources) = (self.rank, self.layout.resources);
+        Request { operation, topology, rank, path, resources, fits_network: false }
     }
 
     pub fn routine(&self, algorithm: Algorithm, plan: Plan, fallback: Option<Plan>) -> Routine {

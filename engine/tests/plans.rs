@@ -25,10 +25,10 @@ fn plans(
     topology: &Topology,
     path: Path,
     resources: Resources,
+    fits_network: bool,
 ) -> Vec<Plan> {
-    (0..topology.ranks)
-        .map(|rank| algorithm.plan(&Request { operation, topology, rank, path, resources }))
-        .collect()
+    let request = |rank| Request { operation, topology, rank, path, resources, fits_network };
+    (0..topology.ranks).map(|rank| algorithm.plan(&request(rank))).collect()
 }
 
 /// Checks every algorithm that applies, on every path and with each of `arenas`.
@@ -39,6 +39,7 @@ fn check_all(
     arenas: &[Resources],
     in_place: bool,
     one_stream: bool,
+    fits_network: bool,
 ) -> Vec<Algorithm> {
     let mut flat_order: Option<Proof> = None;
     let applicable = Algorithm::ALL.iter().filter(|each| each.cost(&operation, topology).is_some());
@@ -55,7 +56,7 @@ fn check_all(
             if refused || !algorithm.can_take(path, &operation, topology.ranks, &resources) {
                 continue;
             }
-            let plans = plans(algorithm, operation, topology, path, resources);
+            let plans = plans(algorithm, operation, topology, path, resources, fits_network);
             let label = format!(
                 "{algorithm} {path} {operation}, {} ranks in teams of {}",
                 topology.ranks, topology.team
@@ -85,18 +86,19 @@ proptest! {
         channels in 2..=5u32,
         in_place: bool,
         one_stream: bool,
+        fits_network: bool,
     ) {
         let count = if collective == Collective::Barrier { 0 } else { count / u64::from(collective.blocks(ranks)).isqrt() };
         let operation = Operation::new(collective, count, DataType::F16).with_root(root % ranks);
         let arenas = [resources(channels, 16 << 10), resources(2, 64 << 10)];
-        prop_assert!(!check_all(operation, &topology(ranks, per_node), &arenas, in_place, one_stream).is_empty());
+        prop_assert!(!check_all(operation, &topology(ranks, per_node), &arenas, in_place, one_stream, fits_network).is_empty());
     }
 
     #[test]
     fn sends_are_proved(count in 0..100_000u64, channels in 2..=5u32, direct: bool, one_stream: bool) {
         let (operation, topology) = (Operation::new(Collective::SendRecv, count, DataType::U8), &topology(2, 2));
         let (path, resources) = (if direct { Path::Direct } else { Path::Staged }, resources(channels, 4096));
-        let plan = |rank, role| point_to_point::plan(&Request { operation, topology, rank, path, resources }, role);
+        let plan = |rank, role| point_to_point::plan(&Request { operation, topology, rank, path, resources, fits_network: false }, role);
         let plans = [plan(0, Role::Send), plan(1, Role::Receive)];
         let proof = check(&Case { operation, plans: &plans, resources, in_place: false, one_stream });
         prop_assert!(proof.is_ok(), "{proof:?}");
@@ -123,10 +125,33 @@ fn every_rank_count_up_to_64_is_proved_for_every_algorithm() {
                 &arenas,
                 ranks % 2 == 0,
                 ranks % 3 == 0,
+                ranks % 5 != 0,
             ));
         }
     }
     assert_eq!(covered.len(), Algorithm::ALL.len());
+}
+
+#[test]
+fn wide_trees_are_proved() {
+    let resources = resources(4, 16 << 10);
+    for (nodes, per_node) in [(7, 1), (9, 2), (10, 3), (75, 1)] {
+        let topology =
+            &Topology { links: Links::uniform(2e-5, 1e10), ..topology(nodes * per_node, per_node) };
+        for collective in [Collective::AllReduce, Collective::Broadcast, Collective::Reduce] {
+            let operation = Operation::new(collective, 70, DataType::F32).with_root(nodes - 1);
+            let [binary, wide] = [false, true].map(|fits| {
+                plans(Algorithm::Tree, operation, topology, Path::Staged, resources, fits)
+            });
+            let greeted = |plans: &[Plan]| {
+                plans.iter().map(|plan| plan.programs[0].greeted(plan.rank, 0).count()).max()
+            };
+            assert!(greeted(&wide) > greeted(&binary), "{operation} on {nodes} nodes");
+            let case =
+                Case { operation, plans: &wide, resources, in_place: true, one_stream: true };
+            check(&case).unwrap_or_else(|fault| panic!("{operation} on {nodes} nodes: {fault}"));
+        }
+    }
 }
 
 #[test]
@@ -140,6 +165,7 @@ fn a_plan_grows_with_neither_the_message_nor_the_ranks() {
             rank: 0,
             path: Path::Staged,
             resources: resources(4, 1 << 20),
+            fits_network: false,
         });
         plan.programs
             .iter()
@@ -163,7 +189,7 @@ fn a_plan_grows_with_neither_the_message_nor_the_ranks() {
 fn fault_after(algorithm: Algorithm, path: Path, sabotage: impl FnOnce(&mut Vec<Plan>)) -> String {
     let (operation, resources) =
         (Operation::new(Collective::AllReduce, 20_000, DataType::F32), resources(2, 4096));
-    let mut plans = plans(algorithm, operation, &topology(4, 4), path, resources);
+    let mut plans = plans(algorithm, operation, &topology(4, 4), path, resources, false);
     let verdict = |plans: &[Plan]| {
         check(&Case { operation, plans, resources, in_place: true, one_stream: false })
     };

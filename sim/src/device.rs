@@ -6,6 +6,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use ringwright_engine::device::{
     Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
+    gpu_channels,
 };
 use ringwright_engine::launch::Launch;
 use ringwright_engine::limit::Limit;
@@ -102,7 +103,7 @@ impl Simulation {
                     device: number.into(),
                 },
                 links: estimates.get_or_insert_with(|| (node, fabric.estimates(number))).1,
-                channels: (node.gpu.multiprocessors / 4).min(32),
+                channels: gpu_channels(node.gpu.multiprocessors, node.interconnect.is_fast()),
                 resident_channels: Some(node.gpu.multiprocessors),
                 queues: (31, "a GPU has 32 hardware queues"),
                 peer_access: node.p2p,

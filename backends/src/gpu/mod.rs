@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys;
 use parking_lot::{Mutex, RwLock};
-use ringwright_engine::device::{DeviceInfo, Residence, Steps, StreamId};
+use ringwright_engine::device::{DeviceInfo, Residence, Steps, StreamId, gpu_channels};
 use ringwright_engine::{Address, Error, Result};
 
 use crate::{Backoff, machine};
@@ -39,8 +39,6 @@ use memory::{Blocks, Kind};
 use pace::Pace;
 pub use vendor::{Vendor, ask_for_all_queues};
 
-/// Blocks that fill a GPU's links, and leave most multiprocessors to the program.
-const CHANNELS: u32 = 32;
 /// How long an allocation that does not fit waits for a chance to free released memory.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
@@ -116,11 +114,12 @@ impl Gpu {
         let (kernels, queues) = (Kernels::load(driver, facts.image)?, vendor.queues());
         let resident =
             kernels.plans.blocks_per_multiprocessor(abi::THREADS)? * facts.multiprocessors;
+        let is_linked = driver.is_linked_to_all(device);
         let info = DeviceInfo {
             name,
             location: machine::location(driver.identity(device)?),
-            links: driver.links(device),
-            channels: CHANNELS.min(resident / 4),
+            links: vendor::links(is_linked),
+            channels: gpu_channels(facts.multiprocessors, is_linked).min(resident),
             resident_channels: Some(resident),
             // One queue is for the service stream.
             queues: (queues.count() - 1, queues.remedy),

@@ -139,17 +139,20 @@ impl Driver {
         }
     }
 
-    /// The rates only rank algorithms.
-    pub(super) fn links(self, device: CUdevice) -> Links {
+    pub(super) fn is_linked_to_all(self, device: CUdevice) -> bool {
         let is_linked = |peer| match self {
             Self::Cuda => cuda::has_nvlink(device, peer),
             Self::Hip(hip) => hip.has_xgmi(device, peer),
         };
-        if self.devices().all(|peer| peer == device || is_linked(peer)) {
-            Links::uniform(2e-6, 200e9)
-        } else {
-            Links { all_pairs_rate: 8e9, ..Links::uniform(3e-6, 20e9) }
-        }
+        self.devices().all(|peer| peer == device || is_linked(peer))
+    }
+}
+
+/// The rates only rank algorithms.
+pub(super) fn links(is_linked: bool) -> Links {
+    match is_linked {
+        true => Links::uniform(2e-6, 200e9),
+        false => Links { all_pairs_rate: 8e9, ..Links::uniform(3e-6, 20e9) },
     }
 }
 

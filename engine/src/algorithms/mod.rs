@@ -21,6 +21,8 @@ use crate::{Rank, named_enum};
 pub(crate) const CHANNEL_GRAIN: u64 = 4 * KIB;
 /// What a GPU's block folds in one pass. A staged chunk that is a little more takes a whole pass more.
 const PASS: u64 = 16 * KIB;
+/// The bytes a second that one channel takes through all steps within a node. Set in the simulator.
+const STRIPE_RATE: f64 = 10e9;
 /// The direct path needs no chunks, but a bound on them lets a channel's neighbours take turns.
 const DIRECT_CHUNK: u64 = MIB;
 
@@ -61,6 +63,9 @@ pub struct Request<'a> {
     pub rank: Rank,
     pub path: Path,
     pub resources: Resources,
+    /// Whether the plan may be fitted to the network, with fewer channels or a wider tree. A fallback
+    /// may not: it has the channels of its direct plan.
+    pub fits_network: bool,
 }
 
 /// What each algorithm's file provides.
@@ -143,6 +148,21 @@ impl Request<'_> {
         program.finish()
     }
 
+    /// Each stripe sends messages of its own, so across nodes `n` of them take about
+    /// `n × message_time + work / n`.
+    fn worthwhile_stripes(&self, cut: Cut) -> u64 {
+        let Topology { nodes, team, links, .. } = *self.topology;
+        if nodes == 1 || !self.fits_network || self.path != Path::Staged {
+            return u64::MAX;
+        }
+        let bytes_a_message = match cut {
+            // Halving moves all parts, in a logarithmic number of messages.
+            Cut::Tiles { bytes, parts } => bytes / u64::from(parts.ilog2().max(1)),
+            _ => cut.part_bytes() * u64::from(team),
+        };
+        ((bytes_a_message as f64 / STRIPE_RATE / links.message_time).sqrt() as u64).max(1)
+    }
+
     /// Makes a plan of programs that share tiles and hold up to `chunks` chunks in a slab.
     pub fn assemble(&self, cut: Cut, chunks: u32, programs: Vec<Builder>) -> Plan {
         let has = self.resources;
@@ -155,7 +175,7 @@ impl Request<'_> {
                 (has.channels, CHANNEL_GRAIN, if room < PASS { room } else { room - room % PASS })
             }
         };
-        let most = u64::from(channels / channels_per_stripe);
+        let most = u64::from(channels / channels_per_stripe).min(self.worthwhile_stripes(cut));
         let stripes = cut.part_bytes().div_ceil(grain).clamp(1, most) as u32;
         Plan {
             rank: self.rank,

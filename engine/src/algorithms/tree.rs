@@ -87,7 +87,8 @@ fn plan(request: &Request) -> Plan {
     let grid = Grid::new(request, team_size(topology));
     let (root, shifted) =
         (request.operation.root / grid.size, |by| family(grid.team, grid.teams, by));
-    let is_wide = costs(&request.operation, topology).is_some_and(|[binary, wide]| wide < binary);
+    let is_wide = request.fits_network
+        && costs(&request.operation, topology).is_some_and(|[binary, wide]| wide < binary);
     let (families, children) = match collective {
         _ if is_wide => (vec![wide_family(grid.team, grid.teams, root)], WIDTH.min(grid.teams - 1)),
         Collective::AllReduce => (vec![shifted(0), shifted(1)], 2),
