@@ -1,7 +1,7 @@
 //! Where a rank runs: a GPU with the program's streams, or the host, where calls end before they return.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use ringwright_engine::context::Context;
@@ -18,8 +18,14 @@ pub struct Place {
     largest: Mutex<(u32, u32)>,
 }
 
+/// That of the open places. Finding it searches the loader's path, which is too slow for every set-up.
+static VENDOR: OnceLock<Option<Vendor>> = OnceLock::new();
+
 /// `None` for the host.
 fn vendor() -> Result<Option<Vendor>> {
+    if let Some(&vendor) = VENDOR.get() {
+        return Ok(vendor);
+    }
     match Backend::from_env()? {
         None => Ok(Some(Vendor::of_program())),
         Some(Backend::Host) => Ok(None),
@@ -48,7 +54,9 @@ impl Place {
         config.timeout.take_if(|_| {
             std::env::var_os("RINGWRIGHT_TIMEOUT").is_none_or(|value| value.is_empty())
         });
-        let gpu = vendor()?.map(|vendor| Gpu::open(vendor, ordinal).map(Arc::new)).transpose()?;
+        let vendor = vendor()?;
+        let gpu = vendor.map(|vendor| Gpu::open(vendor, ordinal).map(Arc::new)).transpose()?;
+        VENDOR.get_or_init(|| vendor);
         let device = match &gpu {
             Some(gpu) => Device::from_context(Context::new(gpu.clone(), config)),
             None => Device::open(Backend::Host, 0, config)?,
