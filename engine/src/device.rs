@@ -26,8 +26,8 @@ pub struct DeviceInfo {
     pub steps: Steps,
 }
 
-/// The channels that fill a GPU's links, and leave most multiprocessors to the program. The largest
-/// GPUs have faster links, or slower multiprocessors.
+/// The channels that fill a GPU's links, and leave most multiprocessors to the program. GPUs of 144
+/// multiprocessors or more have more link bandwidth than 32 channels can fill.
 pub fn gpu_channels(multiprocessors: u32, has_own_links: bool) -> u32 {
     if has_own_links && multiprocessors >= 144 { 64 } else { (multiprocessors / 4).min(32) }
 }
