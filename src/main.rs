@@ -46,11 +46,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { command } = Arguments::parse();
-    // The program of `exec` keeps the driver's own settings.
-    if !matches!(command, Command::Exec(_)) {
+    // Parsing `--backend auto` starts the driver, so this comes first. The program of `exec` keeps
+    // the driver's own settings.
+    if std::env::args_os().nth(1).is_none_or(|command| command != "exec") {
         ringwright_runtime::internal::ask_for_all_queues();
     }
+    let Arguments { command } = Arguments::parse();
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time().init();
     let verdict = |is_well| if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     let code = match command {

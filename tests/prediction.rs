@@ -241,7 +241,39 @@ fn names_stay_text_in_the_page_and_the_trace_has_every_launch() {
 }
 
 #[test]
-fn ringwright_is_no_slower_than_nccls_ring_and_tree() {
+fn a_simulation_of_what_the_real_backend_lacks_says_so() {
+    let warnings = |cluster: &str, library: &str| {
+        let workload = "[ all_reduce: { size: 1MiB } ]";
+        let file = scenario(&format!(
+            "{{ cluster: {{ {cluster} }}, library: {library}, workload: {workload} }}"
+        ));
+        let of_bench =
+            json(&["bench", "all_reduce", "--scenario", &file], 0)["warnings"].to_string();
+        assert_eq!(json(&["sim", &file], 0)["warnings"].to_string(), of_bench);
+        of_bench
+    };
+    assert!(warnings("preset: dgx-h100, nodes: 2", "ringwright").contains("through host memory"));
+    assert!(warnings("gpu: max-1550, gpus_per_node: 2", "ringwright").contains("Intel"));
+    assert!(warnings("gpu: v100-sxm2-16gb, gpus_per_node: 8", "ringwright").contains("sm75"));
+    assert_eq!(warnings("preset: dgx-h100", "ringwright"), "[]");
+    assert_eq!(warnings("preset: dgx-h100, nodes: 2", "nccl"), "[]");
+}
+
+#[test]
+fn ringwright_honours_nccls_limits_in_simulation_too() {
+    let report = |variable: &str| {
+        let rest = "cluster: { preset: dgx-h100 }, workload: [ all_reduce: { size: 64MiB } ]";
+        json(&["sim", &scenario(&format!("{{ env: {{ {variable} }}, {rest} }}"))], 0)
+    };
+    let time = |variable| report(variable)["time_us"].as_f64().unwrap();
+    assert_eq!(report("NCCL_MAX_CTAS: 4")["collectives"][0]["channels"], 4);
+    assert_eq!(report("NCCL_MAX_NCHANNELS: 6")["collectives"][0]["channels"], 6);
+    assert!(time("NCCL_P2P_DISABLE: 1") > 4.0 * time("NCCL_P2P_DISABLE: 0"));
+}
+
+/// This guards the choice of algorithms within the model. It says nothing of real speed.
+#[test]
+fn the_chosen_algorithms_cost_no_more_than_a_modelled_ring_or_tree() {
     let clusters = [
         "preset: dgx-h100",
         "preset: dgx-a100",

@@ -7,6 +7,7 @@ constexpr u64 ARENA_FAILURE = 0;
 constexpr u64 ARENA_SLAB_LOCK = 8;
 constexpr u64 ARENA_FINISHED_COUNT = 16;
 constexpr u64 ARENA_FINISHED_BITS = 32;
+constexpr u64 ARENA_POOL = 64;
 constexpr u64 ARENA_PEERS = 128;
 constexpr u64 PEER_BYTES = 32;
 constexpr u64 MAILBOX_BYTES = 128;
@@ -34,6 +35,7 @@ constexpr u64 DESK_FINISHED = 1048576;
 constexpr u32 ORDER_HEAD = 5;
 constexpr u64 ORDER_BYTES = 2176;
 constexpr u64 ORDER_PHASE = 2168;
+constexpr u32 ORDER_SCALE_IN_MEMORY = 0x10000;
 constexpr u32 RANK_BITS = 28;
 constexpr u32 WINDOW = 2;
 constexpr u32 FAREWELL = 0;
@@ -48,10 +50,11 @@ constexpr u32 OUTWARD = 4;
 constexpr u32 MAX_FLAT_RANKS = 8;
 constexpr u32 MAX_FLAT_STEPS = 4;
 
-enum Cause { MISMATCH = 1, TIMEOUT, ABORTED, LEFT, DIED };
+enum Cause { MISMATCH = 1, TIMEOUT, ABORTED, LEFT, DIED, NETWORK };
 enum Awaited { FOR_GREETING = 1, FOR_FLAG, FOR_SLAB };
 enum DataType { I8, U8, I32, U32, I64, U64, F16, BF16, F32, F64, F8E4M3, F8E5M2 };
 enum Fold { SUM, PROD, MIN, MAX };
+enum Scaling { UNSCALED, SCALE_GIVEN, SCALE_IN_MEMORY };
 enum Form { LINEAR, POWER, FLIP, HALF, OTHER_HALF, PARTNER };
 enum Storage { INPUT, OUTPUT, WINDOW_SLOT, SINGLE_SLOT, FLAG };
 enum Kind { REDUCE, COPY, FLAGS };
@@ -59,20 +62,20 @@ enum FlatStorage { UNUSED, OWN_INPUT, OWN_OUTPUT, PEER_INPUT, PEER_OUTPUT, INWAR
 enum Mark { COMPLETES = 1, ENDS_LOOP = 2, ENDS_PHASE = 4 };
 
 struct Seat {
-  u64 arena, pool, status, timeout, tag;
+  u64 arena, status, timeout, tag;
   // Offsets into any rank's arena.
   u64 sequences, mailboxes, inboxes, slab;
-  u32 rank, ranks, pool_slabs, slab_units, channels;
-  u16 words;  // of the launch that are to be interpreted; 0 for a flat plan
-  u16 one_device;
+  u32 rank, ranks, slab_units, channels;
+  u32 words;  // of the launch that are to be interpreted; 0 for a flat plan
+  u32 one_device;
 };
-static_assert(sizeof(Seat) == 96, "");
+static_assert(sizeof(Seat) == 88, "");
 
 struct Reduction {
-  u64 scale;
+  u64 scale;    // or its address
   f64 divisor;  // 0 for none
   u16 data_type, fold;
-  u32 scales;
+  u32 scales;  // a Scaling
 };
 static_assert(sizeof(Reduction) == 24, "");
 
@@ -147,11 +150,11 @@ static_assert(sizeof(FlatOperand) == 4, "");
 
 // A source and a destination for each step: those that involve this rank, or some of the own.
 struct FlatPeer {
-  u64 arena, pool;
+  u64 arena;
   u64 views[2];  // where it sees this rank's input and output
   FlatOperand operands[2*MAX_FLAT_STEPS];
 };
-static_assert(sizeof(FlatPeer) == 64, "");
+static_assert(sizeof(FlatPeer) == 56, "");
 
 // The steps of a job's plan, and then those of its fallback.
 struct Flat {
@@ -161,14 +164,14 @@ struct Flat {
   Listing listings[MAX_FLAT_STEPS];
   FlatPeer peers[MAX_FLAT_RANKS];
 };
-static_assert(sizeof(Flat) == 560, "");
+static_assert(sizeof(Flat) == 496, "");
 
 // Jobs, then the programs that they share; or one job, then its flat plans.
 struct Launch {
   Seat seat;
   u64 words[LAUNCH_WORDS];
 };
-static_assert(sizeof(Launch) == 4064, "");
+static_assert(sizeof(Launch) == 4056, "");
 
 // Offsets into the input of what goes to a rank, and into the output of what comes from it.
 struct PacketPeer {
@@ -186,7 +189,7 @@ struct Packets {
   u32 folds;  // whether all that is pulled is folded into one result
   PacketPeer peers[MAX_PACKET_RANKS];
 };
-static_assert(sizeof(Packets) == 296, "");
+static_assert(sizeof(Packets) == 288, "");
 
 // One step of a stepped launch.
 struct Shift {

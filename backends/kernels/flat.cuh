@@ -8,7 +8,7 @@
 // What such a thread keeps over a move, which needs all the registers.
 struct Server {
   u64 sequence;
-  u64 addresses[2];  // from its rank's greeting
+  u64 addresses[2];  // of its rank's buffers, or of its slab
   u64 signal;        // the flag to raise after the move, or 0
 };
 __shared__ Server servers[2 * MAX_FLAT_RANKS];
@@ -30,7 +30,7 @@ INLINE bool list_flat(const Channel& channel, const Job& job, const Plan& plan, 
     u64 own = operand.storage == OWN_INPUT ? job.input : job.output;
     address = (operand.storage < PEER_INPUT ? own : server.addresses[operand.storage - PEER_INPUT]) + part_offset(plan, operand.at, tile);
   } else {
-    address = incoming ? slab_address(own_slab, channel.seat.arena, channel.seat.pool) : slab_address(server.addresses[0], row.arena, row.pool);
+    address = incoming ? slab_address(own_slab, channel.seat.arena, own_pool.address) : server.addresses[0];
     address += (operand.at * WINDOW + turn % WINDOW) * plan.chunk;
     waits = incoming || turn >= WINDOW;
     if (!incoming || tile + WINDOW * job.channels < plan.tiles) server.signal = peer_flag(channel, row.arena, incoming ? filled + WINDOW : filled);
@@ -47,6 +47,7 @@ INLINE Outcome open_flat(const Channel& channel, const Job& job, const Flat& fla
   const FlatPeer& row = flat.peers[peer];
   bool hears = serves_peer(seat), failed = false, direct = job.plans[falls_back].direct;
   u64 sequence = hears ? channel.sequence(peer) : 0, mailbox = hears ? channel.peer_mailbox(row.arena) : 0;
+  u64 pool = hears && !direct ? peer_field(seat, peer, PEER_POOL) : 0;
   if (threadIdx.x == THREADS - 1) {
     trouble.failure = 0, trouble.seat = seat;
     u64 earlier = load_relaxed(seat.arena + ARENA_FAILURE);
@@ -63,7 +64,8 @@ INLINE Outcome open_flat(const Channel& channel, const Job& job, const Flat& fla
   if (hears) {
     const Greeting greeting = take_greeting<true>(channel, peer, sequence, job.signature);
     failed = greeting.kind == 0, objects |= direct == !(greeting.kind & EXPOSED);
-    servers[threadIdx.x] = {sequence, {greeting.addresses[0], greeting.addresses[1]}};
+    u64 first = direct ? greeting.addresses[0] : slab_address(greeting.addresses[0], row.arena, pool);
+    servers[threadIdx.x] = {sequence, {first, greeting.addresses[1]}};
   }
   if (__syncthreads_or(failed)) return FAILED;
   return job.has_fallback && __syncthreads_or(objects) ? FALLS_BACK : GOES_ON;

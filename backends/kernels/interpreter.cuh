@@ -60,7 +60,7 @@ INLINE Operand prepare(const Channel& channel, const Job& job, const Plan& plan,
     filled += number % WINDOW, index = index * WINDOW + number % WINDOW;
     waits |= number >= WINDOW, signals |= number + WINDOW < at.turns * term.per_tile;
   }
-  u64 slab = slab_address(own_slab, seat.arena, seat.pool);
+  u64 slab = slab_address(own_slab, seat.arena, own_pool.address);
   if (!incoming) slab = slab_address(contact.addresses[0], contact.arena, contact.pool);
   operand.address = slab + index * plan.chunk;
   if (signals) operand.signal = peer_flag(channel, contact.arena, incoming ? filled + WINDOW : filled);

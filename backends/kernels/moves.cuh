@@ -152,6 +152,23 @@ OUTLINED void copy(u32 copies, u32 fan, const Runs runs, u64 longest) {
   }
 }
 
+INLINE u64 scale_bits(float value) { return bits_of(value); }
+INLINE u64 scale_bits(f64 value) { return bits_of(value); }
+template <class Whole> INLINE u64 scale_bits(Whole value) { return (u64)value; }
+
+// Reads a factor that the program keeps in memory, and widens it as the host would have.
+OUTLINED u64 load_scale(u64 at, u32 data_type) {
+  u64 scale = 0;
+#define LOAD(Format) scale = scale_bits(Format::load(load_ragged(at, Format::BYTES)))
+  FOR_TYPE(data_type, LOAD)
+#undef LOAD
+  return scale;
+}
+
+INLINE u64 scale_of(const Reduction& reduction) {
+  return reduction.scales == SCALE_IN_MEMORY ? load_scale(reduction.scale, reduction.data_type) : reduction.scale;
+}
+
 struct Recipe {
   u64 scale;
   f64 divisor;

@@ -80,7 +80,7 @@ INLINE bool exchange(const Packets& plan, u32 number) {
   bool keeps_record = is_own_row && threadIdx.x == blockDim.x - 1;
   if (keeps_record) trouble.failure = 0, trouble.seat = seat, know_record(channel, plan.signature);
   __syncthreads();
-  if (plan.reduction.scales) word = scaled_word(word, plan.reduction.data_type, plan.reduction.scale);
+  if (plan.reduction.scales) word = scaled_word(word, plan.reduction.data_type, scale_of(plan.reduction));
   bool failed = failure != 0;
   if (failed) {
     atomicCAS(&trouble.failure, 0, failure);

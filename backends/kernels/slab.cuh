@@ -2,12 +2,18 @@
 #pragma once
 #include "mailbox.cuh"
 
-INLINE u64* claim_word(const Seat& seat, u64 unit) { return (u64*)seat.pool + unit / 64; }
+// It is read from the arena, since a graph's arguments outlive a suspension and the pool does not.
+struct alignas(16) Pool {
+  u64 address, slabs;
+};
+__shared__ Pool own_pool;
+
+INLINE u64* claim_word(u64 unit) { return (u64*)own_pool.address + unit / 64; }
 INLINE u64 claim_bits(const Seat& seat, u64 unit) { return ~0ull >> (64 - seat.slab_units) << unit % 64; }
 
 // Returns the slab as a greeting announces it, or 0 if it is taken.
 INLINE u64 try_slab(const Seat& seat, u32 number) {
-  u64 unit = number * seat.slab_units, bits = claim_bits(seat, unit), *word = claim_word(seat, unit);
+  u64 unit = number * seat.slab_units, bits = claim_bits(seat, unit), *word = claim_word(unit);
   u64 held = atomicOr(word, bits) & bits;
   if (held == 0) return IN_POOL | (1 + unit) * POOL_UNIT;
   if (held != bits) atomicAnd(word, ~(bits ^ held));
@@ -16,10 +22,10 @@ INLINE u64 try_slab(const Seat& seat, u32 number) {
 
 INLINE u64 search_pool(const Seat& seat, u32 first) {
 #pragma unroll 1
-  for (u32 probe = 0; probe < seat.pool_slabs; probe++) {
-    u32 number = (first + probe) % seat.pool_slabs, unit = number * seat.slab_units;
+  for (u32 probe = 0; probe < (u32)own_pool.slabs; probe++) {
+    u32 number = (first + probe) % (u32)own_pool.slabs, unit = number * seat.slab_units;
     // After a miss, the cached copy is a cheap hint that spares the atomics.
-    if (probe > 0 && (*claim_word(seat, unit) & claim_bits(seat, unit)) != 0) continue;
+    if (probe > 0 && (*claim_word(unit) & claim_bits(seat, unit)) != 0) continue;
     if (u64 slab = try_slab(seat, number)) return slab;
   }
   return 0;
@@ -50,8 +56,9 @@ OUTLINED u64 await_slab(u32 preferred, u32 channel, bool in_order) {
 // Returns 0 on failure. It needs no fence: the greeting that lets peers write is made of what the
 // atomic has returned.
 INLINE u64 claim_slab(const Seat& seat, u32 channel, bool in_order) {
+  own_pool = *(const Pool*)(seat.arena + ARENA_POOL);
   u32 preferred = seat.rank * seat.channels + channel;
-  u64 slab = preferred < seat.pool_slabs ? try_slab(seat, preferred) : 0;
+  u64 slab = preferred < (u32)own_pool.slabs ? try_slab(seat, preferred) : 0;
   return slab != 0 ? slab : await_slab(preferred, channel, in_order);
 }
 
@@ -59,7 +66,7 @@ INLINE u64 claim_slab(const Seat& seat, u32 channel, bool in_order) {
 INLINE void release_slab(const Seat& seat, u64 slab) {
   if (slab == 0) return;
   u64 unit = slab % IN_POOL / POOL_UNIT - 1;
-  if (slab & IN_POOL) atomicAnd(claim_word(seat, unit), ~claim_bits(seat, unit));
+  if (slab & IN_POOL) atomicAnd(claim_word(unit), ~claim_bits(seat, unit));
   else atomicExch((u64*)(seat.arena + ARENA_SLAB_LOCK), 0);
 }
 

@@ -53,9 +53,11 @@ INLINE void work(const Shift& shift) {
       if (threadIdx.x == 1) operands.bytes[0] = (u32)word;
     }
     __syncthreads();
-    const Recipe recipe = {order_head[2], __longlong_as_double(order_head[3]), (u32)(order_head[4] >> 32), 0,
+    u32 data_type = (u32)order_head[4] % ORDER_SCALE_IN_MEMORY;
+    u64 scale = order_head[4] & ORDER_SCALE_IN_MEMORY ? load_scale(order_head[2], data_type) : order_head[2];
+    const Recipe recipe = {scale, __longlong_as_double(order_head[3]), (u32)(order_head[4] >> 32), 0,
                            sources, destinations, (u32)(order_head[1] >> 32)};
-    move((u32)order_head[4], recipe, 1, ONE_RUN, operands.bytes[0]);
+    move(data_type, recipe, 1, ONE_RUN, operands.bytes[0]);
     __syncthreads();
     if (threadIdx.x == 0) store_release(order, 0);
   }

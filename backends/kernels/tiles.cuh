@@ -31,7 +31,7 @@ INLINE u64 peer_flag(const Channel& channel, u64 arena, u32 flag) { return chann
 INLINE void move_listed(const Job& job, const Plan& plan, u32 channel, const Listing listing) {
   const Reduction& reduction = job.reduction;
   bool separate = listing.kind == COPY, scales = reduction.scales && listing.own_input != NO_OPERAND;
-  const Recipe recipe = {reduction.scale, listing.completes ? reduction.divisor : 0, reduction.fold, 0,
+  const Recipe recipe = {scale_of(reduction), listing.completes ? reduction.divisor : 0, reduction.fold, 0,
                          separate ? 1u : listing.sources, separate ? 1u : listing.destinations,
                          !scales ? NOWHERE : separate ? 0 : listing.own_input};
   const Runs runs = plan.direct ? Runs{plan.chunk * job.channels, (u32)plan.chunk, channel == 0} : ONE_RUN;

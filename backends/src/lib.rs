@@ -9,6 +9,7 @@ pub mod host;
 pub mod level_zero;
 mod machine;
 mod mapping;
+pub mod nccl_library;
 pub mod net;
 mod queues;
 pub mod runtimes;

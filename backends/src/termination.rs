@@ -1,10 +1,10 @@
-//! Last words before SIGTERM has its usual effect.
+//! Hooks on the life of the process: its forks, its exit, and SIGTERM.
 
 use std::ffi::c_int;
 use std::io::Read;
 use std::os::fd::IntoRawFd;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Once, OnceLock};
 use std::{mem, ptr};
 
 /// The interrupted thread may hold a lock that the last words need.
@@ -30,6 +30,27 @@ extern "C" fn handle(signal: c_int) {
         libc::sigaction(signal, earlier, ptr::null_mut());
         libc::raise(signal);
     }
+}
+
+/// Like [`std::process::id`], but without a system call, so that every call can check for a fork.
+pub fn process_id() -> u32 {
+    static KNOWN: AtomicU32 = AtomicU32::new(0);
+    static HANDLER: Once = Once::new();
+    extern "C" fn in_forked_child() {
+        KNOWN.store(std::process::id(), Ordering::Relaxed);
+    }
+    HANDLER.call_once(|| {
+        in_forked_child();
+        // SAFETY: the handler is in a library that is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+    });
+    KNOWN.load(Ordering::Relaxed)
+}
+
+/// Has `handler` run when the process exits in an orderly way, and in its forked children too.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is in a library that is never unloaded.
+    unsafe { libc::atexit(handler) };
 }
 
 /// Has `speak` run on a thread of its own at the first SIGTERM. Call it once.

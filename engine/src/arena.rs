@@ -18,7 +18,10 @@ pub const SLAB_LOCK: u64 = 8;
 pub const FINISHED_COUNT: u64 = 16;
 /// Which ones, a bit each.
 pub const FINISHED_BITS: u64 = 32;
-/// A [`Peer`] for each rank.
+/// The address of this rank's pool, and then the number of its slabs. Both are 0 without a pool.
+/// Kernels read pools' addresses from the arena, so that graphs outlast a change of pools.
+pub const POOL: u64 = 64;
+/// For each rank, the addresses of its arena, its pool and its status block.
 pub const PEERS: u64 = 128;
 pub const PEER_BYTES: u64 = 32;
 /// The last word of a peer's entry, which that peer writes to try the link.
@@ -58,6 +61,8 @@ pub mod status {
     pub const TAG: u64 = 16;
     /// After a mismatch, this rank's signature and then the peer's.
     pub const SIGNATURES: u64 = 24;
+    /// A [`crate::communicator::Participation`].
+    pub const PARTICIPATION: u64 = 56;
     pub const BYTES: u64 = 64;
 }
 
@@ -65,11 +70,10 @@ pub mod status {
 /// 64 MiB have two for each of up to 136 multiprocessors.
 pub const POOL_UNIT: u64 = 240 * KIB;
 
-/// A rank's memory as this rank addresses it; 0 for a pool that the rank lacks.
+/// A rank's memory as this rank addresses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Peer {
     pub arena: Address,
-    pub pool: Address,
     pub status: Address,
 }
 

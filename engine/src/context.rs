@@ -1,5 +1,6 @@
 //! A device together with what its communicators share: settings, the ledger and the pool.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -241,6 +242,10 @@ impl Allocation {
 
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    pub fn range(&self) -> Range<Address> {
+        self.address..self.address + self.bytes
     }
 }
 

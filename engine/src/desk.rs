@@ -25,6 +25,8 @@ pub const OUTBOX_BYTES: u64 = 64 * KIB;
 /// the source to scale; the scale; the divisor; the type and the fold. Its addresses follow.
 pub const ORDER_HEAD: u64 = 5;
 pub const ORDER_BYTES: u64 = 128 + 16 * MAX_FAN as u64;
+/// Added to an order's type if its scale is the address of an element.
+pub const ORDER_SCALE_IN_MEMORY: u64 = 1 << 16;
 /// Where a worker's copy of the phase is, from its order.
 pub const ORDER_PHASE: u64 = ORDER_BYTES - 8;
 

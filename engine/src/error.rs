@@ -94,6 +94,20 @@ pub enum Error {
         /// Its error.
         cause: Box<Error>,
     },
+    /// The network between two ranks has failed, though both may be alive.
+    #[error("rank {rank} cannot {}: {cause}", network_action(*.rank, *.peer))]
+    Network {
+        /// The rank that noticed.
+        rank: Rank,
+        /// The rank that it could not send to, or its own if it could not receive.
+        peer: Rank,
+        /// What the network said.
+        cause: String,
+    },
+}
+
+fn network_action(rank: Rank, peer: Rank) -> String {
+    if rank == peer { "receive".into() } else { format!("reach rank {peer}") }
 }
 
 impl Error {
@@ -120,6 +134,7 @@ impl Error {
     pub fn renumbered(mut self, number: impl Fn(Rank) -> Rank) -> Self {
         match &mut self {
             Self::Mismatch { rank, peer: other, .. }
+            | Self::Network { rank, peer: other, .. }
             | Self::Timeout { rank, waiter: other, .. } => {
                 (*rank, *other) = (number(*rank), number(*other));
             }

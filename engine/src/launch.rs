@@ -4,6 +4,8 @@ use std::any::Any;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::RwLock;
+
 use crate::arena::{Layout, Mailboxes, Peer};
 use crate::arithmetic::Reduction;
 use crate::communicator::{Membership, Network};
@@ -11,7 +13,18 @@ use crate::operation::Operation;
 use crate::plan::Plan;
 use crate::{Address, Rank};
 
-/// A rank's view of its communicator. It never changes.
+/// The ranks' pools as one rank sees them.
+#[derive(Debug, Default)]
+pub struct PoolTable {
+    /// Each rank's, or 0 for a rank that has none.
+    pub addresses: Arc<[Address]>,
+    /// Slabs that this rank's pool has room for.
+    pub slabs: u32,
+    /// The bits by which they are claimed.
+    pub claims: Address,
+}
+
+/// A rank's view of its communicator. Only its pools change, and only while no launch runs.
 #[derive(Debug)]
 pub struct Seat {
     pub rank: Rank,
@@ -21,10 +34,7 @@ pub struct Seat {
     pub members: Arc<Membership>,
     /// Whether all ranks share one device, so that no fence need reach beyond it.
     pub one_device: bool,
-    /// Slabs that this rank's pool has room for.
-    pub pool_slabs: u32,
-    /// The bits by which they are claimed.
-    pub claims: Address,
+    pub pools: RwLock<Arc<PoolTable>>,
     /// 0 unless plans run in steps.
     pub desk: Address,
     pub timeout: Option<Duration>,
@@ -122,6 +132,8 @@ pub struct Launch<'a> {
     pub jobs: &'a [Job],
     /// The caller's mark, reported back if the launch fails.
     pub tag: u64,
+    /// The most thread blocks that the program allows it. Each job still gets one.
+    pub max_blocks: u32,
 }
 
 /// A launch that a queue or a graph keeps.
@@ -130,22 +142,28 @@ pub struct HeldLaunch {
     seat: Arc<Seat>,
     jobs: Arc<[Job]>,
     tag: u64,
+    max_blocks: u32,
 }
 
 impl HeldLaunch {
     pub fn borrow(&self) -> Launch<'_> {
-        Launch { seat: &self.seat, jobs: &self.jobs, tag: self.tag }
+        Launch { seat: &self.seat, jobs: &self.jobs, tag: self.tag, max_blocks: self.max_blocks }
     }
 }
 
 impl Launch<'_> {
     pub fn hold(&self) -> HeldLaunch {
-        HeldLaunch { seat: self.seat.clone(), jobs: self.jobs.into(), tag: self.tag }
+        HeldLaunch {
+            seat: self.seat.clone(),
+            jobs: self.jobs.into(),
+            tag: self.tag,
+            max_blocks: self.max_blocks,
+        }
     }
 
     /// How many lanes `job` gets when the launch may have about `lanes`. With fewer lanes than
     /// channels, each runs several channels one after another.
     pub fn lanes_for(&self, job: &Job, lanes: u32) -> u32 {
-        (lanes / self.jobs.len() as u32).clamp(1, job.routine.plan.channels)
+        (lanes.min(self.max_blocks) / self.jobs.len() as u32).clamp(1, job.routine.plan.channels)
     }
 }

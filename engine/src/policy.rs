@@ -22,6 +22,8 @@ pub struct Call<'a> {
     pub operation: Operation,
     /// Set for a send or a receive.
     pub role: Option<Role>,
+    /// One that the program asks for in this call alone.
+    pub algorithm: Option<Algorithm>,
     pub rank: Rank,
     pub members: &'a Arc<Membership>,
     pub layout: &'a Layout,
@@ -102,6 +104,7 @@ impl Policy for Ringwright {
         };
         let channels = wanted
             .min(members.settings.max_channels.unwrap_or(MAX_CHANNELS))
+            .min(members.options.max_blocks)
             .min((MAILBOXES / ranks).max(FEW_CHANNELS))
             .clamp(2, MAX_CHANNELS);
 
@@ -128,7 +131,8 @@ impl Policy for Ringwright {
             ranks,
             resources,
             transfer_channels,
-            transfers: share.unwrap_or(MAX_TRANSFERS).clamp(2, MAX_TRANSFERS),
+            transfers: (share.unwrap_or(MAX_TRANSFERS).min(members.options.max_blocks))
+                .clamp(2, MAX_TRANSFERS),
             mailbox_bytes: MAILBOX_BYTES,
             residence: Residence::Device,
             over_network: false,
@@ -172,7 +176,7 @@ impl Ringwright {
 fn choose(call: &Call) -> Algorithm {
     let (operation, topology) = (&call.operation, &call.members.topology);
     let applies = |algorithm: &Algorithm| algorithm.cost(operation, topology).is_some();
-    if let Some(forced) = call.members.settings.algorithm.filter(applies) {
+    if let Some(forced) = call.members.settings.algorithm.or(call.algorithm).filter(applies) {
         return forced;
     }
     let costs =

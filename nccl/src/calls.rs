@@ -3,15 +3,17 @@
 use std::ffi::c_int;
 
 use ringwright_engine::Address;
+use ringwright_engine::arithmetic::Factor;
 use ringwright_engine::communicator::{Arguments, Transfer};
 use ringwright_engine::device::StreamId;
 use ringwright_engine::operation::{
     Collective, DataType, NCCL_OPS, NCCL_TYPES, Operation, ReduceOp,
 };
 
-use crate::comm::{Comm, Factor, Handle};
+use crate::comm::Comm;
+use crate::config::{CallSettings, Header};
 use crate::group;
-use crate::status::{Code, In, Out, Outcome, bad_argument, entry_points};
+use crate::status::{Code, Handle, In, Out, Outcome, bad_argument, entry_points};
 
 /// A `cudaStream_t` or a `hipStream_t`.
 type Stream = u64;
@@ -33,50 +35,54 @@ fn factor_index(op: c_int) -> usize {
     (op as usize).wrapping_sub(NCCL_OPS.len())
 }
 
-fn reduction(
-    comm: &Comm,
-    op: c_int,
-    data_type: DataType,
-    stream: StreamId,
-) -> Outcome<(ReduceOp, u64)> {
+fn reduction(comm: &Comm, op: c_int, data_type: DataType) -> Outcome<(ReduceOp, Factor)> {
     if let Some(&op) = NCCL_OPS.get(op as usize) {
-        return Ok((op, 0));
+        return Ok((op, Factor::Bits(0)));
     }
-    let (known, mut word) = (comm.factors.lock().get(factor_index(op)).copied().flatten(), [0; 8]);
-    match known.ok_or_else(|| bad_argument(format!("{op} is no reduction of this communicator")))? {
-        (made_for, _) if made_for != data_type => {
-            Err(bad_argument(format!("the reduction is for {made_for}, not {data_type}")))
-        }
-        (_, Factor::Bits(bits)) => Ok((ReduceOp::PreMulSum, bits)),
-        (_, Factor::At(address)) => {
-            comm.place.read_after(stream, address, &mut word[..data_type.bytes() as usize])?;
-            Ok((ReduceOp::PreMulSum, u64::from_le_bytes(word)))
-        }
+    let known = comm.factors.lock().get(factor_index(op)).copied().flatten();
+    let unknown = || bad_argument(format!("{op} is no reduction of this communicator"));
+    let (made_for, factor) = known.ok_or_else(unknown)?;
+    if made_for != data_type {
+        return Err(bad_argument(format!("the reduction is for {made_for}, not {data_type}")));
     }
+    Ok((ReduceOp::PreMulSum, comm.place.factor(factor, data_type.bytes() as usize)?))
 }
 
-/// `numbers` are the type, the reduction and the root.
-fn collective(
+/// A collective as C passes it.
+struct CollectiveCall {
     collective: Collective,
-    [input, output]: [Address; 2],
+    input: Address,
+    output: Address,
     count: usize,
-    numbers: [c_int; 3],
-    comm: Handle,
-    stream: Stream,
-) -> Outcome {
-    group::add(|group| {
-        let (comm, stream, data_type) = (Comm::of(comm)?, StreamId(stream), data_type(numbers[0])?);
-        let (op, factor) = reduction(&comm, numbers[1], data_type, stream)?;
-        let operation = Operation {
-            collective,
-            count: count as u64,
-            data_type,
-            op,
-            root: rank("root", numbers[2])?,
-        };
-        group.batch(comm, stream).collectives.push(Arguments { operation, input, output, factor });
-        Ok(())
-    })
+    kind: c_int,
+    op: c_int,
+    root: c_int,
+}
+
+impl CollectiveCall {
+    /// A bad call is refused at once, as in NCCL, and not only at the end of its group.
+    fn add(self, comm: Handle, stream: Stream, config: In<Header>) -> Outcome {
+        let Self { collective, input, output, count, kind, op, root } = self;
+        group::add(|group| {
+            let comm = Comm::of(comm)?;
+            let data_type = data_type(kind)?;
+            let (op, factor) = reduction(&comm, op, data_type)?;
+            let root = rank("root", root)?;
+            let operation = Operation { collective, count: count as u64, data_type, op, root };
+            let mut arguments = Arguments::new(operation, input, output, factor);
+            let (engine, health) = comm.ready()?.communicator.engine();
+            if group.is_started() {
+                engine.lock().check(&arguments)?;
+            }
+            let settings = CallSettings::read(config, &operation, &health.seat.members.topology)?;
+            arguments.max_blocks = settings.max_ctas.unwrap_or(u32::MAX);
+            arguments.algorithm = settings.algorithm;
+            let batch = group.batch(comm, StreamId(stream));
+            batch.collectives.push(arguments);
+            batch.launch_events.extend(settings.launch_event);
+            Ok(())
+        })
+    }
 }
 
 fn transfer(
@@ -88,6 +94,7 @@ fn transfer(
     stream: Stream,
 ) -> Outcome {
     group::add(|group| {
+        let comm = Comm::of(comm)?;
         let transfer = Transfer {
             outgoing,
             peer: rank("peer", peer)?,
@@ -95,35 +102,57 @@ fn transfer(
             count: count as u64,
             data_type: data_type(kind)?,
         };
-        group.batch(Comm::of(comm)?, StreamId(stream)).transfers.push(transfer);
+        comm.ready()?.communicator.engine().0.lock().check_transfer(&transfer)?;
+        group.batch(comm, StreamId(stream)).transfers.push(transfer);
         Ok(())
     })
 }
 
+/// Defines each collective without a config and with one.
 macro_rules! collectives {
-    ($($name:ident = $collective:ident($($op:ident)? $(; $root:ident)?);)+) => {entry_points! {$(
-        fn $name(input: Address, output: Address, count: usize, kind: c_int, $($op: c_int,)? $($root: c_int,)? comm: Handle, stream: Stream) {
-            let numbers = [kind, SUM $(+ $op)?, 0 $(+ $root)?];
-            collective(Collective::$collective, [input, output], count, numbers, comm, stream)
+    ($($name:ident, $configured:ident = $collective:ident($($op:ident)? $(; $root:ident)?);)+) => {entry_points! {$(
+        fn $name(
+            input: Address, output: Address, count: usize, kind: c_int, $($op: c_int,)? $($root: c_int,)?
+            comm: Handle, stream: Stream
+        ) {
+            let collective = Collective::$collective;
+            CollectiveCall { collective, input, output, count, kind, op: SUM $(+ $op)?, root: 0 $(+ $root)? }
+                .add(comm, stream, In::NULL)
+        }
+
+        fn $configured(
+            input: Address, output: Address, count: usize, kind: c_int, $($op: c_int,)? $($root: c_int,)?
+            comm: Handle, stream: Stream, config: In<Header>
+        ) {
+            let collective = Collective::$collective;
+            CollectiveCall { collective, input, output, count, kind, op: SUM $(+ $op)?, root: 0 $(+ $root)? }
+                .add(comm, stream, config)
         }
     )+}};
 }
 
 collectives! {
-    ncclAllReduce = AllReduce(op);
-    ncclReduceScatter = ReduceScatter(op);
-    ncclAllGather = AllGather();
-    ncclAlltoAll = AllToAll();
-    ncclAllToAll = AllToAll();
-    ncclBroadcast = Broadcast(; root);
-    ncclReduce = Reduce(op; root);
-    ncclGather = Gather(; root);
-    ncclScatter = Scatter(; root);
+    ncclAllReduce, ncclAllReduceConfig = AllReduce(op);
+    ncclReduceScatter, ncclReduceScatterConfig = ReduceScatter(op);
+    ncclAllGather, ncclAllGatherConfig = AllGather();
+    ncclAlltoAll, ncclAlltoAllConfig = AllToAll();
+    ncclBroadcast, ncclBroadcastConfig = Broadcast(; root);
+    ncclReduce, ncclReduceConfig = Reduce(op; root);
+    ncclGather, ncclGatherConfig = Gather(; root);
+    ncclScatter, ncclScatterConfig = Scatter(; root);
 }
 
 entry_points! {
     fn ncclBcast(buffer: Address, count: usize, kind: c_int, root: c_int, comm: Handle, stream: Stream) {
-        collective(Collective::Broadcast, [buffer; 2], count, [kind, SUM, root], comm, stream)
+        let collective = Collective::Broadcast;
+        CollectiveCall { collective, input: buffer, output: buffer, count, kind, op: SUM, root }
+            .add(comm, stream, In::NULL)
+    }
+
+    /// RCCL's spelling.
+    fn ncclAllToAll(input: Address, output: Address, count: usize, kind: c_int, comm: Handle, stream: Stream) {
+        let collective = Collective::AllToAll;
+        CollectiveCall { collective, input, output, count, kind, op: SUM, root: 0 }.add(comm, stream, In::NULL)
     }
 
     fn ncclSend(buffer: Address, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
+use ringwright_engine::arithmetic::Factor;
+use ringwright_engine::communicator::Identity;
 use ringwright_engine::operation::DataType;
 use ringwright_runtime::internal::Backoff;
 use ringwright_runtime::{Communicator, Joining};
 
+use crate::config::Settings;
 use crate::place::{Place, Track};
-use crate::status::{Code, Outcome, Refusal, bad_argument, bad_usage};
-
-/// A number that is never reused, so that a stale one is an error. 0 is null.
-pub type Handle = usize;
+use crate::status::{Code, Handle, Outcome, Refusal, bad_argument, bad_usage};
+use crate::suspension::Suspension;
+use crate::variables;
 
 static LIVE: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
 /// Those without a handle whose memory a kernel or a graph may still use.
@@ -29,41 +31,49 @@ impl Ready {
     pub fn drain(&self) {
         wait_until(|| self.track.is_idle() != Ok(false));
     }
-}
 
-/// A pre-multiplied sum's factor.
-#[derive(Clone, Copy)]
-pub enum Factor {
-    Bits(u64),
-    At(u64),
+    pub fn is_revoked(&self) -> bool {
+        self.communicator.engine().1.is_revoked()
+    }
 }
 
 pub struct Comm {
     pub place: &'static Place,
-    pub is_blocking: bool,
+    pub settings: Settings,
     joining: Joining,
     /// `None` for a rank that a split has left out.
     outcome: OnceLock<Outcome<Option<Ready>>>,
+    /// The same without the communicator, for a parent to keep.
+    result: Arc<OnceLock<Outcome<()>>>,
     settling: Mutex<()>,
-    /// Splits and shrinks that have not ended, during which this one is in progress too.
-    children: Mutex<Vec<Arc<Comm>>>,
+    /// Splits, shrinks and grows that may not have ended. An abort ends them too.
+    children: Mutex<Vec<Child>>,
     pub is_finalizing: AtomicBool,
+    pub suspension: Mutex<Suspension>,
     pub factors: Mutex<Vec<Option<(DataType, Factor)>>>,
 }
 
+struct Child {
+    /// The parent must not keep its memory.
+    comm: Weak<Comm>,
+    /// For a non-blocking child, whose progress and failure show in the parent's state.
+    result: Option<Arc<OnceLock<Outcome<()>>>>,
+}
+
 impl Comm {
-    pub fn new(place: &'static Place, joining: Joining, is_blocking: bool) -> Arc<Self> {
+    pub fn new(place: &'static Place, joining: Joining, settings: Settings) -> Arc<Self> {
         collect();
-        let (outcome, settling, children, is_finalizing, factors) = Default::default();
         Arc::new(Self {
             place,
-            is_blocking,
+            settings,
             joining,
-            outcome,
-            settling,
-            children,
-            is_finalizing,
-            factors,
+            outcome: OnceLock::new(),
+            result: Arc::default(),
+            settling: Mutex::default(),
+            children: Mutex::default(),
+            is_finalizing: false.into(),
+            suspension: Mutex::default(),
+            factors: Mutex::default(),
         })
     }
 
@@ -76,10 +86,18 @@ impl Comm {
     }
 
     pub fn of(handle: Handle) -> Outcome<Arc<Self>> {
-        LIVE.read()
-            .get(&handle)
-            .cloned()
-            .ok_or_else(|| bad_argument("the communicator is null, or has been destroyed"))
+        match LIVE.read().get(&handle) {
+            None => Err(bad_argument("the communicator is null, or has been destroyed")),
+            Some(comm) if comm.place.device.is_inherited() => {
+                Err(bad_usage("a forked child cannot use its parent's communicators"))
+            }
+            Some(comm) => Ok(comm.clone()),
+        }
+    }
+
+    /// Whether this process is a forked child of the one that made the communicator.
+    pub fn is_inherited(handle: Handle) -> bool {
+        LIVE.read().get(&handle).is_some_and(|comm| comm.place.device.is_inherited())
     }
 
     pub fn all() -> Vec<Arc<Self>> {
@@ -94,31 +112,39 @@ impl Comm {
     }
 
     pub fn adopt(&self, child: &Arc<Self>) {
-        self.children.lock().push(child.clone());
+        let result = (!child.settings.is_blocking).then(|| child.result.clone());
+        let mut children = self.children.lock();
+        children.retain(|earlier| earlier.result.is_some() || earlier.comm.strong_count() > 0);
+        children.push(Child { comm: Arc::downgrade(child), result });
     }
 
     /// Advances the set-up, and says whether it has ended.
     pub fn settle(&self) -> bool {
         if let Some(_alone) = self.settling.try_lock().filter(|_| self.outcome.get().is_none()) {
-            let ready = |communicator: Communicator| {
-                let health = communicator.engine().1;
-                let (rank, ranks, name) =
-                    (communicator.rank(), communicator.ranks(), &health.identity.name);
-                tracing::info!(
-                    "rank {rank} of {ranks} in {name:?} is ready on {}: {}",
-                    self.place.device.name(),
-                    health.transport()
-                );
-                crate::watchdog::start();
-                self.place.track().map(|track| Ready { communicator, track })
-            };
             let outcome = match self.joining.poll() {
                 Ok(false) => return false,
-                polled => polled.and_then(|_| self.joining.take().map(ready).transpose()),
+                Ok(true) => self.joining.take().map(|made| self.make_ready(made)).transpose(),
+                Err(error) => Err(error.into()),
             };
-            self.outcome.get_or_init(|| outcome.map_err(Refusal::from));
+            let outcome = self.outcome.get_or_init(|| outcome);
+            self.result.get_or_init(|| outcome.as_ref().map(drop).map_err(Refusal::clone));
         }
         self.outcome.get().is_some()
+    }
+
+    fn make_ready(&self, communicator: Communicator) -> Outcome<Ready> {
+        let health = communicator.engine().1;
+        let Identity { rank, ranks, name, world_rank, .. } = &health.identity;
+        let device = self.place.device.name();
+        tracing::info!(
+            "rank {rank} of {ranks} in {name:?} is ready on {device}: {}",
+            health.transport()
+        );
+        // One rank speaks for the job.
+        if *world_rank == 0 {
+            variables::warn_of_ignored();
+        }
+        Ok(Ready { track: self.place.track()?, communicator })
     }
 
     /// The end of a set-up that has ended.
@@ -131,27 +157,79 @@ impl Comm {
         self.joined()?.ok_or_else(|| bad_usage("the split has left this rank out"))
     }
 
+    pub fn is_suspended(&self) -> bool {
+        self.suspension.lock().is_suspended
+    }
+
+    /// Like [`Self::ready`], for a call that moves data.
+    pub fn usable(&self) -> Outcome<&Ready> {
+        let ready = self.ready()?;
+        if let Err(error) = ready.communicator.status() {
+            let revoked = || bad_usage("the communicator has been revoked");
+            return Err(if ready.is_revoked() { revoked() } else { error.into() });
+        }
+        if self.is_suspended() {
+            return Err(bad_usage("the communicator is suspended"));
+        }
+        Ok(ready)
+    }
+
+    /// Returns whether a non-blocking child is in progress. A child's failure is reported once.
+    fn state_of_children(&self) -> Outcome<bool> {
+        let mut children = self.children.lock();
+        let mut is_in_progress = false;
+        let mut failure = None;
+        for child in children.iter_mut() {
+            match child.result.as_deref().map(OnceLock::get) {
+                Some(None) => is_in_progress = true,
+                Some(Some(Ok(()))) => child.result = None,
+                Some(Some(Err(_))) => failure = Some(child),
+                None => {}
+            }
+        }
+        match failure.filter(|_| !is_in_progress).and_then(|child| child.result.take()) {
+            Some(result) => result.get().cloned().unwrap_or(Ok(())).map(|()| false),
+            None => Ok(is_in_progress),
+        }
+    }
+
     pub fn state(&self) -> Outcome {
         if self.outcome.get().is_none() {
             return Ok(Code::InProgress);
         }
-        let (Ready { communicator, track }, mut children) = (self.ready()?, self.children.lock());
-        children.retain(|child| !matches!(child.outcome.get(), Some(Ok(_))));
-        // A shrink is in progress on a communicator that has failed.
-        if children.iter().any(|child| child.outcome.get().is_none()) {
+        let ready = self.ready()?;
+        // This comes first, since a shrink can be in progress on a communicator that has failed.
+        if self.state_of_children()? {
             return Ok(Code::InProgress);
         }
-        children.pop().iter().try_for_each(|child| child.joined().map(drop))?;
-        let is_draining = self.is_finalizing.load(Ordering::Relaxed) && !track.is_idle()?;
-        communicator.status()?;
-        Ok(if is_draining { Code::InProgress } else { Code::Success })
+        let is_in_progress = if ready.is_revoked() {
+            !ready.track.is_idle()?
+        } else {
+            let is_changing = self.suspension.lock().state()?;
+            let is_draining =
+                self.is_finalizing.load(Ordering::Relaxed) && !ready.track.is_idle()?;
+            ready.communicator.status()?;
+            is_changing || is_draining
+        };
+        Ok(if is_in_progress { Code::InProgress } else { Code::Success })
+    }
+
+    /// Ends the splits, shrinks, grows, suspensions and resumptions that are in progress.
+    pub fn abort_management_calls(&self) {
+        let children = std::mem::take(&mut *self.children.lock());
+        for child in children.iter().filter_map(|child| child.comm.upgrade()) {
+            child.joining.abort();
+        }
+        self.suspension.lock().abort();
     }
 
     pub fn abort(&self) {
         self.joining.abort();
-        self.children.lock().iter().for_each(|child| child.joining.abort());
         wait_until(|| self.settle());
-        self.ready().iter().for_each(|ready| ready.communicator.abort());
+        if let Ok(ready) = self.ready() {
+            ready.communicator.abort();
+        }
+        self.abort_management_calls();
     }
 }
 
@@ -164,7 +242,10 @@ pub fn wait_until(mut is_over: impl FnMut() -> bool) {
 }
 
 fn collect() {
-    let is_over = |comm: &mut Arc<Comm>| comm.ready().map_or(true, |ready| ready.track.is_over());
+    let is_over = |comm: &mut Arc<Comm>| {
+        !comm.place.device.is_inherited()
+            && comm.ready().map_or(true, |ready| ready.track.is_over())
+    };
     let over: Vec<_> = LINGERING.lock().extract_if(.., is_over).collect();
     drop(over);
 }

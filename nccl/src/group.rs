@@ -6,11 +6,14 @@ use std::sync::Arc;
 use ringwright_engine::algorithms::Algorithm;
 use ringwright_engine::communicator::{Arguments, Transfer};
 use ringwright_engine::device::StreamId;
-use ringwright_engine::operation::{Collective, Operation};
 use ringwright_runtime::watch::journal;
 
-use crate::comm::{Comm, Handle, Ready, wait_until};
-use crate::status::{Code, In, Out, Outcome, Refusal, bad_argument, bad_usage, entry_points};
+use crate::comm::{Comm, Ready, wait_until};
+use crate::status::{
+    Code, Handle, In, Out, Outcome, Refusal, bad_argument, bad_usage, entry_points,
+};
+use crate::suspension::Direction;
+use crate::watchdog;
 
 /// What one communicator is to do.
 pub struct Batch {
@@ -18,14 +21,24 @@ pub struct Batch {
     streams: Vec<StreamId>,
     pub collectives: Vec<Arguments>,
     pub transfers: Vec<Transfer>,
+    /// The program's events, to be recorded at the launch.
+    pub launch_events: Vec<u64>,
+}
+
+pub struct SetUp {
+    pub comm: Arc<Comm>,
+    /// It is 0 for a rank that a split leaves out.
+    pub handle: Handle,
+    /// The caller's variable, which is null again after a failure.
+    pub out: Out<Handle>,
 }
 
 #[derive(Default)]
 pub struct Group {
     depth: u32,
     batches: Vec<Batch>,
-    /// Each with its handle, unless a split leaves it out.
-    pub set_ups: Vec<(Arc<Comm>, Handle)>,
+    pub set_ups: Vec<SetUp>,
+    pool_changes: Vec<(Arc<Comm>, Direction)>,
     /// A group with a bad call does nothing.
     refusal: Option<Refusal>,
 }
@@ -50,6 +63,11 @@ pub fn add(add: impl FnOnce(&mut Group) -> Outcome<()>) -> Outcome {
 }
 
 impl Group {
+    /// Whether calls wait for `ncclGroupEnd`.
+    pub fn is_started(&self) -> bool {
+        self.depth > 0
+    }
+
     pub fn batch(&mut self, comm: Arc<Comm>, stream: StreamId) -> &mut Batch {
         let known = self.batches.iter().position(|batch| Arc::ptr_eq(&batch.comm, &comm));
         let at = known.unwrap_or_else(|| {
@@ -58,6 +76,7 @@ impl Group {
                 streams: Vec::new(),
                 collectives: Vec::new(),
                 transfers: Vec::new(),
+                launch_events: Vec::new(),
             });
             self.batches.len() - 1
         });
@@ -68,54 +87,97 @@ impl Group {
         batch
     }
 
-    fn carry_out(self) -> Outcome {
-        let Self { batches, set_ups, refusal, .. } = self;
-        if let Some(refusal) = refusal {
-            set_ups.iter().for_each(give_up);
-            return Err(refusal);
+    pub fn add_pool_change(&mut self, comm: Arc<Comm>, direction: Direction) -> Outcome<()> {
+        comm.ready()?;
+        comm.suspension.lock().check(direction)?;
+        if self.pool_changes.iter().any(|(earlier, _)| Arc::ptr_eq(earlier, &comm)) {
+            return Err(bad_usage("a group can suspend or resume a communicator only once"));
         }
-        // One thread may drive several ranks, so all are checked, then launched, then waited for.
-        batches.iter().try_for_each(Batch::check)?;
-        batches
-            .iter()
-            .try_for_each(Batch::launch)
-            .inspect_err(|_| batches.iter().for_each(|batch| batch.comm.abort()))?;
-        let code = set_up(set_ups)?;
-        let ended = batches.iter().map(|batch| {
-            let Ready { communicator, track } = batch.comm.ready()?;
-            wait_until(|| !track.is_synchronous() || track.is_idle() != Ok(false));
-            Ok(track.is_synchronous().then(|| communicator.status()).transpose().map(drop)?)
-        });
-        ended.fold(Ok(()), Outcome::<()>::and).map(|()| code)
+        self.pool_changes.push((comm, direction));
+        Ok(())
+    }
+
+    fn carry_out(self) -> Outcome {
+        let Self { batches, set_ups, pool_changes, refusal, .. } = self;
+        let launched = refusal.map_or_else(|| launch_all(&batches), Err);
+        launched.inspect_err(|_| set_ups.iter().for_each(give_up))?;
+        let codes = [set_up(set_ups)?, change_pools(pool_changes)?];
+        // Every batch is waited for, even after another has failed.
+        batches.iter().map(Batch::wait_if_synchronous).fold(Ok(()), Outcome::<()>::and)?;
+        Ok(if codes.contains(&Code::InProgress) { Code::InProgress } else { Code::Success })
     }
 }
 
-fn give_up((comm, handle): &(Arc<Comm>, Handle)) {
+/// One thread may drive several ranks, so all are checked before any is launched.
+fn launch_all(batches: &[Batch]) -> Outcome<()> {
+    batches.iter().try_for_each(Batch::check)?;
+    let launched = batches.iter().try_for_each(Batch::launch);
+    launched.inspect_err(|_| batches.iter().for_each(|batch| batch.comm.abort()))
+}
+
+fn give_up(SetUp { comm, handle, out }: &SetUp) {
+    let _ = out.set(0);
     comm.abort();
     Comm::unregister(*handle);
 }
 
-fn set_up(all: Vec<(Arc<Comm>, Handle)>) -> Outcome {
-    let settle = |all: &[(Arc<Comm>, Handle)]| {
-        wait_until(|| all.iter().filter(|each| !each.0.settle()).count() == 0)
-    };
-    if all.iter().all(|each| each.0.is_blocking) {
-        settle(&all);
-        let joined = all.iter().try_for_each(|each| each.0.joined().map(drop));
-        return joined.map(|()| Code::Success).inspect_err(|_| all.iter().for_each(give_up));
+/// Calls `advance` on every communicator until all have ended: on this thread if they are all
+/// blocking, and otherwise on a new one.
+fn advance_all(comms: Vec<Arc<Comm>>, advance: fn(&Comm) -> bool) -> Outcome {
+    let is_blocking = comms.iter().all(|comm| comm.settings.is_blocking);
+    let work = move || wait_until(|| comms.iter().filter(|comm| !advance(comm)).count() == 0);
+    if is_blocking {
+        work();
+        return Ok(Code::Success);
     }
-    let thread =
-        std::thread::Builder::new().name("ringwright-join".into()).spawn(move || settle(&all));
-    thread
-        .map(|_| Code::InProgress)
-        .map_err(|error| Refusal(Code::SystemError, format!("cannot start a thread: {error}")))
+    let thread = std::thread::Builder::new().name("ringwright-join".into()).spawn(work);
+    let no_thread = |error| Refusal(Code::SystemError, format!("cannot start a thread: {error}"));
+    thread.map(|_| Code::InProgress).map_err(no_thread)
+}
+
+fn set_up(all: Vec<SetUp>) -> Outcome {
+    if all.is_empty() {
+        return Ok(Code::Success);
+    }
+    watchdog::start();
+    let comms = all.iter().map(|each| each.comm.clone()).collect();
+    let outcome = advance_all(comms, Comm::settle).and_then(|code| {
+        if code == Code::Success {
+            all.iter().try_for_each(|each| each.comm.joined().map(drop))?;
+        }
+        Ok(code)
+    });
+    outcome.inspect_err(|_| all.iter().for_each(give_up))
+}
+
+fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> Outcome {
+    for (comm, direction) in &all {
+        comm.suspension.lock().begin(*direction);
+    }
+    let advance = |comm: &Comm| {
+        let Ok(Ready { communicator, track }) = comm.ready() else { return true };
+        comm.suspension.lock().advance(communicator, || track.is_idle() != Ok(false))
+    };
+    let code = advance_all(all.iter().map(|(comm, _)| comm.clone()).collect(), advance)?;
+    for (comm, _) in &all {
+        comm.suspension.lock().state()?;
+    }
+    Ok(code)
 }
 
 impl Batch {
     fn check(&self) -> Outcome<()> {
-        let communicator = &self.comm.ready()?.communicator;
-        communicator.status()?;
+        let communicator = &self.comm.usable()?.communicator;
         Ok(communicator.engine().0.lock().check_group(&self.collectives, &self.transfers)?)
+    }
+
+    fn wait_if_synchronous(&self) -> Outcome<()> {
+        let ready = self.comm.ready()?;
+        if ready.track.is_synchronous() {
+            ready.drain();
+            ready.communicator.status()?;
+        }
+        Ok(())
     }
 
     fn launch(&self) -> Outcome<()> {
@@ -123,6 +185,9 @@ impl Batch {
         let mut engine = communicator.engine().0.lock();
         tracing::trace!("rank {}: {:?} {:?}", engine.rank(), self.collectives, self.transfers);
         Ok(track.run(&self.streams, |stream| {
+            for &event in &self.launch_events {
+                self.comm.place.record(event, stream)?;
+            }
             engine.follow(stream);
             journal::called(&engine, &self.collectives, &self.transfers, stream);
             engine.enqueue_group(&self.collectives, &self.transfers, stream)
@@ -138,9 +203,7 @@ impl Batch {
                 .filter_map(|algorithm| algorithm.cost(&each.operation, topology))
                 .reduce(f64::min)
         };
-        let bytes = |each: &Transfer| {
-            Operation::new(Collective::SendRecv, each.count, each.data_type).block_bytes() as f64
-        };
+        let bytes = |each: &Transfer| each.operation().block_bytes() as f64;
         let transfers = self
             .transfers
             .iter()

@@ -1,14 +1,21 @@
-//! Ringwright behind NCCL's C interface. `docs/jobs.md` says what differs from NCCL.
+//! Ringwright behind NCCL's C interface. `docs/nccl.md` says what differs from NCCL.
 //!
 //! Every function trusts its pointers as NCCL's does, but for null ones and for handles.
 #![allow(unsafe_code, non_snake_case)]
 
 mod calls;
 mod comm;
-mod extras;
+mod config;
+mod creation;
+mod device_api;
 mod group;
-mod lifecycle;
 mod log;
+mod memory;
+mod parameters;
 mod place;
+mod queries;
 mod status;
+mod suspension;
+mod teardown;
+mod variables;
 mod watchdog;

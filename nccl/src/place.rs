@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use ringwright_engine::arithmetic::Factor;
 use ringwright_engine::context::Context;
 use ringwright_engine::device::{Residence, StreamId};
 use ringwright_engine::{Address, Result};
@@ -46,7 +47,7 @@ impl Place {
     pub fn numbered(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<usize, &'static Place>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock();
-        if let Some(place) = open.get(&ordinal) {
+        if let Some(place) = open.get(&ordinal).filter(|place| !place.device.is_inherited()) {
             return Ok(place);
         }
         let mut config = config_from_env()?;
@@ -61,12 +62,9 @@ impl Place {
             Some(gpu) => Device::from_context(Context::new(gpu.clone(), config)),
             None => Device::open(Backend::Host, 0, config)?,
         };
-        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(Self {
-            ordinal,
-            device,
-            gpu,
-            largest: Mutex::default(),
-        }))))
+        let place = Box::leak(Box::new(Self { ordinal, device, gpu, largest: Mutex::default() }));
+        open.insert(ordinal, place);
+        Ok(place)
     }
 
     /// The number by which people know a rank that joins here, and whether it joins the job's world.
@@ -101,11 +99,17 @@ impl Place {
         gpu.free_for_program(address)
     }
 
-    pub fn read_after(&self, stream: StreamId, address: Address, data: &mut [u8]) -> Result<()> {
-        match &self.gpu {
-            Some(gpu) => gpu.read_after(stream, address, data),
-            None => self.raw().read(address, data),
-        }
+    /// Records one of the program's events. The host has none.
+    pub fn record(&self, event: u64, stream: StreamId) -> Result<()> {
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.record_for_program(event, stream))
+    }
+
+    /// A factor as a call needs it. A GPU reads one in memory as the call runs, and the host now.
+    pub fn factor(&self, factor: Factor, bytes: usize) -> Result<Factor> {
+        let (None, Factor::At(address)) = (&self.gpu, factor) else { return Ok(factor) };
+        let mut word = [0; 8];
+        self.raw().read(address, &mut word[..bytes])?;
+        Ok(Factor::Bits(u64::from_le_bytes(word)))
     }
 
     pub fn track(&'static self) -> Result<Track> {

@@ -1,12 +1,15 @@
 //! Result codes, their messages, and the guard around every entry point.
 
+use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::LocalKey;
 
 use parking_lot::Mutex;
 use ringwright_runtime::Error;
 
-use crate::comm::Handle;
+/// An `ncclComm_t`: a number that is never reused, so that a stale one is an error. 0 is null.
+pub type Handle = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
@@ -21,7 +24,7 @@ pub enum Code {
     InProgress,
 }
 
-const MEANINGS: [&CStr; 8] = [
+const MEANINGS: [&CStr; 9] = [
     c"no error",
     c"the GPU's driver has refused a call",
     c"the system has refused a call",
@@ -30,6 +33,7 @@ const MEANINGS: [&CStr; 8] = [
     c"invalid usage",
     c"another rank has failed or cannot be reached",
     c"the operation is in progress",
+    c"the operation has timed out",
 ];
 
 #[derive(Clone, Debug)]
@@ -84,19 +88,43 @@ pub fn guard(function: &str, body: impl FnOnce() -> Outcome) -> Code {
     outcome.unwrap_or_else(panicked).unwrap_or_else(|refusal| refusal.report(function))
 }
 
-/// Defines guarded entry points. Each body gives an [`Outcome`].
-macro_rules! entry_points {
-    ($($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)+) => {$(
-        $(#[$attribute])*
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> $crate::status::Code {
-            $crate::status::guard(stringify!($name), || $body)
-        }
+/// Exports each function under its name, and with a `p` before it, by which profilers reach it.
+macro_rules! exports {
+    ($($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $result:ty $body:block)+) => {$(
+        const _: () = {
+            $(#[$attribute])*
+            #[allow(clippy::too_many_arguments, clippy::unused_unit, reason = "the signature is NCCL's")]
+            fn body($($argument: $type),*) -> $result $body
+
+            #[unsafe(export_name = stringify!($name))]
+            unsafe extern "C" fn plain($($argument: $type),*) -> $result {
+                body($($argument),*)
+            }
+
+            #[unsafe(export_name = concat!("p", stringify!($name)))]
+            unsafe extern "C" fn for_profilers($($argument: $type),*) -> $result {
+                body($($argument),*)
+            }
+        };
     )+};
+}
+pub(crate) use exports;
+
+/// Exports guarded functions. Each body gives an [`Outcome`].
+macro_rules! entry_points {
+    ($($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)+) => {
+        $crate::status::exports! {$(
+            $(#[$attribute])*
+            fn $name($($argument: $type),*) -> $crate::status::Code {
+                $crate::status::guard(stringify!($name), || $body)
+            }
+        )+}
+    };
 }
 pub(crate) use entry_points;
 
 /// Where the caller wants a result, or null.
+#[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
@@ -121,13 +149,16 @@ impl<T> Out<T> {
 pub struct In<T>(*const T);
 
 impl<T: Copy> In<T> {
+    pub const NULL: Self = Self(std::ptr::null());
+
     pub fn get(self, index: usize) -> Option<T> {
         // SAFETY: only C makes an `In`, and callers stay within the length that C has given.
         (!self.0.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() })
     }
 
-    pub fn cast<U>(self) -> In<U> {
-        In(self.0.cast())
+    /// What is `offset` bytes into the structure.
+    pub fn field<U>(self, offset: usize) -> In<U> {
+        In(self.0.wrapping_byte_add(offset).cast())
     }
 
     pub fn address(self) -> u64 {
@@ -135,25 +166,34 @@ impl<T: Copy> In<T> {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetErrorString(code: c_int) -> *const c_char {
-    usize::try_from(code)
-        .ok()
-        .and_then(|code| MEANINGS.get(code))
-        .unwrap_or(&c"unknown result code")
-        .as_ptr()
+impl In<c_char> {
+    pub fn text(self) -> Option<String> {
+        // SAFETY: NCCL's interface makes it a C string.
+        (!self.0.is_null())
+            .then(|| unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into_owned())
+    }
 }
 
-/// The text lasts until this thread asks again.
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetLastError(_: Handle) -> *const c_char {
-    thread_local!(static SHOWN: std::cell::RefCell<CString> = Default::default());
-    let text = CString::new(LAST_ERROR.lock().replace('\0', " ")).unwrap_or_default();
-    let show = |shown: &std::cell::RefCell<CString>| {
-        shown.replace(text);
-        shown.borrow().as_ptr()
+/// A C string that lasts until this thread puts another in `storage`.
+pub fn lend_text(storage: &'static LocalKey<RefCell<CString>>, text: &str) -> *const c_char {
+    let text = CString::new(text.replace('\0', " ")).unwrap_or_default();
+    let store = |stored: &RefCell<CString>| {
+        stored.replace(text);
+        stored.borrow().as_ptr()
     };
-    SHOWN.try_with(show).unwrap_or(c"".as_ptr())
+    storage.try_with(store).unwrap_or(c"".as_ptr())
+}
+
+exports! {
+    fn ncclGetErrorString(code: c_int) -> *const c_char {
+        let meaning = usize::try_from(code).ok().and_then(|code| MEANINGS.get(code));
+        meaning.unwrap_or(&c"unknown result code").as_ptr()
+    }
+
+    fn ncclGetLastError(_comm: Handle) -> *const c_char {
+        thread_local!(static STORAGE: RefCell<CString> = RefCell::default());
+        lend_text(&STORAGE, &LAST_ERROR.lock())
+    }
 }
 
 /// For a structure that the caller fills in part.

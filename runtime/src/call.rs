@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use ringwright_engine::communicator::{Arguments, Transfer};
+use ringwright_engine::arithmetic::Factor;
+use ringwright_engine::communicator::{Arguments, Overlap, Transfer};
 use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
 use ringwright_engine::{Address, require};
 
@@ -237,7 +238,34 @@ impl<'a> Lowered<'a> {
                         "{operation} on {ranks} ranks needs an {name} of {needed} elements, not {has}"
                     );
                 }
-                self.collectives.push(Arguments { operation, input, output, factor });
+                let arguments = Arguments::new(operation, input, output, Factor::Bits(factor));
+                require!(
+                    arguments.overlap(rank, ranks) != Overlap::Other,
+                    "the buffers of {operation} overlap, but not as an in-place call lays them out"
+                );
+                self.collectives.push(arguments);
+            }
+        }
+        Ok(())
+    }
+
+    /// A safe interface cannot leave the result of such a group undefined, as NCCL does.
+    pub fn check_receives(&self) -> Result<()> {
+        let range = |each: &Transfer| each.address..each.address + each.operation().block_bytes();
+        let mut transfers: Vec<_> = self.transfers.iter().filter(|each| each.count > 0).collect();
+        transfers.sort_unstable_by_key(|each| each.address);
+        let mut end_of_all = 0;
+        let mut end_of_receives = 0;
+        for transfer in transfers {
+            let range = range(transfer);
+            let end_of_others = if transfer.outgoing { end_of_receives } else { end_of_all };
+            require!(
+                range.start >= end_of_others,
+                "a receive overlaps another buffer of its group"
+            );
+            end_of_all = end_of_all.max(range.end);
+            if !transfer.outgoing {
+                end_of_receives = range.end;
             }
         }
         Ok(())

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use ringwright_engine::communicator::{self as engine, Health};
+use ringwright_backends::net;
+use ringwright_engine::communicator::{self as engine, Health, Options, PoolChange};
 
 use crate::call::Lowered;
 use crate::joining::{self, Joining, Label, now};
@@ -55,47 +56,85 @@ impl Communicator {
     /// Like [`Self::create`], but returns at once.
     #[track_caller]
     pub fn begin(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Joining> {
-        Joining::create(
-            device,
-            id,
-            (rank, ranks),
-            Label::world(rank, std::panic::Location::caller()),
-        )
+        let label = Label::world(rank, std::panic::Location::caller());
+        Joining::create(device, id, (rank, ranks), label, Options::default())
     }
 
     /// Creates all ranks at once, one on each of `devices`. A device may appear several times.
     #[track_caller]
     pub fn create_all(devices: &[Device]) -> Result<Vec<Self>> {
-        let (id, ranks) = (CommunicatorId::unique(), devices.len().try_into().unwrap_or(u32::MAX));
-        if devices.is_empty() {
+        let Some(first) = devices.first() else {
             return Err(Error::Invalid("a communicator needs at least one device".into()));
-        }
+        };
+        let id = CommunicatorId::for_transport(first.0.config.transport)?;
+        let ranks = devices.len().try_into().unwrap_or(u32::MAX);
         let caller = std::panic::Location::caller();
-        let start =
-            |(device, rank)| Joining::create(device, id, (rank, ranks), Label::world(rank, caller));
+        let start = |(device, rank)| {
+            Joining::create(
+                device,
+                id,
+                (rank, ranks),
+                Label::world(rank, caller),
+                Options::default(),
+            )
+        };
         joining::finish(&devices.iter().zip(0..).map(start).collect::<Result<Vec<_>>>()?)
     }
 
     /// Makes a communicator for each colour, ranked by `key` and then by rank here. Every rank
     /// calls this, each on its own thread; one that gives no colour gets `None`.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        Ok(joining::finish(&[self.begin_split("split", colour, key)?])?.pop())
+        let joining = self.begin_split("split", colour, key, Options::default())?;
+        Ok(joining::finish(&[joining])?.pop())
     }
 
     #[doc(hidden)]
-    pub fn begin_split(&self, name: &str, colour: Option<u32>, key: i64) -> Result<Joining> {
-        Ok(Joining::new(&self.device, self.parts().0.lock().split(name, colour, key, now())?))
+    pub fn begin_split(
+        &self,
+        name: &str,
+        colour: Option<u32>,
+        key: i64,
+        options: Options,
+    ) -> Result<Joining> {
+        let setup = self.parts().0.lock().split(name, colour, key, options, now())?;
+        Ok(Joining::new(&self.device, setup))
     }
 
     /// Makes a communicator of all ranks but `excluded`, in the same order. The others all call
     /// this with the same ranks; the excluded take no part, and may be dead. It works after a failure.
     pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
-        self.begin_shrink(excluded)?.wait()
+        self.begin_shrink(excluded, Options::default())?.wait()
     }
 
     #[doc(hidden)]
-    pub fn begin_shrink(&self, excluded: &[u32]) -> Result<Joining> {
-        Ok(Joining::new(&self.device, self.parts().0.lock().shrink(excluded, now())?))
+    pub fn begin_shrink(&self, excluded: &[u32], options: Options) -> Result<Joining> {
+        Ok(Joining::new(&self.device, self.parts().0.lock().shrink(excluded, options, now())?))
+    }
+
+    /// The id with which new ranks join the communicator that the next grow makes.
+    #[doc(hidden)]
+    pub fn grown_id(&self) -> Result<[u8; net::ID_BYTES]> {
+        let (engine, health) = self.parts();
+        let root = health.seat.members.addresses.first();
+        net::id_at(engine.lock().grown_id(), root.map(Vec::as_slice))
+    }
+
+    #[doc(hidden)]
+    pub fn begin_grow(&self, ranks: u32, options: Options) -> Result<Joining> {
+        let (_, rendezvous) = CommunicatorId::from_bytes(self.grown_id()?).resolve()?;
+        let setup = self.parts().0.lock().grow(rendezvous, ranks, options, now())?;
+        Ok(Joining::new(&self.device, setup))
+    }
+
+    /// This rank's calls must have finished.
+    #[doc(hidden)]
+    pub fn begin_suspend(&self) -> Result<PoolChange> {
+        self.parts().0.lock().suspend(now())
+    }
+
+    #[doc(hidden)]
+    pub fn begin_resume(&self) -> Result<PoolChange> {
+        self.parts().0.lock().resume(now())
     }
 
     /// Whether traffic goes through host memory, because that was asked for or the devices failed
@@ -135,6 +174,7 @@ impl Communicator {
         self.status()?;
         let mut lowered = Lowered { resources: vec![&self.resource], ..Lowered::default() };
         calls.into_iter().try_for_each(|call| lowered.add(call, self.rank, self.ranks))?;
+        lowered.check_receives()?;
         stream.submit(lowered.resources, |stream| {
             let mut communicator = self.parts().0.lock();
             communicator.follow(stream);
@@ -150,24 +190,35 @@ impl Communicator {
 
     /// The communicator's first failure. After one, every call fails and outputs are undefined.
     pub fn status(&self) -> Result<()> {
+        self.device.require_own()?;
         self.parts().1.status().inspect_err(dump::on_failure)
     }
 
     /// Fails the communicator: this rank's calls stop waiting, and so do its peers'. Any thread
     /// may call this at any time.
     pub fn abort(&self) {
+        if self.device.is_inherited() {
+            return;
+        }
         dump::on_failure(&Error::Aborted { rank: self.rank });
         self.parts().1.abort();
     }
 
     /// Waits for this rank's calls, destroys the communicator and returns its status.
     pub fn destroy(self) -> Result<()> {
+        if self.device.is_inherited() {
+            return Ok(());
+        }
         self.resource.when_idle(|_| self.status())
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        if self.device.is_inherited() {
+            // The rank and its memory are the parent process's.
+            return std::mem::forget(self.resource.clone());
+        }
         if std::thread::panicking() {
             self.abort();
         }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use ringwright_backends::gpu::{Gpu, Vendor};
 use ringwright_backends::host::Host;
 use ringwright_backends::level_zero::{self, LevelZero};
+use ringwright_backends::termination::process_id;
 use ringwright_engine::context::Context;
-use ringwright_engine::{device, named_enum};
+use ringwright_engine::{device, named_enum, require};
 
 use crate::watch::sampler;
 use crate::watch::socket::Server;
@@ -86,6 +87,8 @@ pub fn config_from_env() -> Result<Config> {
 pub struct Device(
     pub(crate) Arc<Context>,
     #[expect(dead_code, reason = "it serves while it lives")] Option<Arc<Server>>,
+    /// The process that opened it.
+    u32,
 );
 
 /// A device's memory, in bytes.
@@ -121,13 +124,13 @@ impl Device {
     #[doc(hidden)]
     pub fn from_context(context: Arc<Context>) -> Self {
         sampler::register(&context);
-        Self(context, Server::shared())
+        Self(context, Server::shared(), process_id())
     }
 
     /// A device that no snapshot shows.
     #[doc(hidden)]
     pub fn unwatched(context: Arc<Context>) -> Self {
-        Self(context, None)
+        Self(context, None, process_id())
     }
 
     #[doc(hidden)]
@@ -167,6 +170,17 @@ impl Device {
         Buffer::new(self, data.len(), |address, _| {
             self.0.device.write(address, bytemuck::cast_slice(data))
         })
+    }
+
+    /// Whether this process is a forked child of the one that opened the device.
+    #[doc(hidden)]
+    pub fn is_inherited(&self) -> bool {
+        self.2 != process_id()
+    }
+
+    pub(crate) fn require_own(&self) -> Result<()> {
+        require!(!self.is_inherited(), "a forked child cannot use its parent's communicators");
+        Ok(())
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

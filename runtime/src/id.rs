@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use ringwright_backends::net::{self, ID_BYTES};
 use ringwright_engine::communicator::Rendezvous;
 
-use crate::Result;
+use crate::{Result, Transport};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Name {
@@ -31,6 +31,15 @@ impl CommunicatorId {
     pub fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(Name::Local(NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    /// An id for threads of this process, with a network only if the transport needs one.
+    #[doc(hidden)]
+    pub fn for_transport(transport: Transport) -> Result<Self> {
+        match transport {
+            Transport::Tcp | Transport::Fabric => Self::new_shared().map(Self::from_bytes),
+            _ => Ok(Self::unique()),
+        }
     }
 
     /// The bytes of an id for any processes, which holds this one's addresses and a secret. This

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringwright_engine::communicator::{Identity, Progress, Setup};
+use ringwright_engine::communicator::{Identity, Options, Progress, Setup};
 use ringwright_engine::snapshot;
 
 use crate::stream::wait;
@@ -25,7 +25,8 @@ pub(crate) fn waits() -> Vec<(u32, snapshot::State)> {
     all.iter().filter_map(wait).collect()
 }
 
-pub(crate) fn now() -> Duration {
+/// The clock by which set-ups are polled.
+pub fn now() -> Duration {
     static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
     EPOCH.elapsed()
 }
@@ -78,6 +79,7 @@ impl Joining {
         id: CommunicatorId,
         (rank, ranks): (u32, u32),
         label: Label,
+        options: Options,
     ) -> Result<Self> {
         let (id, rendezvous) = id.resolve()?;
         let identity = Identity {
@@ -89,6 +91,7 @@ impl Joining {
             rank,
             ranks,
             world_rank: label.world_rank,
+            options,
         };
         let (joining, mut all) =
             (Self::new(device, Setup::create(identity, now())?), CREATING.lock());
@@ -99,6 +102,7 @@ impl Joining {
 
     /// Whether [`Self::wait`] would return a communicator at once. An error is final.
     pub fn poll(&self) -> Result<bool> {
+        self.device.require_own()?;
         self.device.0.device.help();
         let mut state = self.state.lock();
         if let State::Pending(setup) = &mut *state {
@@ -114,11 +118,14 @@ impl Joining {
         if let State::Failed(error) = &*state { Err(error.clone()) } else { Ok(true) }
     }
 
-    /// Gives up, unless the set-up is complete. Peers that have already met this rank fail at once.
+    /// Gives up, unless the set-up is complete. The other ranks' set-ups then fail too.
     pub fn abort(&self) {
+        if self.device.is_inherited() {
+            return;
+        }
         let mut state = self.state.lock();
-        if let State::Pending(setup) = &*state {
-            *state = State::Failed(Error::Aborted { rank: setup.identity().rank });
+        if let State::Pending(setup) = &mut *state {
+            *state = State::Failed(setup.abort());
         }
     }
 
@@ -139,6 +146,15 @@ impl Joining {
 
     fn absentee(&self) -> Option<u32> {
         if let State::Pending(setup) = &*self.state.lock() { setup.absentee() } else { None }
+    }
+}
+
+impl Drop for Joining {
+    fn drop(&mut self) {
+        if self.device.is_inherited() {
+            std::mem::forget(self.state.clone());
+        }
+        self.abort();
     }
 }
 

@@ -51,8 +51,9 @@ pub mod internal {
     pub use ringwright_backends::Backoff;
     pub use ringwright_backends::gpu::{Gpu, Sequencer, Vendor, ask_for_all_queues};
     pub use ringwright_backends::host::Host;
+    pub use ringwright_backends::nccl_library::{NcclCommunicator, NcclLibrary, UniqueId};
 
-    pub use crate::joining::Label;
+    pub use crate::joining::{Label, now};
     pub use crate::stream::LATE;
 
     pub fn host_name() -> String {

@@ -234,6 +234,10 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        if self.0.device.is_inherited() {
+            // Its calls are the parent process's.
+            return std::mem::forget(self.0.clone());
+        }
         if self.0.capturing.load(Ordering::Acquire) {
             drop(self.end_capture());
         }

@@ -55,6 +55,9 @@ pub struct Results {
     /// The device's own copy, in bytes read plus bytes written. Only real runs have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copy_gbs: Option<f64>,
+    /// How the ranks' large messages travelled. Only real runs have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<String>,
     pub rows: Vec<Row>,
     pub failure: Option<Failure>,
     pub warnings: Vec<String>,
@@ -119,7 +122,7 @@ impl Sweep {
                 all.into_iter().flat_map(|earlier| earlier.rows).chain(results.rows).collect();
             all = Some(Results {
                 rows,
-                warnings: [&scenario.warnings[..], &results.warnings].concat(),
+                warnings: [scenario.simulation_warnings(), results.warnings].concat(),
                 ..results
             });
             if all.as_ref().is_some_and(|all| all.failure.is_some()) {
@@ -163,11 +166,17 @@ impl Sweep {
     /// `None` in a process that does not speak for the job.
     pub fn run(&self, machine: &Machine) -> Result<Option<Results>, BadInput> {
         let script = self.script(machine.ranks(), REPEATS, &[false, true], usual_iterations)?;
-        let results = |performance| Results {
+        let results = |performance: Performance| Results {
+            transport: performance.records[0].transport.clone(),
             copy_gbs: crate::copy_rate::measure(machine.context_of(0)).ok(),
             ..self.results(&script, &performance)
         };
-        Ok(machine.perform("bench", &script.workload, true, None)?.map(results))
+        Ok(machine.perform("bench", &script.workload, Default::default(), true, None)?.map(results))
+    }
+
+    /// A workload with one site for each size.
+    pub(crate) fn out_of_place_workload(&self, ranks: u32) -> Result<Workload, BadInput> {
+        self.script(ranks, 1, &[false], usual_iterations).map(|script| script.workload)
     }
 
     /// As in nccl-tests, a size is rounded down to whole elements for every rank.
@@ -303,6 +312,7 @@ impl Sweep {
             hardware: performance.setting.clone(),
             library: performance.library().into(),
             copy_gbs: None,
+            transport: None,
             rows: std::iter::from_fn(row).collect(),
             failure: failure.filter(|_| outcome != Outcome::Completed),
             warnings: performance.warnings(),
@@ -321,6 +331,9 @@ impl fmt::Display for Results {
             "# {collective}: {} ranks on {} with {}{graph}",
             self.ranks, self.hardware, self.library
         )?;
+        if let Some(transport) = &self.transport {
+            writeln!(f, "# Transport: {transport}")?;
+        }
         if let Some(rate) = self.copy_gbs {
             writeln!(f, "# Device copy rate: {rate:.0} GB/s, read plus written")?;
         }

@@ -44,11 +44,15 @@ impl Job {
         Ok(Self { launcher, id, rendezvous, performances, alarm, control, stream, device })
     }
 
+    pub(crate) fn barrier(&self) -> Result<()> {
+        self.control.enqueue(&self.stream, Call::barrier())?;
+        self.stream.synchronize()
+    }
+
     /// Waits for all processes, and returns bits that set the next workload's ids apart.
     pub(crate) fn start(&self) -> u128 {
-        let met = self.control.enqueue(&self.stream, Call::barrier());
         // If one is lost, the alarm stops the workload and its report says why.
-        let _ = met.and_then(|()| self.stream.synchronize());
+        let _ = self.barrier();
         self.id ^ u128::from(self.performances.fetch_add(1, Ordering::Relaxed) + 1) << 112
     }
 

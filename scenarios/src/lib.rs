@@ -1,6 +1,7 @@
 //! The scenario format, the player that runs one on any device, and the reports.
 //! This crate is internal to Ringwright; `docs/scenarios.md` describes the format.
 
+pub mod against;
 pub mod bench;
 mod capacity;
 pub mod compare;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use ringwright_engine::context::Context;
 use ringwright_engine::{Error, Rank};
+use ringwright_runtime::internal::Vendor;
 use ringwright_runtime::{Backend, Device, Launcher, config_from_env};
 use ringwright_sim::quirks;
 
 use crate::BadInput;
 use crate::job::Job;
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Workload};
 
 /// More threads than this would spend their time on each other.
 const MAX_THREADS: u32 = 1024;
@@ -96,6 +97,24 @@ impl Machine {
 
     pub(crate) fn context_of(&self, rank: Rank) -> &Arc<Context> {
         self.devices[(rank - self.own.start) as usize % self.devices.len()].1.context()
+    }
+
+    /// Makes the rank's GPU the calling thread's.
+    pub(crate) fn make_current(&self, rank: Rank) -> Result<(), Error> {
+        let ordinal = self.devices[(rank - self.own.start) as usize % self.devices.len()].0;
+        match self.backend {
+            Backend::Cuda => Vendor::Nvidia.make_current(ordinal),
+            Backend::Hip => Vendor::Amd.make_current(ordinal),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn refuse_if_too_large(&self, workload: &Workload) -> Result<(), BadInput> {
+        let room = |(device, ranks): (&Device, _)| {
+            Ok((device.name().to_owned(), device.memory()?.free, ranks))
+        };
+        let rooms: Vec<_> = self.seats().map(room).collect::<Result<_, Error>>()?;
+        crate::capacity::refuse_if_too_large(workload, &rooms, true)
     }
 
     /// Each device with its ranks.

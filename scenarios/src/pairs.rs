@@ -106,7 +106,8 @@ pub fn run(sweep: &Sweep, machine: &Machine) -> Result<Option<Results>, BadInput
         workload.steps.push(Step::Destroy(site.group.name.clone()));
         workload.sites.push(site);
     }
-    let Some(performance) = machine.perform("bench", &workload, true, None)? else {
+    let Some(performance) = machine.perform("bench", &workload, Default::default(), true, None)?
+    else {
         return Ok(None);
     };
     let (untimed, calls) = (sweep.untimed_marks(), iterations * sweep.graph_launches.max(1));

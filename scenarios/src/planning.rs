@@ -126,7 +126,7 @@ pub fn plan(
         tried: all.len(),
         layouts,
         least_bytes,
-        warnings: scenario.warnings,
+        warnings: scenario.simulation_warnings(),
     })
 }
 

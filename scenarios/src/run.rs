@@ -3,15 +3,15 @@
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
+use ringwright_engine::communicator::Options;
 use ringwright_engine::context::Context;
 use ringwright_engine::device::Residence;
 use ringwright_engine::snapshot::Snapshot;
 use ringwright_engine::{Error, Rank};
-use ringwright_runtime::Device;
+use ringwright_runtime::CommunicatorId;
 use ringwright_runtime::internal::Backoff;
-use ringwright_runtime::watch::{Sampler, set_narrator};
+use ringwright_runtime::watch::{Sampler, dump, journal, set_narrator};
 
-use crate::capacity::refuse_if_too_large;
 use crate::player::{Data, Pause, Player, Stage};
 use crate::report::{Performance, Report};
 use crate::scenario::{Scenario, Workload};
@@ -30,19 +30,28 @@ impl Machine {
         &self,
         title: &str,
         workload: &Workload,
+        options: Options,
         is_benchmark: bool,
         mut audience: Audience,
     ) -> Result<Option<Performance>, BadInput> {
-        let room = |(device, ranks): (&Device, _)| {
-            Ok((device.name().to_owned(), device.memory()?.free, ranks))
-        };
-        let rooms: Vec<_> = self.seats().map(room).collect::<Result<_, Error>>()?;
-        refuse_if_too_large(workload, &rooms, true)?;
+        self.refuse_if_too_large(workload)?;
+        dump::on_termination();
         let job = self.job.as_ref();
+        let (salt, rendezvous) = match job {
+            Some(job) => (job.start(), job.rendezvous.clone()),
+            None => {
+                let transport = self.context_of(self.own.start).config.transport;
+                let (id, rendezvous) = CommunicatorId::for_transport(transport)?.resolve()?;
+                // The low bits of a workload's ids number its groups.
+                (id.rotate_right(16), rendezvous)
+            }
+        };
         let stage = Stage {
             workload,
-            rendezvous: job.map(|job| job.rendezvous.clone()).unwrap_or_default(),
-            salt: job.map_or(0, |job| job.start()),
+            rendezvous,
+            salt,
+            options,
+            on_call: Some(journal::note_recent),
             data: Data::In(Residence::Device),
             is_benchmark,
         };
@@ -114,9 +123,12 @@ fn play(
         now = if let Pause::Launched(_) = previous { now } else { epoch.elapsed() };
         let pause = player.advance(now);
         bulletin.post(rank, player, [std::mem::replace(&mut previous, pause), pause]);
-        if player.has_failed() {
+        // A dump must come before the next step, which aborts the rank's communicators.
+        if let Some(error) = player.error() {
+            dump::on_failure(error);
             first_failure.get_or_init(|| rank);
         } else if let Some(&culprit) = first_failure.get() {
+            dump::on_failure(&Error::Aborted { rank: culprit });
             player.stop(culprit, epoch.elapsed());
         }
         match pause {
@@ -137,6 +149,8 @@ pub fn run(
     machine: &Machine,
     audience: Audience,
 ) -> Result<Option<Report>, BadInput> {
-    let performance = machine.perform(&scenario.name, &scenario.workload, false, audience)?;
+    let options = scenario.library.options();
+    let performance =
+        machine.perform(&scenario.name, &scenario.workload, options, false, audience)?;
     Ok(performance.map(|performance| Report::new(scenario, performance)))
 }

@@ -69,7 +69,7 @@ pub fn summarise(
         first_failing_seed = first_failing_seed.or((!report.is_success()).then_some(options.seed));
     }
     times.sort_by(f64::total_cmp);
-    let (library, warnings) = (scenario.library.name().into(), scenario.warnings.clone());
+    let (library, warnings) = (scenario.library.name().into(), scenario.simulation_warnings());
     Ok(Summary {
         schema: SCHEMA,
         library,

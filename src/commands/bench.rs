@@ -1,13 +1,16 @@
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use clap::value_parser;
 use ringwright_engine::operation::{Collective, DataType, ReduceOp};
-use ringwright_engine::units::{MIB, parse_size};
+use ringwright_engine::units::{KIB, MIB, parse_size};
 use ringwright_runtime::Backend;
 use ringwright_scenarios::bench::Sweep;
-use ringwright_scenarios::{BadInput, Machine, SimOptions, load, pairs};
+use ringwright_scenarios::{BadInput, Machine, SimOptions, against, load, pairs};
 use ringwright_sim::Fidelity;
 
+use crate::library;
 use crate::output::{self, Progress};
 use crate::processes::{self, Processes, Role};
 
@@ -19,6 +22,7 @@ const MAX_SIZES: usize = 10_000;
     group = clap::ArgGroup::new("target").required(true).args(["scenario", "backend"]),
     group = clap::ArgGroup::new("place").args(["scenario", "processes"]),
     after_help = "Examples:\n  ringwright bench all_reduce --backend host --ranks 2 -b 8 -e 16M -f 2\n  \
+                  ringwright bench all_reduce --backend cuda --processes 8 --against nccl\n  \
                   ringwright bench all_gather --scenario two-nodes --sizes 1M,1G -d bf16"
 )]
 pub struct Arguments {
@@ -45,15 +49,19 @@ pub struct Arguments {
     /// Under a launcher, time each pair of machines at the largest size, and name the slow ones
     #[arg(long, conflicts_with = "scenario")]
     pairs: bool,
+    /// Time this library too: `nccl`, `rccl`, or the path of one with NCCL's C interface
+    /// [default sizes: 1K to 256M, by factors of 8]
+    #[arg(long, value_name = "LIBRARY", conflicts_with_all = ["scenario", "pairs"])]
+    against: Option<PathBuf>,
     /// The smallest size [default: 32M, or the largest if that is less]
     #[arg(short = 'b', long, value_parser = parse_size)]
     minbytes: Option<u64>,
     /// The largest size [default: 32M, or the smallest if that is more]
     #[arg(short = 'e', long, value_parser = parse_size)]
     maxbytes: Option<u64>,
-    /// The factor from one size to the next
-    #[arg(short = 'f', long, default_value_t = 2, value_parser = value_parser!(u64).range(2..=1 << 20))]
-    stepfactor: u64,
+    /// The factor from one size to the next [default: 2]
+    #[arg(short = 'f', long, value_parser = value_parser!(u64).range(2..=1 << 20))]
+    stepfactor: Option<u64>,
     /// Add this many bytes from one size to the next, instead of multiplying
     #[arg(short = 'i', long, value_parser = parse_size, conflicts_with = "stepfactor")]
     stepbytes: Option<u64>,
@@ -94,13 +102,17 @@ impl Arguments {
         if !self.sizes.is_empty() {
             return Ok(self.sizes.clone());
         }
-        let first = self.minbytes.unwrap_or(self.maxbytes.unwrap_or(u64::MAX).min(32 * MIB));
-        let last = self.maxbytes.unwrap_or(first.max(32 * MIB));
-        let next = |&size: &u64| {
-            Some(
-                self.stepbytes
-                    .map_or(size.saturating_mul(self.stepfactor).max(1), |step| size + step),
-            )
+        let (usual_first, usual_last, usual_factor) = match self.against {
+            Some(_) => (KIB, 256 * MIB, 8),
+            None => (32 * MIB, 32 * MIB, 2),
+        };
+        let first = self.minbytes.unwrap_or(self.maxbytes.unwrap_or(u64::MAX).min(usual_first));
+        let last = self.maxbytes.unwrap_or(first.max(usual_last));
+        let next = |&size: &u64| match self.stepbytes {
+            Some(step) => size.checked_add(step),
+            None => {
+                size.checked_mul(self.stepfactor.unwrap_or(usual_factor)).map(|size| size.max(1))
+            }
         };
         let sizes: Vec<_> = std::iter::successors(Some(first), next)
             .take_while(|&size| size <= last)
@@ -150,15 +162,58 @@ fn measure(arguments: &Arguments, sweep: &Sweep, backend: Backend) -> Result<boo
         arguments.ranks.or(Some(role.processes()).filter(|&count| count > 1 || arguments.pairs));
     let ranks = ranks
         .ok_or_else(|| BadInput("--backend needs --ranks, --processes or a launcher".into()))?;
+    if arguments.against.is_some() {
+        against::check(sweep, backend)?;
+        set_variables_for_libraries(backend)?;
+    }
     let machine = match role {
         Role::Parent(count) if !arguments.pairs => return processes::launch(count, ranks, backend),
         Role::Parent(_) => Machine::open(backend, ranks, None, None)?,
         Role::Player(launcher) => Machine::open(backend, ranks, None, launcher)?,
     };
+    if let Some(other) = &arguments.against {
+        return compare(sweep, machine, other, arguments.json);
+    }
     if arguments.pairs {
         let Some(results) = pairs::run(sweep, &machine)? else { return Ok(machine.is_whole()) };
         return output::result(&results, arguments.json).map(|()| results.is_healthy());
     }
     let Some(results) = sweep.run(&machine)? else { return Ok(machine.is_whole()) };
     output::result(&results, arguments.json).map(|()| results.failure.is_none())
+}
+
+/// The libraries read these, and a process with threads can change them only by starting anew.
+fn set_variables_for_libraries(backend: Backend) -> Result<(), BadInput> {
+    let wanted = [("RINGWRIGHT_BACKEND", backend.name()), ("NCCL_MULTI_RANK_GPU_ENABLE", "1")];
+    if wanted.iter().all(|(name, value)| std::env::var_os(name).is_some_and(|set| set == *value)) {
+        return Ok(());
+    }
+    let restart =
+        |program| Command::new(program).args(std::env::args_os().skip(1)).envs(wanted).exec();
+    let error = std::env::current_exe().map_or_else(|error| error, restart);
+    Err(BadInput(format!("cannot start the benchmark: {error}")))
+}
+
+fn compare(sweep: &Sweep, machine: Machine, other: &Path, json: bool) -> Result<bool, BadInput> {
+    let other = match other.to_str() {
+        Some("nccl") => PathBuf::from("libnccl.so.2"),
+        Some("rccl") => PathBuf::from("librccl.so.1"),
+        // The loader would not look for a bare name in this folder.
+        _ => std::path::absolute(other).ok().filter(|path| path.exists()).unwrap_or(other.into()),
+    };
+    let speaks = machine.speaks();
+    let (folder, own) = library::unpack()?;
+    let results = against::run(sweep, machine, &own, &other)?;
+    drop(folder);
+    let Some(results) = results else { return Ok(true) };
+    if speaks {
+        output::result(&results, json)?;
+    } else if let Some(failure) = &results.failure {
+        output::note(format_args!("error: failed while {failure}"));
+    }
+    if results.failure.is_some() {
+        // A library's exit handlers may wait for calls that will never end.
+        signal_hook::low_level::exit(1);
+    }
+    Ok(results.is_success())
 }

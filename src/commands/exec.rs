@@ -11,6 +11,9 @@ use crate::children::Children;
 use crate::{library, output};
 
 const OTHER_NAMES: [&str; 3] = ["libnccl.so", "librccl.so", "librccl.so.1"];
+/// vLLM and SGLang load the library themselves, from the path in these.
+const PATH_VARIABLES: [&str; 3] =
+    ["VLLM_NCCL_SO_PATH", "SGLANG_NCCL_SO_PATH", "SGLANG_DIFFUSION_NCCL_SO_PATH"];
 
 /// Run a program with Ringwright in place of NCCL or RCCL
 #[derive(clap::Args)]
@@ -74,7 +77,8 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
     command.args(&arguments.command[1..]);
     put_first(&mut command, "LD_PRELOAD", &library);
     put_first(&mut command, "LD_LIBRARY_PATH", folder.path());
-    command.env("VLLM_NCCL_SO_PATH", &library).env(journal::FOLDER_VARIABLE, &journals);
+    command.envs(PATH_VARIABLES.map(|variable| (variable, &library)));
+    command.env(journal::FOLDER_VARIABLE, &journals);
     command.envs(arguments.emit_scenario.as_ref().map(|_| (journal::CALLS_VARIABLE, "1")));
     let code = Children::start([command])?.wait()?;
     match write_outputs(arguments, &journals) {

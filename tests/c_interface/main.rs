@@ -17,14 +17,16 @@ use tempfile::TempDir;
 const LAUNCHER: &str = r#"for rank in $RANKS; do RANK=$rank "$@" & all="$all $!"; done
 for each in $all; do wait $each || failed=1; done; exit ${failed:-0}"#;
 
-/// It is linked against the library, and keeps no path to it.
-static PROGRAM: LazyLock<String> = LazyLock::new(|| {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c_interface/program.c");
-    let program = concat!(env!("CARGO_TARGET_TMPDIR"), "/nccl-program");
-    let build = r#"cc -Wall -Werror "$0" "$VLLM_NCCL_SO_PATH" -o "$1.$$" && mv "$1.$$" "$1""#;
-    succeeded(ringwright(&["exec", "--", "sh", "-c", build, source, program]));
-    program.into()
-});
+static PROGRAM: LazyLock<String> = LazyLock::new(|| compile("program"));
+
+/// The program is linked against the library, and keeps no path to it.
+fn compile(name: &str) -> String {
+    let source = format!("{}/tests/c_interface/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let program = format!("{}/nccl-{name}", env!("CARGO_TARGET_TMPDIR"));
+    let build = r#"cc -Wall -Werror "$0" "$VLLM_NCCL_SO_PATH" -lm -o "$1.$$" && mv "$1.$$" "$1""#;
+    succeeded(ringwright(&["exec", "--", "sh", "-c", build, &source, &program]));
+    program
+}
 
 #[track_caller]
 fn succeeded(finished: Finished) -> Finished {
@@ -106,19 +108,85 @@ fn one_thread_drives_two_ranks_and_bad_calls_are_refused() {
     assert!(finished.stderr.contains("ncclAllReduce: 99 is no data type"), "{finished:?}");
 }
 
+/// Runs a program that forks its own ranks, over shared memory and then over TCP.
+fn over_both_transports(name: &str, arguments: &[&str]) -> [String; 2] {
+    let program = compile(name);
+    [None, Some(("RINGWRIGHT_TRANSPORT", "tcp"))].map(|transport| {
+        let job = Job::new();
+        let mut command = job.command(&["exec", &program]);
+        succeeded(run(command.args(arguments).envs(transport))).stdout
+    })
+}
+
 #[test]
-fn the_library_has_every_symbol_that_frameworks_import() {
+fn no_rank_waits_for_one_that_can_never_come() {
+    for printed in over_both_transports("faults", &[]) {
+        assert_eq!(printed.matches("ok ").count(), 16, "{printed}");
+    }
+}
+
+#[test]
+fn communicators_are_configured_suspended_revoked_and_grown() {
+    for printed in over_both_transports("management", &[]) {
+        assert_eq!(printed.matches("ok ").count(), 9, "{printed}");
+    }
+}
+
+#[test]
+fn survivors_of_a_kill_at_any_moment_shrink_and_go_on() {
+    let seeds = std::env::var("KILL_SEEDS").unwrap_or("20".into());
+    for printed in over_both_transports("kills", &["0", &seeds]) {
+        println!("{printed}");
+        assert!(printed.contains("\n0 failures"), "{printed}");
+    }
+}
+
+#[test]
+fn variables_without_effect_are_named_once_and_no_socket_is_left() {
+    let job = Job::new();
+    let mut command = job.exec(&[], "train", "0 1 2 3", 4);
+    command.envs([("NCCL_ALGO", "Ring"), ("NCCL_IB_HCA", "mlx5"), ("NCCL_MAX_CTAS", "4")]);
+    let said = succeeded(run(command.env("NCCL_VERSION", "2.32.7"))).stderr;
+    assert_eq!(said.lines().count(), 1, "{said}");
+    assert!(said.ends_with("have no effect: NCCL_ALGO, NCCL_IB_HCA\n"), "{said}");
+    let sockets = job.path(&format!("ringwright-{}", rustix::process::geteuid().as_raw()));
+    assert_eq!(std::fs::read_dir(sockets).unwrap().count(), 0);
+}
+
+#[test]
+fn the_library_has_every_symbol_that_nccl_exports_or_frameworks_use() {
     let list = ["exec", "--", "sh", "-c", r#"readelf -dsW --dyn-syms "$VLLM_NCCL_SO_PATH""#];
     let listing = succeeded(ringwright(&list)).stdout;
     assert!(listing.contains("Library soname: [libnccl.so.2]"));
-    for name in include_str!("symbols.txt").split_whitespace() {
-        let defines = |line: &str| {
-            line.ends_with(&format!(" nccl{name}"))
-                && line.contains("GLOBAL")
-                && !line.contains("UND")
-        };
-        assert!(listing.lines().any(defines), "nccl{name} is missing");
+    let is_defined = |line: &&str| line.contains("GLOBAL") && !line.contains("UND");
+    let names = listing.lines().filter(is_defined).filter_map(|line| line.split(' ').next_back());
+    let defined: Vec<_> = names.collect();
+    for name in include_str!("symbols.txt").lines().filter(|line| !line.starts_with('#')) {
+        assert!(defined.contains(&name), "{name} is missing");
     }
+}
+
+#[test]
+fn bench_times_another_library_through_the_same_interface() {
+    let job = Job::new();
+    succeeded(run(&mut job.command(&["exec", "sh", "-c", r#"cp "$VLLM_NCCL_SO_PATH" other.so"#])));
+    let bench = |collective: &str, more: &[&str]| {
+        let flags = ["--backend", "host", "--sizes", "1K,300K", "-n", "3", "--against"];
+        run(job.command(&["bench", collective]).args(flags).args(more))
+    };
+    for (collective, place) in [("all_reduce", "--ranks"), ("sendrecv", "--processes")] {
+        let printed = succeeded(bench(collective, &["other.so", place, "3", "--json"])).stdout;
+        let results: Value = serde_json::from_str(&printed).unwrap();
+        let row = &results["rows"][1];
+        assert_eq!([&row["ringwright"]["wrong"], &row["other"]["wrong"]], [0, 0]);
+        let [own, other] =
+            ["ringwright", "other"].map(|side| row[side]["eager_us"].as_f64().unwrap());
+        assert!((row["eager_ratio"].as_f64().unwrap() * own / other - 1.0).abs() < 1e-9);
+        assert!(results["ringwright"]["transport"].as_str().unwrap().contains("device memory"));
+    }
+    let refusal = bench("all_reduce", &["libc.so.6", "--ranks", "2"]).refusal();
+    assert!(refusal.contains("ncclGetVersion"), "{refusal}");
+    assert!(bench("barrier", &["other.so", "--ranks", "2"]).refusal().contains("no barrier"));
 }
 
 #[test]

@@ -1,37 +1,7 @@
-// A program written for NCCL. Its buffers are the host's, where a call has ended when it returns.
+// A program written for NCCL.
 // The first argument picks what it does; under a launcher the second names a file for the id.
-#include <assert.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include "declarations.h"
 
-typedef void *Comm;
-typedef struct { char bytes[128]; } Id;
-typedef struct { size_t size; unsigned magic, version; int blocking, unused[3]; void *net; int more[2]; const char *name; } Config;
-enum { OK, INVALID_ARGUMENT = 4, INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS };
-enum { I32 = 2, F32 = 7, SUM = 0, MAX = 2, AVG = 4, ON_HOST = 1, SHRINK_ABORT = 1, LEN = 1024 };
-
-int ncclGetVersion(int *), ncclGetUniqueId(Id *), ncclGroupStart(void), ncclGroupEnd(void);
-int ncclCommInitRank(Comm *, int, Id, int), ncclCommInitRankConfig(Comm *, int, Id, int, Config *);
-int ncclCommSplit(Comm, int, int, Comm *, Config *), ncclCommShrink(Comm, int *, int, Comm *, Config *, int);
-int ncclCommFinalize(Comm), ncclCommDestroy(Comm), ncclCommAbort(Comm), ncclCommGetAsyncError(Comm, int *);
-int ncclCommCount(Comm, int *), ncclCommUserRank(Comm, int *), ncclMemAlloc(void *, size_t), ncclMemFree(void *);
-int ncclCommRegister(Comm, void *, size_t, void **), ncclCommDeregister(Comm, void *), ncclDevCommCreate(void);
-int ncclRedOpCreatePreMulSum(int *, void *, int, int, Comm), ncclRedOpDestroy(int, Comm);
-typedef int Reducing(const void *, void *, size_t, int, int, Comm, void *);
-typedef int Rooted(const void *, void *, size_t, int, int, Comm, void *);
-typedef int Plain(const void *, void *, size_t, int, Comm, void *);
-typedef int Transfer(void *, size_t, int, int, Comm, void *);
-Reducing ncclAllReduce, ncclReduceScatter;
-Rooted ncclBroadcast, ncclGather, ncclScatter;
-Plain ncclAllGather, ncclAlltoAll;
-Transfer ncclSend, ncclRecv;
-int ncclReduce(const void *, void *, size_t, int, int, int, Comm, void *);
-const char *ncclGetLastError(Comm), *ncclGetErrorString(int);
-
-#define DO(call) assert((call) == OK)
-#define REFUSED(call, code, words) assert((call) == code && strstr(ncclGetLastError(NULL), words))
 #define EXPECT(call, count, value) do { DO(call); for (int i = 0; i < (count); i++) assert(out[i] == (value)); } while (0)
 
 static int rank, ranks, in[8 * LEN], out[8 * LEN];
@@ -105,7 +75,7 @@ static void withhold(Comm world) {
 static void one_thread(void) {
     Id id;
     Comm comms[2];
-    Config config = {sizeof config, 0xcafebeef, 22809, .blocking = 0, .name = "mine"};
+    Config config = {{sizeof config, 0xcafebeef, 22809}, .blocking = 0, .name = "mine"};
     int state, number, *buffers[2];
     void *registration;
     DO(ncclGetUniqueId(&id));
@@ -142,7 +112,7 @@ static void one_thread(void) {
     DO(ncclGetUniqueId(&id));
     assert(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config) == IN_PROGRESS);
     DO(ncclCommAbort(comms[0]));
-    assert(ncclGetVersion(&number) == OK && number == 22809 && *ncclGetErrorString(-1));
+    assert(ncclGetVersion(&number) == OK && number == 23207 && *ncclGetErrorString(-1));
 }
 
 int main(int count, char **arguments) {

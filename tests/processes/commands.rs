@@ -53,6 +53,28 @@ pub fn a_failure_in_any_process_is_the_jobs(_: u32, _: &[(&str, &str)]) {
     }
 }
 
+pub fn a_failed_run_leaves_dumps(_: u32, _: &[(&str, &str)]) {
+    let skips = "workload: [ barrier, { only: { ranks: [0, 1, 2], steps: [barrier] } } ]";
+    let file = scenario(&[CLUSTER, skips].concat());
+    for processes in ["1", "2"] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut run = command(&["run", &file, "--backend", "host", "--processes", processes]);
+        let status = run.env("RINGWRIGHT_DUMP_DIR", folder.path()).output().unwrap().status;
+        assert_eq!(status.code(), Some(1));
+        let shown = ringwright(&["top", folder.path().to_str().unwrap()]).stdout;
+        assert!(shown.contains("rank 3 has left") && shown.contains("barrier"), "{shown}");
+    }
+}
+
+pub fn bench_uses_and_names_the_transport_that_is_asked_for(_: u32, _: &[(&str, &str)]) {
+    for (asked, used) in [("auto", "device memory"), ("host", "host memory"), ("tcp", "TCP")] {
+        let mut bench = command(&["bench", "all_reduce", "--backend", "host", "--ranks", "2"]);
+        bench.args(["--sizes", "64K", "-n", "2", "--json"]).env("RINGWRIGHT_SOCKET_IFNAME", "=lo");
+        let printed = bench.env("RINGWRIGHT_TRANSPORT", asked).output().unwrap().stdout;
+        assert_eq!(serde_json::from_slice::<Value>(&printed).unwrap()["transport"], used);
+    }
+}
+
 pub fn a_launchers_processes_give_one_report(machines: u32, variables: &[(&str, &str)]) {
     let (file, machines) = (scenario(SMALL), Machines::new(machines));
     let mut program = command(&["run", &file, "--backend", "host", "--json"]);

@@ -130,6 +130,39 @@ fn an_unusable_fabric_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
     }
 }
 
+/// Runs a job over a libfabric that refuses some sends, as `fault` says.
+fn over_faulty_fabric(machines: &Machines, role: &str, fault: (&str, &str)) -> Processes {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/faulty_fabric.c");
+    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/faulty-fabric");
+    let build = r#"mkdir -p "$1" && real=$(cc -print-file-name=libfabric.so) &&
+        cc -Wall -Werror -shared -fPIC -DREAL="\"$real\"" "$0" -o "$1/libfabric.so.1""#;
+    assert!(Command::new("sh").args(["-c", build, source, folder]).status().unwrap().success());
+    let mut command = program(role, FABRIC);
+    command.envs([fault, ("LD_LIBRARY_PATH", folder), ("RINGWRIGHT_TIMEOUT", "none")]);
+    machines.launch(&command, 2)
+}
+
+fn a_fabric_for_small_messages_only_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    let mut job = over_faulty_fabric(&machines, "pause", ("FAULTY_FABRIC_MAX_BYTES", "8192"));
+    let said = job.lines(2);
+    assert!(said.iter().all(|(_, line)| line.contains("falls back to TCP")), "{said:?}");
+    go_on(&mut job);
+    assert_eq!(job.finish(), "1\n1\n");
+}
+
+fn an_error_of_the_fabric_fails_every_rank(machines: u32, _: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    let mut job = over_faulty_fabric(&machines, "fail", ("FAULTY_FABRIC_SENDS", "2000"));
+    job.lines(2);
+    let errors = job.lines(2);
+    let names_the_cause =
+        |line: &str| line.contains("cannot reach rank") && line.contains("libfabric");
+    assert!(errors.iter().all(|(_, line)| names_the_cause(line)), "{errors:?}");
+    go_on(&mut job);
+    job.finish();
+}
+
 fn main() {
     if let Ok(role) = std::env::var(ROLE_VARIABLE) {
         return ROLES.iter().find(|known| known.0 == role).unwrap().1();
@@ -156,6 +189,8 @@ fn main() {
             nothing_grows_over_10_000_communicators,
             the_flag_divides_ranks_among_processes,
             a_failure_in_any_process_is_the_jobs,
+            a_failed_run_leaves_dumps,
+            bench_uses_and_names_the_transport_that_is_asked_for,
             the_report_names_a_killed_process
         ]
     );
@@ -182,6 +217,16 @@ fn main() {
             a_cut_link_ends_at_the_deadline,
             an_unusable_fabric_falls_back_to_tcp,
             a_launchers_processes_give_one_report
+        ]
+    );
+    add!(
+        "fabric",
+        2,
+        FABRIC,
+        Machines::can_be_made() && std::path::Path::new("/usr/include/rdma/fabric.h").exists(),
+        [
+            a_fabric_for_small_messages_only_falls_back_to_tcp,
+            an_error_of_the_fabric_fails_every_rank
         ]
     );
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)

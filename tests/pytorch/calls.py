@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import json
 import os
+import pathlib
+import tempfile
 import time
 
 import torch
@@ -127,6 +130,46 @@ def graph_replays_with_a_late_rank(rank, ranks):
             same(each, torch.full_like(each, 2 * sum(range(replay, replay + ranks))))
 
 
+def a_factor_in_a_tensor_is_read_at_each_replay(rank, ranks):
+    for dtype in [torch.float32, torch.float16, torch.float64]:
+        factor = torch.ones(1, dtype=dtype)
+        op = dist._make_nccl_premul_sum(factor)
+        inputs = [data(rank, count, dtype) for count in [100, 1_000_000]]
+        dist.all_reduce(inputs[0].clone(), op)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            outputs = [each.clone() for each in inputs]
+            for each in outputs:
+                dist.all_reduce(each, op)
+        for value in [0.5, 3.0]:
+            factor.fill_(value * (rank + 1))
+            graph.replay()
+            weights = value * torch.arange(1, ranks + 1)[:, None]
+            for each in outputs:
+                same(each, (stacked(ranks, len(each)) * weights).sum(0))
+
+
+def kernels_keep_to_max_ctas(rank, ranks):
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.max_ctas = 3
+    groups = {"limited": dist.new_group(pg_options=options), "usual": dist.group.WORLD}
+    blocks = {}
+    for name, group in groups.items():
+        dist.all_reduce(own := data(rank, 10_000_000), group=group)
+        with torch.profiler.profile() as profile:
+            dist.all_reduce(own, group=group)
+            torch.cuda.synchronize()
+        with tempfile.TemporaryDirectory() as folder:
+            profile.export_chrome_trace(path := f"{folder}/trace.json")
+            events = json.loads(pathlib.Path(path).read_text())["traceEvents"]
+        blocks[name] = max(
+            each["args"]["grid"][0] for each in events if each.get("cat") == "kernel"
+        )
+        same(own, stacked(ranks, len(own)).sum(0) * ranks)
+    assert blocks["limited"] <= 3 < blocks["usual"], blocks
+    return f"blocks: {blocks}"
+
+
 class UniqueId(ctypes.Structure):
     _fields_ = [("bytes", ctypes.c_byte * 128)]
 
@@ -175,6 +218,8 @@ CHECKS = [
     sends_and_receives,
     groups,
     graph_replays_with_a_late_rank,
+    a_factor_in_a_tensor_is_read_at_each_replay,
+    kernels_keep_to_max_ctas,
     through_ctypes_as_vllm_does,
     calls_keep_their_order_across_streams,
 ]

@@ -11,14 +11,18 @@ import faulthandler
 import os
 import sys
 import time
+import unittest
 
 import calls
 import measures
+import pipelines
+import serving
 import torch
 import torch.distributed as dist
 import training
 
-CHECKS = {check.__name__: check for check in calls.CHECKS + training.CHECKS + measures.CHECKS}
+MODULES = [calls, training, pipelines, serving, measures]
+CHECKS = {check.__name__: check for module in MODULES for check in module.CHECKS}
 DEADLINE_SECONDS = 120
 
 
@@ -33,10 +37,13 @@ def main():
     for name in sys.argv[1:] or CHECKS:
         start = time.monotonic()
         faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True)
-        figures = CHECKS[name](dist.get_rank(), dist.get_world_size())
+        try:
+            verdict, remark = "ok", CHECKS[name](dist.get_rank(), dist.get_world_size())
+        except unittest.SkipTest as reason:
+            verdict, remark = "skipped", reason
         dist.barrier()
         if dist.get_rank() == 0:
-            print(f"ok {name} ({time.monotonic() - start:.1f} s) {figures or ''}", flush=True)
+            print(f"{verdict} {name} ({time.monotonic() - start:.1f} s) {remark or ''}", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,12 @@ pub enum Kind {
     Flags,
 }
 
+pub enum Scaling {
+    Unscaled,
+    Given,
+    InMemory,
+}
+
 pub enum Mark {
     Completes = 1,
     EndsLoop = 2,
@@ -58,9 +64,9 @@ macro_rules! structures {
 
 structures! {
     Seat {
-        arena: u64, pool: u64, status: u64, timeout: u64, tag: u64,
+        arena: u64, status: u64, timeout: u64, tag: u64,
         sequences: u64, mailboxes: u64, inboxes: u64, slab: u64,
-        rank: u32, ranks: u32, pool_slabs: u32, slab_units: u32, channels: u32, words: u16, one_device: u16,
+        rank: u32, ranks: u32, slab_units: u32, channels: u32, words: u32, one_device: u32,
     }
     Reduction { scale: u64, divisor: f64, data_type: u16, fold: u16, scales: u32 }
     Index { base: u32, start: u32, modulus: u32, per_round: i16, per_member: i16, form: u32 }
@@ -79,7 +85,7 @@ structures! {
     }
     Listing { kind: u8, completes: u8, sources: u8, destinations: u8, own_input: u32 }
     FlatOperand { storage: u8, position: u8, at: u8, part: u8 }
-    FlatPeer { arena: u64, pool: u64, views: [u64; 2], operands: [FlatOperand; 2 * MAX_FLAT_STEPS] }
+    FlatPeer { arena: u64, views: [u64; 2], operands: [FlatOperand; 2 * MAX_FLAT_STEPS] }
     Flat {
         steps: [u8; 2], needs_slab: [u8; 2], starts_with_fallback: u32, turns: u64,
         listings: [Listing; MAX_FLAT_STEPS], peers: [FlatPeer; MAX_FLAT_RANKS],
@@ -110,6 +116,7 @@ mod tests {
             ("ARENA_SLAB_LOCK", arena::SLAB_LOCK),
             ("ARENA_FINISHED_COUNT", arena::FINISHED_COUNT),
             ("ARENA_FINISHED_BITS", arena::FINISHED_BITS),
+            ("ARENA_POOL", arena::POOL),
             ("ARENA_PEERS", arena::PEERS),
             ("PEER_BYTES", arena::PEER_BYTES),
             ("MAILBOX_BYTES", arena::MAILBOX_BYTES),
@@ -137,6 +144,7 @@ mod tests {
             ("ORDER_HEAD", desk::ORDER_HEAD),
             ("ORDER_BYTES", desk::ORDER_BYTES),
             ("ORDER_PHASE", desk::ORDER_PHASE),
+            ("ORDER_SCALE_IN_MEMORY", desk::ORDER_SCALE_IN_MEMORY),
             ("RANK_BITS", lane::Failure::RANK_BITS.into()),
             ("WINDOW", plan::WINDOW),
             ("FAREWELL", lane::FAREWELL.into()),

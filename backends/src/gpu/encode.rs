@@ -149,12 +149,17 @@ fn program(program: &Program) -> Vec<u64> {
 }
 
 fn reduction(reduction: Reduction) -> abi::Reduction {
+    let scaling = match reduction.scale {
+        None => abi::Scaling::Unscaled,
+        Some(_) if reduction.is_scale_in_memory => abi::Scaling::InMemory,
+        Some(_) => abi::Scaling::Given,
+    };
     abi::Reduction {
         scale: reduction.scale.unwrap_or(0),
         divisor: reduction.divisor.unwrap_or(0.0),
         data_type: reduction.data_type as u16,
         fold: reduction.fold as u16,
-        scales: reduction.scale.is_some().into(),
+        scales: scaling as u32,
     }
 }
 
@@ -162,7 +167,6 @@ fn seat(launch: &Launch) -> abi::Seat {
     let (seat, layout, own) = (launch.seat, &launch.seat.layout, launch.seat.own());
     abi::Seat {
         arena: own.arena,
-        pool: own.pool,
         status: own.status,
         timeout: seat
             .timeout
@@ -175,7 +179,6 @@ fn seat(launch: &Launch) -> abi::Seat {
         slab: layout.slab(),
         rank: seat.rank,
         ranks: layout.ranks,
-        pool_slabs: seat.pool_slabs,
         slab_units: layout.slab_units(),
         channels: layout.resources.channels,
         words: 0,
@@ -239,7 +242,7 @@ pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result
             .copy_from_slice(bytemuck::cast_slice(&[encoded]));
         blocks += u32::from(encoded.blocks);
     }
-    arguments.seat = abi::Seat { words: used as u16, ..seat(launch) };
+    arguments.seat = abi::Seat { words: used as u32, ..seat(launch) };
     Ok(blocks)
 }
 
@@ -251,7 +254,8 @@ fn flat_plans(
 ) -> u32 {
     let job = &launch.jobs[0];
     for ((row, peer), rank) in flat.peers.iter_mut().zip(&*launch.seat.peers).zip(0..) {
-        (row.arena, row.pool, row.views) = (peer.arena, peer.pool, job.buffers_for(rank));
+        row.arena = peer.arena;
+        row.views = job.buffers_for(rank);
     }
     flat.starts_with_fallback = job.starts_with_fallback(launch.seat).into();
     let (encoded, (head, rest)) =

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
-use ringwright_engine::device::{Device, StreamId};
-use ringwright_engine::{Address, Result, require};
+use ringwright_engine::device::StreamId;
+use ringwright_engine::{Address, Result};
 
 use super::driver::{Driver, Event, Shared, call, fetch};
 use super::memory::{self, Kind};
@@ -25,18 +25,10 @@ impl Gpu {
         call!(self.driver, cuMemFree_v2(address))
     }
 
-    /// Waits for the stream, and then reads what it may have written.
-    pub fn read_after(&self, stream: StreamId, address: Address, data: &mut [u8]) -> Result<()> {
-        require!(
-            !self.is_capturing(stream),
-            "a value in device memory cannot be read while its stream is captured"
-        );
-        let _entered = self.context.enter()?;
-        call!(
-            self.driver,
-            cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), raw(stream))
-        )?;
-        call!(self.driver, cuStreamSynchronize(raw(stream)))
+    pub fn record_for_program(&self, event: u64, stream: StreamId) -> Result<()> {
+        let _entered = self.context.enter_to_enqueue()?;
+        let event = ptr::with_exposed_provenance_mut(event as usize);
+        call!(self.driver, cuEventRecord(event, raw(stream)))
     }
 }
 

@@ -55,7 +55,7 @@ impl Gpu {
         self.enqueue_steps(
             stream,
             shift,
-            desk.workers,
+            desk.workers.min(launch.max_blocks),
             stepped::book(launch, self.is_capturing(stream), self.has_stream_waits())?,
         )
     }

@@ -102,6 +102,15 @@ impl Vendor {
         Ok(current.unwrap_or(0) as usize)
     }
 
+    /// Makes a GPU the calling thread's for the rest of its life, as `cudaSetDevice` does.
+    pub fn make_current(self, ordinal: usize) -> Result<()> {
+        let driver = self.initialise()?.0;
+        let context = Context::retain(driver, fetch!(driver, cuDeviceGet(ordinal as c_int))?)?;
+        std::mem::forget(context.enter_to_enqueue()?);
+        std::mem::forget(context);
+        Ok(())
+    }
+
     /// The one for which the calling program has been built.
     pub fn of_program() -> Self {
         if crate::runtimes::already_loaded(crate::runtimes::HIP).is_some() {

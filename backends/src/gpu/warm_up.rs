@@ -76,7 +76,7 @@ impl Gpu {
             (abi::Launch::zeroed(), [abi::Job { blocks: 1, ..Zeroable::zeroed() }]);
         let words: &[u64] = bytemuck::cast_slice(&job);
         arguments.words[..words.len()].copy_from_slice(words);
-        arguments.seat.words = words.len() as u16;
+        arguments.seat.words = words.len() as u32;
         let launch = |stream| self.kernels.plans.launch((1, abi::THREADS, 1), stream, [&arguments]);
         (0..times).try_for_each(|_| self.enqueue(stream, pace::LARGE_LAUNCH, launch))
     }

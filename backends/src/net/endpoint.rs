@@ -17,9 +17,12 @@ const UNLIKELY: [&str; 9] =
 /// A caller proves itself with the first half, and the listener with the second.
 pub type Secret = [u8; 32];
 
+/// A random number, since containers repeat the kernel's process ids.
+pub type ProcessId = u64;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
-    pub process: u64,
+    pub process: ProcessId,
     pub secret: Secret,
     /// The likeliest first.
     pub addresses: Vec<SocketAddr>,

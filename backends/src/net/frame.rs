@@ -1,33 +1,42 @@
 //! What travels on a connection: two lengths, a frame, and the bytes of a put.
 
 use std::io::{self, Read};
+use std::ops::Range;
 
 use ringwright_engine::communicator::Meeting;
-use ringwright_engine::{Address, Rank, Result};
+use ringwright_engine::{Address, Error, Rank, Result};
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, ProcessId};
 
 const MAX_BYTES: u32 = 256 << 20;
 
 /// A communicator's id, and which attempt of its set-up.
 pub type Key = (u128, u64);
 
-/// Words of a rank's status block.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct News {
+/// Frames to send, each with the process that it is for.
+pub type Outgoing = Vec<(ProcessId, Frame)>;
+
+/// What a rank's status block says.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StatusUpdate {
     pub rank: Rank,
+    pub failure: u64,
     pub request: u64,
+    pub participation: u64,
     pub signatures: [u64; 4],
+    /// The text of a network error, which no word can hold.
+    pub detail: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Frame {
-    /// A connection's first frame: who calls.
-    Hello(Endpoint),
-    /// Only makes sure of a connection.
-    Present,
-
+pub enum ToRoot {
+    /// The sender will post as this rank, so its death fails the first round.
+    Reserve {
+        id: u128,
+        rank: Rank,
+        ranks: u32,
+    },
     Post {
         meeting: Meeting,
         rank: Rank,
@@ -38,25 +47,39 @@ pub enum Frame {
         meeting: Meeting,
         rank: Rank,
     },
-    Desert {
+    /// With `if_absent`, only if the round still waits for that rank.
+    Fail {
+        meeting: Meeting,
+        if_absent: Option<Rank>,
+        error: Error,
+    },
+    /// The rank has given the set-up up.
+    Abort {
         id: u128,
         rank: Rank,
+    },
+    /// The set-up needs no further round.
+    Finish {
+        id: u128,
     },
     WhoIsAbsent {
         meeting: Meeting,
     },
-    /// For the hub to pass on, to all processes but those that have been told.
-    Announce {
-        key: Key,
-        news: News,
-        told: Vec<u64>,
-    },
-    /// The rank touches nobody's memory any more.
-    Gone {
-        key: Key,
-        rank: Rank,
-    },
+}
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Frame {
+    /// A connection's first frame: who calls, and in which rounds it waits for the listener.
+    Hello {
+        endpoint: Endpoint,
+        rounds: Vec<Meeting>,
+    },
+    /// The listener's answer to it.
+    Accept(Result<(), String>),
+    /// It only makes sure of a connection, or tries one.
+    Ping,
+
+    ToRoot(ToRoot),
     /// For one rank, or else for all of the process's.
     Answer {
         meeting: Meeting,
@@ -67,17 +90,47 @@ pub enum Frame {
         meeting: Meeting,
         rank: Rank,
     },
-    News {
+    /// A rank gave the set-up up, though its last round may have completed.
+    Aborted {
+        id: u128,
+        rank: Rank,
+    },
+
+    /// For the monitor to pass on, to all processes but those that have been told.
+    Relay {
         key: Key,
-        news: News,
+        update: StatusUpdate,
+        told: Vec<ProcessId>,
+    },
+    /// For the monitor: the rank touches nobody's memory any more.
+    Gone {
+        key: Key,
+        rank: Rank,
+    },
+    /// Asks a process to be the monitor, since the earlier one is lost.
+    Watch {
+        key: Key,
+    },
+    /// The sender is now the monitor, and needs to be told everything again.
+    Report {
+        key: Key,
+    },
+    /// The sender has no rank of this communicator.
+    Unknown {
+        key: Key,
     },
     Dead {
-        process: u64,
+        process: ProcessId,
     },
+    /// All ranks have gone, so their memory can be freed.
     Released {
         key: Key,
     },
 
+    Status {
+        key: Key,
+        update: StatusUpdate,
+    },
     Put {
         key: Key,
         rank: Rank,
@@ -86,21 +139,26 @@ pub enum Frame {
     },
 }
 
-impl Frame {
-    /// These need be in order only among themselves.
-    pub fn is_of_meeting(&self) -> bool {
-        use Frame::{Absent, Answer, Desert, Post, WhoIsAbsent, Withdraw};
-        matches!(
-            self,
-            Post { .. }
-                | Withdraw { .. }
-                | Desert { .. }
-                | WhoIsAbsent { .. }
-                | Answer { .. }
-                | Absent { .. }
-        )
-    }
+/// Where a transport hands what arrives.
+pub trait FrameSink: Sync {
+    fn deliver(&'static self, from: ProcessId, frame: Frame, payload: &[u8]);
 
+    /// Has `read` fill part of a rank's memory. Returns `None` if that memory takes no data.
+    fn read_into(
+        &self,
+        to: (Key, Rank),
+        range: Range<Address>,
+        read: &dyn Fn(&mut [u8]) -> io::Result<usize>,
+    ) -> Option<io::Result<usize>>;
+}
+
+/// The same frame for each of these processes, once.
+pub fn to_each(processes: impl IntoIterator<Item = ProcessId>, frame: &Frame) -> Outgoing {
+    let distinct = std::collections::BTreeSet::from_iter(processes);
+    distinct.into_iter().map(|process| (process, frame.clone())).collect()
+}
+
+impl Frame {
     /// All that goes before a payload of this length.
     pub fn head(&self, payload: usize) -> Vec<u8> {
         let mut head = postcard::to_extend(self, vec![0; 8]).unwrap_or_else(|_| vec![0; 8]);

@@ -9,9 +9,10 @@ use ringwright_engine::{Error, Result};
 
 use super::ID_BYTES;
 use super::endpoint::Secret;
+use super::process::Unforked;
 
 /// For one attempt to connect, and for a caller to show the secret.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const PATIENCE: Duration = Duration::from_secs(5);
 /// How long an address has before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(20);
@@ -33,34 +34,48 @@ fn expect(mut stream: &TcpStream, half: &[u8]) -> io::Result<()> {
 }
 
 /// The listener's side.
-pub fn admit(mut stream: &TcpStream, secret: &Secret) -> io::Result<()> {
+pub fn accept(mut stream: &TcpStream, secret: &Secret) -> io::Result<()> {
     expect(stream, &secret[..16]).and_then(|()| stream.write_all(&secret[16..]))
 }
 
-fn knock(address: SocketAddr, secret: &Secret) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+fn connect_to(address: SocketAddr, secret: &Secret) -> io::Result<Unforked<TcpStream>> {
+    let stream = Unforked::new(TcpStream::connect_timeout(&address, PATIENCE)?);
     stream.set_nodelay(true)?;
-    stream.write_all(&secret[..16])?;
+    (&*stream).write_all(&secret[..16])?;
     expect(&stream, &secret[16..]).map(|()| stream)
 }
 
-/// Takes the first address at which the right process answers. It is a refusal only if all are.
-pub fn connect(addresses: &[SocketAddr], secret: Secret) -> io::Result<TcpStream> {
-    let ((sender, results), mut worst) =
-        (mpsc::channel(), io::Error::from(ErrorKind::ConnectionRefused));
-    let mut judge = |result: io::Result<TcpStream>| match result {
-        Err(error) if error.kind() != ErrorKind::ConnectionRefused => (worst = error, None).1,
-        result => result.ok(),
-    };
+/// Whether something listens at the address, but hung up or showed another secret.
+pub fn is_hang_up(error: &io::Error) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionReset, InvalidData, PermissionDenied, UnexpectedEof};
+    let kind = error.kind();
+    matches!(kind, UnexpectedEof | PermissionDenied | ConnectionReset | BrokenPipe | InvalidData)
+}
+
+/// Takes the first address at which the right process answers. Of several errors, it returns the
+/// one that leaves the most hope of that process being alive.
+pub fn connect(addresses: &[SocketAddr], secret: Secret) -> io::Result<Unforked<TcpStream>> {
+    let (sender, results) = mpsc::channel();
+    let mut errors = Vec::new();
     for &address in addresses {
         let sender = sender.clone();
-        std::thread::Builder::new().spawn(move || _ = sender.send(knock(address, &secret)))?;
-        if let Some(stream) = results.recv_timeout(HEAD_START).ok().and_then(&mut judge) {
-            return Ok(stream);
+        std::thread::Builder::new().spawn(move || _ = sender.send(connect_to(address, &secret)))?;
+        match results.recv_timeout(HEAD_START) {
+            Ok(Ok(stream)) => return Ok(stream),
+            Ok(Err(error)) => errors.push(error),
+            Err(_) => {}
         }
     }
     drop(sender);
-    results.into_iter().find_map(judge).ok_or(worst)
+    for result in results {
+        match result {
+            Ok(stream) => return Ok(stream),
+            Err(error) => errors.push(error),
+        }
+    }
+    let hope =
+        |error: &io::Error| (error.kind() != ErrorKind::ConnectionRefused, !is_hang_up(error));
+    Err(errors.into_iter().max_by_key(hope).unwrap_or(ErrorKind::ConnectionRefused.into()))
 }
 
 /// Hands `id` to `callers` processes that know the secret, at an address on which they have agreed.
@@ -80,7 +95,7 @@ pub fn offer_id(
             if let Ok((mut caller, _)) = listener.accept() {
                 let served = served.clone();
                 let answer = move || {
-                    admit(&caller, &secret)
+                    accept(&caller, &secret)
                         .and_then(|()| caller.write_all(&id))
                         .map(|()| served.send(()))
                 };
@@ -106,9 +121,9 @@ pub fn fetch_id(
     };
     let addresses: Vec<_> = address.to_socket_addrs().map_err(fail)?.collect();
     loop {
-        let asked = connect(&addresses, secret).and_then(|mut stream| {
+        let asked = connect(&addresses, secret).and_then(|stream| {
             stream.set_read_timeout(Some(PATIENCE))?;
-            stream.read_exact(&mut id)
+            (&*stream).read_exact(&mut id)
         });
         match asked {
             Ok(()) => return Ok(id),

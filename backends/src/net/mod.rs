@@ -1,21 +1,27 @@
-//! Traffic between processes: set-up messages, news of ranks, and the data of ranks that share no memory.
+//! Traffic between processes: set-up messages, ranks' status, and the data of ranks that share no
+//! memory.
 //!
-//! A process listens once, and opens a one-way TCP connection to another when it first has something to
-//! say. Set-up goes through one hub, so it takes a connection to that alone. A connection lasts as
-//! long as its process, and so its end is news of a death.
+//! A process listens once, and connects to another when it first has something to send. Set-up goes
+//! through one process, the root, so it takes a connection to that alone. A connection lasts as long
+//! as both of its processes, so its end means that the peer has died.
 
-mod courier;
+mod bootstrap;
+mod connections;
 mod endpoint;
 mod fabric;
 mod frame;
 mod handshake;
-mod hub;
-mod inlet;
-mod link;
-mod network;
+mod listener;
+mod local_ranks;
+mod monitor;
 mod process;
-mod switchboard;
+mod requests;
+mod root;
+mod rx;
+mod service;
+mod transport;
+mod tx;
 
-pub use courier::{ID_BYTES, join, new_id};
+pub use bootstrap::{ID_BYTES, id_at, join, new_id};
 pub use handshake::{fetch_id, offer_id};
-pub use switchboard::{collect, drain};
+pub use service::{collect, drain};

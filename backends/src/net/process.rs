@@ -1,11 +1,14 @@
-//! What forks and exits must do for the sockets.
+//! What the sockets need of the process: enough descriptors, and care at forks and at the exit.
 
+use std::io;
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A bit for each descriptor that a forked child must not keep.
-static WATCHED: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// A bit for each descriptor that a forked child must not keep. Linux allows 2²⁰ by default.
+static WATCHED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];
 
 /// A socket whose end tells other processes of this one's death. A forked child, such as a data
 /// loader, would keep it open.
@@ -38,23 +41,46 @@ impl<S: AsRawFd> Drop for Unforked<S> {
 
 /// The numbers stay taken, so that the child cannot close somebody else's file through them.
 unsafe extern "C" fn in_forked_child() {
-    // SAFETY: these calls are safe after a fork, and touch only descriptors that are listed as ours.
-    unsafe {
-        let nothing = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
-        for (first, bits) in (0..).step_by(64).zip(&WATCHED) {
-            let bits = bits.swap(0, Ordering::Relaxed);
-            (0..64)
-                .filter(|bit| bits >> bit & 1 == 1)
-                .for_each(|bit| _ = libc::dup3(nothing, first + bit, libc::O_CLOEXEC));
+    let mut null = None;
+    for (first, word) in (0..).step_by(64).zip(&WATCHED) {
+        // Reading first spares the child a copy of every page.
+        if word.load(Ordering::Relaxed) == 0 {
+            continue;
         }
-        libc::close(nothing);
+        let bits = word.swap(0, Ordering::Relaxed);
+        for number in (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| first + bit) {
+            // SAFETY: these calls are safe after a fork, and the descriptor is listed as ours.
+            unsafe {
+                // Closing first leaves room for `open` in a process that has run out.
+                libc::close(number);
+                let flags = libc::O_RDWR | libc::O_CLOEXEC;
+                let opened = *null.get_or_insert_with(|| libc::open(c"/dev/null".as_ptr(), flags));
+                libc::dup3(opened, number, libc::O_CLOEXEC);
+            }
+        }
     }
 }
 
-pub fn install_handlers(at_exit: extern "C" fn()) {
-    // SAFETY: both handlers are functions of this library, which is never unloaded.
-    unsafe {
-        libc::pthread_atfork(None, None, Some(in_forked_child));
-        libc::atexit(at_exit);
+pub fn install_fork_handler() {
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+}
+
+/// The root has a connection to every process, and the usual soft limit is only 1,024.
+pub fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // The old limit may do, and running out is reported when it happens.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// What this process has run out of, if that is what the error means.
+pub fn shortage(error: &io::Error) -> Option<String> {
+    match error.raw_os_error()? {
+        libc::EMFILE => {
+            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+            Some(format!("has run out of file descriptors (`ulimit -n` is {limit})"))
+        }
+        libc::ENFILE | libc::ENOBUFS | libc::ENOMEM => Some(format!("lacks resources: {error}")),
+        _ => None,
     }
 }

@@ -48,14 +48,15 @@ impl Crew {
         // An order takes a trip to the host, so they are as few as keep all workers busy.
         let plans = launch.jobs.iter().map(|job| job.routine.plan_for(true));
         let in_flight: u64 = plans.map(|plan| plan.tiling.chunk * u64::from(plan.channels)).sum();
-        let share = if desk.sends { 0 } else { in_flight / u64::from(desk.workers) };
+        let workers = desk.workers.min(launch.max_blocks);
+        let share = if desk.sends { 0 } else { in_flight / u64::from(workers) };
         Self {
             seat: launch.seat.clone(),
             desk: (at, desk),
             piece: share.next_multiple_of(128).max(OUTBOX_BYTES),
             runners,
-            workers: (0..desk.workers).map(|_| Worker::default()).collect(),
-            idle: (0..desk.workers).rev().collect(),
+            workers: (0..workers).map(|_| Worker::default()).collect(),
+            idle: (0..workers).rev().collect(),
             operands: Addresses::default(),
         }
     }
@@ -94,7 +95,7 @@ impl Crew {
     pub fn abandon_orders(&mut self) {
         self.orders().for_each(order::finish);
         self.workers.fill_with(Worker::default);
-        self.idle = (0..self.desk.1.workers).rev().collect();
+        self.idle = (0..self.workers.len() as u32).rev().collect();
         for runner in self.runners.iter_mut().filter(|runner| runner.unfinished_orders > 0) {
             (runner.next, runner.unfinished_orders) = (None, 0);
             runner.lane.abandon(&self.seat);

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use ringwright_engine::Address;
 use ringwright_engine::arithmetic::{Fold, Recipe, Reduction};
-use ringwright_engine::desk::ORDER_HEAD;
+use ringwright_engine::desk::{ORDER_HEAD, ORDER_SCALE_IN_MEMORY};
 use ringwright_engine::operation::DataType;
 
 use crate::host::{self, Addresses};
@@ -26,7 +26,8 @@ pub fn copy(from: Address, to: Address) {
 }
 
 pub fn write(at: Address, recipe: &Recipe, Addresses { sources, destinations }: &Addresses) {
-    let Reduction { data_type, fold, scale, divisor } = recipe.reduction;
+    let Reduction { data_type, fold, scale, is_scale_in_memory, divisor } = recipe.reduction;
+    let scale_flag = if is_scale_in_memory { ORDER_SCALE_IN_MEMORY } else { 0 };
     let addresses = sources.iter().chain(destinations).zip((at + 8 * ORDER_HEAD..).step_by(8));
     addresses.for_each(|(&address, at)| host::word(at).store(address, Ordering::Relaxed));
     let scaled =
@@ -36,7 +37,7 @@ pub fn write(at: Address, recipe: &Recipe, Addresses { sources, destinations }: 
         scaled << 32 | recipe.bytes,
         scale.unwrap_or(0),
         divisor.filter(|_| recipe.completes).unwrap_or(0.0).to_bits(),
-        (fold as u64) << 32 | data_type as u64,
+        (fold as u64) << 32 | scale_flag | data_type as u64,
     ];
     host::write_words(at, &head);
 }
@@ -53,6 +54,7 @@ pub fn read(at: Address, operands: &mut Addresses) -> Option<Recipe> {
         data_type: DataType::ALL[data_type as usize],
         fold: [Fold::Sum, Fold::Prod, Fold::Min, Fold::Max][fold as usize],
         scale: Some(word(2)),
+        is_scale_in_memory: false,
         divisor: Some(f64::from_bits(word(3))).filter(|&divisor| divisor != 0.0),
     };
     let own_input = (scaled != NO_SOURCE).then_some(scaled as usize);

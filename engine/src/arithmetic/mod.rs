@@ -5,9 +5,9 @@ mod number;
 
 use std::ops::Range;
 
-use crate::Rank;
 use crate::operation::{DataType, Operation, ReduceOp};
 use crate::plan::{Move, Place, Space};
+use crate::{Address, Rank};
 use number::{Format, Number};
 
 /// Calls `$function::<Format, BYTES>` for the format of a data type.
@@ -59,6 +59,9 @@ pub struct Reduction {
     pub fold: Fold,
     /// A factor for the rank's own input, as an accumulator's bits. Products round to the type.
     pub scale: Option<u64>,
+    /// Whether `scale` is instead the address of an element, which is read when the step runs.
+    /// Only the kernels of CUDA and HIP do that.
+    pub is_scale_in_memory: bool,
     /// What the step that completes an element divides it by.
     pub divisor: Option<f64>,
 }
@@ -67,7 +70,8 @@ impl Reduction {
     /// `rounds_partial_sums` says that the algorithm stores sums of several ranks on the way.
     pub fn new(operation: &Operation, ranks: u32, rounds_partial_sums: bool) -> Self {
         let data_type = operation.data_type;
-        let plain = |fold| Self { data_type, fold, scale: None, divisor: None };
+        let plain =
+            |fold| Self { data_type, fold, scale: None, is_scale_in_memory: false, divisor: None };
         let overflows_early =
             matches!(data_type, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
         match operation.op {
@@ -89,10 +93,23 @@ impl Reduction {
         }
     }
 
-    /// Multiplies this rank's input by the element whose bits are `factor`.
-    pub fn premultiplied(self, factor: u64) -> Self {
-        Self { scale: Some(for_type!(self.data_type, accumulator_bits(factor))), ..self }
+    /// Multiplies this rank's input by `factor`.
+    pub fn premultiplied(self, factor: Factor) -> Self {
+        match factor {
+            Factor::Bits(bits) => {
+                Self { scale: Some(for_type!(self.data_type, accumulator_bits(bits))), ..self }
+            }
+            Factor::At(address) => Self { scale: Some(address), is_scale_in_memory: true, ..self },
+        }
     }
+}
+
+/// The element by which a pre-multiplied sum multiplies a rank's input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Factor {
+    Bits(u64),
+    /// In the memory of a CUDA or HIP device.
+    At(Address),
 }
 
 /// One move's operands. Destinations may be the very bytes of a source, but overlap none partly.

@@ -3,16 +3,17 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::Identity;
+use parking_lot::Mutex;
+
 use super::holdings::Tenure;
+use super::{Identity, Participation};
 use crate::arena::status;
-use crate::config::Transport;
 use crate::device::{Device, Residence};
 use crate::lane::{Cause, Failure};
 use crate::launch::Seat;
 use crate::operation::Operation;
 use crate::progress::{RECORD_WORDS, Record};
-use crate::{Error, Result};
+use crate::{Error, Rank, Result};
 
 /// Reads a communicator's state and aborts it, from any thread, without waiting for its owner.
 pub struct Health {
@@ -21,7 +22,9 @@ pub struct Health {
     /// Why the set-up settled for less than it first tried.
     pub concessions: Vec<String>,
     is_leaked: AtomicBool,
-    _tenure: Option<Arc<Tenure>>,
+    pub(super) tenure: Option<Arc<Tenure>>,
+    /// What the status block says of it. Several threads may change it.
+    participation: Mutex<Participation>,
     /// The request of a one-rank communicator, which has no status block.
     aborted_alone: OnceLock<()>,
 }
@@ -33,10 +36,15 @@ impl Health {
         tenure: Option<Arc<Tenure>>,
         concessions: Vec<String>,
     ) -> Arc<Self> {
-        let (seat, is_leaked, aborted_alone) = (seat.into(), false.into(), OnceLock::new());
-        let health =
-            Self { identity, seat, concessions, is_leaked, _tenure: tenure, aborted_alone };
-        let health = Arc::new(health);
+        let health = Arc::new(Self {
+            identity,
+            seat: Arc::new(seat),
+            concessions,
+            is_leaked: AtomicBool::new(false),
+            tenure,
+            participation: Mutex::default(),
+            aborted_alone: OnceLock::new(),
+        });
         health.identity.context.register(&health);
         health
     }
@@ -56,9 +64,7 @@ impl Health {
 
     /// Whether the devices failed to reach each other, so that host memory is used unasked.
     pub fn has_fallen_back(&self) -> bool {
-        self.seat.layout.residence == Residence::Host
-            && !self.seat.members.needs_host_pools()
-            && matches!(self.seat.members.settings.transport, Transport::Auto | Transport::Staged)
+        self.seat.layout.residence == Residence::Host && self.seat.members.allows_device_pools()
     }
 
     /// How large messages travel, in words.
@@ -93,17 +99,31 @@ impl Health {
         if self.seat.peers.is_empty() {
             return self.aborted_alone.get().map_or(Ok(()), |()| Err(Error::Aborted { rank: 0 }));
         }
-        let word = |offset| self.device().load_word(self.seat.own().status + offset);
-        let failure = [status::FAILURE, status::REQUEST]
-            .into_iter()
-            .find_map(|at| Failure::from_word(word(at)));
-        failure.map_or(Ok(()), |failure| Err(self.explain(failure)))
+        self.failure_of(self.seat.rank).map_or(Ok(()), |failure| Err(self.explain(failure)))
+    }
+
+    fn status_word(&self, rank: Rank, offset: u64) -> u64 {
+        self.device().load_word(self.seat.peers[rank as usize].status + offset)
+    }
+
+    pub(super) fn failure_of(&self, rank: Rank) -> Option<Failure> {
+        Failure::from_word(self.status_word(rank, status::FAILURE))
+            .or_else(|| self.request_of(rank))
+    }
+
+    /// What a rank's host has declared, or what has been declared of it after its death.
+    pub(super) fn request_of(&self, rank: Rank) -> Option<Failure> {
+        Failure::from_word(self.status_word(rank, status::REQUEST))
+    }
+
+    pub(super) fn participation_of(&self, rank: Rank) -> Participation {
+        Participation::from_word(self.status_word(rank, status::PARTICIPATION))
     }
 
     /// A rank that has aborted, left or died, whether or not any call has noticed.
-    pub fn first_to_go(&self) -> Option<crate::Rank> {
-        let mut words = self.seat.peers.iter().map(|peer| peer.status + status::REQUEST);
-        words.find_map(|at| Some(Failure::from_word(self.device().load_word(at))?.culprit))
+    pub fn first_to_go(&self) -> Option<Rank> {
+        let mut ranks = 0..self.seat.peers.len() as Rank;
+        ranks.find_map(|rank| self.request_of(rank)).map(|failure| failure.culprit)
     }
 
     /// The tag of the launch in which the failure showed.
@@ -114,7 +134,7 @@ impl Health {
             .map_or(0, |_| self.device().load_word(self.seat.own().status + status::TAG))
     }
 
-    fn explain(&self, Failure { cause, culprit, reporter }: Failure) -> Error {
+    pub(super) fn explain(&self, Failure { cause, culprit, reporter }: Failure) -> Error {
         let call = |index: u64| {
             let words = self.seat.peers[reporter as usize].status + status::SIGNATURES + 16 * index;
             let operation =
@@ -136,17 +156,46 @@ impl Health {
             Cause::Aborted => Error::Aborted { rank: culprit },
             Cause::Left => Error::Left { rank: culprit },
             Cause::Died => Error::Died { rank: culprit },
+            Cause::Network => {
+                let cause = self.seat.network.as_ref().and_then(|network| network.error());
+                let cause = cause.unwrap_or_else(|| "the network has failed".into());
+                Error::Network { rank: reporter, peer: culprit, cause }
+            }
         }
     }
 
     /// Ends this rank's waits, and those of every rank that waits for it.
     pub fn abort(&self) {
-        self.declare(Cause::Aborted);
+        self.declare(Some(Cause::Aborted), |_| {});
     }
 
-    /// Tells peers that this rank, whose streams are idle, will make no more calls.
+    /// Like [`Self::abort`], for a rank that may still split the communicator.
+    pub fn revoke(&self) {
+        self.declare(Some(Cause::Aborted), |own| own.is_revoked = true);
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.participation.lock().is_revoked
+    }
+
+    /// Tells peers that this rank will make no more calls. Its streams are idle, or it has aborted.
     pub fn leave(&self) {
-        self.declare(Cause::Left);
+        self.declare(Some(Cause::Left), |own| own.is_destroyed = true);
+    }
+
+    /// Tells peers that this rank takes no part in the management call with this number.
+    pub(super) fn skip(&self, call: u64) {
+        self.declare(None, |own| own.last_skipped = own.last_skipped.max(call));
+    }
+
+    /// Fails this rank's later calls, and the waits of peers for them, because `culprit` has died.
+    pub(super) fn note_death(&self, culprit: Rank) {
+        let rank = self.seat.rank;
+        if self.failure_of(rank).is_none() {
+            let death = Failure { cause: Cause::Died, culprit, reporter: rank };
+            self.device().store_word(self.seat.own().status + status::FAILURE, death.word());
+            self.announce();
+        }
     }
 
     /// Tells peers, as a closed connection would, that this rank and its lanes are gone.
@@ -155,18 +204,39 @@ impl Health {
         if !self.seat.peers.is_empty() {
             let death = Failure { cause: Cause::Died, culprit: rank, reporter: rank };
             self.device().store_word(self.seat.own().status + status::REQUEST, death.word());
-            self.seat.network.iter().for_each(|network| network.announce(death));
+            self.announce();
         }
     }
 
-    fn declare(&self, cause: Cause) {
-        let (rank, request) = (self.seat.rank, self.seat.own().status + status::REQUEST);
+    /// Changes the status block. Only the first cause is kept.
+    fn declare(&self, cause: Option<Cause>, change: impl FnOnce(&mut Participation)) {
+        let mut participation = self.participation.lock();
+        let earlier = *participation;
+        change(&mut participation);
         if self.seat.peers.is_empty() {
-            self.aborted_alone.get_or_init(|| ());
-        } else if self.device().load_word(request) == 0 {
+            if cause.is_some() {
+                self.aborted_alone.get_or_init(|| ());
+            }
+            return;
+        }
+        let rank = self.seat.rank;
+        let block = self.seat.own().status;
+        let cause = cause.filter(|_| self.request_of(rank).is_none());
+        if cause.is_none() && *participation == earlier {
+            return;
+        }
+        // A peer that sees the abort must already see that it is a revocation.
+        self.device().store_word(block + status::PARTICIPATION, participation.word());
+        if let Some(cause) = cause {
             let declared = Failure { cause, culprit: rank, reporter: rank };
-            self.device().store_word(request, declared.word());
-            self.seat.network.iter().for_each(|network| network.announce(declared));
+            self.device().store_word(block + status::REQUEST, declared.word());
+        }
+        self.announce();
+    }
+
+    fn announce(&self) {
+        if let Some(network) = &self.seat.network {
+            network.announce();
         }
     }
 }

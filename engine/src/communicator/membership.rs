@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use rustc_hash::FxHashMap;
 
-use super::Identity;
 use super::loans::MAX_LENDING_RANKS;
+use super::{Identity, Options};
 use crate::algorithms::Algorithm;
 use crate::arena::Layout;
 use crate::config::Transport;
@@ -39,10 +39,11 @@ pub struct Card {
     steps: Steps,
     peer_access: bool,
     settings: Settings,
+    options: Options,
 }
 
 impl Card {
-    pub fn of(Identity { context, rendezvous, world_rank, .. }: &Identity) -> Self {
+    pub fn of(Identity { context, rendezvous, world_rank, options, .. }: &Identity) -> Self {
         let (info, config) = (context.device.info(), &context.config);
         Self {
             address: rendezvous
@@ -63,6 +64,7 @@ impl Card {
                 algorithm: config.algorithm,
                 max_channels: config.max_channels,
             },
+            options: *options,
         }
     }
 }
@@ -86,6 +88,7 @@ pub struct Membership {
     pub resident_channels: Option<u32>,
     pub peer_access: bool,
     pub settings: Settings,
+    pub options: Options,
 }
 
 impl Membership {
@@ -116,7 +119,10 @@ impl Membership {
         );
         let is_second =
             |at: &Location| *owners.entry((at.node, at.device)).or_insert(at.process) != at.process;
-        let takes_turns = steps != Steps::Never && locations.iter().any(is_second);
+        let options =
+            cards.iter().map(|card| card.options).fold(cards[0].options, Options::stricter_of);
+        let takes_turns =
+            steps != Steps::Never && options.is_time_sliced && locations.iter().any(is_second);
         Ok(Self {
             topology,
             locations,
@@ -134,6 +140,7 @@ impl Membership {
             resident_channels: cards.iter().filter_map(|card| card.resident_channels).min(),
             peer_access: cards.iter().all(|card| card.peer_access),
             settings,
+            options,
         })
     }
 
@@ -144,6 +151,13 @@ impl Membership {
     /// Whether pools must be in host memory, where the network writes.
     pub(super) fn needs_host_pools(&self) -> bool {
         self.steps != Steps::Never && self.spans_machines()
+    }
+
+    /// Whether the settings let pools be in the devices' memory.
+    pub(super) fn allows_device_pools(&self) -> bool {
+        matches!(self.settings.transport, Transport::Auto | Transport::Staged)
+            && self.options.allows_peer_access
+            && !self.needs_host_pools()
     }
 
     /// Whether registered buffers may go direct between processes.
@@ -168,7 +182,11 @@ impl Membership {
             None => self.channels.min(SENDING_WORKERS),
         };
         let is_stepped = self.topology.ranks > 1 && self.steps != Steps::Never && (sends || yields);
-        is_stepped.then(|| Desk { workers: most().max(1), yields, sends })
+        is_stepped.then(|| Desk {
+            workers: most().min(self.options.max_blocks).max(1),
+            yields,
+            sends,
+        })
     }
 
     pub fn address_of(&self, rank: Rank) -> &[u8] {

@@ -6,30 +6,36 @@ mod health;
 mod holdings;
 mod identity;
 mod loans;
+mod management;
 mod membership;
+mod parent;
 mod rendezvous;
 mod setup;
+mod suspension;
 mod transfers;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use courier::{Courier, Delivery, Network, Parcel, Terminal};
 pub use fabric::FABRIC_TRIAL;
 pub use health::Health;
-pub use identity::Identity;
+pub use identity::{Identity, Options};
 pub use membership::{Membership, Settings};
-pub use rendezvous::{Meeting, Rendezvous, Ticket};
-pub use setup::{MAX_RANKS, Progress, Setup};
+pub use parent::Participation;
+pub use rendezvous::{FailedRounds, Meeting, Rendezvous, Ticket, check_claim};
+pub use setup::{MAX_RANKS, Progress, Setup, check_rank};
+pub use suspension::PoolChange;
 pub use transfers::Transfer;
 
+use crate::algorithms::Algorithm;
 use crate::algorithms::point_to_point::Role;
+use crate::arithmetic::Factor;
 use crate::context::Allocation;
 use crate::device::{Residence, StreamId};
 use crate::launch::{Job, Launch, Routine, Seat};
-use crate::operation::{Collective, DataType, Operation, ReduceOp};
+use crate::operation::{Collective, Operation, ReduceOp};
 use crate::policy::{Call, Moment, Reservation};
 use crate::{Address, Rank, Result, require};
 use loans::Loans;
@@ -37,7 +43,7 @@ use loans::Loans;
 /// Plans kept for reuse. A job with ever-changing sizes starts the cache afresh at this many.
 const CACHED_ROUTINES: usize = 512;
 
-type RoutineKey = (Operation, Option<Role>);
+type RoutineKey = (Operation, Option<Role>, Option<Algorithm>);
 
 /// One rank's arguments to a collective.
 #[derive(Clone, Copy, Debug)]
@@ -45,8 +51,42 @@ pub struct Arguments {
     pub operation: Operation,
     pub input: Address,
     pub output: Address,
-    /// For a pre-multiplied sum, the bits of the element that multiplies this rank's input.
-    pub factor: u64,
+    /// It counts only in a pre-multiplied sum.
+    pub factor: Factor,
+    /// The most thread blocks for this call.
+    pub max_blocks: u32,
+    /// One to use in this call, on every rank, if it applies.
+    pub algorithm: Option<Algorithm>,
+}
+
+impl Arguments {
+    pub fn new(operation: Operation, input: Address, output: Address, factor: Factor) -> Self {
+        Self { operation, input, output, factor, max_blocks: u32::MAX, algorithm: None }
+    }
+
+    /// How the buffers of `rank`, one of `ranks`, lie in memory.
+    pub fn overlap(&self, rank: Rank, ranks: u32) -> Overlap {
+        let Self { operation, input, output, .. } = *self;
+        let reads = operation.input_bytes(rank, ranks);
+        let writes = operation.output_bytes(rank, ranks);
+        if reads == 0 || writes == 0 || input >= output + writes || output >= input + reads {
+            return Overlap::None;
+        }
+        let (input_offset, output_offset) = operation.in_place_offsets(rank);
+        if input + output_offset == output + input_offset {
+            Overlap::InPlace
+        } else {
+            Overlap::Other
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overlap {
+    None,
+    InPlace,
+    /// NCCL accepts this and promises nothing. The call ends, and touches only its two buffers.
+    Other,
 }
 
 /// The owner lets [`Self::last_stream`] drain before it drops the communicator.
@@ -57,8 +97,7 @@ pub struct Communicator {
     /// Small calls often repeat, and hashing shows in their time.
     latest_routine: Option<(RoutineKey, Arc<Routine>)>,
     last_stream: Option<StreamId>,
-    splits: u64,
-    shrinks: u64,
+    calls: management::Counts,
     reserved: Vec<(Residence, Allocation)>,
     reserved_keys: FxHashSet<u64>,
     loans: Option<Loans>,
@@ -78,8 +117,7 @@ impl Communicator {
             routines: FxHashMap::default(),
             latest_routine: None,
             last_stream: None,
-            splits: 0,
-            shrinks: 0,
+            calls: management::Counts::default(),
             reserved: Vec::new(),
             reserved_keys: FxHashSet::default(),
             health,
@@ -138,51 +176,13 @@ impl Communicator {
         self.last_stream
     }
 
-    /// Starts a communicator for each colour, ranked by key and then by rank here.
-    pub fn split(
-        &mut self,
-        name: &str,
-        colour: Option<u32>,
-        key: i64,
-        now: Duration,
-    ) -> Result<Setup> {
-        self.health.status()?;
-        self.splits += 1;
-        Setup::split(
-            Identity { name: name.into(), ..self.health.identity.clone() },
-            self.members.clone(),
-            self.splits,
-            (colour, key),
-            now,
-        )
-    }
-
-    /// Starts a communicator of all ranks but `excluded`, which take no part. It also works after a
-    /// failure. All the others call it with the same ranks.
-    pub fn shrink(&mut self, excluded: &[Rank], now: Duration) -> Result<Setup> {
-        let (rank, ranks, mut excluded) = (self.rank(), self.ranks(), excluded.to_vec());
-        excluded.sort_unstable();
-        excluded.dedup();
-        require!(!excluded.contains(&rank), "rank {rank} cannot shrink itself away");
-        if let Some(last) = excluded.last() {
-            require!(*last < ranks, "rank {last} is not one of the {ranks} ranks");
-        }
-        self.shrinks += 1;
-        let parent = &self.health.identity;
-        let leader = (0..ranks).find(|rank| excluded.binary_search(rank).is_err()).unwrap_or(rank);
-        let survivor = Identity {
-            rendezvous: parent.rendezvous.towards(self.members.address_of(leader))?,
-            id: parent.child_id(("shrink", self.shrinks, &excluded)),
-            rank: rank - excluded.partition_point(|&gone| gone < rank) as Rank,
-            ranks: ranks - excluded.len() as u32,
-            ..parent.clone()
-        };
-        Setup::create(survivor, now)
-    }
-
     /// The plans for a call, from the cache if it has them.
     pub fn routine(&mut self, operation: Operation, role: Option<Role>) -> Arc<Routine> {
-        let key = (operation, role);
+        self.cached_routine((operation, role, None))
+    }
+
+    fn cached_routine(&mut self, key: RoutineKey) -> Arc<Routine> {
+        let (operation, role, algorithm) = key;
         if let Some((_, routine)) = self.latest_routine.as_ref().filter(|latest| latest.0 == key) {
             return routine.clone();
         }
@@ -192,6 +192,7 @@ impl Communicator {
         let call = Call {
             operation,
             role,
+            algorithm,
             rank: self.seat.rank,
             members: &self.members,
             layout: &self.seat.layout,
@@ -201,37 +202,33 @@ impl Communicator {
         self.latest_routine.insert((key, routine.clone())).1.clone()
     }
 
-    /// Refuses arguments that [`Self::enqueue`] would refuse. Returns whether they are in place.
-    fn check(&self, arguments: &Arguments) -> Result<bool> {
+    /// Refuses arguments that [`Self::enqueue`] would refuse.
+    pub fn check(&self, arguments: &Arguments) -> Result<()> {
         let Arguments { operation, input, output, .. } = *arguments;
-        let (rank, ranks) = (self.rank(), self.ranks());
+        let Identity { rank, ranks, .. } = self.health.identity;
         operation.validate(ranks)?;
         require!(
             operation.collective != Collective::SendRecv,
             "a send or receive is no collective"
         );
-        let (reads, writes) =
-            (operation.input_bytes(rank, ranks), operation.output_bytes(rank, ranks));
-        check_buffer(input, reads, operation.data_type)?;
-        check_buffer(output, writes, operation.data_type)?;
-        let overlap = reads.min(writes) > 0 && input < output + writes && output < input + reads;
-        let (input_offset, output_offset) = operation.in_place_offsets(rank);
-        require!(
-            !overlap || input + output_offset == output + input_offset,
-            "the buffers of {operation} overlap, but not as an in-place call lays them out"
-        );
-        Ok(overlap)
+        check_buffer(input, operation.input_bytes(rank, ranks), &operation)?;
+        check_buffer(output, operation.output_bytes(rank, ranks), &operation)
     }
 
     pub fn enqueue(&mut self, arguments: &Arguments, stream: StreamId) -> Result<()> {
-        let Arguments { operation, input, output, factor } = *arguments;
-        let in_place = self.check(arguments)?;
+        let Arguments { operation, input, output, factor, max_blocks, algorithm } = *arguments;
+        self.check(arguments)?;
+        let overlap = arguments.overlap(self.rank(), self.ranks());
+        let in_place = overlap == Overlap::InPlace;
         let premultiplies = operation.op == ReduceOp::PreMulSum;
         if self.ranks() == 1 && !premultiplies && (in_place || operation.count == 0) {
             return self.health.status();
         }
-        let routine = self.routine(operation, None);
-        let may_expose = routine.fallback.is_some() && !Self::must_stage(&operation, in_place);
+        let routine = self.cached_routine((operation, None, algorithm));
+        // A staged call reads a tile of every block before it writes that tile of the output.
+        let may_expose = routine.fallback.is_some()
+            && overlap != Overlap::Other
+            && !Self::must_stage(&operation, in_place);
         let (rank, ranks) = (self.rank(), self.ranks());
         let (exposed, views) = match &mut self.loans {
             Some(loans) => {
@@ -247,10 +244,8 @@ impl Communicator {
         };
         let reduction =
             if premultiplies { routine.reduction.premultiplied(factor) } else { routine.reduction };
-        self.launch(
-            &[Job { routine, input, output, exposed, views, partner: 0, reduction }],
-            stream,
-        )
+        let job = Job { routine, input, output, exposed, views, partner: 0, reduction };
+        self.launch(&[job], max_blocks, stream)
     }
 
     /// Lets peers in other processes address the allocation that holds `address`, where they can.
@@ -309,7 +304,7 @@ impl Communicator {
 
     /// Refuses what [`Self::enqueue_group`] would refuse.
     pub fn check_group(&self, collectives: &[Arguments], transfers: &[Transfer]) -> Result<()> {
-        collectives.iter().try_for_each(|arguments| self.check(arguments).map(drop))?;
+        collectives.iter().try_for_each(|arguments| self.check(arguments))?;
         self.check_transfers(transfers)
     }
 
@@ -328,16 +323,16 @@ impl Communicator {
         self.transfer(transfers, stream)
     }
 
-    fn launch(&mut self, jobs: &[Job], stream: StreamId) -> Result<()> {
+    fn launch(&mut self, jobs: &[Job], max_blocks: u32, stream: StreamId) -> Result<()> {
         self.health.status()?;
         self.move_to(stream)?;
         let reserves = !self.health.identity.context.policy.pays_for_arenas();
         let is_captured = reserves && self.health.device().is_capturing(stream);
         let reserved = (jobs.iter().filter(|_| reserves))
             .try_for_each(|job| self.reserve(Moment::Launch { job, is_captured }));
-        let launched = reserved.and_then(|()| {
-            self.health.device().launch(stream, &Launch { seat: &self.seat, jobs, tag: self.tag })
-        });
+        let max_blocks = max_blocks.min(self.members.options.max_blocks);
+        let launch = Launch { seat: &self.seat, jobs, tag: self.tag, max_blocks };
+        let launched = reserved.and_then(|()| self.health.device().launch(stream, &launch));
         // The peers have launched, or will, and must not wait for a rank that never comes.
         launched.inspect_err(|_| self.health.abort())
     }
@@ -350,11 +345,16 @@ impl Drop for Communicator {
     }
 }
 
-fn check_buffer(address: Address, bytes: u64, data_type: DataType) -> Result<()> {
-    require!(bytes == 0 || address != 0, "a buffer of {bytes} bytes is null");
+fn check_buffer(address: Address, bytes: u64, operation: &Operation) -> Result<()> {
     require!(address >> crate::arena::TAG_SHIFT == 0, "{address:#x} is not a device address");
+    if bytes == 0 {
+        return Ok(());
+    }
+    require!(address != 0, "a buffer of {bytes} bytes is null");
+    // Copies move bytes, whatever their alignment.
+    let data_type = operation.data_type;
     require!(
-        address.is_multiple_of(data_type.bytes()),
+        !operation.collective.reduces() || address.is_multiple_of(data_type.bytes()),
         "{address:#x} is not aligned for {data_type}"
     );
     Ok(())

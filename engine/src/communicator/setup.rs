@@ -8,29 +8,33 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::fabric::{Names, Trial};
 use super::holdings::{Holding, Holdings, Owned, Tenure};
 use super::membership::{Card, Membership};
+use super::parent::Parent;
 use super::rendezvous::Ticket;
-use super::{Communicator, Courier, Health, Identity, Terminal};
+use super::{Communicator, Health, Identity, Terminal};
 use crate::arena::Layout;
 use crate::config::Transport;
 use crate::device::Residence;
 use crate::lane::Failure;
 use crate::launch::Seat;
 use crate::policy::Moment;
-use crate::pool::Pool;
 use crate::{Error, Rank, Result, require};
 
 /// The most ranks in a communicator.
 pub const MAX_RANKS: u32 = 1 << 20;
 const _: () = assert!(MAX_RANKS <= 1 << Failure::RANK_BITS);
 
-/// Splits meet under round numbers that creation never reaches.
-const FIRST_SPLIT_ROUND: u64 = 1 << 32;
+/// The first of the two rounds that a communicator's split, suspend or resume may use. Creation
+/// never reaches these numbers.
+pub(super) fn management_round(call: u64) -> u64 {
+    (1 << 32) + 2 * call
+}
 
 /// Where a rank of a parent goes.
 #[derive(Clone, Copy)]
@@ -38,8 +42,6 @@ struct Placement {
     colour: u32,
     rank: Rank,
     ranks: u32,
-    /// The parent's number for the new group's first rank.
-    leader: Rank,
 }
 
 type Placements = Vec<Option<Placement>>;
@@ -62,7 +64,7 @@ struct Attempt {
 }
 
 enum Stage {
-    Colours(Arc<Membership>, Ticket<Placements>),
+    Colours(Ticket<Placements>),
     Cards(Ticket<Result<Arc<Membership>>>),
     Fabric(Box<Trial>),
     Arenas(Attempt, Option<Arc<Owned>>, Ticket<Result<Arc<Holdings>>>),
@@ -75,6 +77,8 @@ enum Stage {
 
 pub struct Setup {
     identity: Identity,
+    /// Set for a split, a shrink or a grow.
+    parent: Option<Parent>,
     stage: Stage,
     round: u64,
     started: Duration,
@@ -121,15 +125,19 @@ fn place(choices: Vec<(Option<u32>, i64)>) -> Placements {
     for (colour, mut members) in groups {
         members.sort_unstable();
         for (&(_, parent_rank), rank) in members.iter().zip(0..) {
-            placements[parent_rank] = Some(Placement {
-                colour,
-                rank,
-                ranks: members.len() as u32,
-                leader: members[0].1 as Rank,
-            });
+            placements[parent_rank] = Some(Placement { colour, rank, ranks: members.len() as u32 });
         }
     }
     placements
+}
+
+pub fn check_rank(rank: Rank, ranks: u32) -> Result<()> {
+    require!(
+        (1..=MAX_RANKS).contains(&ranks),
+        "a communicator has 1 to {MAX_RANKS} ranks, not {ranks}"
+    );
+    require!(rank < ranks, "rank {rank} is not one of the {ranks} ranks");
+    Ok(())
 }
 
 fn introduce(identity: &Identity) -> Result<Stage> {
@@ -140,9 +148,16 @@ fn introduce(identity: &Identity) -> Result<Stage> {
 }
 
 impl Setup {
-    fn new(identity: Identity, stage: Stage, round: u64, started: Duration) -> Self {
+    fn new(
+        identity: Identity,
+        parent: Option<Parent>,
+        stage: Stage,
+        round: u64,
+        started: Duration,
+    ) -> Self {
         Self {
             identity,
+            parent,
             stage,
             round,
             started,
@@ -154,26 +169,30 @@ impl Setup {
     }
 
     pub fn create(identity: Identity, now: Duration) -> Result<Self> {
-        let Identity { rank, ranks, .. } = identity;
-        require!(
-            (1..=MAX_RANKS).contains(&ranks),
-            "a communicator has 1 to {MAX_RANKS} ranks, not {ranks}"
-        );
-        require!(rank < ranks, "rank {rank} is not one of the {ranks} ranks");
-        introduce(&identity).map(|stage| Self::new(identity, stage, 0, now))
+        Self::start(identity, None, now)
     }
 
-    /// `number` counts the parent's splits, which all its ranks make in the same order.
+    pub(super) fn start(identity: Identity, parent: Option<Parent>, now: Duration) -> Result<Self> {
+        if let Err(error) = check_rank(identity.rank, identity.ranks) {
+            identity.rendezvous.fail((identity.id, 0), error.clone());
+            return Err(error);
+        }
+        introduce(&identity).map(|stage| Self::new(identity, parent, stage, 0, now))
+    }
+
+    /// `identity` is the rank's in the parent, and `call` counts the parent's management calls.
     pub(super) fn split(
-        parent: Identity,
-        members: Arc<Membership>,
-        number: u64,
+        identity: Identity,
+        parent: Arc<Health>,
+        call: u64,
         choice: (Option<u32>, i64),
         now: Duration,
     ) -> Result<Self> {
-        let (round, seat) = (FIRST_SPLIT_ROUND + number, (parent.rank, parent.ranks));
-        let ticket = parent.rendezvous.post((parent.id, round), seat, choice, place)?;
-        Ok(Self::new(parent, Stage::Colours(members, ticket), round, now))
+        let Identity { id, rank, ranks, .. } = identity;
+        let round = management_round(call);
+        let ticket = identity.rendezvous.post((id, round), (rank, ranks), choice, place)?;
+        let parent = Parent::whole(parent, Some(call));
+        Ok(Self::new(identity, Some(parent), Stage::Colours(ticket), round, now))
     }
 
     pub fn identity(&self) -> &Identity {
@@ -183,7 +202,7 @@ impl Setup {
     /// The first rank that the current round waits for.
     pub fn absentee(&self) -> Option<Rank> {
         match &self.stage {
-            Stage::Colours(_, ticket) => ticket.absentee(),
+            Stage::Colours(ticket) => ticket.absentee(),
             Stage::Cards(ticket) => ticket.absentee(),
             Stage::Fabric(trial) => trial.absentee(),
             Stage::Arenas(.., ticket) => ticket.absentee(),
@@ -206,25 +225,64 @@ impl Setup {
         }
     }
 
-    /// After an error the set-up holds nothing.
+    /// After an error the set-up holds nothing. The ranks in an error are numbered as in the parent.
     pub fn poll(&mut self, now: Duration) -> Result<Progress> {
         let progress = self.take_rounds(now);
         match progress {
-            Ok(Progress::Pending) => {}
-            Ok(_) => self.stage = Stage::Over,
+            Ok(Progress::Pending) => return progress,
+            Ok(_) => self.finish(),
             // The others have had the same verdict.
-            Err(_) if self.has_common_error => self.stage = Stage::Over,
+            Err(_) if self.has_common_error => self.finish(),
             Err(_) => self.desert(),
         }
-        progress
+        match self.parent.take() {
+            Some(parent) => progress.map_err(|error| parent.renumber(error)),
+            None => progress,
+        }
     }
 
-    /// Peers that already count on this rank fail at once.
+    fn finish(&mut self) {
+        let Identity { id, rank, rendezvous, .. } = &self.identity;
+        if let Some(courier) = &rendezvous.courier
+            && *rank == 0
+            && !matches!(self.stage, Stage::Colours(_))
+        {
+            courier.finish(*id);
+        }
+        self.stage = Stage::Over;
+    }
+
+    /// Gives up, and fails the other ranks too, even those that have yet to come. Returns the error.
+    pub fn abort(&mut self) -> Error {
+        let Identity { id, rank, ref rendezvous, .. } = self.identity;
+        let error = Error::Aborted { rank };
+        if matches!(self.stage, Stage::Cards(_)) {
+            rendezvous.fail((id, 0), error.clone());
+        }
+        self.desert();
+        match self.parent.take() {
+            Some(parent) => parent.renumber(error),
+            None => error,
+        }
+    }
+
+    /// Peers that already count on this rank fail at once. In the first round of a new id the rank
+    /// only withdraws, so that it can try again.
     fn desert(&mut self) {
+        let Identity { id, rank, ref rendezvous, .. } = self.identity;
+        match (&self.stage, &self.parent) {
+            (Stage::Over, _) => return,
+            (Stage::Colours(_), Some(parent)) => parent.skip_call(),
+            (Stage::Cards(_), Some(_)) => rendezvous.fail((id, 0), Error::Aborted { rank }),
+            _ => {}
+        }
         if let Some(members) = self.members() {
-            let Identity { id, rank, rendezvous, .. } = &self.identity;
-            let _ = members.deserter.set(*rank);
-            rendezvous.courier.iter().for_each(|courier| courier.desert(*id, *rank));
+            let _ = members.deserter.set(rank);
+        }
+        if let Some(courier) = &rendezvous.courier
+            && !matches!(self.stage, Stage::Colours(_))
+        {
+            courier.desert(id, rank);
         }
         self.stage = Stage::Over;
     }
@@ -240,6 +298,11 @@ impl Setup {
         }
         if let Some(rank) = deserter {
             return Err(Error::Aborted { rank });
+        }
+        if let Some(parent) = &mut self.parent
+            && matches!(self.stage, Stage::Colours(_) | Stage::Cards(_))
+        {
+            parent.report_absent(&self.identity.rendezvous, (self.identity.id, self.round));
         }
         let timeout = self.identity.context.config.timeout;
         let passed = timeout.filter(|&limit| now.saturating_sub(self.started) >= limit);
@@ -269,22 +332,22 @@ impl Setup {
             };
         }
         self.stage = match &mut self.stage {
-            Stage::Colours(parent, ticket) => {
-                let child = &mut self.identity;
-                let Some(Placement { colour, rank, ranks, leader }) =
-                    summary!(ticket)[child.rank as usize]
-                else {
+            Stage::Colours(ticket) => {
+                let placements = summary!(ticket);
+                let Some(own) = placements[self.identity.rank as usize] else {
                     return Ok(Some(Progress::Excluded));
                 };
-                (child.id, child.rank, child.ranks) =
-                    (child.child_id((self.round, colour)), rank, ranks);
-                (child.rendezvous, self.round) =
-                    (child.rendezvous.towards(parent.address_of(leader))?, 0);
-                introduce(child)?
+                self.enter_child(own, &placements)?
             }
             Stage::Cards(ticket) => {
                 let members =
                     (*summary!(ticket)).clone().inspect_err(|_| self.has_common_error = true)?;
+                let wants_network =
+                    matches!(members.settings.transport, Transport::Tcp | Transport::Fabric);
+                if wants_network && members.addresses.is_empty() && self.identity.ranks > 1 {
+                    self.concessions[2] =
+                        Some("uses host memory, since its ranks have met without a network".into());
+                }
                 match Trial::begin(&self.identity, &members, &mut self.round)? {
                     Some(trial) => Stage::Fabric(Box::new(trial)),
                     None if self.identity.ranks == 1 => {
@@ -338,13 +401,31 @@ impl Setup {
         Ok(None)
     }
 
+    /// Turns from the parent's round of a split to the first round of this rank's part.
+    fn enter_child(&mut self, own: Placement, all: &Placements) -> Result<Stage> {
+        let mut parent_ranks = vec![0; own.ranks as usize];
+        for (parent_rank, placement) in (0..).zip(all) {
+            if let Some(placement) = placement.filter(|other| other.colour == own.colour) {
+                parent_ranks[placement.rank as usize] = parent_rank;
+            }
+        }
+        let parent = self.parent.as_mut().expect("a split has a parent");
+        let leader = parent.health.seat.members.address_of(parent_ranks[0]);
+        let child = &mut self.identity;
+        child.rendezvous = child.rendezvous.towards(leader)?;
+        child.id = child.child_id((self.round, own.colour));
+        child.rank = own.rank;
+        child.ranks = own.ranks;
+        parent.narrow(parent_ranks);
+        self.round = 0;
+        introduce(child)
+    }
+
     fn first_attempt(&self, members: Arc<Membership>) -> Attempt {
         let may_try = members.peer_access || self.identity.context.policy.probes();
         let rung = match members.settings.transport {
             Transport::Tcp | Transport::Fabric if !members.addresses.is_empty() => Rung::Network,
-            Transport::Auto | Transport::Staged if may_try && !members.needs_host_pools() => {
-                Rung::Device
-            }
+            _ if may_try && members.allows_device_pools() => Rung::Device,
             _ => Rung::Host,
         };
         self.attempt(members, rung, 0).expect("a first attempt")
@@ -405,32 +486,40 @@ impl Setup {
         tenure: Option<Arc<Tenure>>,
     ) -> Result<Box<Communicator>> {
         let Identity { id, rank, ranks, ref context, ref rendezvous, .. } = self.identity;
-        let connect = |(courier, tenure): (&Arc<dyn Courier>, &Arc<Tenure>)| {
-            courier.connect(Terminal {
-                id,
-                attempt: self.round,
-                rank,
-                members: members.clone(),
-                fabric: self.fabric.clone(),
-                device: context.device.clone(),
-                peers: tenure.peers.clone(),
-                writable: tenure.writable(),
-                memory: tenure.clone(),
-            })
-        };
-        let pool = tenure.as_ref().and_then(|tenure| tenure.pool());
+        let mut pools = Arc::default();
+        let mut network = None;
+        if let Some(tenure) = &tenure {
+            pools = tenure.publish_pools(rank, layout)?;
+            if let Some(courier) = &rendezvous.courier {
+                let connected = courier.connect(Terminal {
+                    id,
+                    attempt: self.round,
+                    rank,
+                    members: members.clone(),
+                    layout: *layout,
+                    fabric: self.fabric.clone(),
+                    device: context.device.clone(),
+                    peers: tenure.peers.clone(),
+                    arena: tenure.arena_range(),
+                    memory: tenure.clone(),
+                })?;
+                connected.set_pool(tenure.pool_range());
+                network = Some(connected);
+            }
+        }
         let seat = Seat {
             rank,
             layout: *layout,
             peers: tenure.as_ref().map(|tenure| tenure.peers.clone()).unwrap_or_default(),
             members: members.clone(),
+            // Processes that are not time-sliced get the kernels and fences of separate GPUs.
             one_device: members.topology.ranks_per_device == ranks
-                && layout.residence == Residence::Device,
-            pool_slabs: pool.map_or(0, Pool::units) / layout.slab_units(),
-            claims: pool.map_or(0, Pool::claims),
+                && layout.residence == Residence::Device
+                && (members.topology.one_process || members.options.is_time_sliced),
+            pools: RwLock::new(pools),
             desk: tenure.as_ref().map_or(0, |tenure| tenure.desk()),
             timeout: context.config.timeout,
-            network: rendezvous.courier.as_ref().zip(tenure.as_ref()).map(connect).transpose()?,
+            network,
         };
         // Whoever made the id may go; from here on the first rank's process is the hub.
         let identity = Identity {

@@ -20,7 +20,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    fn operation(&self) -> Operation {
+    pub fn operation(&self) -> Operation {
         Operation::new(Collective::SendRecv, self.count, self.data_type)
     }
 }
@@ -63,36 +63,29 @@ impl Communicator {
         jobs.sort_by_key(|(order, _)| *order);
         for wave in jobs.chunk_by(|a, b| a.0.0 == b.0.0) {
             for batch in wave.chunks(self.seat.layout.transfers as usize) {
-                self.launch(&batch.iter().map(|(_, job)| job.clone()).collect::<Vec<_>>(), stream)?;
+                self.launch(
+                    &batch.iter().map(|(_, job)| job.clone()).collect::<Vec<_>>(),
+                    u32::MAX,
+                    stream,
+                )?;
             }
         }
         Ok(())
     }
 
+    /// Refuses a send or receive that would be invalid in any group.
+    pub fn check_transfer(&self, transfer: &Transfer) -> Result<()> {
+        let ranks = self.ranks();
+        require!(transfer.peer < ranks, "peer {} is not one of the {ranks} ranks", transfer.peer);
+        let operation = transfer.operation();
+        operation.validate(ranks)?;
+        super::check_buffer(transfer.address, operation.block_bytes(), &operation)
+    }
+
+    /// A receive may overlap other buffers of its group, as in NCCL. Their values are then undefined.
     pub(super) fn check_transfers(&self, transfers: &[Transfer]) -> Result<()> {
-        let (rank, ranks) = (self.rank(), self.ranks());
-        for transfer in transfers {
-            require!(
-                transfer.peer < ranks,
-                "peer {} is not one of the {ranks} ranks",
-                transfer.peer
-            );
-            transfer.operation().validate(ranks)?;
-            super::check_buffer(
-                transfer.address,
-                transfer.operation().block_bytes(),
-                transfer.data_type,
-            )?;
-        }
-        let mut spans: Vec<_> = transfers.iter().filter(|transfer| transfer.count > 0).collect();
-        spans.sort_unstable_by_key(|transfer| transfer.address);
-        let (mut sends_end, mut receives_end) = (0, 0);
-        for transfer in spans {
-            let taken = if transfer.outgoing { receives_end } else { sends_end.max(receives_end) };
-            require!(transfer.address >= taken, "a receive overlaps another buffer of its group");
-            let end = if transfer.outgoing { &mut sends_end } else { &mut receives_end };
-            *end = (transfer.address + transfer.operation().block_bytes()).max(*end);
-        }
+        transfers.iter().try_for_each(|transfer| self.check_transfer(transfer))?;
+        let rank = self.rank();
         let own = |outgoing| {
             let to_itself =
                 transfers.iter().filter(move |t| t.peer == rank && t.outgoing == outgoing);

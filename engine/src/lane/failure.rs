@@ -9,6 +9,8 @@ pub enum Cause {
     Aborted = 3,
     Left = 4,
     Died = 5,
+    /// The reporter cannot send to the culprit.
+    Network = 6,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +30,8 @@ impl Failure {
     }
 
     pub fn from_word(word: u64) -> Option<Self> {
-        let causes = [Cause::Mismatch, Cause::Timeout, Cause::Aborted, Cause::Left, Cause::Died];
+        use Cause::{Aborted, Died, Left, Mismatch, Network, Timeout};
+        let causes = [Mismatch, Timeout, Aborted, Left, Died, Network];
         let rank =
             |field: u32| (word >> (field * Self::RANK_BITS)) as Rank % (1 << Self::RANK_BITS);
         let cause =

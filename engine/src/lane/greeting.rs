@@ -110,6 +110,14 @@ impl Lane {
         absent.map_or(Ok(()), Err)
     }
 
+    /// The failure of a contact whose greeting is missing, which may not be the first that is late.
+    pub(super) fn failure_of_absent_contact(&self, machine: &mut impl Machine) -> Option<Failure> {
+        self.contacts[self.position..].iter().find_map(|contact| {
+            let failure = self.failure_of(machine, contact.rank)?;
+            self.read_greeting(machine, contact).is_err().then_some(failure)
+        })
+    }
+
     /// Tells the contacts that this rank touches their memory no more.
     pub(super) fn take_leave(&self, machine: &mut impl Machine) {
         for contact in &self.contacts {
@@ -134,8 +142,9 @@ impl Lane {
             }
             machine.store(own.status + status::TAG, self.tag);
             machine.store(own.status + status::FAILURE, first(earlier));
-            if signatures.is_some() && earlier == 0 {
-                self.seat.network.iter().for_each(|network| network.announce(failure));
+            // Ranks that are no contacts of this call may be waiting for a later one.
+            if let Some(network) = &self.seat.network {
+                network.announce();
             }
         }
         for contact in &self.contacts {

@@ -13,7 +13,7 @@ pub use failure::{Cause, Failure};
 
 use crate::arena::{self, IN_POOL, MAILBOX_FLAGS, Mailboxes, Peer, status};
 use crate::arithmetic::Recipe;
-use crate::launch::{Job, Launch, Seat};
+use crate::launch::{Job, Launch, PoolTable, Seat};
 use crate::plan::{Actions, Cursor, Flag, Flow, Move, Path, Place, Plan, Space};
 use crate::progress::Awaited;
 use crate::{Address, Rank};
@@ -69,6 +69,7 @@ enum Stage {
 
 pub struct Lane {
     seat: Arc<Seat>,
+    pools: Arc<PoolTable>,
     job: Job,
     tag: u64,
     channel: u32,
@@ -98,6 +99,7 @@ impl Lane {
             let count = launch.lanes_for(job, lanes);
             (0..count).map(move |channel| Self {
                 seat: launch.seat.clone(),
+                pools: launch.seat.pools.read().clone(),
                 job: job.clone(),
                 tag: launch.tag,
                 channel,
@@ -296,14 +298,18 @@ impl Lane {
             return gives_up;
         }
         self.note_long_wait(machine, wait);
-        let (own, peer) = (self.seat.own(), self.peer(wait.peer));
-        let words = [
-            own.arena + arena::FAILURE,
-            own.status + status::REQUEST,
-            peer.status + status::FAILURE,
-            peer.status + status::REQUEST,
-        ];
-        let declared = words.into_iter().find_map(|word| Failure::from_word(machine.load(word)));
+        let own = self.seat.own();
+        let own_words = [own.arena + arena::FAILURE, own.status + status::REQUEST];
+        let declared = (own_words.into_iter())
+            .find_map(|word| Failure::from_word(machine.load(word)))
+            .or_else(|| self.failure_of(machine, wait.peer));
+        if declared.is_none()
+            && wait.awaited == Awaited::Greeting
+            && let Some(failure) = self.failure_of_absent_contact(machine)
+        {
+            self.fail(machine, failure, None);
+            return true;
+        }
         // A wait for a slab ends when the channel that holds it does, and that one names a rank.
         let late =
             self.seat.timeout.is_some_and(|limit| waited >= limit && wait.awaited != Awaited::Slab);
@@ -319,6 +325,13 @@ impl Lane {
         }
         self.fail(machine, failure, None);
         true
+    }
+
+    /// What a rank's status block says has gone wrong.
+    fn failure_of(&self, machine: &mut impl Machine, rank: Rank) -> Option<Failure> {
+        let block = self.peer(rank).status;
+        let words = [block + status::FAILURE, block + status::REQUEST];
+        words.into_iter().find_map(|word| Failure::from_word(machine.load(word)))
     }
 
     /// Ends a lane whose moves the device could not carry out. Advance it until it has finished.
@@ -378,8 +391,11 @@ impl Lane {
             Space::Slab => {
                 let word =
                     if local { self.slab_word() } else { self.contact(place.rank).addresses[0] };
-                let owner = self.peer(place.rank);
-                (if word & IN_POOL != 0 { owner.pool } else { owner.arena }) + (word & !IN_POOL)
+                if word & IN_POOL != 0 {
+                    self.pools.addresses[place.rank as usize] + (word & !IN_POOL)
+                } else {
+                    self.peer(place.rank).arena + word
+                }
             }
             Space::Inbox { sender } => {
                 let sequence = self.contact(if local { sender } else { place.rank }).sequence;

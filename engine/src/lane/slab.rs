@@ -17,7 +17,7 @@ impl Lane {
     fn claim_bits(&self, number: u32) -> (Address, u64) {
         let units = self.seat.layout.slab_units();
         let first = u64::from(number * units);
-        (self.seat.claims + first / 64 * 8, (u64::MAX >> (64 - units)) << (first % 64))
+        (self.pools.claims + first / 64 * 8, (u64::MAX >> (64 - units)) << (first % 64))
     }
 
     /// Takes a slab of the pool, or else the arena's own. On failure, returns the word to watch.
@@ -29,7 +29,7 @@ impl Lane {
         let preferred =
             seat.rank.wrapping_mul(seat.layout.resources.channels).wrapping_add(self.channel);
         for number in
-            (0..seat.pool_slabs).map(|probe| preferred.wrapping_add(probe) % seat.pool_slabs)
+            (0..self.pools.slabs).map(|probe| preferred.wrapping_add(probe) % self.pools.slabs)
         {
             let (word, bits) = self.claim_bits(number);
             if machine.update(word, |held| if held & bits == 0 { held | bits } else { held }) & bits

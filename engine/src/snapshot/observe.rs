@@ -87,6 +87,7 @@ fn culprit(error: &Error) -> Option<Rank> {
     match *error {
         Error::Mismatch { rank, peer, .. } => Some(rank.max(peer)),
         Error::Timeout { rank, .. }
+        | Error::Network { rank, .. }
         | Error::Aborted { rank }
         | Error::Left { rank }
         | Error::Died { rank } => Some(rank),
@@ -199,7 +200,14 @@ impl Observer<'_> {
         *self.calls.entry((operation, role, tag, seat.layout.ranks)).or_insert_with(|| {
             let (rank, members, layout) = (seat.rank, &seat.members, &seat.layout);
             let policy = &health.identity.context.policy;
-            let routine = policy.routine(&policy::Call { operation, role, rank, members, layout });
+            let routine = policy.routine(&policy::Call {
+                operation,
+                role,
+                algorithm: None,
+                rank,
+                members,
+                layout,
+            });
             let name = match role {
                 Some(Role::Send) => "send",
                 Some(Role::Receive) => "recv",

@@ -47,7 +47,7 @@ pub fn on_failure(error: &Error) {
     dump(|| error.to_string());
 }
 
-pub(crate) fn on_termination() {
+pub fn on_termination() {
     static INSTALL: Once = Once::new();
     if FOLDER.is_some() {
         INSTALL.call_once(|| {

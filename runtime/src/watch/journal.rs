@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use ringwright_engine::Rank;
 use ringwright_engine::communicator::{Arguments, Communicator, Health, Transfer};
 use ringwright_engine::device::StreamId;
-use ringwright_engine::operation::{Collective, Operation};
+use ringwright_engine::operation::Operation;
 use serde::{Deserialize, Serialize};
 
 use super::dump;
@@ -113,33 +113,38 @@ pub(crate) fn left(health: &Health) {
     write(health, || Event::Left);
 }
 
+fn listed(collectives: &[Arguments], transfers: &[Transfer]) -> Vec<Called> {
+    let transfer = |each: &Transfer| Called {
+        operation: each.operation(),
+        transfer: Some((each.outgoing, each.peer)),
+    };
+    let collective = |each: &Arguments| Called { operation: each.operation, transfer: None };
+    collectives.iter().map(collective).chain(transfers.iter().map(transfer)).collect()
+}
+
+/// Keeps the calls for a dump, if one may be wanted.
+pub fn note_recent(communicator: &Communicator, collectives: &[Arguments], transfers: &[Transfer]) {
+    if dump::FOLDER.is_none() {
+        return;
+    }
+    let identity = &communicator.health().identity;
+    let recent = &mut JOURNAL.lock().recent;
+    for call in listed(collectives, transfers) {
+        recent.drain(..recent.len().saturating_sub(RECENT - 1));
+        recent.push_back((identity.world_rank, format!("{call} on `{}`", identity.name)));
+    }
+}
+
 pub fn called(
     communicator: &Communicator,
     collectives: &[Arguments],
     transfers: &[Transfer],
     stream: StreamId,
 ) {
-    if !*WRITES_CALLS && dump::FOLDER.is_none() {
-        return;
-    }
-    let transfer = |each: &Transfer| Called {
-        operation: Operation::new(Collective::SendRecv, each.count, each.data_type),
-        transfer: Some((each.outgoing, each.peer)),
-    };
-    let collective = |each: &Arguments| Called { operation: each.operation, transfer: None };
-    let calls: Vec<_> =
-        collectives.iter().map(collective).chain(transfers.iter().map(transfer)).collect();
-    let health = communicator.health();
-    for call in calls.iter().filter(|_| dump::FOLDER.is_some()) {
-        let recent = &mut JOURNAL.lock().recent;
-        recent.drain(..recent.len().saturating_sub(RECENT - 1));
-        recent.push_back((
-            health.identity.world_rank,
-            format!("{call} on `{}`", health.identity.name),
-        ));
-    }
+    note_recent(communicator, collectives, transfers);
     if *WRITES_CALLS {
-        write(health, || Event::Called { stream: stream.0, calls });
+        let calls = listed(collectives, transfers);
+        write(communicator.health(), || Event::Called { stream: stream.0, calls });
     }
 }
 

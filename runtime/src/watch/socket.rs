@@ -8,10 +8,11 @@ use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use ringwright_backends::termination;
 
 use super::Sampler;
 use super::recording::{Reader, Writer};
@@ -27,6 +28,16 @@ const FOLDER_VARIABLE: &str = "RINGWRIGHT_SOCKET_DIR";
 pub(crate) struct Server {
     path: PathBuf,
     process: u32,
+}
+
+static RUNNING: Mutex<Weak<Server>> = Mutex::new(Weak::new());
+
+/// The C library's devices are never dropped, nor are those of a program that calls `exit`.
+extern "C" fn remove_at_exit() {
+    let server = RUNNING.try_lock().and_then(|running| running.upgrade());
+    if let Some(server) = server.filter(|server| server.is_own()) {
+        let _ = fs::remove_file(&server.path);
+    }
 }
 
 fn folder() -> io::Result<PathBuf> {
@@ -55,16 +66,28 @@ fn path_of(process: u32) -> io::Result<PathBuf> {
 impl Server {
     /// The process's one server. A job goes on without it.
     pub fn shared() -> Option<Arc<Self>> {
-        static RUNNING: Mutex<Weak<Server>> = Mutex::new(Weak::new());
+        static AT_EXIT: Once = Once::new();
         let mut running = RUNNING.lock();
-        running.upgrade().or_else(|| match Self::start() {
-            Ok(server) => Some(server).inspect(|server| *running = Arc::downgrade(server)),
+        if let Some(server) = running.upgrade().filter(|server| server.is_own()) {
+            return Some(server);
+        }
+        match Self::start() {
+            Ok(server) => {
+                AT_EXIT.call_once(|| termination::at_exit(remove_at_exit));
+                *running = Arc::downgrade(&server);
+                Some(server)
+            }
             Err(error) if error.kind() == ErrorKind::Unsupported => None,
             Err(error) => {
                 tracing::warn!("`ringwright top` will not see this process: {error}");
                 None
             }
-        })
+        }
+    }
+
+    /// A forked child has the value, but neither the thread nor the socket.
+    fn is_own(&self) -> bool {
+        self.process == std::process::id()
     }
 
     fn start() -> io::Result<Arc<Self>> {
@@ -91,8 +114,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // A forked child has the value, but neither the thread nor the socket.
-        if self.process == std::process::id() {
+        if self.is_own() {
             let _wakes_the_thread = UnixStream::connect(&self.path);
             let _ = fs::remove_file(&self.path);
         }

@@ -105,12 +105,12 @@ impl Prepared {
                 to.map(transfer(true, input)).into_iter().chain(from.map(transfer(false, output))),
             );
         } else {
-            self.collectives.push(Arguments {
+            self.collectives.push(Arguments::new(
                 operation,
                 input,
                 output,
-                factor: pattern::factor(&operation),
-            });
+                pattern::factor(&operation),
+            ));
         }
         if data == Data::None {
             return Ok(());

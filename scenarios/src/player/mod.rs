@@ -12,18 +12,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::communicator::{Progress, Rendezvous, Setup, Ticket};
+use ringwright_engine::communicator::{
+    Arguments, Communicator, Options, Progress, Rendezvous, Setup, Ticket, Transfer,
+};
 use ringwright_engine::context::{Allocation, Context};
 use ringwright_engine::device::{GraphId, Residence, StreamId};
 use ringwright_engine::snapshot::State;
-use ringwright_engine::{Rank, Result};
+use ringwright_engine::{Error, Rank, Result};
 
-pub use buffers::{Data, bytes_needed};
+pub use buffers::{Data, Prepared, bytes_needed};
 pub use record::{Fault, Growth, Method, Record, SiteRecord};
 
 use crate::scenario::{BenchStep, Group, Place, Step, Workload};
-use buffers::Prepared;
 use groups::Groups;
+
+/// Is told of each group of calls before it is enqueued.
+pub type CallObserver = fn(&Communicator, &[Arguments], &[Transfer]);
 
 /// What the ranks of one performance share.
 pub struct Stage<'a> {
@@ -31,6 +35,8 @@ pub struct Stage<'a> {
     pub rendezvous: Arc<Rendezvous>,
     /// Sets the ids of this performance apart from others that meet in the same place.
     pub salt: u128,
+    pub options: Options,
+    pub on_call: Option<CallObserver>,
     pub data: Data,
     /// A benchmark prepares and verifies by steps of its own, and times no single call.
     pub is_benchmark: bool,
@@ -145,6 +151,10 @@ impl<'a> Player<'a> {
         self.record.fault.is_some()
     }
 
+    pub fn error(&self) -> Option<&Error> {
+        self.record.fault.as_ref().map(|fault| &fault.error)
+    }
+
     fn play(&mut self, now: Duration) -> Result<Pause> {
         if self.groups.is_new() {
             self.record.started = now;
@@ -189,6 +199,7 @@ impl<'a> Player<'a> {
                             self.record.warnings.push(warning);
                         }
                     }
+                    self.record.transport.get_or_insert_with(|| communicator.health().transport());
                     self.groups.add(group.clone(), *place, *communicator)
                 }
                 _ => return Ok(Some(Pause::Meeting)),

@@ -1,7 +1,7 @@
 //! Test data whose reduction is exact in any order, so that results can be compared bit for bit.
 
 use ringwright_engine::Rank;
-use ringwright_engine::arithmetic::{Recipe, Reduction, element_bits};
+use ringwright_engine::arithmetic::{Factor, Recipe, Reduction, element_bits};
 use ringwright_engine::operation::{Collective, Operation, ReduceOp};
 
 /// Elements after which the data repeats. A prime, so that no chunk size is a multiple.
@@ -13,8 +13,8 @@ fn mix(a: u64, b: u64) -> u64 {
     (product ^ product >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 8
 }
 
-pub fn factor(operation: &Operation) -> u64 {
-    element_bits(operation.data_type, FACTOR)
+pub fn factor(operation: &Operation) -> Factor {
+    Factor::Bits(element_bits(operation.data_type, FACTOR))
 }
 
 /// One period of a rank's input.

@@ -18,6 +18,8 @@ pub struct Record {
     pub marks: Vec<Duration>,
     pub fault: Option<Fault>,
     pub warnings: Vec<String>,
+    /// That of the rank's first communicator, in words.
+    pub transport: Option<String>,
     /// Of the last outermost loop that kept growing to its end.
     pub growth: Option<Growth>,
 }

@@ -94,6 +94,7 @@ impl<'a> Player<'a> {
             world_rank: self.rank,
             rank: place.rank,
             ranks: place.ranks,
+            options: self.stage.options,
         };
         self.awaiting =
             Some(Awaiting::Setup(Box::new(Setup::create(identity, now)?), group.clone(), place));
@@ -151,6 +152,9 @@ impl<'a> Player<'a> {
         self.line = Some(site.line);
         let communicator = &mut self.groups.named(&site.group.name)?.communicator;
         communicator.tag = tag;
+        if let Some(on_call) = self.stage.on_call {
+            on_call(communicator, &prepared.collectives, &prepared.transfers);
+        }
         if is_timed {
             communicator.move_to(stream)?;
             device.instrument(stream, Instrument::StartClock(clock))?;

@@ -108,6 +108,11 @@ fn expectations(node: &Node) -> Read<Expectations> {
 }
 
 impl Scenario {
+    /// The warnings of reading it, and those that any simulation of it deserves.
+    pub(crate) fn simulation_warnings(&self) -> Vec<String> {
+        [self.warnings.clone(), self.library.caveats(&self.cluster)].concat()
+    }
+
     /// `config`, changed by the scenario's `RINGWRIGHT_*` variables.
     pub(crate) fn configure(&self, mut config: Config) -> Config {
         for (name, value) in self.env.iter().filter(|(name, _)| name.starts_with("RINGWRIGHT")) {

@@ -198,7 +198,14 @@ impl Report {
             checked: performance.checked,
             failure,
             breaches: breaches(&scenario.expect, performance),
-            warnings: [scenario.warnings.clone(), performance.warnings()].concat(),
+            warnings: [
+                match performance.simulated {
+                    Some(_) => scenario.simulation_warnings(),
+                    None => scenario.warnings.clone(),
+                },
+                performance.warnings(),
+            ]
+            .concat(),
         };
         report.with_last_frame_told()
     }

@@ -78,7 +78,16 @@ pub(crate) fn perform(
             false,
         )?;
     }
-    let stage = Stage { workload, rendezvous: Arc::default(), salt: 0, data, is_benchmark };
+    let stage = Stage {
+        workload,
+        rendezvous: Arc::default(),
+        salt: 0,
+        // A vendor's profile applies the variables itself.
+        options: if is_vendor { Default::default() } else { scenario.library.options() },
+        on_call: None,
+        data,
+        is_benchmark,
+    };
     let players =
         (0..).zip(&contexts).map(|(rank, context)| Player::new(&stage, rank, context.clone()));
     let mut players: Vec<_> =

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use ringwright_engine::algorithms::point_to_point::Role;
 use ringwright_engine::algorithms::{Algorithm, Resources};
 use ringwright_engine::arena::{Layout, MAILBOX_BYTES, POOL_UNIT};
-use ringwright_engine::communicator::Membership;
+use ringwright_engine::communicator::{Membership, Options};
 use ringwright_engine::config::Config;
 use ringwright_engine::device::Residence;
 use ringwright_engine::launch::{Routine, Seat};
@@ -157,10 +157,50 @@ impl Library {
                 .set(name, value)
                 .map(|()| self.vendor.is_none() || name == "RINGWRIGHT_TIMEOUT");
         }
-        let reads_them = self.vendor.as_ref().is_some_and(|(release, _)| {
-            release.name.starts_with("oneccl") == name.starts_with("CCL_")
-        });
-        if reads_them { self.variables.set(name, value) } else { Ok(false) }
+        let is_read = match &self.vendor {
+            Some((release, _)) => release.name.starts_with("oneccl") == name.starts_with("CCL_"),
+            None => ["NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS", "NCCL_P2P_DISABLE"].contains(&name),
+        };
+        if is_read { self.variables.set(name, value) } else { Ok(false) }
+    }
+
+    /// What Ringwright makes of the variables, as its C interface would.
+    pub fn options(&self) -> Options {
+        Options {
+            max_blocks: self.variables.max_channels.unwrap_or(u32::MAX),
+            allows_peer_access: !self.variables.p2p_disabled,
+            ..Options::default()
+        }
+    }
+
+    /// Where a simulation of Ringwright on this cluster is not true of the real backends.
+    pub fn caveats(&self, cluster: &Cluster) -> Vec<String> {
+        let has_gpu = |is_it: fn(&str) -> bool| {
+            cluster.nodes.iter().any(|(node, _)| is_it(&node.gpu.architecture))
+        };
+        let is_too_old = |architecture: &str| {
+            let number = architecture.strip_prefix("sm").and_then(|number| number.parse().ok());
+            number.is_some_and(|number: u32| number < 75)
+        };
+        let all = [
+            (
+                cluster.node_count() > 1,
+                "across nodes this predicts a transport that Ringwright does not have: a real \
+                 group that spans nodes sends all its data through host memory, and is many times \
+                 slower",
+            ),
+            (
+                has_gpu(|architecture| architecture.starts_with("xe")),
+                "on Intel GPUs this predicts kernels that Ringwright does not have: the host \
+                 drives each step of a real call, which is slower",
+            ),
+            (
+                has_gpu(is_too_old),
+                "Ringwright's kernels need sm75 or later, so they do not run on these GPUs",
+            ),
+        ];
+        let true_ones = all.into_iter().filter(|(applies, _)| *applies && !self.is_vendor());
+        true_ones.map(|(_, caveat)| caveat.into()).collect()
     }
 
     /// The cluster and the engine's settings as this library uses them.

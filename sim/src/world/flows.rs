@@ -281,6 +281,7 @@ impl World {
                 }
             };
             let call = Call {
+                algorithm: None,
                 operation: routine.operation,
                 role,
                 rank,

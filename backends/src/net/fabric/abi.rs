@@ -40,7 +40,7 @@ structures! {
         src_addr: Unused, dest_addr: Unused, handle: Unused, tx_attr: Unused, rx_attr: Unused,
         ep_attr: *mut EndpointAttributes, domain_attr: *mut DomainAttributes, fabric_attr: *mut FabricAttributes,
     }
-    EndpointAttributes = "fi_ep_attr" { r#type: c_int }
+    EndpointAttributes = "fi_ep_attr" { r#type: c_int, protocol: u32, protocol_version: u32, max_msg_size: usize }
     DomainAttributes = "fi_domain_attr" {
         domain: Unused, name: *const c_char, threading: c_int, control_progress: c_int, data_progress: c_int,
         resource_mgmt: c_int, av_type: c_int, mr_mode: c_int,

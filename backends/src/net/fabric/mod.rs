@@ -7,16 +7,15 @@ mod port;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 use ringwright_engine::communicator::FABRIC_TRIAL;
 use ringwright_engine::{Error, Result};
 
-use super::endpoint::Endpoint;
-use super::frame::Frame;
-use super::switchboard::Switchboard;
+use super::endpoint::{Endpoint, ProcessId};
+use super::frame::{Frame, FrameSink};
 use crate::{Backoff, runtimes};
 use port::{Choice, Port, SLOT_BYTES, SLOTS};
 
@@ -26,6 +25,23 @@ pub const MAX_PAYLOAD: usize = SLOT_BYTES - 256;
 const RECEIVING_SLOTS: usize = 32;
 /// So that a peer that has stopped does not take them all.
 const SLOTS_FOR_A_PEER: usize = 8;
+/// A peer's death causes errors too. An error is reported only if no death explains it by then.
+const ERROR_DELAY: Duration = Duration::from_secs(1);
+
+/// What the fabric's owner is told, from the fabric's thread and without its lock.
+pub trait FabricEvents: FrameSink {
+    /// Asks that the process's death, if it has died, be noticed soon.
+    fn check_alive(&'static self, process: ProcessId);
+    /// Frames for a process have been lost; or, without a process, frames from an unknown one.
+    fn on_error(&'static self, process: Option<ProcessId>, cause: &str);
+}
+
+/// An error that has yet to be reported.
+struct PendingError {
+    error: Error,
+    since: Instant,
+    is_checked: bool,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -54,6 +70,11 @@ struct Incoming {
 
 struct State {
     port: Port,
+    own: Endpoint,
+    events: &'static dyn FabricEvents,
+    /// By the process that could not be sent to; `None` for receiving.
+    errors: HashMap<Option<ProcessId>, PendingError>,
+    last_death: Option<Instant>,
     outgoing: HashMap<u64, Outgoing>,
     incoming: HashMap<u64, Incoming>,
     vacant: Vec<usize>,
@@ -82,8 +103,9 @@ fn names_provider() -> bool {
 impl Fabric {
     /// Returns the name at which this process is reached.
     pub fn open(
-        &self,
-        board: &'static Switchboard,
+        &'static self,
+        own: &Endpoint,
+        events: &'static dyn FabricEvents,
         position: usize,
         is_asked_for: bool,
     ) -> Result<Vec<u8>> {
@@ -91,28 +113,35 @@ impl Fabric {
         if let Some(state) = &*state {
             return Ok(state.port.name.clone());
         }
-        let interface = board.endpoint.interface().filter(|_| is_asked_for || names_provider());
+        let interface = own.interface().filter(|_| is_asked_for || names_provider());
         let port = Port::open(&Choice { position, interface: interface.as_deref() })?;
         let progress = move || {
             let mut backoff = Backoff::default();
-            while let Some(has_moved) = board.fabric.advance(board) {
+            while let Some(has_moved) = self.advance() {
+                self.report_errors(events);
                 if has_moved { backoff = Backoff::default() } else { backoff.pause() }
             }
         };
         let thread = std::thread::Builder::new().name("ringwright-fabric".into()).spawn(progress);
         thread.map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
-        let (outgoing, incoming) = Default::default();
-        let (vacant, unposted) =
-            ((RECEIVING_SLOTS..SLOTS).collect(), (0..RECEIVING_SLOTS).collect());
-        Ok(state
-            .insert(State { port, outgoing, incoming, vacant, unposted, bound_for: [0; _] })
-            .port
-            .name
-            .clone())
+        let name = port.name.clone();
+        *state = Some(State {
+            port,
+            own: own.clone(),
+            events,
+            errors: HashMap::new(),
+            last_death: None,
+            outgoing: HashMap::new(),
+            incoming: HashMap::new(),
+            vacant: (RECEIVING_SLOTS..SLOTS).collect(),
+            unposted: (0..RECEIVING_SLOTS).collect(),
+            bound_for: [0; _],
+        });
+        Ok(name)
     }
 
     /// Makes `to`, whose port has this name, one that can be sent to.
-    pub fn introduce(&self, from: &Endpoint, to: &Endpoint, name: &[u8]) -> Result<()> {
+    pub fn introduce(&self, to: &Endpoint, name: &[u8]) -> Result<()> {
         let mut state = self.0.lock();
         let Some(state) = state.as_mut().filter(|state| !state.outgoing.contains_key(&to.process))
         else {
@@ -120,7 +149,7 @@ impl Fabric {
         };
         let next = Envelope {
             secret: std::array::from_fn(|at| to.secret[at]),
-            sender: from.process,
+            sender: state.own.process,
             number: 0,
         };
         let address = state.port.resolve(name)?;
@@ -139,14 +168,17 @@ impl Fabric {
         Ok(())
     }
 
-    pub fn send(&self, process: u64, frame: &Frame, payload: &[u8]) {
-        let (head, mut state) = (frame.head(payload.len()), self.0.lock());
+    pub fn send(&self, process: ProcessId, frame: &Frame, payload: &[u8]) {
+        let head = frame.head(payload.len());
+        let mut state = self.0.lock();
         let Some(state) = &mut *state else { return };
-        let Some(peer) = state.outgoing.get_mut(&process).filter(|peer| peer.failure.is_none())
-        else {
-            return;
-        };
-        let (envelope, is_first) = (peer.next, peer.queue.is_empty());
+        let Some(peer) = state.outgoing.get_mut(&process) else { return };
+        if let Some(error) = peer.failure.clone() {
+            // A later communicator must hear of it too.
+            return state.note_error(Some(process), error);
+        }
+        let envelope = peer.next;
+        let is_first = peer.queue.is_empty();
         peer.next.number += 1;
         let parts = [bytemuck::bytes_of(&envelope), &head, payload];
         if !(is_first && state.try_to_send(process, &parts)) {
@@ -154,7 +186,8 @@ impl Fabric {
         }
     }
 
-    /// A process whose test message is still on its way at the next test fails that one at once.
+    /// Sends a message of the largest size, since some providers take only small ones. A process
+    /// whose test message is still on its way at the next test fails that one at once.
     pub fn test(&self, process: u64) {
         let mut state = self.0.lock();
         let peer = state.as_mut().and_then(|state| state.outgoing.get_mut(&process));
@@ -165,7 +198,7 @@ impl Fabric {
                 .get_or_insert(Error::Unavailable("libfabric has never reached a peer".into()));
         }
         drop(state);
-        self.send(process, &Frame::Present, &[]);
+        self.send(process, &Frame::Ping, &vec![0; MAX_PAYLOAD]);
     }
 
     /// Whether all that was sent to the process has arrived.
@@ -178,16 +211,19 @@ impl Fabric {
     }
 
     /// Takes in what the process sent before its death, and sends it no more.
-    pub fn bury(&self, board: &'static Switchboard, process: u64) {
+    pub fn remove_peer(&self, process: ProcessId) {
         if let Some(state) = &mut *self.0.lock() {
-            state.advance(board);
+            state.advance();
             state.incoming.remove(&process);
             state.outgoing.remove(&process);
+            state.errors.remove(&Some(process));
+            state.errors.remove(&None);
+            state.last_death = Some(Instant::now());
         }
     }
 
     /// Delivers what it can, and then keeps out of a library that is about to be torn down.
-    pub fn stop(&self, board: &'static Switchboard, deadline: Instant) {
+    pub fn stop(&self, deadline: Instant) {
         let is_busy = |state: &State| {
             state
                 .outgoing
@@ -195,14 +231,34 @@ impl Fabric {
                 .any(|peer| peer.has_been_reached && peer.has_delivered() == Ok(false))
         };
         while self.0.lock().as_ref().is_some_and(is_busy) && Instant::now() < deadline {
-            self.advance(board);
+            self.advance();
         }
         std::mem::forget(self.0.lock().take());
     }
 
     /// Returns whether anything has happened, or `None` if the fabric is not open.
-    fn advance(&self, board: &'static Switchboard) -> Option<bool> {
-        self.0.lock().as_mut().map(|state| state.advance(board))
+    fn advance(&self) -> Option<bool> {
+        self.0.lock().as_mut().map(State::advance)
+    }
+
+    fn report_errors(&self, events: &'static dyn FabricEvents) {
+        let mut guard = self.0.lock();
+        let Some(state) = guard.as_mut().filter(|state| !state.errors.is_empty()) else { return };
+        let mut unchecked = Vec::new();
+        for (&process, pending) in &mut state.errors {
+            if !std::mem::replace(&mut pending.is_checked, true) {
+                unchecked.extend(process);
+            }
+        }
+        let due = state.errors.extract_if(|_, pending| pending.since.elapsed() >= ERROR_DELAY);
+        let due: Vec<_> = due.collect();
+        drop(guard);
+        for process in unchecked {
+            events.check_alive(process);
+        }
+        for (process, pending) in due {
+            events.on_error(process, &pending.error.to_string());
+        }
     }
 }
 
@@ -213,11 +269,28 @@ impl Outgoing {
 }
 
 impl State {
+    fn note_error(&mut self, process: Option<ProcessId>, error: Error) {
+        let follows_death = self.last_death.is_some_and(|death| death.elapsed() < ERROR_DELAY);
+        match process.map(|process| self.outgoing.get_mut(&process)) {
+            Some(Some(peer)) => {
+                peer.failure.get_or_insert(error.clone());
+                peer.queue.clear();
+            }
+            // The process has died, or a dead one has left a message half sent.
+            Some(None) => return,
+            None if follows_death => return,
+            None => {}
+        }
+        let pending = PendingError { error, since: Instant::now(), is_checked: false };
+        self.errors.entry(process).or_insert(pending);
+    }
+
     /// Returns whether the message needs no further try.
-    fn try_to_send(&mut self, process: u64, parts: &[&[u8]]) -> bool {
+    fn try_to_send(&mut self, process: ProcessId, parts: &[&[u8]]) -> bool {
         let peer = self.outgoing.get_mut(&process).filter(|peer| peer.in_flight < SLOTS_FOR_A_PEER);
         let Some((peer, &slot)) = peer.zip(self.vacant.last()) else { return false };
-        let (bytes, mut length) = (self.port.bytes(slot), 0);
+        let bytes = self.port.bytes(slot);
+        let mut length = 0;
         for part in parts {
             bytes[length..][..part.len()].copy_from_slice(part);
             length += part.len();
@@ -225,31 +298,57 @@ impl State {
         match self.port.send(slot, length, peer.address) {
             Ok(false) => return false,
             Ok(true) => {
-                (self.bound_for[slot], peer.in_flight, _) =
-                    (process, peer.in_flight + 1, self.vacant.pop())
+                self.bound_for[slot] = process;
+                peer.in_flight += 1;
+                self.vacant.pop();
             }
-            Err(error) => peer.failure = Some(error),
+            Err(error) => self.note_error(Some(process), error),
         }
         true
     }
 
-    fn advance(&mut self, board: &'static Switchboard) -> bool {
-        let mut has_moved = false;
-        while let Some((slot, result)) = self.port.completion() {
-            has_moved = true;
-            if slot < RECEIVING_SLOTS {
-                result.into_iter().for_each(|length| self.take_in(board, slot, length));
-                self.unposted.push(slot);
-                continue;
+    fn complete(&mut self, slot: usize, result: Result<usize>) {
+        if slot < RECEIVING_SLOTS {
+            match result {
+                Ok(length) => self.take_in(slot, length),
+                Err(error) => self.note_error(None, error),
             }
-            self.vacant.push(slot);
-            if let Some(peer) = self.outgoing.get_mut(&self.bound_for[slot]) {
-                peer.has_been_reached |= result.is_ok();
-                (peer.in_flight, peer.failure) =
-                    (peer.in_flight - 1, peer.failure.take().or(result.err()));
+            return self.unposted.push(slot);
+        }
+        self.vacant.push(slot);
+        let process = self.bound_for[slot];
+        if let Some(peer) = self.outgoing.get_mut(&process) {
+            peer.has_been_reached |= result.is_ok();
+            peer.in_flight -= 1;
+        }
+        if let Err(error) = result {
+            self.note_error(Some(process), error);
+        }
+    }
+
+    fn advance(&mut self) -> bool {
+        let mut has_moved = false;
+        loop {
+            match self.port.completion() {
+                Ok(Some((slot, result))) => self.complete(slot, result),
+                Ok(None) => break,
+                Err(error) => {
+                    self.note_error(None, error);
+                    break;
+                }
+            }
+            has_moved = true;
+        }
+        while let Some(&slot) = self.unposted.last() {
+            match self.port.receive(slot) {
+                Ok(true) => _ = self.unposted.pop(),
+                Ok(false) => break,
+                Err(error) => {
+                    self.note_error(None, error);
+                    break;
+                }
             }
         }
-        self.unposted.retain(|&slot| self.port.receive(slot) != Ok(true));
         let waiting = self.outgoing.iter().filter(|(_, peer)| !peer.queue.is_empty());
         for process in waiting.map(|(&process, _)| process).collect::<Vec<_>>() {
             while let Some(message) =
@@ -264,11 +363,11 @@ impl State {
         has_moved
     }
 
-    fn take_in(&mut self, board: &'static Switchboard, slot: usize, length: usize) {
+    fn take_in(&mut self, slot: usize, length: usize) {
         let bytes = &self.port.bytes(slot)[..length.min(SLOT_BYTES)];
         let Some((envelope, frame)) = bytes.split_at_checked(size_of::<Envelope>()) else { return };
         let Envelope { secret, sender, number } = bytemuck::pod_read_unaligned(envelope);
-        if !super::handshake::is_same(&secret, &board.endpoint.secret[..16]) {
+        if !super::handshake::is_same(&secret, &self.own.secret[..16]) {
             return;
         }
         let peer = self.incoming.entry(sender).or_default();
@@ -276,8 +375,14 @@ impl State {
             peer.early.insert(number, frame.into());
             return;
         }
+        let events = self.events;
         let deliver = |bytes: &[u8]| {
-            Frame::parse(bytes).and_then(|(frame, payload)| board.terminals.take(frame, payload))
+            // Other frames could need the fabric's lock, and never travel this way.
+            if let Some((frame @ (Frame::Put { .. } | Frame::Status { .. }), payload)) =
+                Frame::parse(bytes)
+            {
+                events.deliver(sender, frame, payload);
+            }
         };
         deliver(frame);
         peer.next += 1;

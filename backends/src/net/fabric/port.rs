@@ -98,6 +98,8 @@ impl Port {
             );
             (hints.caps, hints.mode) = (abi::FI_MSG, abi::FI_CONTEXT | abi::FI_CONTEXT2);
             (*hints.ep_attr).r#type = abi::FI_EP_RDM;
+            // EFA's first offer takes only messages of one packet.
+            (*hints.ep_attr).max_msg_size = SLOT_BYTES;
             (*hints.domain_attr).threading = abi::FI_THREAD_DOMAIN;
             (*hints.domain_attr).mr_mode = abi::FI_MR_LOCAL
                 | abi::FI_MR_VIRT_ADDR
@@ -289,28 +291,28 @@ impl Port {
         self.is_taken("sending", status)
     }
 
-    /// A slot whose operation has ended, and the length of what it has received.
-    pub fn completion(&mut self) -> Option<(usize, Result<usize>)> {
+    /// A slot whose operation has ended, and the length of what it has received. The outer error is
+    /// one that belongs to no operation.
+    pub fn completion(&mut self) -> Result<Option<(usize, Result<usize>)>> {
         // SAFETY: the queue is open and has this format. Later releases add a word to a failure.
         let (context, result) = unsafe {
-            let (operations, mut done, mut failed) =
-                (&*(*self.queue).ops, mem::zeroed(), mem::zeroed::<[abi::Failure; 2]>());
-            match (operations.read)(self.queue, &raw mut done, 1) {
-                1 => (done.op_context, Ok(done.len)),
-                status
-                    if status == -abi::FI_EAVAIL
-                        && (operations.readerr)(self.queue, failed.as_mut_ptr(), 0) > 0 =>
-                {
-                    (
-                        failed[0].op_context,
-                        self.check("a transfer", -failed[0].err.abs().max(1)).map(|()| 0),
-                    )
-                }
-                _ => return None,
+            let operations = &*(*self.queue).ops;
+            let mut done: abi::Completion = mem::zeroed();
+            let mut failed: [abi::Failure; 2] = mem::zeroed();
+            let status = (operations.read)(self.queue, &raw mut done, 1);
+            if status == 1 {
+                (done.op_context, Ok(done.len))
+            } else if status != -abi::FI_EAVAIL {
+                return self.is_taken("reading completions", status).map(|_| None);
+            } else if (operations.readerr)(self.queue, failed.as_mut_ptr(), 0) > 0 {
+                let status = -failed[0].err.abs().max(1);
+                (failed[0].op_context, self.check("a transfer", status).map(|()| 0))
+            } else {
+                return Ok(None);
             }
         };
         let slot = context.addr().wrapping_sub(self.slots.addr()) / size_of::<Slot>();
-        (slot < SLOTS).then_some((slot, result))
+        if slot < SLOTS { Ok(Some((slot, result))) } else { result.map(|_| None) }
     }
 }
 

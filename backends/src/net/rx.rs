@@ -1,4 +1,4 @@
-//! A connection from another process, which is read by whoever waits for it.
+//! The receiving side of a connection, which is read by whoever waits for it.
 //!
 //! Waking a thread for each message would take longer than the message. So a lane that waits reads
 //! for itself, and the connection's own thread stands back for as long as lanes do.
@@ -14,8 +14,9 @@ use ringwright_engine::{Address, Rank};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{RecvFlags, recv};
 
-use super::frame::{Frame, Key};
-use super::switchboard::Switchboard;
+use super::endpoint::ProcessId;
+use super::frame::{Frame, FrameSink, Key};
+use super::tx::Socket;
 
 const STANDING_BACK: Duration = Duration::from_micros(500);
 /// Larger puts are mostly read straight into their place.
@@ -23,9 +24,10 @@ const BUFFER_BYTES: usize = 8 << 10;
 /// Reads after which a lane goes back to its own work.
 const READS: u32 = 16;
 
-pub struct Inlet {
-    socket: TcpStream,
-    from: u64,
+pub struct RxConnection {
+    socket: Socket,
+    from: ProcessId,
+    sink: &'static dyn FrameSink,
     /// `None` once the connection has ended.
     reader: Mutex<Option<Reader>>,
     is_attended: AtomicBool,
@@ -48,35 +50,38 @@ fn read(socket: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
 
 impl Reader {
     /// Returns whether more may be there.
-    fn read(&mut self, inlet: &Inlet, board: &'static Switchboard) -> io::Result<bool> {
+    fn read(&mut self, connection: &RxConnection) -> io::Result<bool> {
+        let socket = &*connection.socket;
         if let Some((to, rest)) = &mut self.rest {
             let unwanted = (rest.end - rest.start).min(self.buffer.len() as u64) as usize;
-            let wanted =
-                board.terminals.fill(*to, rest.clone(), |place| read(&inlet.socket, place));
-            rest.start +=
-                wanted.unwrap_or_else(|| read(&inlet.socket, &mut self.buffer[..unwanted]))? as u64;
+            let count =
+                match connection.sink.read_into(*to, rest.clone(), &|into| read(socket, into)) {
+                    Some(count) => count?,
+                    None => read(socket, &mut self.buffer[..unwanted])?,
+                };
+            rest.start += count as u64;
             self.rest.take_if(|(_, rest)| rest.is_empty());
             return Ok(true);
         }
         // It grows only with what has arrived, whatever a frame claims.
-        let full = self.filled == self.buffer.len();
-        self.buffer
-            .resize(if full { BUFFER_BYTES.max(2 * self.filled) } else { self.buffer.len() }, 0);
-        self.filled += read(&inlet.socket, &mut self.buffer[self.filled..])?;
-        let (may_go_on, mut unread) =
-            (self.filled == self.buffer.len(), &self.buffer[..self.filled]);
+        if self.filled == self.buffer.len() {
+            self.buffer.resize(BUFFER_BYTES.max(2 * self.filled), 0);
+        }
+        self.filled += read(socket, &mut self.buffer[self.filled..])?;
+        let may_go_on = self.filled == self.buffer.len();
+        let mut unread = &self.buffer[..self.filled];
         while let Some((frame, length, after)) = Frame::split(unread)? {
             let (payload, after) = after.split_at(length.min(after.len()));
             match frame {
                 _ if payload.len() == length => {}
                 Frame::Put { key, rank, address, is_words: false } => {
-                    let [start, end] =
-                        [payload.len(), length].map(|bytes| address.saturating_add(bytes as u64));
+                    let start = address.saturating_add(payload.len() as u64);
+                    let end = address.saturating_add(length as u64);
                     self.rest = (start < end).then_some(((key, rank), start..end));
                 }
                 _ => break,
             }
-            board.deliver(inlet.from, frame, payload);
+            connection.sink.deliver(connection.from, frame, payload);
             unread = after;
         }
         let kept = self.filled - unread.len()..self.filled;
@@ -86,45 +91,45 @@ impl Reader {
     }
 }
 
-impl Inlet {
-    pub fn new(socket: TcpStream, from: u64) -> Self {
-        Self {
-            socket,
-            from,
-            reader: Mutex::new(Some(Reader::default())),
-            is_attended: false.into(),
-        }
+impl RxConnection {
+    pub fn new(socket: Socket, from: ProcessId, sink: &'static dyn FrameSink) -> Self {
+        let reader = Mutex::new(Some(Reader::default()));
+        Self { socket, from, sink, reader, is_attended: false.into() }
     }
 
-    fn deliver_arrivals(&self, reader: &mut Option<Reader>, board: &'static Switchboard) {
+    fn deliver_arrivals(&self, reader: &mut Option<Reader>) {
         for _ in 0..READS {
-            match reader.as_mut().map(|reader| reader.read(self, board)) {
+            match reader.as_mut().map(|reader| reader.read(self)) {
                 Some(Ok(true)) => {}
                 Some(Err(error))
                     if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
                 {
                     *reader = None;
                     // Wakes the thread, also after a bad frame.
-                    let _ = self.socket.shutdown(Shutdown::Read);
+                    self.shut_down(Shutdown::Both);
                 }
                 _ => return,
             }
         }
     }
 
+    pub fn shut_down(&self, how: Shutdown) {
+        // It fails only if the connection has already ended.
+        let _ = self.socket.shutdown(how);
+    }
+
     /// Delivers what has arrived. It never waits.
-    pub fn attend(&self, board: &'static Switchboard) {
+    pub fn progress(&self) {
         self.is_attended.store(true, Ordering::Relaxed);
-        self.reader
-            .try_lock()
-            .into_iter()
-            .for_each(|mut reader| self.deliver_arrivals(&mut reader, board));
+        if let Some(mut reader) = self.reader.try_lock() {
+            self.deliver_arrivals(&mut reader);
+        }
     }
 
     /// The connection's own thread. It returns when the connection has ended.
-    pub fn serve(&self, board: &'static Switchboard) {
+    pub fn serve(&self) {
         loop {
-            let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], None);
+            let _ = poll(&mut [PollFd::new(&**self.socket, PollFlags::IN)], None);
             while self.is_attended.swap(false, Ordering::Relaxed) {
                 std::thread::sleep(STANDING_BACK);
                 if self.reader.try_lock().is_some_and(|reader| reader.is_none()) {
@@ -132,7 +137,7 @@ impl Inlet {
                 }
             }
             let mut reader = self.reader.lock();
-            self.deliver_arrivals(&mut reader, board);
+            self.deliver_arrivals(&mut reader);
             if reader.is_none() {
                 return;
             }

@@ -1,4 +1,4 @@
-//! The version, memory for the program, and what cannot be honoured.
+//! Memory: the program's own, registered buffers, and what a communicator holds and gives back.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -6,24 +6,29 @@ use std::ffi::c_int;
 use parking_lot::Mutex;
 use ringwright_engine::Address;
 
-use crate::comm::{Comm, Handle};
+use crate::comm::Comm;
+use crate::group;
 use crate::place::Place;
-use crate::status::{Code, Out, Outcome, bad_argument, bad_usage, entry_points};
+use crate::status::{Code, Handle, Out, Outcome, bad_argument, entry_points};
+use crate::suspension::Direction;
 
-/// The release whose interface this is, 2.28.9.
-const VERSION: c_int = 22_809;
+const SUSPEND_MEMORY: c_int = 1;
+
+/// The values of `ncclCommMemStat_t`.
+mod statistic {
+    pub const SUSPENDABLE: i32 = 0;
+    pub const IS_SUSPENDED: i32 = 1;
+    pub const PERSISTENT: i32 = 2;
+    pub const TOTAL: i32 = 3;
+}
 
 static ALLOCATED: Mutex<BTreeMap<Address, &'static Place>> = Mutex::new(BTreeMap::new());
 
-fn unsupported(what: &str) -> Outcome {
-    Err(bad_usage(format!("Ringwright has no {what}; run this part of the program on NCCL")))
+fn change_pool(comm: Handle, direction: Direction) -> Outcome {
+    group::add(|group| group.add_pool_change(Comm::of(comm)?, direction))
 }
 
 entry_points! {
-    fn ncclGetVersion(version: Out<c_int>) {
-        version.set(VERSION)
-    }
-
     fn ncclMemAlloc(address: Out<Address>, bytes: usize) {
         address.set(0)?;
         let place = Place::current()?;
@@ -58,27 +63,28 @@ entry_points! {
         Ok(Code::Success)
     }
 
-    fn ncclCommWindowRegister() {
-        unsupported("symmetric memory windows")
+    fn ncclCommSuspend(comm: Handle, flags: c_int) {
+        if flags & SUSPEND_MEMORY == 0 {
+            return Comm::of(comm)?.ready().map(|_| Code::Success);
+        }
+        change_pool(comm, Direction::Suspend)
     }
 
-    fn ncclCommWindowDeregister() {
-        unsupported("symmetric memory windows")
+    fn ncclCommResume(comm: Handle) {
+        change_pool(comm, Direction::Resume)
     }
 
-    fn ncclDevCommCreate() {
-        unsupported("device API")
-    }
-
-    fn ncclDevCommDestroy() {
-        unsupported("device API")
-    }
-
-    fn ncclAllReduceWithBias() {
-        unsupported("all-reduce with a bias")
-    }
-
-    fn ncclCommQueryProperties() {
-        unsupported("device API")
+    /// The figures are of what is held now, so they fall while the communicator is suspended.
+    fn ncclCommMemStats(comm: Handle, which: c_int, value: Out<u64>) {
+        let comm = Comm::of(comm)?;
+        let is_suspended = comm.is_suspended();
+        let engine = comm.ready()?.communicator.engine().0.lock();
+        value.set(match which {
+            statistic::SUSPENDABLE => engine.pool_bytes(),
+            statistic::IS_SUSPENDED => is_suspended.into(),
+            statistic::PERSISTENT => engine.bytes(),
+            statistic::TOTAL => engine.pool_bytes() + engine.bytes(),
+            _ => return Err(bad_argument(format!("{which} is no statistic"))),
+        })
     }
 }

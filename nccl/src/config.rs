@@ -1,0 +1,146 @@
+//! Reading `ncclConfig_t` and `ncclCollConfig_t`, which grow at their ends from release to release.
+
+use std::ffi::{c_char, c_int};
+
+use ringwright_engine::algorithms::Algorithm;
+use ringwright_engine::communicator::Options;
+use ringwright_engine::operation::{Collective, Operation};
+use ringwright_engine::topology::Topology;
+
+use crate::status::{In, Outcome, bad_argument};
+use crate::variables;
+
+const UNDEFINED: c_int = c_int::MIN;
+const MAGIC: u32 = 0xcafe_beef;
+
+/// How each of NCCL's versioned structures starts.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Header {
+    pub size: usize,
+    magic: u32,
+    version: u32,
+}
+
+/// A structure whose header has been checked.
+#[derive(Clone, Copy)]
+pub struct Versioned {
+    start: In<Header>,
+    pub header: Header,
+}
+
+impl Versioned {
+    /// Returns `None` for a null pointer.
+    pub fn read(start: In<Header>, initializer: &str) -> Outcome<Option<Self>> {
+        let Some(header) = start.get(0) else { return Ok(None) };
+        if header.magic != MAGIC {
+            return Err(bad_argument(format!("the structure does not come from {initializer}")));
+        }
+        Ok(Some(Self { start, header }))
+    }
+
+    /// The field at `offset`, unless the caller's release has none there.
+    pub fn field<T: Copy>(&self, offset: usize) -> Option<T> {
+        let is_there = offset + size_of::<T>() <= self.header.size;
+        is_there.then(|| self.start.field(offset).get(0)).flatten()
+    }
+
+    fn limit(&self, offset: usize) -> Option<u32> {
+        self.field::<c_int>(offset)?.try_into().ok().filter(|&limit| limit > 0)
+    }
+}
+
+/// What a new communicator's config and the environment ask for.
+#[derive(Clone)]
+pub struct Settings {
+    pub is_blocking: bool,
+    pub name: Option<String>,
+    pub options: Options,
+    max_ctas: Option<u32>,
+}
+
+impl Settings {
+    const BLOCKING: usize = 16;
+    const MAX_CTAS: usize = 28;
+    const NAME: usize = 48;
+
+    /// Without a config, a child has its parent's.
+    pub fn read(config: In<Header>, parent: Option<&Self>) -> Outcome<Self> {
+        let mut is_blocking = parent.is_none_or(|parent| parent.is_blocking);
+        let mut max_ctas = parent.and_then(|parent| parent.max_ctas);
+        let mut name = None;
+        if let Some(config) = Versioned::read(config, "NCCL_CONFIG_INITIALIZER")? {
+            match config.field(Self::BLOCKING).unwrap_or(UNDEFINED) {
+                UNDEFINED => {}
+                blocking @ (0 | 1) => is_blocking = blocking == 1,
+                other => return Err(bad_argument(format!("`blocking` is {other}, not 0 or 1"))),
+            }
+            max_ctas = config.limit(Self::MAX_CTAS);
+            if config.header.version >= 22_700 {
+                name = config.field(Self::NAME).and_then(In::<c_char>::text);
+            }
+        }
+        Ok(Self {
+            is_blocking: variables::is_blocking().unwrap_or(is_blocking),
+            name,
+            options: variables::options(max_ctas)?,
+            max_ctas,
+        })
+    }
+}
+
+/// What one collective's config asks for.
+#[derive(Default)]
+pub struct CallSettings {
+    pub max_ctas: Option<u32>,
+    pub algorithm: Option<Algorithm>,
+    /// A `cudaEvent_t` to record at the launch.
+    pub launch_event: Option<u64>,
+}
+
+impl CallSettings {
+    const MAX_CTAS: usize = 28;
+    const SELECTION: usize = 40;
+    const IS_SELECTION_FORCED: usize = 48;
+    const LAUNCH_EVENT: usize = 64;
+
+    pub fn read(config: In<Header>, operation: &Operation, topology: &Topology) -> Outcome<Self> {
+        let Some(config) = Versioned::read(config, "NCCL_COLLCONFIG_INITIALIZER")? else {
+            return Ok(Self::default());
+        };
+        // NCCL runs these as sends and receives, and so has no algorithms for them.
+        let has_algorithms = topology.ranks > 1
+            && !matches!(
+                operation.collective,
+                Collective::AllToAll | Collective::Gather | Collective::Scatter
+            );
+        let selection = config.field(Self::SELECTION).and_then(In::<c_char>::text);
+        let mut algorithm = None;
+        if let Some(selection) = selection.filter(|text| has_algorithms && !text.trim().is_empty())
+        {
+            algorithm = select(&selection, operation, topology);
+            if algorithm.is_none() && config.field::<c_int>(Self::IS_SELECTION_FORCED) != Some(0) {
+                return Err(bad_argument(format!(
+                    "no algorithm of {selection:?} can run {operation} here"
+                )));
+            }
+        }
+        Ok(Self {
+            max_ctas: config.limit(Self::MAX_CTAS),
+            algorithm,
+            launch_event: config.field(Self::LAUNCH_EVENT).filter(|&event| event != 0),
+        })
+    }
+}
+
+/// The cheapest algorithm that a list such as `RING_LL,TREE` allows. A `^` before it excludes.
+fn select(selection: &str, operation: &Operation, topology: &Topology) -> Option<Algorithm> {
+    let excluded = selection.trim().strip_prefix('^');
+    // What follows an underscore is a protocol of NCCL's.
+    let names = excluded.unwrap_or(selection).split(',').filter_map(|name| name.split('_').next());
+    let listed: Vec<Algorithm> =
+        names.filter_map(|name| name.trim().to_lowercase().parse().ok()).collect();
+    let allowed = Algorithm::ALL.iter().filter(|each| listed.contains(each) == excluded.is_none());
+    let costs = allowed.filter_map(|&each| Some((each.cost(operation, topology)?, each)));
+    costs.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, cheapest)| cheapest)
+}

@@ -1,0 +1,185 @@
+//! Making communicators: from a unique id, or from another communicator.
+
+use std::ffi::c_int;
+
+use ringwright_runtime::internal::Label;
+use ringwright_runtime::{CommunicatorId, Error, Joining, config_from_env};
+
+use crate::comm::{Comm, Ready};
+use crate::config::{Header, Settings};
+use crate::group::{self, Group, SetUp};
+use crate::place::Place;
+use crate::status::{Handle, In, Out, Outcome, bad_argument, entry_points};
+
+const SHRINK_ABORT: c_int = 1;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+/// The arguments with which a rank joins a new id.
+#[derive(Clone, Copy)]
+struct Joiner {
+    id: CommunicatorId,
+    rank: c_int,
+    ranks: c_int,
+    config: In<Header>,
+    /// Without one, it is the calling thread's.
+    device: Option<usize>,
+}
+
+impl Joiner {
+    /// If this rank cannot even start, the others' set-ups fail too.
+    fn join(self, group: &mut Group, out: Out<Handle>) -> Outcome<()> {
+        let cleared = out.set(0);
+        let (number, rendezvous) = self.id.resolve()?;
+        let (Ok(rank), Ok(ranks)) = (u32::try_from(self.rank), u32::try_from(self.ranks)) else {
+            let error = Error::Invalid(format!("there is no rank {} of {}", self.rank, self.ranks));
+            rendezvous.fail((number, 0), error.clone());
+            return Err(error.into());
+        };
+        // Opening a GPU takes seconds, and a death meanwhile must not go unnoticed.
+        rendezvous.reserve(number, rank, ranks);
+        cleared.and_then(|_| self.start(group, rank, ranks, out)).inspect_err(|refusal| {
+            let cause = Box::new(Error::Unavailable(refusal.1.clone()));
+            rendezvous.fail((number, 0), Error::PeerFailed { rank, cause });
+        })
+    }
+
+    fn start(self, group: &mut Group, rank: u32, ranks: u32, out: Out<Handle>) -> Outcome<()> {
+        let settings = Settings::read(self.config, None)?;
+        let place = self.device.map_or_else(Place::current, Place::numbered)?;
+        let (world_rank, is_world) = place.world_rank(rank, ranks);
+        let label = Label {
+            name: settings.name.clone().or_else(|| is_world.then(|| "world".into())),
+            origin: String::new(),
+            world_rank,
+        };
+        let joining =
+            Joining::create(&place.device, self.id, (rank, ranks), label, settings.options)?;
+        let comm = Comm::new(place, joining, settings);
+        let handle = comm.register();
+        group.set_ups.push(SetUp { comm, handle, out });
+        out.set(handle).map(drop)
+    }
+}
+
+fn init(
+    out: Out<Handle>,
+    rank: c_int,
+    ranks: c_int,
+    id: Option<UniqueId>,
+    config: In<Header>,
+) -> Outcome {
+    group::add(|group| {
+        let id = id.ok_or_else(|| bad_argument("there is no unique id"))?;
+        let id = CommunicatorId::from_bytes(id.0);
+        Joiner { id, rank, ranks, config, device: None }.join(group, out)
+    })
+}
+
+/// `begin` also says whether this rank will be a member.
+fn derive(
+    parent: Handle,
+    out: Out<Handle>,
+    config: In<Header>,
+    begin: impl FnOnce(&Ready, &Settings) -> Outcome<(Joining, bool)>,
+) -> Outcome {
+    group::add(|group| {
+        out.set(0)?;
+        let parent = Comm::of(parent)?;
+        let settings = Settings::read(config, Some(&parent.settings))?;
+        let (joining, is_member) = begin(parent.ready()?, &settings)?;
+        let child = Comm::new(parent.place, joining, settings);
+        let handle = if is_member { child.register() } else { 0 };
+        parent.adopt(&child);
+        group.set_ups.push(SetUp { comm: child, handle, out });
+        out.set(handle).map(drop)
+    })
+}
+
+fn read_ranks(list: In<c_int>, count: c_int) -> Option<Vec<u32>> {
+    let rank = |index| u32::try_from(list.get(index)?).ok();
+    (0..usize::try_from(count).ok()?).map(rank).collect()
+}
+
+entry_points! {
+    fn ncclGetUniqueId(id: Out<UniqueId>) {
+        id.set(UniqueId(CommunicatorId::new_shared()?))
+    }
+
+    fn ncclCommInitRank(comm: Out<Handle>, ranks: c_int, id: UniqueId, rank: c_int) {
+        init(comm, rank, ranks, Some(id), In::NULL)
+    }
+
+    fn ncclCommInitRankConfig(comm: Out<Handle>, ranks: c_int, id: UniqueId, rank: c_int, config: In<Header>) {
+        init(comm, rank, ranks, Some(id), config)
+    }
+
+    /// All ranks have the same ids, and the first will do.
+    fn ncclCommInitRankScalable(
+        comm: Out<Handle>, ranks: c_int, rank: c_int, count: c_int, ids: In<UniqueId>, config: In<Header>
+    ) {
+        init(comm, rank, ranks, (count > 0).then(|| ids.get(0)).flatten(), config)
+    }
+
+    fn ncclCommInitAll(comms: Out<Handle>, ranks: c_int, ordinals: In<c_int>) {
+        group::add(|group| {
+            if ranks <= 0 {
+                return Err(bad_argument("there are no devices"));
+            }
+            let id = CommunicatorId::for_transport(config_from_env()?.transport)?;
+            for rank in 0..ranks {
+                let ordinal = usize::try_from(ordinals.get(rank as usize).unwrap_or(rank));
+                let device = Some(ordinal.map_err(|_| bad_argument("a device's number is negative"))?);
+                Joiner { id, rank, ranks, config: In::NULL, device }.join(group, comms.at(rank as usize))?;
+            }
+            Ok(())
+        })
+    }
+
+    fn ncclCommSplit(parent: Handle, colour: c_int, key: c_int, child: Out<Handle>, config: In<Header>) {
+        derive(parent, child, config, |parent, settings| {
+            if colour < -1 {
+                return Err(bad_argument(format!("{colour} is no colour")));
+            }
+            let name = settings.name.as_deref().unwrap_or("split");
+            let colour = u32::try_from(colour).ok();
+            let joining = parent.communicator.begin_split(name, colour, key.into(), settings.options)?;
+            Ok((joining, colour.is_some()))
+        })
+    }
+
+    fn ncclCommShrink(
+        parent: Handle, excluded: In<c_int>, count: c_int, child: Out<Handle>, config: In<Header>, flags: c_int
+    ) {
+        derive(parent, child, config, |parent, settings| {
+            let bad_list = || bad_argument("the list of excluded ranks is null, or has a negative number");
+            let excluded = read_ranks(excluded, count).ok_or_else(bad_list)?;
+            if flags & SHRINK_ABORT != 0 {
+                parent.communicator.abort();
+            }
+            Ok((parent.communicator.begin_shrink(&excluded, settings.options)?, true))
+        })
+    }
+
+    fn ncclCommGetUniqueId(comm: Handle, id: Out<UniqueId>) {
+        id.set(UniqueId(Comm::of(comm)?.ready()?.communicator.grown_id()?))
+    }
+
+    /// The parent's ranks need no id, since each can work it out.
+    fn ncclCommGrow(
+        parent: Handle, ranks: c_int, id: In<UniqueId>, rank: c_int, child: Out<Handle>, config: In<Header>
+    ) {
+        if parent == 0 {
+            return init(child, rank, ranks, id.get(0), config);
+        }
+        derive(parent, child, config, |parent, settings| {
+            if rank != -1 {
+                return Err(bad_argument(format!("a rank of the parent passes -1 as its rank, not {rank}")));
+            }
+            let ranks = ranks.try_into().map_err(|_| bad_argument(format!("there cannot be {ranks} ranks")))?;
+            Ok((parent.communicator.begin_grow(ranks, settings.options)?, true))
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! Windows, the device API and one-sided calls. Each answers as NCCL does on a machine where GPUs
+//! cannot map each other's windows, so that callers fall back to collectives.
+
+use std::ffi::c_int;
+
+use ringwright_engine::Address;
+
+use crate::comm::Comm;
+use crate::status::{Code, Handle, Out, bad_argument, bad_usage, entry_points, exports};
+
+/// An `ncclWindow_t`, which is always null.
+type Window = usize;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Team {
+    ranks: c_int,
+    rank: c_int,
+    stride: c_int,
+}
+
+const ALONE: Team = Team { ranks: 1, rank: 0, stride: 1 };
+
+/// It is empty for a bad handle.
+fn world(comm: Handle) -> Team {
+    let Ok(comm) = Comm::of(comm) else { return Team::default() };
+    comm.ready().map_or(Team::default(), |ready| Team {
+        ranks: ready.communicator.ranks() as c_int,
+        rank: ready.communicator.rank() as c_int,
+        stride: 1,
+    })
+}
+
+/// How far `rank` of the team is from this rank.
+fn distance(team: Team, rank: c_int) -> c_int {
+    rank.wrapping_sub(team.rank).wrapping_mul(team.stride)
+}
+
+/// Entry points that read no argument, and so need declare none.
+macro_rules! refusals {
+    ($refusal:expr => $($name:ident)+) => {entry_points! {$(
+        fn $name() {
+            Err($refusal)
+        }
+    )+}};
+}
+
+refusals! {
+    bad_usage("Ringwright has no device API; run this part of the program on NCCL") =>
+    ncclDevCommCreate ncclDevCommDestroy ncclLsaBarrierCreateRequirement
+    ncclGinBarrierCreateRequirement ncclCftBarrierCreateRequirement ncclLLA2ACreateRequirement
+    ncclGinOutboxCreateRequirement ncclGinInboxA2ACreateRequirement
+}
+
+refusals! {
+    bad_argument("Ringwright has no symmetric windows; run this part of the program on NCCL") =>
+    ncclGetLsaDevicePointer ncclGetPeerDevicePointer ncclGetLsaMultimemDevicePointer
+    ncclGetMultimemDevicePointer ncclGetMultimemDeviceLeInfo ncclGetCftDeviceLeInfo
+    ncclGetPeerDeviceLeInfo ncclPutSignal ncclSignal ncclWaitSignal
+}
+
+refusals! {
+    bad_usage("Ringwright has no all-reduce with a bias; run this part of the program on RCCL") =>
+    ncclAllReduceWithBias
+}
+
+entry_points! {
+    fn ncclCommWindowRegister(comm: Handle, buffer: Address, bytes: usize, window: Out<Window>, _flags: c_int) {
+        window.set(0)?;
+        Comm::of(comm)?.ready()?;
+        if buffer == 0 || bytes == 0 {
+            return Err(bad_argument("the window's buffer is null or empty"));
+        }
+        Ok(Code::Success)
+    }
+
+    fn ncclCommWindowDeregister(comm: Handle, _window: Window) {
+        Comm::of(comm).map(|_| Code::Success)
+    }
+
+    fn ncclWinGetUserPtr(comm: Handle, _window: Window, buffer: Out<Address>) {
+        Comm::of(comm)?;
+        buffer.set(0)
+    }
+}
+
+exports! {
+    fn ncclTeamWorld(comm: Handle) -> Team {
+        world(comm)
+    }
+
+    fn ncclTeamRail(comm: Handle) -> Team {
+        world(comm)
+    }
+
+    fn ncclTeamLsa() -> Team {
+        ALONE
+    }
+
+    fn ncclTeamCft() -> Team {
+        ALONE
+    }
+
+    fn ncclTeamCftMultimem() -> Team {
+        ALONE
+    }
+
+    fn ncclTeamRankToWorld(comm: Handle, team: Team, rank: c_int) -> c_int {
+        world(comm).rank.wrapping_add(distance(team, rank))
+    }
+
+    fn ncclTeamRankToLsa(_comm: Handle, team: Team, rank: c_int) -> c_int {
+        distance(team, rank)
+    }
+
+    fn ncclLLA2ACalcSlots(elements: c_int, element_bytes: c_int) -> c_int {
+        elements.wrapping_mul(element_bytes.wrapping_add(7) / 8)
+    }
+}

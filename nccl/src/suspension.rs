@@ -1,0 +1,99 @@
+//! Where a communicator is between `ncclCommSuspend` and `ncclCommResume`.
+
+use ringwright_engine::communicator::PoolChange;
+use ringwright_runtime::internal::now;
+use ringwright_runtime::{Communicator, Result};
+
+use crate::status::{Outcome, Refusal, bad_usage};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Suspend,
+    Resume,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Idle,
+    /// The communicator's earlier calls have yet to finish.
+    Draining,
+    Changing(Box<PoolChange>),
+    Failed(Refusal),
+}
+
+#[derive(Default)]
+pub struct Suspension {
+    /// From the start of a suspension to the end of the resumption.
+    pub is_suspended: bool,
+    is_resuming: bool,
+    stage: Stage,
+}
+
+impl Suspension {
+    /// Returns whether a change is in progress.
+    pub fn state(&self) -> Outcome<bool> {
+        match &self.stage {
+            Stage::Idle => Ok(false),
+            Stage::Failed(refusal) => Err(refusal.clone()),
+            Stage::Draining | Stage::Changing(_) => Ok(true),
+        }
+    }
+
+    pub fn check(&self, direction: Direction) -> Outcome<()> {
+        if self.state()? {
+            return Err(bad_usage("a suspension or a resumption is still in progress"));
+        }
+        match (direction, self.is_suspended) {
+            (Direction::Suspend, true) => Err(bad_usage("the communicator is already suspended")),
+            (Direction::Resume, false) => Err(bad_usage("the communicator is not suspended")),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn begin(&mut self, direction: Direction) {
+        self.is_suspended = true;
+        self.is_resuming = direction == Direction::Resume;
+        self.stage = Stage::Draining;
+    }
+
+    /// Returns whether the change has ended. `is_idle` says whether the rank's calls have.
+    pub fn advance(&mut self, communicator: &Communicator, is_idle: impl FnOnce() -> bool) -> bool {
+        self.try_to_advance(communicator, is_idle).unwrap_or_else(|error| {
+            self.stage = Stage::Failed(error.into());
+            // Peers may still have pools that this rank no longer maps.
+            communicator.abort();
+            true
+        })
+    }
+
+    fn try_to_advance(
+        &mut self,
+        communicator: &Communicator,
+        is_idle: impl FnOnce() -> bool,
+    ) -> Result<bool> {
+        match &mut self.stage {
+            Stage::Idle | Stage::Failed(_) => return Ok(true),
+            Stage::Draining if !is_idle() => {}
+            Stage::Draining if self.is_resuming => {
+                self.stage = Stage::Changing(Box::new(communicator.begin_resume()?));
+            }
+            Stage::Draining => {
+                self.stage = Stage::Changing(Box::new(communicator.begin_suspend()?))
+            }
+            Stage::Changing(change) => {
+                if change.poll(now())? {
+                    self.stage = Stage::Idle;
+                    self.is_suspended = !self.is_resuming;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn abort(&mut self) {
+        if matches!(self.stage, Stage::Draining | Stage::Changing(_)) {
+            self.stage = Stage::Failed(bad_usage("the communicator has been aborted"));
+        }
+    }
+}
