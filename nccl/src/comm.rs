@@ -49,6 +49,8 @@ pub struct Comm {
     /// Splits, shrinks and grows that may not have ended. An abort ends them too.
     children: Mutex<Vec<Child>>,
     pub is_finalizing: AtomicBool,
+    /// After a shrink NCCL reports the parent as sound, and PyTorch relies on that.
+    pub is_failure_handled: AtomicBool,
     pub suspension: Mutex<Suspension>,
     pub factors: Mutex<Vec<Option<(DataType, Factor)>>>,
 }
@@ -56,7 +58,7 @@ pub struct Comm {
 struct Child {
     /// The parent must not keep its memory.
     comm: Weak<Comm>,
-    /// For a non-blocking child, whose progress and failure show in the parent's state.
+    /// The state of a non-blocking parent shows the child's progress and failure.
     result: Option<Arc<OnceLock<Outcome<()>>>>,
 }
 
@@ -72,6 +74,7 @@ impl Comm {
             settling: Mutex::default(),
             children: Mutex::default(),
             is_finalizing: false.into(),
+            is_failure_handled: false.into(),
             suspension: Mutex::default(),
             factors: Mutex::default(),
         })
@@ -112,7 +115,7 @@ impl Comm {
     }
 
     pub fn adopt(&self, child: &Arc<Self>) {
-        let result = (!child.settings.is_blocking).then(|| child.result.clone());
+        let result = (!self.settings.is_blocking).then(|| child.result.clone());
         let mut children = self.children.lock();
         children.retain(|earlier| earlier.result.is_some() || earlier.comm.strong_count() > 0);
         children.push(Child { comm: Arc::downgrade(child), result });
@@ -174,7 +177,7 @@ impl Comm {
         Ok(ready)
     }
 
-    /// Returns whether a non-blocking child is in progress. A child's failure is reported once.
+    /// Returns whether a child is in progress. A child's failure is reported once.
     fn state_of_children(&self) -> Outcome<bool> {
         let mut children = self.children.lock();
         let mut is_in_progress = false;
@@ -202,15 +205,16 @@ impl Comm {
         if self.state_of_children()? {
             return Ok(Code::InProgress);
         }
-        let is_in_progress = if ready.is_revoked() {
-            !ready.track.is_idle()?
-        } else {
-            let is_changing = self.suspension.lock().state()?;
-            let is_draining =
-                self.is_finalizing.load(Ordering::Relaxed) && !ready.track.is_idle()?;
-            ready.communicator.status()?;
-            is_changing || is_draining
-        };
+        let is_in_progress =
+            if ready.is_revoked() || self.is_failure_handled.load(Ordering::Relaxed) {
+                !ready.track.is_idle()?
+            } else {
+                let is_changing = self.suspension.lock().state()?;
+                let is_draining =
+                    self.is_finalizing.load(Ordering::Relaxed) && !ready.track.is_idle()?;
+                ready.communicator.status()?;
+                is_changing || is_draining
+            };
         Ok(if is_in_progress { Code::InProgress } else { Code::Success })
     }
 

@@ -71,7 +71,7 @@ impl Settings {
         let mut name = None;
         if let Some(config) = Versioned::read(config, "NCCL_CONFIG_INITIALIZER")? {
             match config.field(Self::BLOCKING).unwrap_or(UNDEFINED) {
-                UNDEFINED => {}
+                UNDEFINED => is_blocking = true,
                 blocking @ (0 | 1) => is_blocking = blocking == 1,
                 other => return Err(bad_argument(format!("`blocking` is {other}, not 0 or 1"))),
             }

@@ -1,11 +1,12 @@
 //! Making communicators: from a unique id, or from another communicator.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering;
 
 use ringwright_runtime::internal::Label;
 use ringwright_runtime::{CommunicatorId, Error, Joining, config_from_env};
 
-use crate::comm::{Comm, Ready};
+use crate::comm::Comm;
 use crate::config::{Header, Settings};
 use crate::group::{self, Group, SetUp};
 use crate::place::Place;
@@ -59,7 +60,8 @@ impl Joiner {
             Joining::create(&place.device, self.id, (rank, ranks), label, settings.options)?;
         let comm = Comm::new(place, joining, settings);
         let handle = comm.register();
-        group.set_ups.push(SetUp { comm, handle, out });
+        let is_blocking = comm.settings.is_blocking;
+        group.set_ups.push(SetUp { comm, handle, out, is_blocking });
         out.set(handle).map(drop)
     }
 }
@@ -83,17 +85,22 @@ fn derive(
     parent: Handle,
     out: Out<Handle>,
     config: In<Header>,
-    begin: impl FnOnce(&Ready, &Settings) -> Outcome<(Joining, bool)>,
+    begin: impl FnOnce(&Comm, &Settings) -> Outcome<(Joining, bool)>,
 ) -> Outcome {
     group::add(|group| {
         out.set(0)?;
         let parent = Comm::of(parent)?;
         let settings = Settings::read(config, Some(&parent.settings))?;
-        let (joining, is_member) = begin(parent.ready()?, &settings)?;
+        let (joining, is_member) = begin(&parent, &settings)?;
         let child = Comm::new(parent.place, joining, settings);
         let handle = if is_member { child.register() } else { 0 };
         parent.adopt(&child);
-        group.set_ups.push(SetUp { comm: child, handle, out });
+        group.set_ups.push(SetUp {
+            comm: child,
+            handle,
+            out,
+            is_blocking: parent.settings.is_blocking,
+        });
         out.set(handle).map(drop)
     })
 }
@@ -145,7 +152,7 @@ entry_points! {
             }
             let name = settings.name.as_deref().unwrap_or("split");
             let colour = u32::try_from(colour).ok();
-            let joining = parent.communicator.begin_split(name, colour, key.into(), settings.options)?;
+            let joining = parent.ready()?.communicator.begin_split(name, colour, key.into(), settings.options)?;
             Ok((joining, colour.is_some()))
         })
     }
@@ -156,10 +163,15 @@ entry_points! {
         derive(parent, child, config, |parent, settings| {
             let bad_list = || bad_argument("the list of excluded ranks is null, or has a negative number");
             let excluded = read_ranks(excluded, count).ok_or_else(bad_list)?;
+            let communicator = &parent.ready()?.communicator;
             if flags & SHRINK_ABORT != 0 {
-                parent.communicator.abort();
+                communicator.abort();
             }
-            Ok((parent.communicator.begin_shrink(&excluded, settings.options)?, true))
+            let joining = communicator.begin_shrink(&excluded, settings.options)?;
+            if communicator.status().is_err() {
+                parent.is_failure_handled.store(true, Ordering::Relaxed);
+            }
+            Ok((joining, true))
         })
     }
 
@@ -179,7 +191,7 @@ entry_points! {
                 return Err(bad_argument(format!("a rank of the parent passes -1 as its rank, not {rank}")));
             }
             let ranks = ranks.try_into().map_err(|_| bad_argument(format!("there cannot be {ranks} ranks")))?;
-            Ok((parent.communicator.begin_grow(ranks, settings.options)?, true))
+            Ok((parent.ready()?.communicator.begin_grow(ranks, settings.options)?, true))
         })
     }
 }

@@ -31,6 +31,8 @@ pub struct SetUp {
     pub handle: Handle,
     /// The caller's variable, which is null again after a failure.
     pub out: Out<Handle>,
+    /// For a child, this is its parent's mode.
+    pub is_blocking: bool,
 }
 
 #[derive(Default)]
@@ -115,16 +117,15 @@ fn launch_all(batches: &[Batch]) -> Outcome<()> {
     launched.inspect_err(|_| batches.iter().for_each(|batch| batch.comm.abort()))
 }
 
-fn give_up(SetUp { comm, handle, out }: &SetUp) {
+fn give_up(SetUp { comm, handle, out, .. }: &SetUp) {
     let _ = out.set(0);
     comm.abort();
     Comm::unregister(*handle);
 }
 
-/// Calls `advance` on every communicator until all have ended: on this thread if they are all
+/// Calls `advance` on every communicator until all have ended: on this thread if the call is
 /// blocking, and otherwise on a new one.
-fn advance_all(comms: Vec<Arc<Comm>>, advance: fn(&Comm) -> bool) -> Outcome {
-    let is_blocking = comms.iter().all(|comm| comm.settings.is_blocking);
+fn advance_all(comms: Vec<Arc<Comm>>, is_blocking: bool, advance: fn(&Comm) -> bool) -> Outcome {
     let work = move || wait_until(|| comms.iter().filter(|comm| !advance(comm)).count() == 0);
     if is_blocking {
         work();
@@ -141,7 +142,8 @@ fn set_up(all: Vec<SetUp>) -> Outcome {
     }
     watchdog::start();
     let comms = all.iter().map(|each| each.comm.clone()).collect();
-    let outcome = advance_all(comms, Comm::settle).and_then(|code| {
+    let is_blocking = all.iter().all(|each| each.is_blocking);
+    let outcome = advance_all(comms, is_blocking, Comm::settle).and_then(|code| {
         if code == Code::Success {
             all.iter().try_for_each(|each| each.comm.joined().map(drop))?;
         }
@@ -151,6 +153,9 @@ fn set_up(all: Vec<SetUp>) -> Outcome {
 }
 
 fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> Outcome {
+    if all.is_empty() {
+        return Ok(Code::Success);
+    }
     for (comm, direction) in &all {
         comm.suspension.lock().begin(*direction);
     }
@@ -158,7 +163,9 @@ fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> Outcome {
         let Ok(Ready { communicator, track }) = comm.ready() else { return true };
         comm.suspension.lock().advance(communicator, || track.is_idle() != Ok(false))
     };
-    let code = advance_all(all.iter().map(|(comm, _)| comm.clone()).collect(), advance)?;
+    let is_blocking = all.iter().all(|(comm, _)| comm.settings.is_blocking);
+    let code =
+        advance_all(all.iter().map(|(comm, _)| comm.clone()).collect(), is_blocking, advance)?;
     for (comm, _) in &all {
         comm.suspension.lock().state()?;
     }

@@ -67,6 +67,7 @@ static void withhold(Comm world) {
     puts(ncclGetLastError(world));
     assert(ncclCommGetAsyncError(world, &state) == OK && state == REMOTE_ERROR);
     DO(ncclCommShrink(world, &last, 1, &rest, NULL, SHRINK_ABORT));
+    assert(ncclCommGetAsyncError(world, &state) == OK && state == OK);
     DO(ncclCommAbort(world));
     EXPECT(ncclAllReduce(in, out, LEN, I32, MAX, rest, NULL), LEN, i + last - 1);
     DO(ncclCommDestroy(rest));

@@ -73,6 +73,14 @@ fn a_cut_link_ends_at_the_deadline(machines: u32, variables: &[(&str, &str)]) {
     job.finish();
 }
 
+fn a_cut_link_ends_without_a_deadline(machines: u32, variables: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    let job = machines.launch(program("fail", variables).env("RINGWRIGHT_TIMEOUT", "none"), 2);
+    job.lines(2);
+    machines.cut(1);
+    assert_eq!(job.lines(2), [0, 1].map(|rank| (rank, format!("rank {} has died", 1 - rank))));
+}
+
 /// The loopback ports on which a process of this test listens.
 fn ports_of(process: u32) -> Vec<u16> {
     let links = std::fs::read_dir(format!("/proc/{process}/fd")).unwrap().flatten();
@@ -203,6 +211,7 @@ fn main() {
             survivors_name_a_killed_rank_and_shrink,
             a_stopped_rank_is_named_at_the_deadline,
             a_cut_link_ends_at_the_deadline,
+            a_cut_link_ends_without_a_deadline,
             a_launchers_processes_give_one_report
         ]
     );

@@ -113,6 +113,17 @@ def groups(rank, ranks):
     dist.destroy_process_group(halves[rank % 2])
 
 
+def a_group_shrinks_after_an_abort(rank, ranks):
+    group = dist.new_group()
+    dist.all_reduce(own := data(rank), group=group)
+    same(own, stacked(ranks).sum(0))
+    dist.barrier()
+    if rank < ranks - 1:
+        rest = dist.shrink_group([ranks - 1], group, dist.distributed_c10d.SHRINK_ABORT)
+        dist.all_reduce(own := data(rank), group=rest)
+        same(own, stacked(ranks - 1).sum(0))
+
+
 def graph_replays_with_a_late_rank(rank, ranks):
     inputs = [torch.zeros(count) for count in [256, 1_000_000]]
     dist.all_reduce(inputs[0])

@@ -22,7 +22,11 @@ import torch.distributed as dist
 import training
 
 MODULES = [calls, training, pipelines, serving, measures]
-CHECKS = {check.__name__: check for module in MODULES for check in module.CHECKS}
+# After a shrink the ranks would give their next groups different names.
+ALL = [check for module in MODULES for check in module.CHECKS] + [
+    calls.a_group_shrinks_after_an_abort
+]
+CHECKS = {check.__name__: check for check in ALL}
 DEADLINE_SECONDS = 120
 
 

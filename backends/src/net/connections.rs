@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringwright_engine::communicator::Meeting;
-use rustix::net::sockopt;
 
 use super::endpoint::{Endpoint, ProcessId};
 use super::frame::{Frame, FrameSink};
+use super::liveness::keep_alive;
 use super::rx::RxConnection;
 use super::tx::{Socket, TxConnection};
 use super::{handshake, process};
@@ -60,15 +60,6 @@ pub struct ConnectionManager {
     pub endpoint: Endpoint,
     peers: Mutex<HashMap<ProcessId, PeerProcess>>,
     events: OnceLock<&'static dyn ConnectionEvents>,
-}
-
-/// A machine that loses power closes nothing. With this, its connections end after a minute.
-fn keep_alive(socket: &Socket) -> io::Result<()> {
-    let socket = &***socket;
-    sockopt::set_tcp_keepidle(socket, Duration::from_secs(30))?;
-    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(5))?;
-    sockopt::set_tcp_keepcnt(socket, 6)?;
-    Ok(sockopt::set_socket_keepalive(socket, true)?)
 }
 
 impl ConnectionManager {

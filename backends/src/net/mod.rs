@@ -12,6 +12,7 @@ mod fabric;
 mod frame;
 mod handshake;
 mod listener;
+mod liveness;
 mod local_ranks;
 mod monitor;
 mod process;

@@ -24,11 +24,8 @@ impl Members {
         self.present.iter().map(|&rank| self.processes[rank as usize])
     }
 
-    /// Returns whether it had any.
-    fn remove_ranks_of(&mut self, process: ProcessId) -> bool {
-        let earlier = self.present.len();
+    fn remove_ranks_of(&mut self, process: ProcessId) {
         self.present.retain(|&rank| self.processes[rank as usize] != process);
-        self.present.len() < earlier
     }
 }
 
@@ -93,7 +90,9 @@ impl Monitor {
         let mut keys = Vec::new();
         let mut survivors = Vec::new();
         for (&key, members) in &mut self.0 {
-            if members.remove_ranks_of(process) {
+            // The last status of a rank that has gone may have been lost with its process.
+            if members.processes.contains(&process) {
+                members.remove_ranks_of(process);
                 survivors.extend(members.present_processes());
                 keys.push(key);
             }

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::net::{Shutdown, TcpStream};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringwright_engine::{Address, Rank};
@@ -16,6 +16,7 @@ use rustix::net::{RecvFlags, recv};
 
 use super::endpoint::ProcessId;
 use super::frame::{Frame, FrameSink, Key};
+use super::liveness::{CHECK_INTERVAL, is_unanswered};
 use super::tx::Socket;
 
 const STANDING_BACK: Duration = Duration::from_micros(500);
@@ -128,9 +129,21 @@ impl RxConnection {
 
     /// The connection's own thread. It returns when the connection has ended.
     pub fn serve(&self) {
+        let timeout = CHECK_INTERVAL.try_into().ok();
+        let mut last_check = Instant::now();
+        let mut check_liveness = || {
+            if last_check.elapsed() >= CHECK_INTERVAL {
+                last_check = Instant::now();
+                if is_unanswered(&self.socket) {
+                    self.shut_down(Shutdown::Both);
+                }
+            }
+        };
         loop {
-            let _ = poll(&mut [PollFd::new(&**self.socket, PollFlags::IN)], None);
+            let _ = poll(&mut [PollFd::new(&**self.socket, PollFlags::IN)], timeout.as_ref());
+            check_liveness();
             while self.is_attended.swap(false, Ordering::Relaxed) {
+                check_liveness();
                 std::thread::sleep(STANDING_BACK);
                 if self.reader.try_lock().is_some_and(|reader| reader.is_none()) {
                     return;

@@ -28,6 +28,9 @@ const SLOTS_FOR_A_PEER: usize = 8;
 /// A peer's death causes errors too. An error is reported only if no death explains it by then.
 const ERROR_DELAY: Duration = Duration::from_secs(1);
 
+/// A provider that cannot connect may never say so, and only keep asking for another try.
+const STALL_DEADLINE: Duration = Duration::from_secs(60);
+
 /// What the fabric's owner is told, from the fabric's thread and without its lock.
 pub trait FabricEvents: FrameSink {
     /// Asks that the process's death, if it has died, be noticed soon.
@@ -59,6 +62,8 @@ struct Outgoing {
     in_flight: usize,
     first_sent: Instant,
     has_been_reached: bool,
+    /// Since when nothing has been in flight to it, and nothing could be sent.
+    stalled_since: Option<Instant>,
     failure: Option<Error>,
 }
 
@@ -162,6 +167,7 @@ impl Fabric {
                 in_flight: 0,
                 first_sent: Instant::now(),
                 has_been_reached: false,
+                stalled_since: None,
                 failure: None,
             },
         );
@@ -285,6 +291,20 @@ impl State {
         self.errors.entry(process).or_insert(pending);
     }
 
+    /// Dead peers may keep sending slots for ever, since their sends need never complete.
+    fn note_stall(&mut self, process: ProcessId) {
+        let awaits_slot =
+            self.vacant.is_empty() && self.outgoing.values().any(|peer| peer.in_flight > 0);
+        let Some(peer) = self.outgoing.get_mut(&process) else { return };
+        if awaits_slot || peer.in_flight > 0 {
+            peer.stalled_since = None;
+        } else if peer.stalled_since.get_or_insert_with(Instant::now).elapsed() >= STALL_DEADLINE {
+            let cause =
+                format!("libfabric has taken no message for {} s", STALL_DEADLINE.as_secs());
+            self.note_error(Some(process), Error::Unavailable(cause));
+        }
+    }
+
     /// Returns whether the message needs no further try.
     fn try_to_send(&mut self, process: ProcessId, parts: &[&[u8]]) -> bool {
         let peer = self.outgoing.get_mut(&process).filter(|peer| peer.in_flight < SLOTS_FOR_A_PEER);
@@ -300,6 +320,7 @@ impl State {
             Ok(true) => {
                 self.bound_for[slot] = process;
                 peer.in_flight += 1;
+                peer.stalled_since = None;
                 self.vacant.pop();
             }
             Err(error) => self.note_error(Some(process), error),
@@ -356,6 +377,7 @@ impl State {
             {
                 if !self.try_to_send(process, &[&message]) {
                     self.outgoing.entry(process).and_modify(|peer| peer.queue.push_front(message));
+                    self.note_stall(process);
                     break;
                 }
             }

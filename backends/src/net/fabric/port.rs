@@ -98,7 +98,6 @@ impl Port {
             );
             (hints.caps, hints.mode) = (abi::FI_MSG, abi::FI_CONTEXT | abi::FI_CONTEXT2);
             (*hints.ep_attr).r#type = abi::FI_EP_RDM;
-            // EFA's first offer takes only messages of one packet.
             (*hints.ep_attr).max_msg_size = SLOT_BYTES;
             (*hints.domain_attr).threading = abi::FI_THREAD_DOMAIN;
             (*hints.domain_attr).mr_mode = abi::FI_MR_LOCAL
@@ -112,6 +111,8 @@ impl Port {
             let all: Vec<_> = std::iter::successors(Some(list), |&info| {
                 Some((*info).next).filter(|next| !next.is_null())
             })
+            // EFA's first offer takes only one packet, and before release 2.6 it ignores the hint.
+            .filter(|&info| (*(*info).ep_attr).max_msg_size >= SLOT_BYTES)
             .collect();
             let names = |&info: &*mut Info| {
                 (text((*(*info).fabric_attr).prov_name), text((*(*info).domain_attr).name))
