@@ -9,9 +9,6 @@
 
 // One kernel for both kinds of plan, since each kernel has the moves compiled anew.
 KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) {
-  // The claim of a slab must wait for this, so its trip to memory starts first.
-  u64 arena = IN_PLACE(arguments).seat.arena;
-  if (threadIdx.x == THREADS - 1 && arena != 0) prefetch(arena + ARENA_POOL);
   if (IN_PLACE(arguments).seat.words == 0) run_flat(IN_PLACE(arguments));
   else interpret(IN_PLACE(arguments));
 }

@@ -48,7 +48,6 @@ INLINE void store_vector(u64 at, Vector value) { *GLOBAL(Vector, at) = value; }
 INLINE float widen_half(u32 code) { return __builtin_bit_cast(_Float16, (u16)code); }
 INLINE u32 narrow_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
 INLINE u64 nanoseconds() { return wall_clock64() * NANOSECONDS_PER_TICK; }
-INLINE void prefetch(u64) {}
 INLINE void back_off() { __builtin_amdgcn_s_sleep(1); }
 
 #else
@@ -104,7 +103,6 @@ INLINE u64 nanoseconds() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
 }
-INLINE void prefetch(u64 at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 INLINE void back_off() { __nanosleep(200); }
 
 #endif

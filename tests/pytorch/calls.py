@@ -114,7 +114,8 @@ def groups(rank, ranks):
 
 
 def a_group_shrinks_after_an_abort(rank, ranks):
-    group = dist.new_group()
+    # PyTorch gives a shrunk group a GPU only if its parent names one.
+    group = dist.new_group(device_id=torch.get_default_device())
     dist.all_reduce(own := data(rank), group=group)
     same(own, stacked(ranks).sum(0))
     dist.barrier()
