@@ -9,7 +9,7 @@ use ringwright_engine::arithmetic::Factor;
 use ringwright_engine::communicator::Identity;
 use ringwright_engine::operation::DataType;
 use ringwright_runtime::internal::Backoff;
-use ringwright_runtime::{Communicator, Joining};
+use ringwright_runtime::{Communicator, CommunicatorId, Error, Joining};
 
 use crate::config::Settings;
 use crate::place::{Place, Track};
@@ -49,8 +49,11 @@ pub struct Comm {
     /// Splits, shrinks and grows that may not have ended. An abort ends them too.
     children: Mutex<Vec<Child>>,
     pub is_finalizing: AtomicBool,
-    /// After a shrink NCCL reports the parent as sound, and PyTorch relies on that.
-    pub is_failure_handled: AtomicBool,
+    /// It takes no more calls, and yet reports success: once it is finalized, and after the shrink
+    /// of a failed parent. PyTorch relies on both.
+    pub is_closed: AtomicBool,
+    /// An id that this rank has made for a grow, until it grows.
+    pub grown_id: Mutex<Option<CommunicatorId>>,
     pub suspension: Mutex<Suspension>,
     pub factors: Mutex<Vec<Option<(DataType, Factor)>>>,
 }
@@ -74,7 +77,8 @@ impl Comm {
             settling: Mutex::default(),
             children: Mutex::default(),
             is_finalizing: false.into(),
-            is_failure_handled: false.into(),
+            is_closed: false.into(),
+            grown_id: Mutex::default(),
             suspension: Mutex::default(),
             factors: Mutex::default(),
         })
@@ -168,8 +172,13 @@ impl Comm {
     pub fn usable(&self) -> Outcome<&Ready> {
         let ready = self.ready()?;
         if let Err(error) = ready.communicator.status() {
-            let revoked = || bad_usage("the communicator has been revoked");
-            return Err(if ready.is_revoked() { revoked() } else { error.into() });
+            return Err(if ready.is_revoked() {
+                bad_usage("the communicator has been revoked")
+            } else if self.is_finalizing.load(Ordering::Relaxed) {
+                bad_usage("the communicator has been finalized")
+            } else {
+                error.into()
+            });
         }
         if self.is_suspended() {
             return Err(bad_usage("the communicator is suspended"));
@@ -205,17 +214,29 @@ impl Comm {
         if self.state_of_children()? {
             return Ok(Code::InProgress);
         }
-        let is_in_progress =
-            if ready.is_revoked() || self.is_failure_handled.load(Ordering::Relaxed) {
-                !ready.track.is_idle()?
-            } else {
-                let is_changing = self.suspension.lock().state()?;
-                let is_draining =
-                    self.is_finalizing.load(Ordering::Relaxed) && !ready.track.is_idle()?;
-                ready.communicator.status()?;
-                is_changing || is_draining
-            };
+        let is_in_progress = if ready.is_revoked() || self.is_closed.load(Ordering::Relaxed) {
+            !ready.track.is_idle()?
+        } else {
+            let is_changing = self.suspension.lock().state()?;
+            let is_finalizing = self.is_finalizing.load(Ordering::Relaxed);
+            let is_draining = is_finalizing && !ready.track.is_idle()?;
+            ready.communicator.status()?;
+            if is_finalizing && !is_draining && !is_changing {
+                self.is_closed.store(true, Ordering::Relaxed);
+                self.leave();
+            }
+            is_changing || is_draining
+        };
         Ok(if is_in_progress { Code::InProgress } else { Code::Success })
+    }
+
+    /// Tells the other ranks, and any that wait to be added by a grow, that this one is gone.
+    pub fn leave(&self) {
+        let Ok(Ready { communicator, .. }) = self.ready() else { return };
+        communicator.engine().1.leave();
+        if let Some(Ok((id, rendezvous))) = self.grown_id.lock().take().map(|id| id.resolve()) {
+            rendezvous.fail((id, 0), Error::Left { rank: communicator.rank() });
+        }
     }
 
     /// Ends the splits, shrinks, grows, suspensions and resumptions that are in progress.

@@ -121,7 +121,8 @@ impl CallSettings {
             algorithm = select(&selection, operation, topology);
             if algorithm.is_none() && config.field::<c_int>(Self::IS_SELECTION_FORCED) != Some(0) {
                 return Err(bad_argument(format!(
-                    "no algorithm of {selection:?} can run {operation} here"
+                    "no algorithm of {selection:?} can run {operation} here; there are {}",
+                    Vec::from_iter(Algorithm::ALL.iter().map(|each| each.name())).join(", ")
                 )));
             }
         }

@@ -169,14 +169,17 @@ entry_points! {
             }
             let joining = communicator.begin_shrink(&excluded, settings.options)?;
             if communicator.status().is_err() {
-                parent.is_failure_handled.store(true, Ordering::Relaxed);
+                parent.is_closed.store(true, Ordering::Relaxed);
             }
             Ok((joining, true))
         })
     }
 
     fn ncclCommGetUniqueId(comm: Handle, id: Out<UniqueId>) {
-        id.set(UniqueId(Comm::of(comm)?.ready()?.communicator.grown_id()?))
+        let comm = Comm::of(comm)?;
+        let bytes = comm.ready()?.communicator.grown_id()?;
+        *comm.grown_id.lock() = Some(CommunicatorId::from_bytes(bytes));
+        id.set(UniqueId(bytes))
     }
 
     /// The parent's ranks need no id, since each can work it out.
@@ -191,7 +194,9 @@ entry_points! {
                 return Err(bad_argument(format!("a rank of the parent passes -1 as its rank, not {rank}")));
             }
             let ranks = ranks.try_into().map_err(|_| bad_argument(format!("there cannot be {ranks} ranks")))?;
-            Ok((parent.ready()?.communicator.begin_grow(ranks, settings.options)?, true))
+            let joining = parent.ready()?.communicator.begin_grow(ranks, settings.options)?;
+            *parent.grown_id.lock() = None;
+            Ok((joining, true))
         })
     }
 }

@@ -1,7 +1,9 @@
 //! Where a communicator is between `ncclCommSuspend` and `ncclCommResume`.
 
+use std::time::Instant;
+
 use ringwright_engine::communicator::PoolChange;
-use ringwright_runtime::internal::now;
+use ringwright_runtime::internal::{LATE, now};
 use ringwright_runtime::{Communicator, Result};
 
 use crate::status::{Outcome, Refusal, bad_usage};
@@ -27,6 +29,8 @@ pub struct Suspension {
     /// From the start of a suspension to the end of the resumption.
     pub is_suspended: bool,
     is_resuming: bool,
+    /// When the change will deserve a warning.
+    late_at: Option<Instant>,
     stage: Stage,
 }
 
@@ -54,6 +58,7 @@ impl Suspension {
     pub fn begin(&mut self, direction: Direction) {
         self.is_suspended = true;
         self.is_resuming = direction == Direction::Resume;
+        self.late_at = Some(Instant::now() + LATE);
         self.stage = Stage::Draining;
     }
 
@@ -61,8 +66,6 @@ impl Suspension {
     pub fn advance(&mut self, communicator: &Communicator, is_idle: impl FnOnce() -> bool) -> bool {
         self.try_to_advance(communicator, is_idle).unwrap_or_else(|error| {
             self.stage = Stage::Failed(error.into());
-            // Peers may still have pools that this rank no longer maps.
-            communicator.abort();
             true
         })
     }
@@ -87,6 +90,10 @@ impl Suspension {
                     self.is_suspended = !self.is_resuming;
                 }
             }
+        }
+        if self.late_at.take_if(|late_at| Instant::now() >= *late_at).is_some() {
+            let call = if self.is_resuming { "resume" } else { "suspend" };
+            tracing::warn!("still waiting for all ranks to {call} after {} s", LATE.as_secs());
         }
         Ok(false)
     }

@@ -22,9 +22,7 @@ fn end(handle: Handle, stop_calls: impl FnOnce(&Comm)) -> Outcome {
     }
     let comm = Comm::of(handle)?;
     stop_calls(&comm);
-    if let Ok(ready) = comm.ready() {
-        ready.communicator.engine().1.leave();
-    }
+    comm.leave();
     drop(comm);
     Comm::unregister(handle);
     Ok(Code::Success)

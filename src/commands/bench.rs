@@ -203,8 +203,8 @@ fn compare(sweep: &Sweep, machine: Machine, other: &Path, json: bool) -> Result<
     };
     let speaks = machine.speaks();
     let (folder, own) = library::unpack()?;
-    let results = against::run(sweep, machine, &own, &other)?;
-    drop(folder);
+    // The folder goes at once, so that not even a killed process leaves it behind.
+    let results = against::run(sweep, machine, &own, &other, || drop(folder))?;
     let Some(results) = results else { return Ok(true) };
     if speaks {
         output::result(&results, json)?;

@@ -66,6 +66,10 @@ pub fn dumps(folder: &Path) -> Result<App, BadInput> {
 fn diagnose(job: &Snapshot) -> Option<Diagnosis> {
     let failed = job.groups.iter().find_map(|group| Some((group, group.failure.clone()?)));
     let waits = job.explain_waits(failed.as_ref().and_then(|(group, _)| group.first_waiter()));
+    // These failures name their own cause, and the ranks have dumped at different moments since.
+    let is_explained =
+        |text: &str| text.starts_with("ranks disagree") || text.ends_with("has died");
+    let waits = waits.filter(|_| !failed.as_ref().is_some_and(|(_, text)| is_explained(text)));
     match (waits, failed) {
         (Some(waits), Some((_, headline))) => Some(Diagnosis { headline, ..waits }),
         (Some(waits), None) => {

@@ -96,6 +96,37 @@ static void a_rank_dies_instead_of_suspending(void) {
     assert(try_sum(world, 1) == REMOTE_ERROR);
 }
 
+static void a_rank_revokes_instead_of_suspending(void) {
+    Comm child;
+    Comm world = join(0);
+    if (rank != 2) assert(ncclCommSuspend(world, 1) == REMOTE_ERROR);
+    DO(ncclCommRevoke(world, 0));
+    DO(ncclCommSplit(world, 0, 0, &child, NULL));
+    DO(try_sum(child, COUNT));
+}
+
+static void a_rank_finalizes_instead_of_reducing(void) {
+    Comm world = join(0);
+    if (rank == 1) DO(ncclCommFinalize(world));
+    else REFUSED(try_sum(world, 1), REMOTE_ERROR, "rank 1 has left");
+    shared->steps[0]++;
+    await(&shared->steps[0], ranks);
+}
+
+static void a_parent_is_destroyed_instead_of_growing(void) {
+    Comm comm;
+    if (rank < 2) DO(ncclCommInitRank(&comm, 2, share_id(0, 0), rank));
+    if (rank == 1) {
+        DO(ncclCommGetUniqueId(comm, &shared->ids[1]));
+        shared->has_id[1] = 1;
+    }
+    if (rank < 2) DO(ncclCommDestroy(comm));
+    await(&shared->has_id[1], 1);
+    if (rank == 2) REFUSED(ncclCommGrow(NULL, 3, &shared->ids[1], 2, &comm, NULL), REMOTE_ERROR, "rank 1 has left");
+    shared->steps[0]++;
+    await(&shared->steps[0], ranks);
+}
+
 static void one_communicator_shrinks_twice(void) {
     Comm world = join(0);
     for (int excluded = 2; excluded >= 0; excluded--) {
@@ -164,6 +195,9 @@ static const Case CASES[] = {
     CASE(a_rank_leaves_instead_of_splitting, 3),
     CASE(a_second_rank_dies_instead_of_shrinking, 4),
     CASE(a_rank_dies_instead_of_suspending, 3),
+    CASE(a_rank_revokes_instead_of_suspending, 3),
+    CASE(a_rank_finalizes_instead_of_reducing, 3),
+    CASE(a_parent_is_destroyed_instead_of_growing, 3),
     CASE(one_communicator_shrinks_twice, 3),
     CASE(the_soft_limit_of_descriptors_is_low, 12),
     CASE(the_root_runs_out_of_descriptors, 16),

@@ -121,7 +121,7 @@ fn over_both_transports(name: &str, arguments: &[&str]) -> [String; 2] {
 #[test]
 fn no_rank_waits_for_one_that_can_never_come() {
     for printed in over_both_transports("faults", &[]) {
-        assert_eq!(printed.matches("ok ").count(), 16, "{printed}");
+        assert_eq!(printed.matches("ok ").count(), 19, "{printed}");
     }
 }
 

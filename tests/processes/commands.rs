@@ -55,14 +55,19 @@ pub fn a_failure_in_any_process_is_the_jobs(_: u32, _: &[(&str, &str)]) {
 
 pub fn a_failed_run_leaves_dumps(_: u32, _: &[(&str, &str)]) {
     let skips = "workload: [ barrier, { only: { ranks: [0, 1, 2], steps: [barrier] } } ]";
-    let file = scenario(&[CLUSTER, skips].concat());
-    for processes in ["1", "2"] {
+    let adds =
+        "workload: [ { only: { ranks: [0], steps: [ all_reduce: { size: 8 } ] } }, barrier ]";
+    for (workload, processes, cause) in
+        [(skips, "1", "ank 3 has left"), (adds, "2", "anks disagree")]
+    {
+        let file = scenario(&[CLUSTER, workload].concat());
         let folder = tempfile::tempdir().unwrap();
         let mut run = command(&["run", &file, "--backend", "host", "--processes", processes]);
         let status = run.env("RINGWRIGHT_DUMP_DIR", folder.path()).output().unwrap().status;
         assert_eq!(status.code(), Some(1));
         let shown = ringwright(&["top", folder.path().to_str().unwrap()]).stdout;
-        assert!(shown.contains("rank 3 has left") && shown.contains("barrier"), "{shown}");
+        assert!(shown.contains(cause) && shown.contains("barrier"), "{shown}");
+        assert!(!shown.contains("waits for nobody"), "{shown}");
     }
 }
 

@@ -31,11 +31,13 @@ pub fn new_id() -> Result<[u8; ID_BYTES]> {
     id_at(u128::from_le_bytes(machine::random()?), None)
 }
 
-/// The id of communicator `number`, whose root is the process at `address`, or else this one.
-pub fn id_at(number: u128, address: Option<&[u8]>) -> Result<[u8; ID_BYTES]> {
+/// The id of communicator `number`. Its root is the process of its first rank if that address is
+/// given, and otherwise this one.
+pub fn id_at(number: u128, first_rank: Option<&[u8]>) -> Result<[u8; ID_BYTES]> {
     let own = NetService::get()?.connections.endpoint.to_bytes();
-    let parts =
-        [&MAGIC[..], &number.to_le_bytes(), address.unwrap_or(&own), &[0; ID_BYTES]].concat();
+    let is_first_rank = [u8::from(first_rank.is_some())];
+    let root = first_rank.unwrap_or(&own);
+    let parts = [&MAGIC[..], &number.to_le_bytes(), &is_first_rank, root, &[0; ID_BYTES]].concat();
     Ok(std::array::from_fn(|index| parts[index]))
 }
 
@@ -43,7 +45,7 @@ pub fn id_at(number: u128, address: Option<&[u8]>) -> Result<[u8; ID_BYTES]> {
 pub fn join(id: &[u8; ID_BYTES]) -> Result<(u128, Arc<dyn Courier>)> {
     require!(id.starts_with(MAGIC), "the unique id was not made by this release of Ringwright");
     let number = u128::from_le_bytes(std::array::from_fn(|index| id[4 + index]));
-    Ok((number, Arc::new(Client::of(&id[20..], false)?)))
+    Ok((number, Arc::new(Client::of(&id[21..], id[20] != 0)?)))
 }
 
 #[derive(Clone, Copy)]

@@ -183,7 +183,7 @@ impl Health {
         self.declare(Some(Cause::Left), |own| own.is_destroyed = true);
     }
 
-    /// Tells peers that this rank takes no part in the management call with this number.
+    /// Tells peers that this rank takes no part in the split with this number.
     pub(super) fn skip(&self, call: u64) {
         self.declare(None, |own| own.last_skipped = own.last_skipped.max(call));
     }

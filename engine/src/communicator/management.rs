@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::parent::Parent;
+use super::parent::{Parent, ParentCall};
 use super::{Communicator, Identity, Options, PoolChange, Rendezvous, Setup};
 use crate::device::Residence;
 use crate::lane::Cause;
@@ -14,24 +14,14 @@ use crate::{Rank, Result, require};
 /// How often this rank has made each kind of call. Ranks that make a call together agree on it.
 #[derive(Default)]
 pub(super) struct Counts {
-    /// Splits, suspends and resumes, in which every rank takes part.
-    of_all_ranks: u64,
+    splits: u64,
+    pool_changes: u64,
     /// By their excluded ranks, which make no call and so keep no count.
     shrinks: FxHashMap<Vec<Rank>, u64>,
     grows: u64,
 }
 
 impl Communicator {
-    /// Counts a call in which every rank takes part, and refuses it after a failure.
-    fn begin_call_of_all_ranks(&mut self) -> Result<u64> {
-        self.calls.of_all_ranks += 1;
-        let call = self.calls.of_all_ranks;
-        if !self.health.is_revoked() {
-            self.health.status().inspect_err(|_| self.health.skip(call))?;
-        }
-        Ok(call)
-    }
-
     /// Starts a communicator for each colour, ranked by key and then by rank here.
     pub fn split(
         &mut self,
@@ -41,7 +31,11 @@ impl Communicator {
         options: Options,
         now: Duration,
     ) -> Result<Setup> {
-        let call = self.begin_call_of_all_ranks()?;
+        self.calls.splits += 1;
+        let call = self.calls.splits;
+        if !self.health.is_revoked() {
+            self.health.status().inspect_err(|_| self.health.skip(call))?;
+        }
         let identity = Identity { name: name.into(), options, ..self.health.identity.clone() };
         Setup::split(identity, self.health.clone(), call, (colour, key), now)
     }
@@ -77,7 +71,11 @@ impl Communicator {
             options,
             ..parent.clone()
         };
-        Setup::start(child, Some(Parent::new(self.health.clone(), survivors, None)), now)
+        Setup::start(
+            child,
+            Some(Parent::new(self.health.clone(), survivors, ParentCall::Shrink)),
+            now,
+        )
     }
 
     /// The id of the communicator that the next [`Self::grow`] makes. It is the same on every rank.
@@ -95,21 +93,28 @@ impl Communicator {
         now: Duration,
     ) -> Result<Setup> {
         require!(ranks > self.ranks(), "{} ranks cannot grow to {ranks}", self.ranks());
+        require!(!self.health.is_revoked(), "a revoked communicator cannot grow");
         let id = self.grown_id();
         self.calls.grows += 1;
         let child = Identity { rendezvous, id, ranks, options, ..self.health.identity.clone() };
-        Setup::start(child, Some(Parent::whole(self.health.clone(), None)), now)
+        Setup::start(child, Some(Parent::whole(self.health.clone(), ParentCall::Grow)), now)
+    }
+
+    fn count_pool_change(&mut self) -> Result<u64> {
+        self.health.status()?;
+        self.calls.pool_changes += 1;
+        Ok(self.calls.pool_changes)
     }
 
     /// Starts to give the pools back. This rank's launches must have finished.
     pub fn suspend(&mut self, now: Duration) -> Result<PoolChange> {
-        let call = self.begin_call_of_all_ranks()?;
+        let call = self.count_pool_change()?;
         PoolChange::suspend(&self.health, call, now)
     }
 
     /// Starts to undo [`Self::suspend`].
     pub fn resume(&mut self, now: Duration) -> Result<PoolChange> {
-        let call = self.begin_call_of_all_ranks()?;
+        let call = self.count_pool_change()?;
         PoolChange::resume(&self.health, call, now)
     }
 

@@ -18,7 +18,7 @@ pub struct Participation {
     /// It has aborted its operations, but may split.
     pub is_revoked: bool,
     pub is_destroyed: bool,
-    /// The latest split, suspend or resume that it has given up, counted from 1.
+    /// The latest split that it has given up, counted from 1.
     pub last_skipped: u64,
 }
 
@@ -32,25 +32,36 @@ impl Participation {
     }
 }
 
+/// Each kind of call can do without a different set of ranks.
+#[derive(Clone, Copy)]
+pub(super) enum ParentCall {
+    /// With its number. A rank that has failed takes no part, unless it has been revoked.
+    Split(u64),
+    /// Only a rank that has left or died takes no part.
+    Shrink,
+    /// A rank that has been revoked takes no part either.
+    Grow,
+    /// A suspension or a resumption, in which no rank that has failed takes part.
+    PoolChange,
+}
+
 /// The communicator from which the ranks of a round come.
 pub(super) struct Parent {
     pub health: Arc<Health>,
     /// The parent's number for each rank of the round.
     ranks: Vec<Rank>,
-    /// The number of a split, suspend or resume, which needs every rank to be in working order.
-    /// A shrink or a grow has none.
-    call: Option<u64>,
+    call: ParentCall,
     /// The ranks of the round that the hub has been told of.
     reported: FxHashSet<Rank>,
 }
 
 impl Parent {
-    pub fn new(health: Arc<Health>, ranks: Vec<Rank>, call: Option<u64>) -> Self {
+    pub fn new(health: Arc<Health>, ranks: Vec<Rank>, call: ParentCall) -> Self {
         Self { health, ranks, call, reported: FxHashSet::default() }
     }
 
     /// For a round of all the communicator's ranks.
-    pub fn whole(health: Arc<Health>, call: Option<u64>) -> Self {
+    pub fn whole(health: Arc<Health>, call: ParentCall) -> Self {
         let ranks = (0..health.identity.ranks).collect();
         Self::new(health, ranks, call)
     }
@@ -66,9 +77,9 @@ impl Parent {
         error.renumbered(|rank| self.ranks.get(rank as usize).copied().unwrap_or(rank))
     }
 
-    /// Tells the other ranks that this one has given the call up.
+    /// Tells the other ranks that this one has given a split up.
     pub fn skip_call(&self) {
-        if let Some(call) = self.call {
+        if let ParentCall::Split(call) = self.call {
             self.health.skip(call);
         }
     }
@@ -103,14 +114,18 @@ impl Parent {
             _ if participation.is_destroyed => return Some(Error::Left { rank }),
             _ => {}
         }
-        let has_skipped = participation.last_skipped >= self.call?;
-        // Ranks revoke one after another, and each revocation fails the calls of the others.
-        let may_recover = participation.is_revoked || health.is_revoked();
-        match failure {
-            Some(failure) if !may_recover => {
-                Some(Error::PeerFailed { rank, cause: Box::new(health.explain(failure)) })
+        let failed = |failure| Error::PeerFailed { rank, cause: Box::new(health.explain(failure)) };
+        match self.call {
+            ParentCall::Shrink => None,
+            ParentCall::Grow => participation.is_revoked.then_some(Error::Aborted { rank }),
+            ParentCall::PoolChange => failure.map(|failure| health.explain(failure)),
+            ParentCall::Split(call) => {
+                // Ranks revoke one after another, and each revocation fails the calls of the others.
+                let may_recover = participation.is_revoked || health.is_revoked();
+                let has_skipped = participation.last_skipped >= call;
+                let failure = failure.filter(|_| !may_recover).map(failed);
+                failure.or(has_skipped.then_some(Error::Aborted { rank }))
             }
-            _ => has_skipped.then_some(Error::Aborted { rank }),
         }
     }
 }

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use super::fabric::{Names, Trial};
 use super::holdings::{Holding, Holdings, Owned, Tenure};
 use super::membership::{Card, Membership};
-use super::parent::Parent;
+use super::parent::{Parent, ParentCall};
 use super::rendezvous::Ticket;
 use super::{Communicator, Health, Identity, Terminal};
 use crate::arena::Layout;
@@ -30,11 +30,8 @@ use crate::{Error, Rank, Result, require};
 pub const MAX_RANKS: u32 = 1 << 20;
 const _: () = assert!(MAX_RANKS <= 1 << Failure::RANK_BITS);
 
-/// The first of the two rounds that a communicator's split, suspend or resume may use. Creation
-/// never reaches these numbers.
-pub(super) fn management_round(call: u64) -> u64 {
-    (1 << 32) + 2 * call
-}
+/// The rounds of a communicator's splits follow this one. Creation never reaches it.
+const SPLIT_ROUNDS: u64 = 1 << 32;
 
 /// Where a rank of a parent goes.
 #[derive(Clone, Copy)]
@@ -180,7 +177,7 @@ impl Setup {
         introduce(&identity).map(|stage| Self::new(identity, parent, stage, 0, now))
     }
 
-    /// `identity` is the rank's in the parent, and `call` counts the parent's management calls.
+    /// `identity` is the rank's in the parent, and `call` counts the parent's splits.
     pub(super) fn split(
         identity: Identity,
         parent: Arc<Health>,
@@ -189,9 +186,9 @@ impl Setup {
         now: Duration,
     ) -> Result<Self> {
         let Identity { id, rank, ranks, .. } = identity;
-        let round = management_round(call);
+        let round = SPLIT_ROUNDS + call;
         let ticket = identity.rendezvous.post((id, round), (rank, ranks), choice, place)?;
-        let parent = Parent::whole(parent, Some(call));
+        let parent = Parent::whole(parent, ParentCall::Split(call));
         Ok(Self::new(identity, Some(parent), Stage::Colours(ticket), round, now))
     }
 

@@ -10,10 +10,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::holdings::{PoolHandles, Tenure};
-use super::parent::Parent;
-use super::setup::{management_round, verdict};
+use super::parent::{Parent, ParentCall};
+use super::setup::verdict;
 use super::{Health, Meeting, Ticket};
 use crate::{Error, Rank, Result};
+
+/// Each change has two rounds from here on, beyond those of the communicator's splits.
+const FIRST_ROUND: u64 = 1 << 48;
 
 enum Stage {
     /// A pool may be freed only once no other process has it mapped.
@@ -23,7 +26,7 @@ enum Stage {
     Over,
 }
 
-/// A suspension or a resumption in progress. If it fails or is dropped, the rank has no pool.
+/// A suspension or a resumption in progress. If it fails or is dropped, the rank is aborted.
 pub struct PoolChange {
     parent: Parent,
     /// `None` in a communicator of one rank, which has no memory.
@@ -36,15 +39,15 @@ pub struct PoolChange {
 impl PoolChange {
     fn new(health: &Arc<Health>, call: u64, started: Duration) -> Self {
         Self {
-            parent: Parent::whole(health.clone(), Some(call)),
+            parent: Parent::whole(health.clone(), ParentCall::PoolChange),
             tenure: health.tenure.clone(),
-            meeting: (health.identity.id, management_round(call)),
+            meeting: (health.identity.id, FIRST_ROUND + 2 * call),
             stage: Stage::Over,
             started,
         }
     }
 
-    /// `call` counts the communicator's management calls. Its launches must have finished.
+    /// `call` counts the communicator's changes. Its launches must have finished.
     pub(super) fn suspend(health: &Arc<Health>, call: u64, now: Duration) -> Result<Self> {
         let mut change = Self::new(health, call, now);
         if let Some(tenure) = &change.tenure {
@@ -142,7 +145,8 @@ impl PoolChange {
         if matches!(std::mem::replace(&mut self.stage, Stage::Over), Stage::Over) {
             return;
         }
-        self.parent.skip_call();
+        // Peers may still use pools that this rank no longer maps.
+        self.parent.health.abort();
         if let Some(tenure) = &self.tenure {
             tenure.unmap_pools();
             // The pool is kept if a kernel could still find its address.

@@ -110,16 +110,21 @@ pub fn run(
     machine: Machine,
     own_path: &Path,
     other_path: &Path,
+    on_loaded: impl FnOnce(),
 ) -> Result<Option<Results>, BadInput> {
     let workload = sweep.out_of_place_workload(machine.ranks())?;
     machine.refuse_if_too_large(&workload)?;
     // The other comes first, since a bare `libnccl.so.2` would find a Ringwright that is loaded.
     let mut other = Side::open(other_path).map_err(|error| {
-        let is_bare = other_path.parent() == Some(Path::new(""));
+        let is_bare = other_path == Path::new("libnccl.so.2");
         let hint = "; give its path, which for PyTorch's own is site-packages/nvidia/nccl/lib/libnccl.so.2";
         BadInput(format!("{error}{}", if is_bare { hint } else { "" }))
     })?;
     let own = Side::open(own_path)?;
+    on_loaded();
+    if other.library.is_ringwright() {
+        other.name = "another Ringwright".into();
+    }
     let ranks_per_device = ranks_on_first_device(&machine)?;
     // NCCL hangs unless the blocks of all ranks that share a GPU are resident at once.
     let resident = machine.context_of(machine.own.start).device.info().resident_channels;
