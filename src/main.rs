@@ -74,7 +74,7 @@ fn main() -> ExitCode {
             commands::completions::main(&arguments, Arguments::command()).map(verdict)
         }
     };
-    ringwright_backends::net::drain();
+    ringwright_net::drain();
     code.unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));
         ExitCode::from(2)

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use common::{json, ringwright, scenario};
 use portable_pty::{Child, CommandBuilder, MasterPty, PtySize, native_pty_system};
-use ringwright_engine::snapshot::Snapshot;
 use ringwright_scenarios::{SimOptions, load, simulate};
+use ringwright_telemetry::snapshot::Snapshot;
 use ringwright_tui::ratatui::buffer::Buffer;
 use ringwright_tui::ratatui::crossterm::event::{
     Event, KeyCode, KeyModifiers, MouseButton, MouseEvent, MouseEventKind,

@@ -46,7 +46,7 @@ macro_rules! functions {
         }
 
         impl $table {
-            pub fn load(library: &'static $crate::runtimes::Library) -> Result<Self, String> {
+            pub fn load(library: &'static ringwright_os::libraries::Library) -> Result<Self, String> {
                 Ok(Self {$(
                     // SAFETY: a test holds this type to the header, and the library stays loaded.
                     $name: *unsafe { library.get([$(stringify!($c),)? stringify!($name)][0]) }
@@ -66,10 +66,9 @@ macro_rules! functions {
     };
     (@first $first:ty $(, $rest:ty)?) => { $first };
 }
-pub(crate) use functions;
-
 #[cfg(test)]
 pub use checks::*;
+pub(crate) use functions;
 
 #[cfg(test)]
 mod checks {

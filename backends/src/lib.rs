@@ -2,18 +2,12 @@
 //! This crate is internal to Ringwright; programs use `ringwright-runtime`.
 #![allow(unsafe_code)]
 
-mod backoff;
 mod declarations;
 pub mod gpu;
 pub mod host;
+mod host_driven;
 pub mod level_zero;
-mod machine;
-mod mapping;
+mod location;
 pub mod nccl_library;
-pub mod net;
 mod queues;
-pub mod runtimes;
-mod stepped;
-pub mod termination;
-
-pub use backoff::Backoff;
+mod timed_executor;

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::ptr;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use ringwright_engine::communicator::{Arguments, Transfer};
-use ringwright_engine::device::StreamId;
-use ringwright_engine::operation::{Collective, DataType, NCCL_OPS, NCCL_TYPES};
-use ringwright_engine::{Address, Error, Rank, Result};
+use ringwright_engine::comm::{CollArgs, P2pArgs};
+use ringwright_engine::hal::StreamId;
+use ringwright_types::operation::{Collective, DataType, NCCL_OPS, NCCL_TYPES};
+use ringwright_types::{Address, Error, Rank, Result};
 
 type Handle = *mut c_void;
 type Stream = u64;
@@ -213,9 +213,9 @@ impl NcclCommunicator<'_> {
     }
 
     /// Like the devices, this trusts its addresses.
-    pub fn enqueue(&self, arguments: &Arguments, stream: StreamId) -> Result<()> {
+    pub fn enqueue(&self, arguments: &CollArgs, stream: StreamId) -> Result<()> {
         let Self { library, handle, .. } = *self;
-        let Arguments { operation, input, output, .. } = *arguments;
+        let CollArgs { operation, input, output, .. } = *arguments;
         let count = operation.count as usize;
         let kind = type_number(operation.data_type);
         let op =
@@ -247,8 +247,8 @@ impl NcclCommunicator<'_> {
     }
 
     /// An all-to-all, a gather or a scatter, as programs made them before release 2.28.
-    fn as_transfers(&self, arguments: &Arguments) -> Vec<Transfer> {
-        let Arguments { operation, input, output, .. } = *arguments;
+    fn as_transfers(&self, arguments: &CollArgs) -> Vec<P2pArgs> {
+        let CollArgs { operation, input, output, .. } = *arguments;
         let mut transfers = Vec::new();
         for peer in 0..self.ranks {
             let block = u64::from(peer) * operation.block_bytes();
@@ -264,8 +264,8 @@ impl NcclCommunicator<'_> {
                 _ => (Some(input + block), Some(output + block)),
             };
             for (outgoing, address) in [(true, sent), (false, received)] {
-                transfers.extend(address.map(|address| Transfer {
-                    outgoing,
+                transfers.extend(address.map(|address| P2pArgs {
+                    is_send: outgoing,
                     peer,
                     address,
                     count: operation.count,
@@ -277,12 +277,12 @@ impl NcclCommunicator<'_> {
     }
 
     /// Enqueues sends and receives as one group.
-    pub fn transfer(&self, transfers: &[Transfer], stream: StreamId) -> Result<()> {
+    pub fn transfer(&self, transfers: &[P2pArgs], stream: StreamId) -> Result<()> {
         let Self { library, handle, .. } = *self;
         // SAFETY: as for `enqueue`.
         unsafe {
             library.check("ncclGroupStart", (library.group_start)())?;
-            for &Transfer { outgoing, peer, address, count, data_type } in transfers {
+            for &P2pArgs { is_send: outgoing, peer, address, count, data_type } in transfers {
                 let call = if outgoing { library.send } else { library.receive };
                 let kind = type_number(data_type);
                 let code = call(address, count as usize, kind, peer as c_int, handle, stream.0);

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
-use ringwright_engine::device::{GraphId, Instrument, StreamId};
-use ringwright_engine::{Address, Error, Result, require};
+use ringwright_engine::hal::{BenchOp, GraphId, StreamId};
+use ringwright_os::{Backoff, note_work};
+use ringwright_types::{Address, Error, Result, require};
 
-use crate::backoff::note_work;
-use crate::{Backoff, host};
+use crate::host;
 
 /// Commands that may be queued on a stream before a further one waits, as on a GPU.
 const QUEUE_DEPTH: u64 = 1024;
@@ -33,7 +33,7 @@ pub trait Worker: Send {
 
 enum Command<W: Worker> {
     Launch(W::Launch),
-    Instrument(Instrument),
+    Instrument(BenchOp),
     /// Waits until another stream has finished this many commands.
     After(Arc<Stream<W>>, u64),
 }
@@ -78,13 +78,13 @@ impl<W: Worker> Command<W> {
         match self {
             Self::Launch(launch) => worker.launch(launch),
             Self::After(stream, count) => return Current::After(stream, count),
-            Self::Instrument(Instrument::Delay(time)) => {
+            Self::Instrument(BenchOp::Delay(time)) => {
                 return Current::Until(Instant::now() + time);
             }
-            Self::Instrument(Instrument::Copy { from, to, bytes }) => worker.copy(from, to, bytes),
-            Self::Instrument(Instrument::StartClock(total)) => clock(total, u64::MAX),
-            Self::Instrument(Instrument::StopClock(total)) => clock(total, 1),
-            Self::Instrument(Instrument::Verify {
+            Self::Instrument(BenchOp::Copy { from, to, bytes }) => worker.copy(from, to, bytes),
+            Self::Instrument(BenchOp::StartClock(total)) => clock(total, u64::MAX),
+            Self::Instrument(BenchOp::StopClock(total)) => clock(total, 1),
+            Self::Instrument(BenchOp::Verify {
                 actual,
                 expected,
                 elements,
@@ -218,11 +218,11 @@ impl<W: Worker> Queues<W> {
         self.submit(stream, [Command::Launch(launch)])
     }
 
-    pub fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
+    pub fn enqueue_bench_op(&self, stream: StreamId, instrument: BenchOp) -> Result<()> {
         self.submit(stream, [Command::Instrument(instrument)])
     }
 
-    pub fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
+    pub fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()> {
         let earlier = self.stream(earlier)?;
         let count = earlier.submitted.load(Ordering::Acquire);
         self.submit(later, [Command::After(earlier, count)])
@@ -268,26 +268,3 @@ impl<W: Worker> Queues<W> {
         self.graphs.lock().remove(&graph.0);
     }
 }
-
-/// The methods of a `Device` that are just those of what its `queues` method gives.
-macro_rules! queue_methods {
-    () => {
-        $crate::queues::queue_methods! {
-            destroy_stream(stream: StreamId);
-            instrument(stream: StreamId, instrument: Instrument) -> Result<()>;
-            order(earlier: StreamId, later: StreamId) -> Result<()>;
-            poll(stream: StreamId) -> Result<bool>;
-            begin_capture(stream: StreamId) -> Result<()>;
-            is_capturing(stream: StreamId) -> bool;
-            end_capture(stream: StreamId) -> Result<GraphId>;
-            replay(graph: GraphId, stream: StreamId) -> Result<()>;
-            destroy_graph(graph: GraphId);
-        }
-    };
-    ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)+) => {$(
-        fn $name(&self, $($argument: $type),*) $(-> $result)? {
-            self.queues().$name($($argument),*)
-        }
-    )+};
-}
-pub(crate) use queue_methods;

@@ -2,27 +2,38 @@
 
 use std::time::Duration;
 
-use crate::algorithms::Algorithm;
-use crate::arena::MAX_CHANNELS;
-use crate::named_enum;
-use crate::units::{self, MIB};
+use ringwright_types::units::{self, MIB};
+use ringwright_types::{impl_names, names};
+use serde::{Deserialize, Serialize};
 
-named_enum! {
-    /// How large messages travel.
-    #[non_exhaustive]
-    Transport, "transport" {
-        /// Straight between the callers' buffers where peers can address them, else staged.
-        Auto = "auto" | "direct",
-        /// Always through the staging pool.
-        Staged = "staged",
-        /// Through a pool in host memory, with no traffic between devices.
-        Host = "host" | "shm",
-        /// Over TCP, even within a machine. Ranks that met within one process use host memory.
-        Tcp = "tcp",
-        /// Like `Tcp`, over libfabric with any provider.
-        Fabric = "fabric" | "libfabric",
-    }
+use crate::algorithms::Algorithm;
+
+/// The most channels that one operation can have.
+pub const MAX_CHANNELS: u32 = 256;
+
+/// How large messages travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Straight between the callers' buffers where peers can address them, else staged.
+    #[strum(to_string = "auto", serialize = "direct")]
+    Auto,
+    /// Always through the scratch pool.
+    #[strum(to_string = "staged")]
+    Staged,
+    /// Through a pool in host memory, with no traffic between devices.
+    #[strum(to_string = "host", serialize = "shm")]
+    Host,
+    /// Over TCP, even within a machine. Ranks created within one process use host memory.
+    #[strum(to_string = "tcp")]
+    Tcp,
+    /// Like `Tcp`, over libfabric with any provider.
+    #[strum(to_string = "fabric", serialize = "libfabric")]
+    Fabric,
 }
+
+impl_names!(Transport, "transport");
 
 /// Settings for the communicators of a device. All ranks of a communicator must use the same
 /// `transport`, `algorithm` and `max_channels`.
@@ -33,7 +44,7 @@ pub struct Config {
     pub timeout: Option<Duration>,
     /// The most device memory that communicators and the pool may hold on one device.
     pub budget: Option<u64>,
-    /// The size of each device's staging pool.
+    /// The size of each device's scratch pool.
     pub pool_bytes: u64,
     /// How large messages travel.
     pub transport: Transport,
@@ -69,30 +80,76 @@ impl Config {
 
     /// Applies one variable, such as `RINGWRIGHT_TIMEOUT=90s`.
     pub fn set(&mut self, variable: &str, value: &str) -> Result<(), String> {
-        let unless = |word: &str| (!units::same_name(value.trim(), word)).then_some(value);
+        let is = |word: &str| names::same_name(value.trim(), word);
         match variable {
-            "RINGWRIGHT_TIMEOUT" => match unless("none").map(units::parse_time).transpose()? {
-                Some(Duration::ZERO) => {
-                    return Err("a timeout of 0 always fails; use `none`".into());
-                }
-                timeout => self.timeout = timeout,
-            },
-            "RINGWRIGHT_BUDGET" => {
-                self.budget = unless("none").map(units::parse_size).transpose()?
-            }
+            "RINGWRIGHT_TIMEOUT" if is("none") => self.timeout = None,
+            "RINGWRIGHT_TIMEOUT" => self.timeout = Some(parse_timeout(value)?),
+            "RINGWRIGHT_BUDGET" if is("none") => self.budget = None,
+            "RINGWRIGHT_BUDGET" => self.budget = Some(units::parse_size(value)?),
             "RINGWRIGHT_POOL" => self.pool_bytes = units::parse_size(value)?,
             "RINGWRIGHT_TRANSPORT" => self.transport = value.parse()?,
-            "RINGWRIGHT_ALGORITHM" => {
-                self.algorithm = unless("auto").map(str::parse).transpose()?
-            }
-            "RINGWRIGHT_MAX_CHANNELS" => {
-                let channels = value.trim().parse().ok().filter(|n| (2..=MAX_CHANNELS).contains(n));
-                let wrong =
-                    || format!("`{}` is not from 2 to {MAX_CHANNELS}", value.escape_debug());
-                self.max_channels = Some(channels.ok_or_else(wrong)?);
-            }
-            _ => return Err(units::unknown("variable", variable, Self::VARIABLES.iter().copied())),
+            "RINGWRIGHT_ALGORITHM" if is("auto") => self.algorithm = None,
+            "RINGWRIGHT_ALGORITHM" => self.algorithm = Some(value.parse()?),
+            "RINGWRIGHT_MAX_CHANNELS" => self.max_channels = Some(parse_channels(value)?),
+            _ => return Err(names::unknown("variable", variable, Self::VARIABLES.iter().copied())),
         }
         Ok(())
+    }
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = units::parse_time(text)?;
+    if timeout.is_zero() {
+        return Err("a timeout of 0 always fails; use `none`".into());
+    }
+    Ok(timeout)
+}
+
+fn parse_channels(text: &str) -> Result<u32, String> {
+    match text.trim().parse() {
+        Ok(channels @ 2..=MAX_CHANNELS) => Ok(channels),
+        _ => Err(format!("`{}` is not from 2 to {MAX_CHANNELS}", text.escape_debug())),
+    }
+}
+
+/// The settings on which a communicator's ranks must agree, because plans depend on them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SharedSettings {
+    pub transport: Transport,
+    pub algorithm: Option<Algorithm>,
+    pub max_channels: Option<u32>,
+}
+
+impl From<&Config> for SharedSettings {
+    fn from(config: &Config) -> Self {
+        let Config { transport, algorithm, max_channels, .. } = *config;
+        Self { transport, algorithm, max_channels }
+    }
+}
+
+/// A rank's limits for one communicator. Ranks may differ, and the strictest then holds for all.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CommOptions {
+    /// The most thread blocks in a launch.
+    pub max_blocks: u32,
+    /// Whether GPUs may read and write each other's memory.
+    pub allows_peer_access: bool,
+    /// Whether processes that share a GPU are taken to run one at a time.
+    pub is_time_sliced: bool,
+}
+
+impl Default for CommOptions {
+    fn default() -> Self {
+        Self { max_blocks: u32::MAX, allows_peer_access: true, is_time_sliced: true }
+    }
+}
+
+impl CommOptions {
+    pub(crate) fn stricter_of(self, other: Self) -> Self {
+        Self {
+            max_blocks: self.max_blocks.min(other.max_blocks),
+            allows_peer_access: self.allows_peer_access && other.allows_peer_access,
+            is_time_sliced: self.is_time_sliced || other.is_time_sliced,
+        }
     }
 }

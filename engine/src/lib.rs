@@ -3,34 +3,20 @@
 //! The engine does no I/O. It reads no clock, starts no thread and opens no socket, so the same
 //! code drives real devices and the simulator. This crate is internal to Ringwright; programs use
 //! `ringwright-runtime`.
+//!
+//! The modules form layers, and each uses only those before it: [`plan`], [`topology`],
+//! [`algorithms`], [`arithmetic`], [`verify`], [`config`], [`protocol`], [`tuner`], [`hal`],
+//! [`memory`], [`bootstrap`] and [`comm`].
 
 pub mod algorithms;
-pub mod arena;
 pub mod arithmetic;
-pub mod check;
-pub mod communicator;
+pub mod bootstrap;
+pub mod comm;
 pub mod config;
-pub mod context;
-pub mod desk;
-pub mod device;
-pub mod error;
-pub mod lane;
-pub mod launch;
-pub mod ledger;
-pub mod limit;
-pub mod operation;
+pub mod hal;
+pub mod memory;
 pub mod plan;
-pub mod policy;
-mod pool;
-pub mod progress;
-pub mod snapshot;
+pub mod protocol;
 pub mod topology;
-pub mod units;
-
-pub use error::{Error, Result};
-
-/// A member's position in its communicator.
-pub type Rank = u32;
-
-/// A byte address as a device sees it.
-pub type Address = u64;
+pub mod tuner;
+pub mod verify;

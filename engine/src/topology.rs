@@ -3,12 +3,10 @@
 use rustc_hash::FxHashMap;
 
 use crate::algorithms::CHANNEL_GRAIN;
-use crate::plan::MAX_TEAM;
+use crate::plan::MAX_PEERS;
 
 /// Where a device is.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Location {
     pub node: u64,
     /// Ranks of one process share an address space.
@@ -65,7 +63,7 @@ pub struct Topology {
     pub ranks: u32,
     pub nodes: u32,
     /// The size of the equal runs of consecutive ranks that share a node; 1 if there are none.
-    pub team: u32,
+    pub ranks_per_node: u32,
     /// The most ranks on one device.
     pub ranks_per_device: u32,
     pub one_process: bool,
@@ -86,15 +84,17 @@ impl Topology {
         Self {
             ranks: locations.len() as u32,
             nodes: nodes.len() as u32,
-            team: (1..=MAX_TEAM.min(run)).rfind(|size| run.is_multiple_of(*size)).unwrap_or(1),
+            ranks_per_node: (1..=MAX_PEERS.min(run))
+                .rfind(|size| run.is_multiple_of(*size))
+                .unwrap_or(1),
             ranks_per_device: devices.into_values().max().unwrap_or(1),
             one_process: locations.windows(2).all(|w| address_space(&w[0]) == address_space(&w[1])),
             links,
         }
     }
 
-    pub fn teams(&self) -> u32 {
-        self.ranks / self.team
+    pub fn logical_nodes(&self) -> u32 {
+        self.ranks / self.ranks_per_node
     }
 
     /// Seconds for a step that may leave the node.
@@ -139,9 +139,9 @@ mod tests {
 
     #[test]
     fn teams_never_straddle_nodes() {
-        assert_eq!(on_nodes(&[0, 0, 0, 1, 1, 1]).team, 3);
-        assert_eq!(on_nodes(&[0, 0, 0, 0, 1, 1]).team, 2);
-        assert_eq!(on_nodes(&[0, 1, 0, 1]).team, 1);
-        assert_eq!(on_nodes(&[7; 256]).team, 64);
+        assert_eq!(on_nodes(&[0, 0, 0, 1, 1, 1]).ranks_per_node, 3);
+        assert_eq!(on_nodes(&[0, 0, 0, 0, 1, 1]).ranks_per_node, 2);
+        assert_eq!(on_nodes(&[0, 1, 0, 1]).ranks_per_node, 1);
+        assert_eq!(on_nodes(&[7; 256]).ranks_per_node, 64);
     }
 }

@@ -2,12 +2,14 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ringwright_engine::algorithms::point_to_point::{self, Role};
-use ringwright_engine::algorithms::{Algorithm, Request, Resources};
-use ringwright_engine::check::{Case, Proof, check};
-use ringwright_engine::operation::{Collective, DataType, Operation};
-use ringwright_engine::plan::{Flow, Index, Pace, Path, Peers, Plan, Step, Storage, Term};
+use ringwright_engine::algorithms::point_to_point::Role;
+use ringwright_engine::algorithms::{Algorithm, PlanRequest, Resources, point_to_point};
+use ringwright_engine::plan::{
+    FlowControl, Index, Op, Operand, Peers, Phase, Plan, Protocol, Storage,
+};
 use ringwright_engine::topology::{Links, Location, Topology};
+use ringwright_engine::verify::{Case, Proof, check};
+use ringwright_types::operation::{Collective, DataType, Operation};
 
 fn topology(ranks: u32, per_node: u32) -> Topology {
     let at =
@@ -16,18 +18,19 @@ fn topology(ranks: u32, per_node: u32) -> Topology {
 }
 
 fn resources(channels: u32, slab_bytes: u64) -> Resources {
-    Resources { channels, slab_bytes, inbox_channels: 3, inbox_bytes: 256 }
+    Resources { channels, scratch_bytes: slab_bytes, ll_channels: 3, ll_bytes: 256 }
 }
 
 fn plans(
     algorithm: Algorithm,
     operation: Operation,
     topology: &Topology,
-    path: Path,
+    path: Protocol,
     resources: Resources,
     fits_network: bool,
 ) -> Vec<Plan> {
-    let request = |rank| Request { operation, topology, rank, path, resources, fits_network };
+    let request =
+        |rank| PlanRequest { operation, topology, rank, protocol: path, resources, fits_network };
     (0..topology.ranks).map(|rank| algorithm.plan(&request(rank))).collect()
 }
 
@@ -48,18 +51,19 @@ fn check_all(
         let mut own_order = None;
         let order = if algorithm.rounds_partial_sums() { &mut own_order } else { &mut flat_order };
         for (&path, &resources) in
-            Path::ALL.iter().flat_map(|path| arenas.iter().map(move |arena| (path, arena)))
+            Protocol::ALL.iter().flat_map(|path| arenas.iter().map(move |arena| (path, arena)))
         {
             // A rank that calls all-to-all in place does not expose its buffers.
-            let refused =
-                in_place && path == Path::Direct && operation.collective == Collective::AllToAll;
-            if refused || !algorithm.can_take(path, &operation, topology.ranks, &resources) {
+            let refused = in_place
+                && path == Protocol::Direct
+                && operation.collective == Collective::AllToAll;
+            if refused || !algorithm.supports(path, &operation, topology.ranks, &resources) {
                 continue;
             }
             let plans = plans(algorithm, operation, topology, path, resources, fits_network);
             let label = format!(
                 "{algorithm} {path} {operation}, {} ranks in teams of {}",
-                topology.ranks, topology.team
+                topology.ranks, topology.ranks_per_node
             );
             let proof = check(&Case { operation, plans: &plans, resources, in_place, one_stream });
             let proof = proof.unwrap_or_else(|fault| panic!("{label}: {fault}"));
@@ -97,8 +101,8 @@ proptest! {
     #[test]
     fn sends_are_proved(count in 0..100_000u64, channels in 2..=5u32, direct: bool, one_stream: bool) {
         let (operation, topology) = (Operation::new(Collective::SendRecv, count, DataType::U8), &topology(2, 2));
-        let (path, resources) = (if direct { Path::Direct } else { Path::Staged }, resources(channels, 4096));
-        let plan = |rank, role| point_to_point::plan(&Request { operation, topology, rank, path, resources, fits_network: false }, role);
+        let (protocol, resources) = (if direct { Protocol::Direct } else { Protocol::Staged }, resources(channels, 4096));
+        let plan = |rank, role| point_to_point::plan(&PlanRequest { operation, topology, rank, protocol, resources, fits_network: false }, role);
         let plans = [plan(0, Role::Send), plan(1, Role::Receive)];
         let proof = check(&Case { operation, plans: &plans, resources, in_place: false, one_stream });
         prop_assert!(proof.is_ok(), "{proof:?}");
@@ -141,10 +145,13 @@ fn wide_trees_are_proved() {
         for collective in [Collective::AllReduce, Collective::Broadcast, Collective::Reduce] {
             let operation = Operation::new(collective, 70, DataType::F32).with_root(nodes - 1);
             let [binary, wide] = [false, true].map(|fits| {
-                plans(Algorithm::Tree, operation, topology, Path::Staged, resources, fits)
+                plans(Algorithm::Tree, operation, topology, Protocol::Staged, resources, fits)
             });
             let greeted = |plans: &[Plan]| {
-                plans.iter().map(|plan| plan.programs[0].greeted(plan.rank, 0).count()).max()
+                plans
+                    .iter()
+                    .map(|plan| plan.programs[0].handshake_peers(plan.rank, 0).count())
+                    .max()
             };
             assert!(greeted(&wide) > greeted(&binary), "{operation} on {nodes} nodes");
             let case =
@@ -159,18 +166,18 @@ fn a_plan_grows_with_neither_the_message_nor_the_ranks() {
     let steps = |algorithm: Algorithm, collective, ranks, count| {
         let (operation, topology) =
             (Operation::new(collective, count, DataType::F32), &topology(ranks, 8));
-        let plan = algorithm.plan(&Request {
+        let plan = algorithm.plan(&PlanRequest {
             operation,
             topology,
             rank: 0,
-            path: Path::Staged,
+            protocol: Protocol::Staged,
             resources: resources(4, 1 << 20),
             fits_network: false,
         });
         plan.programs
             .iter()
-            .flat_map(|program| program.phases.iter().flatten())
-            .map(|body| body.steps.len())
+            .flat_map(|program| program.stages.iter().flatten())
+            .map(|body| body.ops.len())
             .sum::<usize>()
     };
     for algorithm in [Algorithm::Ring, Algorithm::Tree, Algorithm::Hierarchical] {
@@ -186,7 +193,11 @@ fn a_plan_grows_with_neither_the_message_nor_the_ranks() {
 }
 
 /// The fault found in an all-reduce on 4 ranks after `sabotage`.
-fn fault_after(algorithm: Algorithm, path: Path, sabotage: impl FnOnce(&mut Vec<Plan>)) -> String {
+fn fault_after(
+    algorithm: Algorithm,
+    path: Protocol,
+    sabotage: impl FnOnce(&mut Vec<Plan>),
+) -> String {
     let (operation, resources) =
         (Operation::new(Collective::AllReduce, 20_000, DataType::F32), resources(2, 4096));
     let mut plans = plans(algorithm, operation, &topology(4, 4), path, resources, false);
@@ -198,55 +209,56 @@ fn fault_after(algorithm: Algorithm, path: Path, sabotage: impl FnOnce(&mut Vec<
     verdict(&plans).expect_err("the broken plans were accepted")
 }
 
-fn steps(plan: &mut Plan) -> impl Iterator<Item = &mut Step> {
+fn steps(plan: &mut Plan) -> impl Iterator<Item = &mut Op> {
     plan.programs
         .iter_mut()
-        .flat_map(|program| program.phases.iter_mut().flatten())
-        .flat_map(|body| &mut body.steps)
+        .flat_map(|program| program.stages.iter_mut().flatten())
+        .flat_map(|body| &mut body.ops)
 }
 
-fn terms(plan: &mut Plan) -> impl Iterator<Item = (&mut Vec<Term>, &mut Vec<Term>)> {
+fn terms(plan: &mut Plan) -> impl Iterator<Item = (&mut Vec<Operand>, &mut Vec<Operand>)> {
     steps(plan).filter_map(|step| match step {
-        Step::Reduce { sources, destinations, .. } => Some((sources, destinations)),
+        Op::Reduce { sources, destinations, .. } => Some((sources, destinations)),
         _ => None,
     })
 }
 
 #[test]
 fn a_lost_or_doubled_contribution_is_rejected() {
-    let lost = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
+    let lost = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
         terms(&mut plans[1]).for_each(|(from, _)| from[0].peers.count -= 1)
     });
     assert!(lost.contains("wrong result"), "{lost}");
-    let doubled = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
+    let doubled = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
         terms(&mut plans[1])
-            .for_each(|(from, _)| from.push(Term { peers: Peers::one(2), ..from[0] }));
+            .for_each(|(from, _)| from.push(Operand { peers: Peers::one(2), ..from[0] }));
     });
     assert!(doubled.contains("wrong result"), "{doubled}");
 }
 
 #[test]
 fn a_missing_round_is_a_deadlock() {
-    let fault = fault_after(Algorithm::Ring, Path::Staged, |plans| {
-        plans[2].programs[0].phases[0][1].rounds -= 1
+    let fault = fault_after(Algorithm::Ring, Protocol::Staged, |plans| {
+        plans[2].programs[0].stages[0][1].rounds -= 1
     });
     assert!(fault.contains("deadlock") || fault.contains("different offsets"), "{fault}");
-    let fault = fault_after(Algorithm::TwoShot, Path::Staged, |plans| {
-        plans[0].programs[0].phases[0][0]
-            .steps
-            .insert(0, Step::Wait { peers: Peers::one(1), flag: Flow::Outward.filled(0) });
+    let fault = fault_after(Algorithm::TwoShot, Protocol::Staged, |plans| {
+        plans[0].programs[0].stages[0][0].ops.insert(
+            0,
+            Op::Wait { peers: Peers::one(1), semaphore: Phase::Broadcast.data_ready(0) },
+        );
     });
     assert!(fault.contains("deadlock"), "{fault}");
 }
 
 #[test]
 fn a_slot_reused_without_credit_is_rejected() {
-    let fault = fault_after(Algorithm::Ring, Path::Staged, |plans| {
+    let fault = fault_after(Algorithm::Ring, Protocol::Staged, |plans| {
         for term in
             plans.iter_mut().flat_map(terms).flat_map(|(from, to)| from.iter_mut().chain(to))
         {
-            if let Storage::Slot { pace, .. } = &mut term.storage {
-                *pace = Pace::Single;
+            if let Storage::Slot { flow_control: pace, .. } = &mut term.storage {
+                *pace = FlowControl::Implicit;
             }
         }
     });
@@ -255,7 +267,7 @@ fn a_slot_reused_without_credit_is_rejected() {
 
 #[test]
 fn two_writers_of_one_part_are_a_race() {
-    let fault = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
+    let fault = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
         terms(&mut plans[1]).for_each(|(_, to)| to[0].at = Index::ZERO)
     });
     assert!(fault.contains("races"), "{fault}");
@@ -263,15 +275,15 @@ fn two_writers_of_one_part_are_a_race() {
 
 #[test]
 fn finishing_under_a_peers_hands_is_rejected() {
-    let fault = fault_after(Algorithm::TwoShot, Path::Direct, |plans| {
-        plans.iter_mut().for_each(|plan| plan.path = Path::Staged)
+    let fault = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
+        plans.iter_mut().for_each(|plan| plan.protocol = Protocol::Staged)
     });
     assert!(fault.contains("may finish while"), "{fault}");
 }
 
 #[test]
 fn ranks_that_fold_in_different_orders_are_rejected() {
-    let fault = fault_after(Algorithm::OneShot, Path::Staged, |plans| {
+    let fault = fault_after(Algorithm::OneShot, Protocol::Staged, |plans| {
         let backwards = Index { start: 3, per_member: -1, ..Index::ZERO };
         terms(&mut plans[3])
             .for_each(|(from, _)| (from[0].peers.rank, from[0].at) = (backwards, backwards));
@@ -281,8 +293,8 @@ fn ranks_that_fold_in_different_orders_are_rejected() {
 
 #[test]
 fn overrunning_a_slab_is_rejected() {
-    let fault = fault_after(Algorithm::Ring, Path::Staged, |plans| {
-        plans.iter_mut().for_each(|plan| plan.tiling.chunk *= 2)
+    let fault = fault_after(Algorithm::Ring, Protocol::Staged, |plans| {
+        plans.iter_mut().for_each(|plan| plan.chunking.chunk_bytes *= 2)
     });
     assert!(fault.contains("past the end"), "{fault}");
 }

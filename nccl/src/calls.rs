@@ -2,32 +2,32 @@
 
 use std::ffi::c_int;
 
-use ringwright_engine::Address;
 use ringwright_engine::arithmetic::Factor;
-use ringwright_engine::communicator::{Arguments, Transfer};
-use ringwright_engine::device::StreamId;
-use ringwright_engine::operation::{
+use ringwright_engine::comm::{CollArgs, P2pArgs};
+use ringwright_engine::hal::StreamId;
+use ringwright_types::Address;
+use ringwright_types::operation::{
     Collective, DataType, NCCL_OPS, NCCL_TYPES, Operation, ReduceOp,
 };
 
 use crate::comm::Comm;
 use crate::config::{CallSettings, Header};
 use crate::group;
-use crate::status::{Code, Handle, In, Out, Outcome, bad_argument, entry_points};
+use crate::status::{Code, Handle, In, NcclResult, Out, bad_argument, entry_points};
 
 /// A `cudaStream_t` or a `hipStream_t`.
 type Stream = u64;
 
 const SUM: c_int = 0;
 
-fn data_type(number: c_int) -> Outcome<DataType> {
+fn data_type(number: c_int) -> NcclResult<DataType> {
     NCCL_TYPES
         .get(number as usize)
         .copied()
         .ok_or_else(|| bad_argument(format!("{number} is no data type")))
 }
 
-fn rank(what: &str, number: c_int) -> Outcome<u32> {
+fn rank(what: &str, number: c_int) -> NcclResult<u32> {
     number.try_into().map_err(|_| bad_argument(format!("the {what} is {number}")))
 }
 
@@ -35,7 +35,7 @@ fn factor_index(op: c_int) -> usize {
     (op as usize).wrapping_sub(NCCL_OPS.len())
 }
 
-fn reduction(comm: &Comm, op: c_int, data_type: DataType) -> Outcome<(ReduceOp, Factor)> {
+fn reduction(comm: &Comm, op: c_int, data_type: DataType) -> NcclResult<(ReduceOp, Factor)> {
     if let Some(&op) = NCCL_OPS.get(op as usize) {
         return Ok((op, Factor::Bits(0)));
     }
@@ -45,7 +45,7 @@ fn reduction(comm: &Comm, op: c_int, data_type: DataType) -> Outcome<(ReduceOp, 
     if made_for != data_type {
         return Err(bad_argument(format!("the reduction is for {made_for}, not {data_type}")));
     }
-    Ok((ReduceOp::PreMulSum, comm.place.factor(factor, data_type.bytes() as usize)?))
+    Ok((ReduceOp::PreMulSum, comm.device_context.factor(factor, data_type.bytes() as usize)?))
 }
 
 /// A collective as C passes it.
@@ -61,7 +61,7 @@ struct CollectiveCall {
 
 impl CollectiveCall {
     /// A bad call is refused at once, as in NCCL, and not only at the end of its group.
-    fn add(self, comm: Handle, stream: Stream, config: In<Header>) -> Outcome {
+    fn add(self, comm: Handle, stream: Stream, config: In<Header>) -> NcclResult {
         let Self { collective, input, output, count, kind, op, root } = self;
         group::add(|group| {
             let comm = Comm::of(comm)?;
@@ -69,12 +69,13 @@ impl CollectiveCall {
             let (op, factor) = reduction(&comm, op, data_type)?;
             let root = rank("root", root)?;
             let operation = Operation { collective, count: count as u64, data_type, op, root };
-            let mut arguments = Arguments::new(operation, input, output, factor);
+            let mut arguments = CollArgs::new(operation, input, output, factor);
             let (engine, health) = comm.ready()?.communicator.engine();
             if group.is_started() {
-                engine.lock().check(&arguments)?;
+                engine.lock().check_group(&[arguments], &[])?;
             }
-            let settings = CallSettings::read(config, &operation, &health.seat.members.topology)?;
+            let settings =
+                CallSettings::read(config, &operation, &health.dev_comm.comm_topology.topology)?;
             arguments.max_blocks = settings.max_ctas.unwrap_or(u32::MAX);
             arguments.algorithm = settings.algorithm;
             let batch = group.batch(comm, StreamId(stream));
@@ -92,17 +93,17 @@ fn transfer(
     [kind, peer]: [c_int; 2],
     comm: Handle,
     stream: Stream,
-) -> Outcome {
+) -> NcclResult {
     group::add(|group| {
         let comm = Comm::of(comm)?;
-        let transfer = Transfer {
-            outgoing,
+        let transfer = P2pArgs {
+            is_send: outgoing,
             peer: rank("peer", peer)?,
             address,
             count: count as u64,
             data_type: data_type(kind)?,
         };
-        comm.ready()?.communicator.engine().0.lock().check_transfer(&transfer)?;
+        transfer.validate(comm.ready()?.communicator.ranks())?;
         group.batch(comm, StreamId(stream)).transfers.push(transfer);
         Ok(())
     })
@@ -172,13 +173,13 @@ entry_points! {
             let (comm, data_type) = (Comm::of(comm)?, data_type(kind)?);
             let ranks = comm.ready()?.communicator.ranks();
             let transfers = &mut group.batch(comm, StreamId(stream)).transfers;
-            for (outgoing, start, lists) in [(true, input, [send_counts, send_offsets]), (false, output, [receive_counts, receive_offsets])] {
+            for (is_send, start, lists) in [(true, input, [send_counts, send_offsets]), (false, output, [receive_counts, receive_offsets])] {
                 for peer in 0..ranks {
                     let [Some(count), Some(offset)] = lists.map(|list| list.get(peer as usize)) else {
                         return Err(bad_argument("a list of counts or offsets is null"));
                     };
                     let address = start.wrapping_add((offset as u64).wrapping_mul(data_type.bytes()));
-                    transfers.push(Transfer { outgoing, peer, address, count: count as u64, data_type });
+                    transfers.push(P2pArgs { is_send, peer, address, count: count as u64, data_type });
                 }
             }
             Ok(())

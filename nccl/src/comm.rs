@@ -6,14 +6,14 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 use ringwright_engine::arithmetic::Factor;
-use ringwright_engine::communicator::Identity;
-use ringwright_engine::operation::DataType;
-use ringwright_runtime::internal::Backoff;
-use ringwright_runtime::{Communicator, CommunicatorId, Error, Joining};
+use ringwright_engine::comm::CommInfo;
+use ringwright_os::Backoff;
+use ringwright_runtime::{Communicator, CommunicatorId, Error, PendingCommunicator};
+use ringwright_types::operation::DataType;
 
 use crate::config::Settings;
-use crate::place::{Place, Track};
-use crate::status::{Code, Handle, Outcome, Refusal, bad_argument, bad_usage};
+use crate::device_context::{DeviceContext, StreamBinding};
+use crate::status::{Code, Handle, NcclError, NcclResult, bad_argument, bad_usage};
 use crate::suspension::Suspension;
 use crate::variables;
 
@@ -23,13 +23,13 @@ static LINGERING: Mutex<Vec<Arc<Comm>>> = Mutex::new(Vec::new());
 
 pub struct Ready {
     pub communicator: Communicator,
-    pub track: Track,
+    pub streams: StreamBinding,
 }
 
 impl Ready {
     /// Waits for the calls so far.
     pub fn drain(&self) {
-        wait_until(|| self.track.is_idle() != Ok(false));
+        wait_until(|| self.streams.is_idle() != Ok(false));
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -38,13 +38,13 @@ impl Ready {
 }
 
 pub struct Comm {
-    pub place: &'static Place,
+    pub device_context: &'static DeviceContext,
     pub settings: Settings,
-    joining: Joining,
+    pending: PendingCommunicator,
     /// `None` for a rank that a split has left out.
-    outcome: OnceLock<Outcome<Option<Ready>>>,
+    outcome: OnceLock<NcclResult<Option<Ready>>>,
     /// The same without the communicator, for a parent to keep.
-    result: Arc<OnceLock<Outcome<()>>>,
+    result: Arc<OnceLock<NcclResult<()>>>,
     settling: Mutex<()>,
     /// Splits, shrinks and grows that may not have ended. An abort ends them too.
     children: Mutex<Vec<Child>>,
@@ -62,16 +62,20 @@ struct Child {
     /// The parent must not keep its memory.
     comm: Weak<Comm>,
     /// The state of a non-blocking parent shows the child's progress and failure.
-    result: Option<Arc<OnceLock<Outcome<()>>>>,
+    result: Option<Arc<OnceLock<NcclResult<()>>>>,
 }
 
 impl Comm {
-    pub fn new(place: &'static Place, joining: Joining, settings: Settings) -> Arc<Self> {
+    pub fn new(
+        place: &'static DeviceContext,
+        joining: PendingCommunicator,
+        settings: Settings,
+    ) -> Arc<Self> {
         collect();
         Arc::new(Self {
-            place,
+            device_context: place,
             settings,
-            joining,
+            pending: joining,
             outcome: OnceLock::new(),
             result: Arc::default(),
             settling: Mutex::default(),
@@ -92,10 +96,10 @@ impl Comm {
         handle
     }
 
-    pub fn of(handle: Handle) -> Outcome<Arc<Self>> {
+    pub fn of(handle: Handle) -> NcclResult<Arc<Self>> {
         match LIVE.read().get(&handle) {
             None => Err(bad_argument("the communicator is null, or has been destroyed")),
-            Some(comm) if comm.place.device.is_inherited() => {
+            Some(comm) if comm.device_context.device.is_inherited() => {
                 Err(bad_usage("a forked child cannot use its parent's communicators"))
             }
             Some(comm) => Ok(comm.clone()),
@@ -104,7 +108,7 @@ impl Comm {
 
     /// Whether this process is a forked child of the one that made the communicator.
     pub fn is_inherited(handle: Handle) -> bool {
-        LIVE.read().get(&handle).is_some_and(|comm| comm.place.device.is_inherited())
+        LIVE.read().get(&handle).is_some_and(|comm| comm.device_context.device.is_inherited())
     }
 
     pub fn all() -> Vec<Arc<Self>> {
@@ -128,21 +132,21 @@ impl Comm {
     /// Advances the set-up, and says whether it has ended.
     pub fn settle(&self) -> bool {
         if let Some(_alone) = self.settling.try_lock().filter(|_| self.outcome.get().is_none()) {
-            let outcome = match self.joining.poll() {
+            let outcome = match self.pending.poll() {
                 Ok(false) => return false,
-                Ok(true) => self.joining.take().map(|made| self.make_ready(made)).transpose(),
+                Ok(true) => self.pending.take().map(|made| self.make_ready(made)).transpose(),
                 Err(error) => Err(error.into()),
             };
             let outcome = self.outcome.get_or_init(|| outcome);
-            self.result.get_or_init(|| outcome.as_ref().map(drop).map_err(Refusal::clone));
+            self.result.get_or_init(|| outcome.as_ref().map(drop).map_err(NcclError::clone));
         }
         self.outcome.get().is_some()
     }
 
-    fn make_ready(&self, communicator: Communicator) -> Outcome<Ready> {
+    fn make_ready(&self, communicator: Communicator) -> NcclResult<Ready> {
         let health = communicator.engine().1;
-        let Identity { rank, ranks, name, world_rank, .. } = &health.identity;
-        let device = self.place.device.name();
+        let CommInfo { rank, ranks, name, world_rank, .. } = &health.info;
+        let device = self.device_context.device.name();
         tracing::info!(
             "rank {rank} of {ranks} in {name:?} is ready on {device}: {}",
             health.transport()
@@ -151,16 +155,21 @@ impl Comm {
         if *world_rank == 0 {
             variables::warn_of_ignored();
         }
-        Ok(Ready { track: self.place.track()?, communicator })
+        Ok(Ready { streams: self.device_context.stream_binding()?, communicator })
     }
 
     /// The end of a set-up that has ended.
-    pub fn joined(&self) -> Outcome<Option<&Ready>> {
+    pub fn joined(&self) -> NcclResult<Option<&Ready>> {
         let pending = || bad_usage("the communicator's set-up is still in progress");
-        self.outcome.get().ok_or_else(pending)?.as_ref().map(Option::as_ref).map_err(Refusal::clone)
+        self.outcome
+            .get()
+            .ok_or_else(pending)?
+            .as_ref()
+            .map(Option::as_ref)
+            .map_err(NcclError::clone)
     }
 
-    pub fn ready(&self) -> Outcome<&Ready> {
+    pub fn ready(&self) -> NcclResult<&Ready> {
         self.joined()?.ok_or_else(|| bad_usage("the split has left this rank out"))
     }
 
@@ -169,7 +178,7 @@ impl Comm {
     }
 
     /// Like [`Self::ready`], for a call that moves data.
-    pub fn usable(&self) -> Outcome<&Ready> {
+    pub fn usable(&self) -> NcclResult<&Ready> {
         let ready = self.ready()?;
         if let Err(error) = ready.communicator.status() {
             return Err(if ready.is_revoked() {
@@ -187,7 +196,7 @@ impl Comm {
     }
 
     /// Returns whether a child is in progress. A child's failure is reported once.
-    fn state_of_children(&self) -> Outcome<bool> {
+    fn state_of_children(&self) -> NcclResult<bool> {
         let mut children = self.children.lock();
         let mut is_in_progress = false;
         let mut failure = None;
@@ -205,7 +214,7 @@ impl Comm {
         }
     }
 
-    pub fn state(&self) -> Outcome {
+    pub fn state(&self) -> NcclResult {
         if self.outcome.get().is_none() {
             return Ok(Code::InProgress);
         }
@@ -215,11 +224,11 @@ impl Comm {
             return Ok(Code::InProgress);
         }
         let is_in_progress = if ready.is_revoked() || self.is_closed.load(Ordering::Relaxed) {
-            !ready.track.is_idle()?
+            !ready.streams.is_idle()?
         } else {
             let is_changing = self.suspension.lock().state()?;
             let is_finalizing = self.is_finalizing.load(Ordering::Relaxed);
-            let is_draining = is_finalizing && !ready.track.is_idle()?;
+            let is_draining = is_finalizing && !ready.streams.is_idle()?;
             ready.communicator.status()?;
             if is_finalizing && !is_draining && !is_changing {
                 self.is_closed.store(true, Ordering::Relaxed);
@@ -235,7 +244,10 @@ impl Comm {
         let Ok(Ready { communicator, .. }) = self.ready() else { return };
         communicator.engine().1.leave();
         if let Some(Ok((id, rendezvous))) = self.grown_id.lock().take().map(|id| id.resolve()) {
-            rendezvous.fail((id, 0), Error::Left { rank: communicator.rank() });
+            rendezvous.fail(
+                ringwright_engine::bootstrap::RoundId::first(id),
+                Error::Left { rank: communicator.rank() },
+            );
         }
     }
 
@@ -243,13 +255,13 @@ impl Comm {
     pub fn abort_management_calls(&self) {
         let children = std::mem::take(&mut *self.children.lock());
         for child in children.iter().filter_map(|child| child.comm.upgrade()) {
-            child.joining.abort();
+            child.pending.abort();
         }
         self.suspension.lock().abort();
     }
 
     pub fn abort(&self) {
-        self.joining.abort();
+        self.pending.abort();
         wait_until(|| self.settle());
         if let Ok(ready) = self.ready() {
             ready.communicator.abort();
@@ -268,8 +280,8 @@ pub fn wait_until(mut is_over: impl FnMut() -> bool) {
 
 fn collect() {
     let is_over = |comm: &mut Arc<Comm>| {
-        !comm.place.device.is_inherited()
-            && comm.ready().map_or(true, |ready| ready.track.is_over())
+        !comm.device_context.device.is_inherited()
+            && comm.ready().map_or(true, |ready| ready.streams.is_over())
     };
     let over: Vec<_> = LINGERING.lock().extract_if(.., is_over).collect();
     drop(over);

@@ -3,11 +3,11 @@
 use std::ffi::{c_char, c_int};
 
 use ringwright_engine::algorithms::Algorithm;
-use ringwright_engine::communicator::Options;
-use ringwright_engine::operation::{Collective, Operation};
+use ringwright_engine::config::CommOptions;
 use ringwright_engine::topology::Topology;
+use ringwright_types::operation::{Collective, Operation};
 
-use crate::status::{In, Outcome, bad_argument};
+use crate::status::{In, NcclResult, bad_argument};
 use crate::variables;
 
 const UNDEFINED: c_int = c_int::MIN;
@@ -31,7 +31,7 @@ pub struct Versioned {
 
 impl Versioned {
     /// Returns `None` for a null pointer.
-    pub fn read(start: In<Header>, initializer: &str) -> Outcome<Option<Self>> {
+    pub fn read(start: In<Header>, initializer: &str) -> NcclResult<Option<Self>> {
         let Some(header) = start.get(0) else { return Ok(None) };
         if header.magic != MAGIC {
             return Err(bad_argument(format!("the structure does not come from {initializer}")));
@@ -55,7 +55,7 @@ impl Versioned {
 pub struct Settings {
     pub is_blocking: bool,
     pub name: Option<String>,
-    pub options: Options,
+    pub options: CommOptions,
     max_ctas: Option<u32>,
 }
 
@@ -65,7 +65,7 @@ impl Settings {
     const NAME: usize = 48;
 
     /// Without a config, a child has its parent's.
-    pub fn read(config: In<Header>, parent: Option<&Self>) -> Outcome<Self> {
+    pub fn read(config: In<Header>, parent: Option<&Self>) -> NcclResult<Self> {
         let mut is_blocking = parent.is_none_or(|parent| parent.is_blocking);
         let mut max_ctas = parent.and_then(|parent| parent.max_ctas);
         let mut name = None;
@@ -104,7 +104,11 @@ impl CallSettings {
     const IS_SELECTION_FORCED: usize = 48;
     const LAUNCH_EVENT: usize = 64;
 
-    pub fn read(config: In<Header>, operation: &Operation, topology: &Topology) -> Outcome<Self> {
+    pub fn read(
+        config: In<Header>,
+        operation: &Operation,
+        topology: &Topology,
+    ) -> NcclResult<Self> {
         let Some(config) = Versioned::read(config, "NCCL_COLLCONFIG_INITIALIZER")? else {
             return Ok(Self::default());
         };

@@ -4,13 +4,14 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 
 use ringwright_runtime::internal::Label;
-use ringwright_runtime::{CommunicatorId, Error, Joining, config_from_env};
+use ringwright_runtime::{CommunicatorId, Error, PendingCommunicator, config_from_env};
 
 use crate::comm::Comm;
 use crate::config::{Header, Settings};
-use crate::group::{self, Group, SetUp};
-use crate::place::Place;
-use crate::status::{Handle, In, Out, Outcome, bad_argument, entry_points};
+use crate::device_context::DeviceContext;
+use crate::group;
+use crate::group::{Group, SetUp};
+use crate::status::{Handle, In, NcclResult, Out, bad_argument, entry_points};
 
 const SHRINK_ABORT: c_int = 1;
 
@@ -31,33 +32,41 @@ struct Joiner {
 
 impl Joiner {
     /// If this rank cannot even start, the others' set-ups fail too.
-    fn join(self, group: &mut Group, out: Out<Handle>) -> Outcome<()> {
+    fn join(self, group: &mut Group, out: Out<Handle>) -> NcclResult<()> {
         let cleared = out.set(0);
         let (number, rendezvous) = self.id.resolve()?;
         let (Ok(rank), Ok(ranks)) = (u32::try_from(self.rank), u32::try_from(self.ranks)) else {
             let error = Error::Invalid(format!("there is no rank {} of {}", self.rank, self.ranks));
-            rendezvous.fail((number, 0), error.clone());
+            rendezvous.fail(ringwright_engine::bootstrap::RoundId::first(number), error.clone());
             return Err(error.into());
         };
         // Opening a GPU takes seconds, and a death meanwhile must not go unnoticed.
-        rendezvous.reserve(number, rank, ranks);
+        rendezvous.reserve(number, ringwright_engine::bootstrap::RankAndSize { rank, ranks });
         cleared.and_then(|_| self.start(group, rank, ranks, out)).inspect_err(|refusal| {
             let cause = Box::new(Error::Unavailable(refusal.1.clone()));
-            rendezvous.fail((number, 0), Error::PeerFailed { rank, cause });
+            rendezvous.fail(
+                ringwright_engine::bootstrap::RoundId::first(number),
+                Error::PeerFailed { rank, cause },
+            );
         })
     }
 
-    fn start(self, group: &mut Group, rank: u32, ranks: u32, out: Out<Handle>) -> Outcome<()> {
+    fn start(self, group: &mut Group, rank: u32, ranks: u32, out: Out<Handle>) -> NcclResult<()> {
         let settings = Settings::read(self.config, None)?;
-        let place = self.device.map_or_else(Place::current, Place::numbered)?;
+        let place = self.device.map_or_else(DeviceContext::current, DeviceContext::numbered)?;
         let (world_rank, is_world) = place.world_rank(rank, ranks);
         let label = Label {
             name: settings.name.clone().or_else(|| is_world.then(|| "world".into())),
             origin: String::new(),
             world_rank,
         };
-        let joining =
-            Joining::create(&place.device, self.id, (rank, ranks), label, settings.options)?;
+        let joining = PendingCommunicator::create(
+            &place.device,
+            self.id,
+            (rank, ranks),
+            label,
+            settings.options,
+        )?;
         let comm = Comm::new(place, joining, settings);
         let handle = comm.register();
         let is_blocking = comm.settings.is_blocking;
@@ -72,7 +81,7 @@ fn init(
     ranks: c_int,
     id: Option<UniqueId>,
     config: In<Header>,
-) -> Outcome {
+) -> NcclResult {
     group::add(|group| {
         let id = id.ok_or_else(|| bad_argument("there is no unique id"))?;
         let id = CommunicatorId::from_bytes(id.0);
@@ -85,14 +94,14 @@ fn derive(
     parent: Handle,
     out: Out<Handle>,
     config: In<Header>,
-    begin: impl FnOnce(&Comm, &Settings) -> Outcome<(Joining, bool)>,
-) -> Outcome {
+    begin: impl FnOnce(&Comm, &Settings) -> NcclResult<(PendingCommunicator, bool)>,
+) -> NcclResult {
     group::add(|group| {
         out.set(0)?;
         let parent = Comm::of(parent)?;
         let settings = Settings::read(config, Some(&parent.settings))?;
         let (joining, is_member) = begin(&parent, &settings)?;
-        let child = Comm::new(parent.place, joining, settings);
+        let child = Comm::new(parent.device_context, joining, settings);
         let handle = if is_member { child.register() } else { 0 };
         parent.adopt(&child);
         group.set_ups.push(SetUp {

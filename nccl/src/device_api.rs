@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use ringwright_engine::Address;
+use ringwright_types::Address;
 
 use crate::comm::Comm;
 use crate::status::{Code, Handle, Out, bad_argument, bad_usage, entry_points, exports};

@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use ringwright_engine::algorithms::Algorithm;
-use ringwright_engine::communicator::{Arguments, Transfer};
-use ringwright_engine::device::StreamId;
-use ringwright_runtime::watch::journal;
+use ringwright_engine::comm::{CollArgs, P2pArgs};
+use ringwright_engine::hal::StreamId;
+use ringwright_runtime::watch::call_log;
 
 use crate::comm::{Comm, Ready, wait_until};
 use crate::status::{
-    Code, Handle, In, Out, Outcome, Refusal, bad_argument, bad_usage, entry_points,
+    Code, Handle, In, NcclError, NcclResult, Out, bad_argument, bad_usage, entry_points,
 };
 use crate::suspension::Direction;
 use crate::watchdog;
@@ -19,8 +19,8 @@ use crate::watchdog;
 pub struct Batch {
     comm: Arc<Comm>,
     streams: Vec<StreamId>,
-    pub collectives: Vec<Arguments>,
-    pub transfers: Vec<Transfer>,
+    pub collectives: Vec<CollArgs>,
+    pub transfers: Vec<P2pArgs>,
     /// The program's events, to be recorded at the launch.
     pub launch_events: Vec<u64>,
 }
@@ -42,13 +42,13 @@ pub struct Group {
     pub set_ups: Vec<SetUp>,
     pool_changes: Vec<(Arc<Comm>, Direction)>,
     /// A group with a bad call does nothing.
-    refusal: Option<Refusal>,
+    refusal: Option<NcclError>,
 }
 
 thread_local!(static GROUP: RefCell<Group> = RefCell::default());
 
 /// Adds to the thread's group, and carries it out if none has been started.
-pub fn add(add: impl FnOnce(&mut Group) -> Outcome<()>) -> Outcome {
+pub fn add(add: impl FnOnce(&mut Group) -> NcclResult<()>) -> NcclResult {
     let mut alone = Group::default();
     let mut add = Some(add);
     let mut add_once = |group: &mut Group| add.take().map_or(Ok(()), |add| add(group));
@@ -89,7 +89,7 @@ impl Group {
         batch
     }
 
-    pub fn add_pool_change(&mut self, comm: Arc<Comm>, direction: Direction) -> Outcome<()> {
+    pub fn add_pool_change(&mut self, comm: Arc<Comm>, direction: Direction) -> NcclResult<()> {
         comm.ready()?;
         comm.suspension.lock().check(direction)?;
         if self.pool_changes.iter().any(|(earlier, _)| Arc::ptr_eq(earlier, &comm)) {
@@ -99,19 +99,19 @@ impl Group {
         Ok(())
     }
 
-    fn carry_out(self) -> Outcome {
+    fn carry_out(self) -> NcclResult {
         let Self { batches, set_ups, pool_changes, refusal, .. } = self;
         let launched = refusal.map_or_else(|| launch_all(&batches), Err);
         launched.inspect_err(|_| set_ups.iter().for_each(give_up))?;
         let codes = [set_up(set_ups)?, change_pools(pool_changes)?];
         // Every batch is waited for, even after another has failed.
-        batches.iter().map(Batch::wait_if_synchronous).fold(Ok(()), Outcome::<()>::and)?;
+        batches.iter().map(Batch::wait_if_synchronous).fold(Ok(()), NcclResult::<()>::and)?;
         Ok(if codes.contains(&Code::InProgress) { Code::InProgress } else { Code::Success })
     }
 }
 
 /// One thread may drive several ranks, so all are checked before any is launched.
-fn launch_all(batches: &[Batch]) -> Outcome<()> {
+fn launch_all(batches: &[Batch]) -> NcclResult<()> {
     batches.iter().try_for_each(Batch::check)?;
     let launched = batches.iter().try_for_each(Batch::launch);
     launched.inspect_err(|_| batches.iter().for_each(|batch| batch.comm.abort()))
@@ -125,18 +125,18 @@ fn give_up(SetUp { comm, handle, out, .. }: &SetUp) {
 
 /// Calls `advance` on every communicator until all have ended: on this thread if the call is
 /// blocking, and otherwise on a new one.
-fn advance_all(comms: Vec<Arc<Comm>>, is_blocking: bool, advance: fn(&Comm) -> bool) -> Outcome {
+fn advance_all(comms: Vec<Arc<Comm>>, is_blocking: bool, advance: fn(&Comm) -> bool) -> NcclResult {
     let work = move || wait_until(|| comms.iter().filter(|comm| !advance(comm)).count() == 0);
     if is_blocking {
         work();
         return Ok(Code::Success);
     }
     let thread = std::thread::Builder::new().name("ringwright-join".into()).spawn(work);
-    let no_thread = |error| Refusal(Code::SystemError, format!("cannot start a thread: {error}"));
+    let no_thread = |error| NcclError(Code::SystemError, format!("cannot start a thread: {error}"));
     thread.map(|_| Code::InProgress).map_err(no_thread)
 }
 
-fn set_up(all: Vec<SetUp>) -> Outcome {
+fn set_up(all: Vec<SetUp>) -> NcclResult {
     if all.is_empty() {
         return Ok(Code::Success);
     }
@@ -152,7 +152,7 @@ fn set_up(all: Vec<SetUp>) -> Outcome {
     outcome.inspect_err(|_| all.iter().for_each(give_up))
 }
 
-fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> Outcome {
+fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> NcclResult {
     if all.is_empty() {
         return Ok(Code::Success);
     }
@@ -160,7 +160,7 @@ fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> Outcome {
         comm.suspension.lock().begin(*direction);
     }
     let advance = |comm: &Comm| {
-        let Ok(Ready { communicator, track }) = comm.ready() else { return true };
+        let Ok(Ready { communicator, streams: track }) = comm.ready() else { return true };
         comm.suspension.lock().advance(communicator, || track.is_idle() != Ok(false))
     };
     let is_blocking = all.iter().all(|(comm, _)| comm.settings.is_blocking);
@@ -173,44 +173,44 @@ fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> Outcome {
 }
 
 impl Batch {
-    fn check(&self) -> Outcome<()> {
+    fn check(&self) -> NcclResult<()> {
         let communicator = &self.comm.usable()?.communicator;
         Ok(communicator.engine().0.lock().check_group(&self.collectives, &self.transfers)?)
     }
 
-    fn wait_if_synchronous(&self) -> Outcome<()> {
+    fn wait_if_synchronous(&self) -> NcclResult<()> {
         let ready = self.comm.ready()?;
-        if ready.track.is_synchronous() {
+        if ready.streams.is_synchronous() {
             ready.drain();
             ready.communicator.status()?;
         }
         Ok(())
     }
 
-    fn launch(&self) -> Outcome<()> {
-        let Ready { communicator, track } = self.comm.ready()?;
+    fn launch(&self) -> NcclResult<()> {
+        let Ready { communicator, streams: track } = self.comm.ready()?;
         let mut engine = communicator.engine().0.lock();
         tracing::trace!("rank {}: {:?} {:?}", engine.rank(), self.collectives, self.transfers);
         Ok(track.run(&self.streams, |stream| {
             for &event in &self.launch_events {
-                self.comm.place.record(event, stream)?;
+                self.comm.device_context.record(event, stream)?;
             }
             engine.follow(stream);
-            journal::called(&engine, &self.collectives, &self.transfers, stream);
-            engine.enqueue_group(&self.collectives, &self.transfers, stream)
+            call_log::called(&engine, &self.collectives, &self.transfers, stream);
+            unsafe { engine.enqueue_group(&self.collectives, &self.transfers, stream) }
         })?)
     }
 
     /// By the cost model with which algorithms are ranked.
-    fn seconds(&self) -> Outcome<f64> {
-        let topology = &self.comm.ready()?.communicator.engine().1.seat.members.topology;
-        let cheapest = |each: &Arguments| {
+    fn seconds(&self) -> NcclResult<f64> {
+        let topology = &self.comm.ready()?.communicator.engine().1.dev_comm.comm_topology.topology;
+        let cheapest = |each: &CollArgs| {
             Algorithm::ALL
                 .iter()
                 .filter_map(|algorithm| algorithm.cost(&each.operation, topology))
                 .reduce(f64::min)
         };
-        let bytes = |each: &Transfer| each.operation().block_bytes() as f64;
+        let bytes = |each: &P2pArgs| each.operation().block_bytes() as f64;
         let transfers = self
             .transfers
             .iter()
@@ -221,7 +221,7 @@ impl Batch {
 }
 
 /// The thread's group, if this ends its outermost one.
-fn end() -> Outcome<Option<Group>> {
+fn end() -> NcclResult<Option<Group>> {
     GROUP.with_borrow_mut(|group| {
         group.depth =
             group.depth.checked_sub(1).ok_or_else(|| bad_usage("no group has been started"))?;
@@ -254,7 +254,7 @@ entry_points! {
         group.refusal.map_or(Ok(()), Err)?;
         group.batches.iter().try_for_each(Batch::check)?;
         let given = estimate.get(0).ok_or_else(|| bad_argument("the pointer for the estimate is null"))?;
-        let seconds = group.batches.iter().map(Batch::seconds).sum::<Outcome<f64>>()?;
+        let seconds = group.batches.iter().map(Batch::seconds).sum::<NcclResult<f64>>()?;
         Out::from(estimate).set(Estimate { microseconds: (seconds * 1e6) as f32, ..given })
     }
 }

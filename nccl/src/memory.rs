@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use parking_lot::Mutex;
-use ringwright_engine::Address;
+use ringwright_types::Address;
 
 use crate::comm::Comm;
+use crate::device_context::DeviceContext;
 use crate::group;
-use crate::place::Place;
-use crate::status::{Code, Handle, Out, Outcome, bad_argument, entry_points};
+use crate::status::{Code, Handle, NcclResult, Out, bad_argument, entry_points};
 use crate::suspension::Direction;
 
 const SUSPEND_MEMORY: c_int = 1;
@@ -22,16 +22,16 @@ mod statistic {
     pub const TOTAL: i32 = 3;
 }
 
-static ALLOCATED: Mutex<BTreeMap<Address, &'static Place>> = Mutex::new(BTreeMap::new());
+static ALLOCATED: Mutex<BTreeMap<Address, &'static DeviceContext>> = Mutex::new(BTreeMap::new());
 
-fn change_pool(comm: Handle, direction: Direction) -> Outcome {
+fn change_pool(comm: Handle, direction: Direction) -> NcclResult {
     group::add(|group| group.add_pool_change(Comm::of(comm)?, direction))
 }
 
 entry_points! {
     fn ncclMemAlloc(address: Out<Address>, bytes: usize) {
         address.set(0)?;
-        let place = Place::current()?;
+        let place = DeviceContext::current()?;
         let allocated = place.allocate(bytes as u64)?;
         ALLOCATED.lock().insert(allocated, place);
         address.set(allocated)

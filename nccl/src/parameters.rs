@@ -7,13 +7,14 @@ use std::str::FromStr;
 use std::sync::LazyLock;
 use std::thread::LocalKey;
 
-use crate::status::{Code, In, Out, Outcome, bad_argument, entry_points, exports, lend_text};
-use crate::variables::{self, HONOURED};
+use crate::status::{Code, In, NcclResult, Out, bad_argument, entry_points, exports, store_text};
+use crate::variables;
+use crate::variables::HONOURED;
 
 /// A position in [`HONOURED`], counted from 1.
 type Parameter = usize;
 
-fn find(key: In<c_char>) -> Outcome<Parameter> {
+fn find(key: In<c_char>) -> NcclResult<Parameter> {
     let key = key.text().ok_or_else(|| bad_argument("the key is null"))?;
     let position = HONOURED.iter().position(|name| *name == key);
     position
@@ -21,16 +22,16 @@ fn find(key: In<c_char>) -> Outcome<Parameter> {
         .ok_or_else(|| bad_argument(format!("{key:?} has no effect here")))
 }
 
-fn name_of(parameter: Parameter) -> Outcome<&'static str> {
+fn name_of(parameter: Parameter) -> NcclResult<&'static str> {
     let name = HONOURED.get(parameter.wrapping_sub(1)).copied();
     name.ok_or_else(|| bad_argument("the handle is not from ncclParamBind"))
 }
 
-fn text_of(parameter: Parameter) -> Outcome<String> {
+fn text_of(parameter: Parameter) -> NcclResult<String> {
     Ok(variables::text(name_of(parameter)?).unwrap_or_default())
 }
 
-fn get_number<T: FromStr>(parameter: Parameter, out: Out<T>) -> Outcome {
+fn get_number<T: FromStr>(parameter: Parameter, out: Out<T>) -> NcclResult {
     let name = name_of(parameter)?;
     let text = text_of(parameter)?;
     let no_number =
@@ -42,9 +43,9 @@ fn get_text(
     parameter: Parameter,
     storage: &'static LocalKey<RefCell<CString>>,
     out: Out<*const c_char>,
-) -> Outcome<usize> {
+) -> NcclResult<usize> {
     let text = text_of(parameter)?;
-    out.set(lend_text(storage, &text)).map(|_| text.len())
+    out.set(store_text(storage, &text)).map(|_| text.len())
 }
 
 macro_rules! number_getters {

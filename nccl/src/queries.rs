@@ -41,12 +41,12 @@ entry_points! {
     }
 
     fn ncclCommCuDevice(comm: Handle, ordinal: Out<c_int>) {
-        ordinal.set(Comm::of(comm)?.place.ordinal as c_int)
+        ordinal.set(Comm::of(comm)?.device_context.ordinal as c_int)
     }
 
     fn ncclCommQueryProperties(comm: Handle, start: In<Header>) {
         let comm = Comm::of(comm)?;
-        let identity = &comm.ready()?.communicator.engine().1.identity;
+        let identity = &comm.ready()?.communicator.engine().1.info;
         let given = Versioned::read(start, "NCCL_COMM_PROPERTIES_INITIALIZER");
         let given = given.map_err(|refusal| bad_usage(refusal.1))?;
         let size = given.ok_or_else(|| bad_argument("the pointer for the properties is null"))?.header.size;
@@ -56,7 +56,7 @@ entry_points! {
         let numbers = [
             (properties::RANK, identity.rank as c_int),
             (properties::RANKS, identity.ranks as c_int),
-            (properties::CUDA_DEVICE, comm.place.ordinal as c_int),
+            (properties::CUDA_DEVICE, comm.device_context.ordinal as c_int),
             // NVML is never loaded.
             (properties::NVML_DEVICE, -1),
             (properties::LSA_TEAMS, identity.ranks as c_int),
@@ -87,5 +87,5 @@ extern "C" fn ringwrightInternalTransport(comm: Handle) -> *const c_char {
     thread_local!(static STORAGE: std::cell::RefCell<std::ffi::CString> = Default::default());
     let describe = |comm: &Comm| Some(comm.ready().ok()?.communicator.engine().1.transport());
     let transport = Comm::of(comm).ok().and_then(|comm| describe(&comm));
-    crate::status::lend_text(&STORAGE, &transport.unwrap_or_default())
+    crate::status::store_text(&STORAGE, &transport.unwrap_or_default())
 }

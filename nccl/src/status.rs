@@ -37,19 +37,19 @@ const MEANINGS: [&CStr; 9] = [
 ];
 
 #[derive(Clone, Debug)]
-pub struct Refusal(pub Code, pub String);
+pub struct NcclError(pub Code, pub String);
 
-pub type Outcome<T = Code> = Result<T, Refusal>;
+pub type NcclResult<T = Code> = Result<T, NcclError>;
 
-pub fn bad_argument(message: impl Into<String>) -> Refusal {
-    Refusal(Code::InvalidArgument, message.into())
+pub fn bad_argument(message: impl Into<String>) -> NcclError {
+    NcclError(Code::InvalidArgument, message.into())
 }
 
-pub fn bad_usage(message: impl Into<String>) -> Refusal {
-    Refusal(Code::InvalidUsage, message.into())
+pub fn bad_usage(message: impl Into<String>) -> NcclError {
+    NcclError(Code::InvalidUsage, message.into())
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for NcclError {
     fn from(error: Error) -> Self {
         let code = match error {
             Error::Invalid(_) => Code::InvalidArgument,
@@ -66,7 +66,7 @@ impl From<Error> for Refusal {
 
 static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 
-impl Refusal {
+impl NcclError {
     /// Makes it the last error, and logs it unless it already is.
     pub fn report(&self, function: &str) -> Code {
         let (message, mut last) = (format!("{function}: {}", self.1), LAST_ERROR.lock());
@@ -78,13 +78,13 @@ impl Refusal {
     }
 }
 
-pub fn guard(function: &str, body: impl FnOnce() -> Outcome) -> Code {
+pub fn guard(function: &str, body: impl FnOnce() -> NcclResult) -> Code {
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         crate::log::start();
         body()
     }));
     let panicked =
-        |_| Err(Refusal(Code::InternalError, "Ringwright has panicked; please report it".into()));
+        |_| Err(NcclError(Code::InternalError, "Ringwright has panicked; please report it".into()));
     outcome.unwrap_or_else(panicked).unwrap_or_else(|refusal| refusal.report(function))
 }
 
@@ -129,7 +129,7 @@ pub(crate) use entry_points;
 pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
-    pub fn set(&self, value: T) -> Outcome {
+    pub fn set(&self, value: T) -> NcclResult {
         if self.0.is_null() {
             return Err(bad_argument("the pointer for the result is null"));
         }
@@ -175,7 +175,7 @@ impl In<c_char> {
 }
 
 /// A C string that lasts until this thread puts another in `storage`.
-pub fn lend_text(storage: &'static LocalKey<RefCell<CString>>, text: &str) -> *const c_char {
+pub fn store_text(storage: &'static LocalKey<RefCell<CString>>, text: &str) -> *const c_char {
     let text = CString::new(text.replace('\0', " ")).unwrap_or_default();
     let store = |stored: &RefCell<CString>| {
         stored.replace(text);
@@ -192,7 +192,7 @@ exports! {
 
     fn ncclGetLastError(_comm: Handle) -> *const c_char {
         thread_local!(static STORAGE: RefCell<CString> = RefCell::default());
-        lend_text(&STORAGE, &LAST_ERROR.lock())
+        store_text(&STORAGE, &LAST_ERROR.lock())
     }
 }
 

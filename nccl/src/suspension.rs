@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use ringwright_engine::communicator::PoolChange;
+use ringwright_engine::comm::PoolChange;
 use ringwright_runtime::internal::{LATE, now};
 use ringwright_runtime::{Communicator, Result};
 
-use crate::status::{Outcome, Refusal, bad_usage};
+use crate::status::{NcclError, NcclResult, bad_usage};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -21,7 +21,7 @@ enum Stage {
     /// The communicator's earlier calls have yet to finish.
     Draining,
     Changing(Box<PoolChange>),
-    Failed(Refusal),
+    Failed(NcclError),
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub struct Suspension {
 
 impl Suspension {
     /// Returns whether a change is in progress.
-    pub fn state(&self) -> Outcome<bool> {
+    pub fn state(&self) -> NcclResult<bool> {
         match &self.stage {
             Stage::Idle => Ok(false),
             Stage::Failed(refusal) => Err(refusal.clone()),
@@ -44,7 +44,7 @@ impl Suspension {
         }
     }
 
-    pub fn check(&self, direction: Direction) -> Outcome<()> {
+    pub fn check(&self, direction: Direction) -> NcclResult<()> {
         if self.state()? {
             return Err(bad_usage("a suspension or a resumption is still in progress"));
         }

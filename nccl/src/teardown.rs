@@ -5,18 +5,18 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::comm::{Comm, Ready, wait_until};
-use crate::status::{Code, Handle, Outcome, bad_argument, bad_usage, entry_points};
+use crate::status::{Code, Handle, NcclResult, bad_argument, bad_usage, entry_points};
 
 /// After this, an aborted communicator's kernels are queued behind something else, and are left to it.
 const ABORT_WAIT: Duration = Duration::from_secs(2);
 
 fn wait_for_aborted_calls(ready: &Ready) {
     let start = Instant::now();
-    wait_until(|| start.elapsed() >= ABORT_WAIT || ready.track.is_idle() != Ok(false));
+    wait_until(|| start.elapsed() >= ABORT_WAIT || ready.streams.is_idle() != Ok(false));
 }
 
 /// Takes the handle away after `stop_calls`. In a forked child the rank stays the parent's.
-fn end(handle: Handle, stop_calls: impl FnOnce(&Comm)) -> Outcome {
+fn end(handle: Handle, stop_calls: impl FnOnce(&Comm)) -> NcclResult {
     if handle == 0 || Comm::is_inherited(handle) {
         return Ok(Code::Success);
     }

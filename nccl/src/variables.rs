@@ -4,9 +4,9 @@
 
 use std::sync::Once;
 
-use ringwright_engine::communicator::Options;
+use ringwright_engine::config::CommOptions;
 
-use crate::status::{Outcome, bad_argument};
+use crate::status::{NcclResult, bad_argument};
 
 /// NCCL's variables that have an effect here.
 pub const HONOURED: [&str; 7] = [
@@ -53,7 +53,7 @@ pub fn is_blocking() -> Option<bool> {
 }
 
 /// `max_ctas` is the config's, which the environment overrides as it does in NCCL.
-pub fn options(max_ctas: Option<u32>) -> Outcome<Options> {
+pub fn options(max_ctas: Option<u32>) -> NcclResult<CommOptions> {
     let as_limit = |value: i64| u32::try_from(value.max(1)).unwrap_or(u32::MAX);
     let max_ctas = number("NCCL_MAX_CTAS").filter(|&value| value > 0).map(as_limit).or(max_ctas);
     let max_channels = number("NCCL_MAX_NCHANNELS").map(as_limit);
@@ -65,7 +65,7 @@ pub fn options(max_ctas: Option<u32>) -> Outcome<Options> {
             return Err(bad_argument(format!("{SHARED_GPU} is {other:?}, and not {choices}")));
         }
     };
-    Ok(Options {
+    Ok(CommOptions {
         max_blocks: max_ctas.into_iter().chain(max_channels).min().unwrap_or(u32::MAX),
         allows_peer_access: number("NCCL_P2P_DISABLE") != Some(1),
         is_time_sliced,

@@ -3,7 +3,7 @@
 use std::sync::Once;
 
 use ringwright_runtime::internal::LATE;
-use ringwright_runtime::watch::Sampler;
+use ringwright_telemetry::StallDetector;
 
 use crate::comm::Comm;
 
@@ -14,15 +14,22 @@ pub fn start() {
 }
 
 fn watch() {
-    let (mut sampler, mut has_warned) = (Sampler::default(), false);
+    let (mut sampler, mut has_warned) = (StallDetector::default(), false);
     loop {
         std::thread::sleep(LATE / 6);
         let is_busy = |comm: &std::sync::Arc<Comm>| {
-            comm.ready().map_or(true, |ready| ready.track.is_idle() == Ok(false))
+            comm.ready().map_or(true, |ready| ready.streams.is_idle() == Ok(false))
         };
-        let diagnosis =
-            Comm::all().iter().any(is_busy).then(|| sampler.sample().diagnosis).flatten();
-        match diagnosis.filter(|_| sampler.stuck_for() >= LATE) {
+        let diagnosis = Comm::all()
+            .iter()
+            .any(is_busy)
+            .then(|| {
+                let mut snapshot = ringwright_runtime::watch::snapshot();
+                sampler.diagnose(&mut snapshot);
+                snapshot.diagnosis
+            })
+            .flatten();
+        match diagnosis.filter(|_| sampler.stalled_for() >= LATE) {
             Some(_) if has_warned => {}
             Some(diagnosis) => {
                 tracing::warn!(

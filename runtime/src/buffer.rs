@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use ringwright_engine::context::Allocation;
-use ringwright_engine::ledger::Owner;
-use ringwright_engine::units::MAX_BYTES;
-use ringwright_engine::{Address, require};
+use ringwright_engine::memory::Allocation;
+use ringwright_engine::memory::ledger::Owner;
+use ringwright_types::units::MAX_BYTES;
+use ringwright_types::{Address, require};
 
 use crate::stream::{Held, Resource};
 use crate::{Device, Element, Error, Result};
@@ -42,7 +42,7 @@ impl<T: Element> Buffer<T> {
         if bytes > MAX_BYTES {
             return Err(Error::OutOfMemory { requested: bytes });
         }
-        let allocation: Allocation = device.0.allocate(Owner::User, "buffer", bytes)?;
+        let allocation: Allocation = device.0.memory.allocate(Owner::User, "buffer", bytes)?;
         let address = allocation.address();
         fill(address, bytes)?;
         Ok(Self {
@@ -138,14 +138,17 @@ impl<T: Element> Slice<'_, T> {
             data.len(),
             self.len
         );
-        self.resource.when_idle(|device| device.write(self.address, bytemuck::cast_slice(data)))
+        self.resource.when_idle(|device| unsafe {
+            device.allocator().write(self.address, bytemuck::cast_slice(data))
+        })
     }
 
     /// Waits for the buffer's stream, then copies the elements. Fails if a call on that stream has.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut data = vec![T::zeroed(); self.len];
-        self.resource
-            .when_idle(|device| device.read(self.address, bytemuck::cast_slice_mut(&mut data)))?;
+        self.resource.when_idle(|device| unsafe {
+            device.allocator().read(self.address, bytemuck::cast_slice_mut(&mut data))
+        })?;
         Ok(data)
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use ringwright_engine::arithmetic::Factor;
-use ringwright_engine::communicator::{Arguments, Overlap, Transfer};
-use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
-use ringwright_engine::{Address, require};
+use ringwright_engine::comm::{CollArgs, Overlap, P2pArgs};
+use ringwright_types::operation::{Collective, DataType, Operation, ReduceOp};
+use ringwright_types::{Address, require};
 
 use crate::stream::Resource;
 use crate::{Element, Result, Slice};
@@ -130,13 +130,24 @@ impl<'a> Call<'a> {
     }
 
     /// All-to-all with adjacent blocks of the given lengths, one for each rank. Not in place.
-    pub fn all_to_all_uneven<T: Element>(
+    pub fn all_to_all_v<T: Element>(
         input: impl Into<Slice<'a, T>>,
         send_counts: &'a [usize],
         output: impl Into<Slice<'a, T>>,
         receive_counts: &'a [usize],
     ) -> Self {
         Self::new(Kind::Uneven { send_counts, receive_counts }, input, output)
+    }
+
+    /// The first name of [`Self::all_to_all_v`].
+    #[deprecated(note = "use `all_to_all_v`")]
+    pub fn all_to_all_uneven<T: Element>(
+        input: impl Into<Slice<'a, T>>,
+        send_counts: &'a [usize],
+        output: impl Into<Slice<'a, T>>,
+        receive_counts: &'a [usize],
+    ) -> Self {
+        Self::all_to_all_v(input, send_counts, output, receive_counts)
     }
 
     /// No rank's stream gets past this until every rank's has reached it.
@@ -175,8 +186,8 @@ impl<'a> Call<'a> {
 #[derive(Default)]
 pub(crate) struct Lowered<'a> {
     pub resources: Vec<&'a Arc<Resource>>,
-    pub collectives: Vec<Arguments>,
-    pub transfers: Vec<Transfer>,
+    pub collectives: Vec<CollArgs>,
+    pub transfers: Vec<P2pArgs>,
 }
 
 impl<'a> Lowered<'a> {
@@ -188,7 +199,7 @@ impl<'a> Lowered<'a> {
         match kind {
             Kind::Transfer { outgoing, peer } => {
                 let (address, count) = if outgoing { (input, reads) } else { (output, writes) };
-                self.transfers.push(Transfer { outgoing, peer, address, count, data_type });
+                self.transfers.push(P2pArgs { is_send: outgoing, peer, address, count, data_type });
             }
             Kind::Uneven { send_counts, receive_counts } => {
                 for (outgoing, counts, mut address, len) in
@@ -205,8 +216,8 @@ impl<'a> Lowered<'a> {
                         "the counts add up to {total}, but the buffer has {len} elements"
                     );
                     for (peer, &count) in (0..).zip(counts) {
-                        self.transfers.push(Transfer {
-                            outgoing,
+                        self.transfers.push(P2pArgs {
+                            is_send: outgoing,
                             peer,
                             address,
                             count: count as u64,
@@ -238,7 +249,7 @@ impl<'a> Lowered<'a> {
                         "{operation} on {ranks} ranks needs an {name} of {needed} elements, not {has}"
                     );
                 }
-                let arguments = Arguments::new(operation, input, output, Factor::Bits(factor));
+                let arguments = CollArgs::new(operation, input, output, Factor::Bits(factor));
                 require!(
                     arguments.overlap(rank, ranks) != Overlap::Other,
                     "the buffers of {operation} overlap, but not as an in-place call lays them out"
@@ -251,20 +262,20 @@ impl<'a> Lowered<'a> {
 
     /// A safe interface cannot leave the result of such a group undefined, as NCCL does.
     pub fn check_receives(&self) -> Result<()> {
-        let range = |each: &Transfer| each.address..each.address + each.operation().block_bytes();
+        let range = |each: &P2pArgs| each.address..each.address + each.operation().block_bytes();
         let mut transfers: Vec<_> = self.transfers.iter().filter(|each| each.count > 0).collect();
         transfers.sort_unstable_by_key(|each| each.address);
         let mut end_of_all = 0;
         let mut end_of_receives = 0;
         for transfer in transfers {
             let range = range(transfer);
-            let end_of_others = if transfer.outgoing { end_of_receives } else { end_of_all };
+            let end_of_others = if transfer.is_send { end_of_receives } else { end_of_all };
             require!(
                 range.start >= end_of_others,
                 "a receive overlaps another buffer of its group"
             );
             end_of_all = end_of_all.max(range.end);
-            if !transfer.outgoing {
+            if !transfer.is_send {
                 end_of_receives = range.end;
             }
         }

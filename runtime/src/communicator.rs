@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use ringwright_backends::net;
-use ringwright_engine::communicator::{self as engine, Health, Options, PoolChange};
+use ringwright_engine::comm as engine;
+use ringwright_engine::comm::{CommStatus, PoolChange};
+use ringwright_engine::config::CommOptions;
 
 use crate::call::Lowered;
-use crate::joining::{self, Joining, Label, now};
+use crate::clock::now;
+use crate::pending::{Label, PendingCommunicator};
 use crate::stream::{Held, Resource};
-use crate::watch::{dump, journal};
-use crate::{Call, CommunicatorId, Device, Error, Result, Stream};
+use crate::watch::{call_log, dump};
+use crate::{Call, CommunicatorId, Device, Error, Result, Stream, pending};
 
 /// One rank's end of a group of ranks.
 ///
@@ -26,20 +28,20 @@ pub struct Communicator {
 impl Communicator {
     pub(crate) fn wrap(device: &Device, communicator: engine::Communicator) -> Self {
         for concession in
-            communicator.health().concessions.iter().filter(|_| communicator.rank() == 0)
+            communicator.status().fallbacks.iter().filter(|_| communicator.rank() == 0)
         {
             tracing::warn!("a communicator of {} ranks {concession}", communicator.ranks());
         }
         let (rank, ranks, health) =
-            (communicator.rank(), communicator.ranks(), communicator.health().clone());
-        journal::joined(&communicator);
+            (communicator.rank(), communicator.ranks(), communicator.status().clone());
+        call_log::joined(&communicator);
         dump::on_termination();
         let resource =
             Resource::new(device, Held::Communicator(Box::new(Mutex::new(communicator)), health));
         Self { resource, device: device.clone(), rank, ranks }
     }
 
-    fn parts(&self) -> (&Mutex<engine::Communicator>, &Health) {
+    fn parts(&self) -> (&Mutex<engine::Communicator>, &CommStatus) {
         match &self.resource.held {
             Held::Communicator(communicator, health) => (communicator, health),
             _ => unreachable!("`wrap` makes the resource"),
@@ -50,14 +52,31 @@ impl Communicator {
     /// other processes.
     #[track_caller]
     pub fn create(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Self> {
-        Self::begin(device, id, rank, ranks)?.wait()
+        Self::create_nonblocking(device, id, rank, ranks)?.wait()
     }
 
     /// Like [`Self::create`], but returns at once.
     #[track_caller]
-    pub fn begin(device: &Device, id: CommunicatorId, rank: u32, ranks: u32) -> Result<Joining> {
+    pub fn create_nonblocking(
+        device: &Device,
+        id: CommunicatorId,
+        rank: u32,
+        ranks: u32,
+    ) -> Result<PendingCommunicator> {
         let label = Label::world(rank, std::panic::Location::caller());
-        Joining::create(device, id, (rank, ranks), label, Options::default())
+        PendingCommunicator::create(device, id, (rank, ranks), label, CommOptions::default())
+    }
+
+    /// The first name of [`Self::create_nonblocking`].
+    #[deprecated(note = "use `create_nonblocking`")]
+    #[track_caller]
+    pub fn begin(
+        device: &Device,
+        id: CommunicatorId,
+        rank: u32,
+        ranks: u32,
+    ) -> Result<PendingCommunicator> {
+        Self::create_nonblocking(device, id, rank, ranks)
     }
 
     /// Creates all ranks at once, one on each of `devices`. A device may appear several times.
@@ -70,22 +89,22 @@ impl Communicator {
         let ranks = devices.len().try_into().unwrap_or(u32::MAX);
         let caller = std::panic::Location::caller();
         let start = |(device, rank)| {
-            Joining::create(
+            PendingCommunicator::create(
                 device,
                 id,
                 (rank, ranks),
                 Label::world(rank, caller),
-                Options::default(),
+                CommOptions::default(),
             )
         };
-        joining::finish(&devices.iter().zip(0..).map(start).collect::<Result<Vec<_>>>()?)
+        pending::finish(&devices.iter().zip(0..).map(start).collect::<Result<Vec<_>>>()?)
     }
 
     /// Makes a communicator for each colour, ranked by `key` and then by rank here. Every rank
     /// calls this, each on its own thread; one that gives no colour gets `None`.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let joining = self.begin_split("split", colour, key, Options::default())?;
-        Ok(joining::finish(&[joining])?.pop())
+        let joining = self.begin_split("split", colour, key, CommOptions::default())?;
+        Ok(pending::finish(&[joining])?.pop())
     }
 
     #[doc(hidden)]
@@ -94,36 +113,43 @@ impl Communicator {
         name: &str,
         colour: Option<u32>,
         key: i64,
-        options: Options,
-    ) -> Result<Joining> {
+        options: CommOptions,
+    ) -> Result<PendingCommunicator> {
         let setup = self.parts().0.lock().split(name, colour, key, options, now())?;
-        Ok(Joining::new(&self.device, setup))
+        Ok(PendingCommunicator::new(&self.device, setup))
     }
 
     /// Makes a communicator of all ranks but `excluded`, in the same order. The others all call
     /// this with the same ranks; the excluded take no part, and may be dead. It works after a failure.
     pub fn shrink(&self, excluded: &[u32]) -> Result<Self> {
-        self.begin_shrink(excluded, Options::default())?.wait()
+        self.begin_shrink(excluded, CommOptions::default())?.wait()
     }
 
     #[doc(hidden)]
-    pub fn begin_shrink(&self, excluded: &[u32], options: Options) -> Result<Joining> {
-        Ok(Joining::new(&self.device, self.parts().0.lock().shrink(excluded, options, now())?))
+    pub fn begin_shrink(
+        &self,
+        excluded: &[u32],
+        options: CommOptions,
+    ) -> Result<PendingCommunicator> {
+        Ok(PendingCommunicator::new(
+            &self.device,
+            self.parts().0.lock().shrink(excluded, options, now())?,
+        ))
     }
 
     /// The id with which new ranks join the communicator that the next grow makes.
     #[doc(hidden)]
-    pub fn grown_id(&self) -> Result<[u8; net::ID_BYTES]> {
+    pub fn grown_id(&self) -> Result<[u8; ringwright_net::ID_BYTES]> {
         let (engine, health) = self.parts();
-        let root = health.seat.members.addresses.first();
-        net::id_at(engine.lock().grown_id(), root.map(Vec::as_slice))
+        let root = health.dev_comm.comm_topology.addresses.first();
+        ringwright_net::id_at(engine.lock().grown_id(), root.map(Vec::as_slice))
     }
 
     #[doc(hidden)]
-    pub fn begin_grow(&self, ranks: u32, options: Options) -> Result<Joining> {
+    pub fn begin_grow(&self, ranks: u32, options: CommOptions) -> Result<PendingCommunicator> {
         let (_, rendezvous) = CommunicatorId::from_bytes(self.grown_id()?).resolve()?;
         let setup = self.parts().0.lock().grow(rendezvous, ranks, options, now())?;
-        Ok(Joining::new(&self.device, setup))
+        Ok(PendingCommunicator::new(&self.device, setup))
     }
 
     /// This rank's calls must have finished.
@@ -140,7 +166,7 @@ impl Communicator {
     /// Whether traffic goes through host memory, because that was asked for or the devices failed
     /// to reach each other.
     pub fn uses_host_memory(&self) -> bool {
-        self.parts().1.seat.layout.residence == ringwright_engine::device::Residence::Host
+        self.parts().1.dev_comm.layout.memory_kind == ringwright_engine::protocol::MemoryKind::Host
     }
 
     /// This rank's number.
@@ -178,20 +204,20 @@ impl Communicator {
         stream.submit(lowered.resources, |stream| {
             let mut communicator = self.parts().0.lock();
             communicator.follow(stream);
-            journal::called(&communicator, &lowered.collectives, &lowered.transfers, stream);
-            communicator.enqueue_group(&lowered.collectives, &lowered.transfers, stream)
+            call_log::called(&communicator, &lowered.collectives, &lowered.transfers, stream);
+            unsafe { communicator.enqueue_group(&lowered.collectives, &lowered.transfers, stream) }
         })
     }
 
     #[doc(hidden)]
-    pub fn engine(&self) -> (&Mutex<engine::Communicator>, &Health) {
+    pub fn engine(&self) -> (&Mutex<engine::Communicator>, &CommStatus) {
         self.parts()
     }
 
     /// The communicator's first failure. After one, every call fails and outputs are undefined.
     pub fn status(&self) -> Result<()> {
         self.device.require_own()?;
-        self.parts().1.status().inspect_err(dump::on_failure)
+        self.parts().1.check().inspect_err(dump::on_failure)
     }
 
     /// Fails the communicator: this rank's calls stop waiting, and so do its peers'. Any thread
@@ -222,7 +248,7 @@ impl Drop for Communicator {
         if std::thread::panicking() {
             self.abort();
         }
-        journal::left(self.parts().1);
+        call_log::left(self.parts().1);
         self.resource.release_if_idle();
     }
 }

@@ -4,29 +4,48 @@ use std::sync::Arc;
 
 use ringwright_backends::gpu::{Gpu, Vendor};
 use ringwright_backends::host::Host;
-use ringwright_backends::level_zero::{self, LevelZero};
-use ringwright_backends::termination::process_id;
-use ringwright_engine::context::Context;
-use ringwright_engine::{device, named_enum, require};
+use ringwright_backends::level_zero;
+use ringwright_backends::level_zero::LevelZero;
+use ringwright_engine::comm::{Context, ContextDesc};
+use ringwright_engine::hal;
+use ringwright_os::process::process_id;
+use ringwright_telemetry::socket::Server;
+use ringwright_types::{impl_names, require};
 
 use crate::watch::sampler;
-use crate::watch::socket::Server;
 use crate::{Buffer, Config, Element, Error, Result, Stream};
 
-named_enum! {
-    /// A kind of device.
-    #[non_exhaustive]
-    Backend, "backend" {
-        /// The machine's processors and memory. It is always there.
-        Host = "host" | "cpu",
-        /// NVIDIA GPUs, through the driver.
-        Cuda = "cuda",
-        /// AMD GPUs, through ROCm 6 or 7.
-        Hip = "hip" | "rocm",
-        /// Intel GPUs.
-        LevelZero = "level-zero",
-    }
+/// A kind of device.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The machine's processors and memory. It is always there.
+    #[strum(to_string = "host", serialize = "cpu")]
+    Host,
+    /// NVIDIA GPUs, through the driver.
+    #[strum(to_string = "cuda")]
+    Cuda,
+    /// AMD GPUs, through ROCm 6 or 7.
+    #[strum(to_string = "hip", serialize = "rocm")]
+    Hip,
+    /// Intel GPUs.
+    #[strum(to_string = "level-zero")]
+    LevelZero,
 }
+
+impl_names!(Backend, "backend");
 
 impl Backend {
     /// The one that `RINGWRIGHT_BACKEND` names, if it is set.
@@ -57,7 +76,7 @@ impl Backend {
     }
 
     #[doc(hidden)]
-    pub fn open(self, index: usize) -> Result<Arc<dyn device::Device>> {
+    pub fn open(self, index: usize) -> Result<Arc<dyn hal::Device>> {
         Ok(match self {
             Self::Host if index == 0 => Arc::new(Host::default()),
             Self::Host => {
@@ -113,18 +132,13 @@ impl Device {
 
     /// The same device with other settings, and a ledger and a pool of its own.
     pub fn with_config(&self, config: Config) -> Self {
-        Self::from_context(Context::with(
-            self.0.device.clone(),
-            config,
-            self.0.policy.clone(),
-            self.0.location,
-        ))
+        Self::from_context(ContextDesc { config, ..self.0.desc() }.build())
     }
 
     #[doc(hidden)]
     pub fn from_context(context: Arc<Context>) -> Self {
         sampler::register(&context);
-        Self(context, Server::shared(), process_id())
+        Self(context, crate::watch::server::shared(), process_id())
     }
 
     /// A device that no snapshot shows.
@@ -140,13 +154,13 @@ impl Device {
 
     /// The product's name.
     pub fn name(&self) -> &str {
-        &self.0.device.info().name
+        &self.0.device.capabilities().name
     }
 
     /// Who holds the device's memory.
     pub fn memory(&self) -> Result<MemoryUse> {
-        ringwright_backends::net::collect();
-        let (driver, totals) = (self.0.device.memory()?, self.0.totals());
+        ringwright_net::collect();
+        let (driver, totals) = (self.0.device.allocator().memory_info()?, self.0.memory.totals());
         Ok(MemoryUse {
             library: totals.library,
             buffers: totals.all - totals.library,
@@ -162,13 +176,15 @@ impl Device {
 
     /// A buffer of `len` zeros.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::new(self, len, |address, bytes| self.0.device.zero(address, bytes))
+        Buffer::new(self, len, |address, bytes| unsafe {
+            self.0.device.allocator().zero(address, bytes)
+        })
     }
 
     /// A buffer that holds a copy of `data`.
     pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
-        Buffer::new(self, data.len(), |address, _| {
-            self.0.device.write(address, bytemuck::cast_slice(data))
+        Buffer::new(self, data.len(), |address, _| unsafe {
+            self.0.device.allocator().write(address, bytemuck::cast_slice(data))
         })
     }
 

@@ -1,7 +1,7 @@
 //! The types that buffers hold.
 
 use bytemuck::{Pod, Zeroable};
-use ringwright_engine::operation::DataType;
+use ringwright_types::operation::DataType;
 
 /// The bits of an 8-bit float with 4 exponent bits. It has no infinity, and saturates at ±448.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use ringwright_backends::net::{self, ID_BYTES};
-use ringwright_engine::communicator::Rendezvous;
+use ringwright_engine::bootstrap::Rendezvous;
+use ringwright_net::ID_BYTES;
 
 use crate::{Result, Transport};
 
@@ -45,7 +45,7 @@ impl CommunicatorId {
     /// The bytes of an id for any processes, which holds this one's addresses and a secret. This
     /// process must live until all ranks have joined.
     pub fn new_shared() -> Result<[u8; ID_BYTES]> {
-        net::new_id()
+        ringwright_net::new_id()
     }
 
     /// The id that [`Self::new_shared`] has made.
@@ -60,7 +60,7 @@ impl CommunicatorId {
         match &self.0 {
             Name::Local(number) => Ok(((*number).into(), LOCAL.clone())),
             Name::Shared(bytes) => {
-                net::join(bytes).map(|(id, courier)| (id, Rendezvous::through(courier)))
+                ringwright_net::join(bytes).map(|(id, courier)| (id, Rendezvous::through(courier)))
             }
         }
     }

@@ -4,8 +4,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use ringwright_backends::net;
-
 use crate::{CommunicatorId, Error, Result};
 
 /// Each launcher's variables for the rank, the number of ranks, and the rank within the machine.
@@ -60,7 +58,7 @@ impl Launcher {
 
     /// The rank and the number of ranks, also where nothing says how to reach the others.
     #[doc(hidden)]
-    pub fn seat() -> Option<(u32, u32)> {
+    pub fn rank_and_size() -> Option<(u32, u32)> {
         let number = |name: &str| std::env::var(name).ok()?.trim().parse().ok();
         PLACES.iter().find_map(|names| number(names[0]).zip(number(names[1])))
     }
@@ -121,7 +119,7 @@ impl Launcher {
     /// An id that all of the job's processes share. Each calls this once; all but rank 0 wait for it.
     pub fn share_id(&self, timeout: Option<Duration>) -> Result<CommunicatorId> {
         if self.rank > 0 {
-            return net::fetch_id(&self.address, self.secret, timeout)
+            return ringwright_net::fetch_id(&self.address, self.secret, timeout)
                 .map(CommunicatorId::from_bytes);
         }
         let found =
@@ -138,7 +136,8 @@ impl Launcher {
             });
         }
         let id = CommunicatorId::new_shared()?;
-        net::offer_id(own, self.secret, id, self.ranks - 1).map(|()| CommunicatorId::from_bytes(id))
+        ringwright_net::offer_id(own, self.secret, id, self.ranks - 1)
+            .map(|()| CommunicatorId::from_bytes(id))
     }
 }
 

@@ -14,18 +14,20 @@
 //!     rank.enqueue(stream, Call::all_reduce(buffer, buffer, Op::Sum))?;
 //! }
 //! assert_eq!(buffers[0].to_vec()?, [11.0, 22.0]);
-//! # Ok::<(), ringwright_runtime::Error>(())
+//! # Ok::<(), crate::Error>(())
 //! ```
 #![warn(missing_docs)]
+#![allow(unsafe_code, reason = "this crate is what makes the engine's raw calls safe")]
 
 mod buffer;
 mod call;
+mod clock;
 mod communicator;
 mod device;
 mod element;
 mod id;
-mod joining;
 mod launcher;
+mod pending;
 mod stream;
 #[doc(hidden)]
 pub mod watch;
@@ -37,26 +39,26 @@ pub use device::{Backend, Device, MemoryUse, config_from_env};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use id::CommunicatorId;
-pub use joining::Joining;
 pub use launcher::Launcher;
+pub use pending::PendingCommunicator;
 pub use ringwright_engine::algorithms::Algorithm;
 pub use ringwright_engine::config::{Config, Transport};
-pub use ringwright_engine::limit::Limit;
-pub use ringwright_engine::{Error, Result};
+pub use ringwright_types::{Error, Limit, Result};
 pub use stream::{Graph, Stream};
+
+/// The first name of [`PendingCommunicator`].
+#[deprecated(note = "use `PendingCommunicator`")]
+pub type Joining = PendingCommunicator;
 
 /// For Ringwright's own crates. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use ringwright_backends::Backoff;
-    pub use ringwright_backends::gpu::{Gpu, Sequencer, Vendor, ask_for_all_queues};
+    pub use ringwright_backends::gpu::{Gpu, LaunchOrder, Vendor, ask_for_all_queues};
     pub use ringwright_backends::host::Host;
     pub use ringwright_backends::nccl_library::{NcclCommunicator, NcclLibrary, UniqueId};
+    pub use ringwright_os::Backoff;
 
-    pub use crate::joining::{Label, now};
+    pub use crate::clock::now;
+    pub use crate::pending::Label;
     pub use crate::stream::LATE;
-
-    pub fn host_name() -> String {
-        rustix::system::uname().nodename().to_string_lossy().into()
-    }
 }

@@ -8,11 +8,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringwright_backends::Backoff;
-use ringwright_engine::communicator::{Communicator, Health};
-use ringwright_engine::context::Allocation;
-use ringwright_engine::device::{self, GraphId, StreamId};
-use ringwright_engine::require;
+use ringwright_engine::comm::{CommStatus, Communicator};
+use ringwright_engine::hal;
+use ringwright_engine::hal::{GraphId, StreamId};
+use ringwright_engine::memory::Allocation;
+use ringwright_os::Backoff;
+use ringwright_types::require;
 
 use crate::watch::dump;
 use crate::{Device, Result};
@@ -22,7 +23,7 @@ pub const LATE: Duration = Duration::from_secs(60);
 
 pub(crate) enum Held {
     Memory { _allocation: Allocation },
-    Communicator(Box<Mutex<Communicator>>, Arc<Health>),
+    Communicator(Box<Mutex<Communicator>>, Arc<CommStatus>),
     Graph(GraphId),
 }
 
@@ -39,7 +40,7 @@ impl Resource {
     }
 
     /// Runs `access` while no stream uses the resource.
-    pub fn when_idle(&self, access: impl FnOnce(&dyn device::Device) -> Result<()>) -> Result<()> {
+    pub fn when_idle(&self, access: impl FnOnce(&dyn hal::Device) -> Result<()>) -> Result<()> {
         let last_use = self.last_use.lock();
         if let Some(queue) = pending(&last_use) {
             queue.synchronize()?;
@@ -59,7 +60,7 @@ impl Resource {
 
     fn status(&self) -> Result<()> {
         match &self.held {
-            Held::Communicator(_, health) => health.status().inspect_err(dump::on_failure),
+            Held::Communicator(_, health) => health.check().inspect_err(dump::on_failure),
             _ => Ok(()),
         }
     }
@@ -68,7 +69,7 @@ impl Resource {
 impl Drop for Resource {
     fn drop(&mut self) {
         if let Held::Graph(graph) = self.held {
-            self.device.0.device.destroy_graph(graph);
+            self.device.0.device.graphs().destroy_graph(graph);
         }
     }
 }
@@ -106,7 +107,7 @@ impl Queue {
     fn is_idle(&self) -> Result<bool> {
         let mut lists = self.lists.lock();
         self.require_live()?;
-        if !self.device.0.device.poll(self.id)? {
+        if !self.device.0.device.queue().poll(self.id)? {
             return Ok(false);
         }
         self.epoch.fetch_add(1, Ordering::Release);
@@ -122,7 +123,7 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.device.0.device.destroy_stream(self.id);
+        self.device.0.device.queue().destroy_stream(self.id);
     }
 }
 
@@ -149,7 +150,7 @@ pub struct Stream(Arc<Queue>);
 
 impl Stream {
     pub(crate) fn new(device: &Device) -> Result<Self> {
-        let id = device.0.device.create_stream()?;
+        let id = device.0.device.queue().create_stream()?;
         let (epoch, capturing) = (AtomicU64::new(1), AtomicBool::new(false));
         Ok(Self(Arc::new(Queue {
             device: device.clone(),
@@ -179,7 +180,7 @@ impl Stream {
     pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let lists = self.0.lists.lock();
         require!(!self.0.capturing.load(Ordering::Acquire), "the stream is already being captured");
-        self.0.device.0.device.begin_capture(self.0.id)?;
+        self.0.device.0.device.graphs().begin_capture(self.0.id)?;
         self.0.capturing.store(true, Ordering::Release);
         drop(lists);
         let recorded = record();
@@ -189,8 +190,10 @@ impl Stream {
 
     fn end_capture(&self) -> Result<Graph> {
         let mut lists = self.0.lists.lock();
-        let (graph, mut resources) =
-            (self.0.device.0.device.end_capture(self.0.id), std::mem::take(&mut lists.captured));
+        let (graph, mut resources) = (
+            self.0.device.0.device.graphs().end_capture(self.0.id),
+            std::mem::take(&mut lists.captured),
+        );
         self.0.capturing.store(false, Ordering::Release);
         let id = graph?;
         resources.push(Resource::new(&self.0.device, Held::Graph(id)));
@@ -220,9 +223,9 @@ impl Stream {
         for (&resource, last_use) in resources.iter().zip(&mut uses) {
             match pending(last_use) {
                 Some(earlier) if Arc::ptr_eq(&earlier, queue) => continue,
-                Some(earlier) => earlier
-                    .require_live()
-                    .and_then(|()| queue.device.0.device.order(earlier.id, queue.id))?,
+                Some(earlier) => earlier.require_live().and_then(|()| {
+                    queue.device.0.device.queue().stream_wait_stream(earlier.id, queue.id)
+                })?,
                 None => {}
             }
             **last_use = (Arc::downgrade(queue), queue.epoch.load(Ordering::Acquire));
@@ -267,11 +270,11 @@ impl Graph {
             stream.0.require_live()?;
             for resource in &self.resources {
                 if let Held::Communicator(communicator, health) = &resource.held {
-                    health.status()?;
+                    health.check()?;
                     communicator.lock().follow(id);
                 }
             }
-            stream.0.device.0.device.replay(self.id, id)
+            unsafe { stream.0.device.0.device.graphs().replay(self.id, id) }
         })
     }
 }

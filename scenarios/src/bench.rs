@@ -7,14 +7,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::operation::{Collective, DataType, ReduceOp};
-use ringwright_engine::units::MIB;
+use ringwright_types::operation::{Collective, DataType, ReduceOp};
+use ringwright_types::units::MIB;
 use serde::Serialize;
 
-use crate::report::{self, Failure, Outcome, Performance, SCHEMA};
+use crate::report::{Failure, Outcome, Performance, SCHEMA};
 use crate::scenario::{Action, BenchStep, Call, Group, Scenario, Site, Step, Workload};
-use crate::simulate::{self, SimOptions};
-use crate::{BadInput, Machine};
+use crate::simulate::SimOptions;
+use crate::{BadInput, Machine, report, simulate};
 
 /// Real measurements are the median of this many.
 pub(crate) const REPEATS: usize = 5;

@@ -3,17 +3,17 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use ringwright_engine::Rank;
-use ringwright_engine::device::Device;
-use ringwright_engine::units::{Bytes, MIB};
+use ringwright_engine::hal::Device;
 use ringwright_runtime::internal::Host;
+use ringwright_types::Rank;
+use ringwright_types::units::{Bytes, MIB};
 
-use crate::BadInput;
 use crate::player::bytes_needed;
-use crate::scenario::{self, BenchStep, Step, Workload};
+use crate::scenario::{BenchStep, Step, Workload};
+use crate::{BadInput, scenario};
 
 pub(crate) fn host_memory() -> u64 {
-    Host::default().memory().map_or(u64::MAX, |memory| memory.free)
+    Host::default().allocator().memory_info().map_or(u64::MAX, |memory| memory.free)
 }
 
 /// The most that `steps` have allocated at once, given what they start with.

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ringwright_engine::units::{self, same_name};
+use ringwright_types::names::same_name;
+use ringwright_types::{names, units};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
@@ -238,7 +239,7 @@ impl Node {
             ("on", true),
             ("off", false),
         ];
-        self.with(|text| units::choose("truth value", text, &words))
+        self.with(|text| names::choose("truth value", text, &words))
     }
 
     pub fn number<T: std::str::FromStr + PartialOrd + fmt::Display>(
@@ -286,7 +287,7 @@ impl Node {
         for (index, (key, _)) in entries.iter().enumerate() {
             let name = key.text()?;
             if !allowed.iter().any(|valid| same_name(valid, name)) {
-                return Err(key.error(units::unknown("key", name, allowed.iter().copied())));
+                return Err(key.error(names::unknown("key", name, allowed.iter().copied())));
             }
             if entries[..index].iter().any(|(earlier, _)| earlier.is(name)) {
                 return Err(key.error(format!("`{name}` is given twice")));

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use ringwright_engine::communicator::Rendezvous;
-use ringwright_engine::context::Context;
-use ringwright_engine::units::MIB;
-use ringwright_engine::{Error, Result};
+use ringwright_engine::bootstrap::Rendezvous;
+use ringwright_engine::comm::Context;
 use ringwright_runtime::internal::Host;
 use ringwright_runtime::{
     Call, Communicator, Config, Device, Launcher, Stream, Transport, config_from_env,
 };
+use ringwright_types::units::MIB;
+use ringwright_types::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -1,5 +1,6 @@
 //! The scenario format, the player that runs one on any device, and the reports.
 //! This crate is internal to Ringwright; `docs/scenarios.md` describes the format.
+#![allow(unsafe_code)]
 
 pub mod against;
 pub mod bench;

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
-use ringwright_engine::units::Bytes;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
 use ringwright_sim::quirks::Quirk;
+use ringwright_types::units::Bytes;
 use serde::Serialize;
 
 use crate::examples;

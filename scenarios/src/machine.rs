@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ringwright_engine::context::Context;
-use ringwright_engine::{Error, Rank};
+use ringwright_engine::comm::Context;
 use ringwright_runtime::internal::Vendor;
 use ringwright_runtime::{Backend, Device, Launcher, config_from_env};
 use ringwright_sim::quirks;
+use ringwright_types::{Error, Rank};
 
 use crate::BadInput;
 use crate::job::Job;
@@ -69,7 +69,8 @@ impl Machine {
         let devices: Vec<_> =
             (0..present.min(share as usize)).map(open).collect::<Result<_, Error>>()?;
         let sharing = share.div_ceil(devices.len() as u32);
-        let (queues, remedy) = devices[0].1.context().device.info().queues;
+        let ringwright_engine::hal::Capabilities { queues, queues_remedy: remedy, .. } =
+            *devices[0].1.context().device.capabilities();
         let needed =
             sharing * scenario.map_or(1, |scenario| scenario.workload.streams.len() as u32);
         if needed > queues {

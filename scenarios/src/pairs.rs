@@ -3,14 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ringwright_engine::Rank;
+use ringwright_types::Rank;
 use serde::Serialize;
 
 use crate::bench::{REPEATS, Sweep, median_us, usual_iterations};
 use crate::report::table::Table;
-use crate::report::{self, Failure, SCHEMA};
+use crate::report::{Failure, SCHEMA};
 use crate::scenario::{BenchStep, Group, Members, Place, Site, Step, Workload};
-use crate::{BadInput, Machine, printable};
+use crate::{BadInput, Machine, printable, report};
 
 /// A pair is slow below this share of the upper quartile's rate.
 const HEALTHY_SHARE: f64 = 0.7;
@@ -54,7 +54,7 @@ fn rounds(players: usize) -> Vec<Vec<[usize; 2]>> {
 fn hosts(machine: &Machine) -> Result<Vec<Host>, BadInput> {
     let too_few =
         || BadInput("--pairs needs a launcher's processes on two machines or more".into());
-    let name = ringwright_runtime::internal::host_name();
+    let name = ringwright_os::machine::host_name();
     let own = (machine.context_of(machine.own.start).location.node, name, machine.own.clone());
     let mut hosts = Vec::<(u64, Host)>::new();
     for (node, name, ranks) in machine.job.as_ref().ok_or_else(too_few)?.collect(&own, None)? {
@@ -141,7 +141,7 @@ impl Results {
 
 impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let size = ringwright_engine::units::Bytes(self.size_bytes);
+        let size = ringwright_types::units::Bytes(self.size_bytes);
         writeln!(f, "{} of {size} on each pair of machines, slowest first", self.collective)?;
         let mut table = Table::new(["machine", "and", ">round", ">time (µs)", ">busbw (GB/s)", ""]);
         for Pair { machines: [a, b], round, time_us, busbw_gbs, slow } in &self.pairs {

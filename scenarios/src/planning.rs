@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Mutex;
 
-use ringwright_engine::units::{Bytes, microseconds};
+use ringwright_types::units::{Bytes, microseconds};
 use serde::Serialize;
 
 use crate::model::training::{Layout, Recompute, Training};

@@ -3,21 +3,22 @@
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use ringwright_engine::communicator::Options;
-use ringwright_engine::context::Context;
-use ringwright_engine::device::Residence;
-use ringwright_engine::snapshot::Snapshot;
-use ringwright_engine::{Error, Rank};
+use ringwright_engine::comm::Context;
+use ringwright_engine::config::CommOptions;
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_os::Backoff;
 use ringwright_runtime::CommunicatorId;
-use ringwright_runtime::internal::Backoff;
-use ringwright_runtime::watch::{Sampler, dump, journal, set_narrator};
+use ringwright_runtime::watch::{call_log, dump, set_annotator};
+use ringwright_telemetry::StallDetector;
+use ringwright_telemetry::snapshot::Snapshot;
+use ringwright_types::{Error, Rank};
 
 use crate::player::{Data, Pause, Player, Stage};
 use crate::report::{Performance, Report};
 use crate::scenario::{Scenario, Workload};
-use crate::testimony::{self, DeviceBooks, Testimony};
+use crate::testimony::{DeviceBooks, Testimony};
 use crate::watch::Bulletin;
-use crate::{BadInput, Machine};
+use crate::{BadInput, Machine, testimony};
 
 const FRAME_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -30,7 +31,7 @@ impl Machine {
         &self,
         title: &str,
         workload: &Workload,
-        options: Options,
+        options: CommOptions,
         is_benchmark: bool,
         mut audience: Audience,
     ) -> Result<Option<Performance>, BadInput> {
@@ -51,8 +52,8 @@ impl Machine {
             rendezvous,
             salt,
             options,
-            on_call: Some(journal::note_recent),
-            data: Data::In(Residence::Device),
+            on_call: Some(call_log::note_recent),
+            data: Data::In(MemoryKind::Device),
             is_benchmark,
         };
         let (epoch, first_failure) = (Instant::now(), OnceLock::new());
@@ -60,8 +61,13 @@ impl Machine {
         let mut players: Vec<_> = self.own.clone().map(player).collect::<Result<_, _>>()?;
 
         let bulletin = Arc::new(Bulletin::new(title, workload, self.own.clone()));
-        let mut sampler = Sampler::default();
-        set_narrator(Arc::<Bulletin>::downgrade(&bulletin));
+        let mut detector = StallDetector::default();
+        let mut sample = || {
+            let mut snapshot = ringwright_runtime::watch::snapshot();
+            detector.diagnose(&mut snapshot);
+            snapshot
+        };
+        set_annotator(Arc::<Bulletin>::downgrade(&bulletin));
         std::thread::scope(|scope| {
             let (first_failure, bulletin, (running, all_done)) =
                 (&first_failure, &*bulletin, mpsc::channel::<()>());
@@ -81,7 +87,7 @@ impl Machine {
             while all_done.recv_timeout(FRAME_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
                 if let Some(process) = job.and_then(|job| job.alarmed_by()) {
                     first_failure.get_or_init(|| process * self.own.len() as u32);
-                } else if audience.as_mut().is_some_and(|show| !show(sampler.sample())) {
+                } else if audience.as_mut().is_some_and(|show| !show(sample())) {
                     first_failure.get_or_init(|| 0);
                 }
             }
@@ -93,7 +99,7 @@ impl Machine {
             records: players.iter().map(Player::record).collect(),
             devices: self.seats().map(DeviceBooks::read).collect::<Result<_, _>>()?,
             last: (audience.is_some() || job.is_some() || first_failure.is_some())
-                .then(|| sampler.sample()),
+                .then(|| sample()),
             first_failure,
         };
         let all = match job.map(|job| job.collect(&own, Some(0))) {
@@ -136,7 +142,7 @@ fn play(
             Pause::Stepped | Pause::Launched(_) => backoff = Backoff::default(),
             Pause::Draining(_) => backoff.pause(),
             Pause::Meeting => {
-                context.device.help();
+                context.device.queue().progress();
                 backoff.pause();
             }
         }

@@ -4,25 +4,41 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
-use ringwright_engine::{Rank, named_enum};
 use ringwright_sim::cluster::Cluster;
 use ringwright_sim::faults::Fault;
 use ringwright_sim::library::Library;
 use ringwright_sim::quirks::Quirk;
+use ringwright_types::operation::{Collective, DataType, Operation, ReduceOp};
+use ringwright_types::{Rank, impl_names};
 use serde::{Deserialize, Serialize};
 
 use crate::model::inference::Inference;
 use crate::model::training::Training;
 
-named_enum! {
-    /// How the job's ranks are spread over processes and threads.
-    LaunchMode, "launch mode" {
-        ProcessPerGpu = "process-per-gpu",
-        ThreadPerGpu = "thread-per-gpu",
-        OneThread = "one-thread",
-    }
+/// How the job's ranks are spread over processes and threads.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+pub enum LaunchMode {
+    #[strum(to_string = "process-per-gpu")]
+    ProcessPerGpu,
+    #[strum(to_string = "thread-per-gpu")]
+    ThreadPerGpu,
+    #[strum(to_string = "one-thread")]
+    OneThread,
 }
+
+impl_names!(LaunchMode, "launch mode");
 
 #[derive(Clone, Debug)]
 pub struct Scenario {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::rc::Rc;
 
-use ringwright_engine::units::microseconds;
+use ringwright_types::units::microseconds;
 use serde::Serialize;
 use statrs::distribution::{Binomial, DiscreteCDF};
 

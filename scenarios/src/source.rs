@@ -5,7 +5,8 @@ use std::io::Read;
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use ringwright_engine::units::{self, Bytes, MIB};
+use ringwright_types::names;
+use ringwright_types::units::{Bytes, MIB};
 
 use crate::lines::pattern;
 use crate::{BadInput, examples};
@@ -45,7 +46,7 @@ impl Source {
         if path.exists() && !path.is_dir() || name.contains(['/', '\\', '.']) {
             return Self::file(path);
         }
-        let text = units::choose("file or example", &name, examples::ALL).map_err(BadInput)?;
+        let text = names::choose("file or example", &name, examples::ALL).map_err(BadInput)?;
         Ok(Self { name: name.into_owned(), text: text.to_owned() })
     }
 }

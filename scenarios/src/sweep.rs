@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use ringwright_engine::units::{Bytes, microseconds};
+use ringwright_types::units::{Bytes, microseconds};
 use serde::Serialize;
 
 use crate::read::Draft;

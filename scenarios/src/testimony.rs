@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use ringwright_engine::ledger::Ledger;
-use ringwright_engine::snapshot::Snapshot;
-use ringwright_engine::{Error, Rank, Result};
+use ringwright_engine::memory::ledger::Ledger;
 use ringwright_runtime::Device;
+use ringwright_telemetry::snapshot::Snapshot;
+use ringwright_types::{Error, Rank, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::player::{Fault, Record, SiteRecord};
@@ -35,7 +35,7 @@ impl DeviceBooks {
     pub fn read((device, ranks): (&Device, Vec<Rank>)) -> Result<Self> {
         let (context, name) = (device.context(), device.name().into());
         let id = (context.location.node, context.location.device);
-        let ledger = context.read_ledger(Ledger::clone);
+        let ledger = context.memory.read_ledger(Ledger::clone);
         Ok(Self { id, name, capacity: device.memory()?.total, ranks, ledger })
     }
 }

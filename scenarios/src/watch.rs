@@ -4,17 +4,17 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ringwright_engine::Rank;
-use ringwright_engine::snapshot::{Snapshot, State, Worker};
-use ringwright_runtime::watch::Narrator;
+use ringwright_runtime::watch::SnapshotAnnotator;
+use ringwright_telemetry::snapshot::{HostState, RankState, Snapshot};
+use ringwright_types::Rank;
 
 use crate::player::{Pause, Player};
 use crate::scenario::Workload;
 
 /// `states` has those of consecutive ranks. A rank that is in no communicator has not been seen yet.
-pub fn set_states(snapshot: &mut Snapshot, first: Rank, states: impl Iterator<Item = State>) {
+pub fn set_states(snapshot: &mut Snapshot, first: Rank, states: impl Iterator<Item = HostState>) {
     let mut seen = std::mem::take(&mut snapshot.ranks).into_iter().peekable();
-    let worker = |(rank, state)| Worker {
+    let worker = |(rank, state)| RankState {
         rank,
         state,
         ..seen.next_if(|worker| worker.rank == rank).unwrap_or_default()
@@ -27,7 +27,7 @@ pub struct Bulletin {
     title: String,
     workload: Workload,
     first_rank: Rank,
-    states: Vec<Mutex<State>>,
+    states: Vec<Mutex<HostState>>,
     iteration: AtomicU64,
 }
 
@@ -57,8 +57,8 @@ impl Bulletin {
     }
 }
 
-impl Narrator for Bulletin {
-    fn place(&self, tag: u64) -> String {
+impl SnapshotAnnotator for Bulletin {
+    fn describe_tag(&self, tag: u64) -> String {
         self.workload.position_of(tag).to_string()
     }
 

@@ -1,7 +1,6 @@
 //! The description of a cluster.
 
-use ringwright_engine::limit::Limit;
-use ringwright_engine::named_enum;
+use ringwright_types::{Limit, impl_names};
 
 use crate::Time;
 use crate::catalogue::{Gpu, Interconnect, NetworkKind};
@@ -29,15 +28,30 @@ pub struct Wire {
     pub latency: Time,
 }
 
-named_enum! {
-    /// How NICs are joined to leaf switches.
-    Layout, "network topology" {
-        /// A leaf joins the NICs of one number in neighbouring nodes.
-        Rail = "rail-optimised" | "rail-optimized" | "rail",
-        /// A leaf joins all NICs of neighbouring nodes.
-        FatTree = "fat-tree",
-    }
+/// How NICs are joined to leaf switches.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+pub enum Layout {
+    /// A leaf joins the NICs of one number in neighbouring nodes.
+    #[strum(to_string = "rail-optimised", serialize = "rail-optimized", serialize = "rail")]
+    Rail,
+    /// A leaf joins all NICs of neighbouring nodes.
+    #[strum(to_string = "fat-tree")]
+    FatTree,
 }
+
+impl_names!(Layout, "network topology");
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {

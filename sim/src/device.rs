@@ -1,33 +1,36 @@
 //! A simulation, and its GPUs as the engine's devices.
+#![allow(unsafe_code, reason = "simulated memory checks every address, but the traits are unsafe")]
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
-    gpu_channels,
+use ringwright_engine::comm::ContextDesc;
+use ringwright_engine::config::Config;
+use ringwright_engine::hal::{
+    AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
+    MemoryInfo, Queue, RegisteredMemory, StreamId, gpu_channels,
 };
-use ringwright_engine::launch::Launch;
-use ringwright_engine::limit::Limit;
-use ringwright_engine::policy::Policy;
+use ringwright_engine::memory::{MemoryModel, ResourceLimits, SimHooks};
+use ringwright_engine::protocol::{DevComm, ExecMode, MemoryKind, WorkBatch};
 use ringwright_engine::topology::Location;
-use ringwright_engine::{Address, Error, Result, require};
+use ringwright_engine::tuner::Tuner;
+use ringwright_types::{Address, Error, Limit, Result, require};
 use rustc_hash::FxHashMap;
 
-use crate::Time;
 use crate::cluster::Cluster;
-use crate::fabric::Fabric;
 use crate::faults::{Noise, Outage};
 use crate::flow::SharedRoutines;
 use crate::library::Library;
-use crate::quirks;
-use crate::world::{Command, Event, Fidelity, History, Mishap, Options, World};
+use crate::network::SimNetwork;
+use crate::world::{Command, Event, FaultEvent, Fidelity, History, SimSettings, World};
+use crate::{Time, quirks};
 
 struct Shared {
     world: Mutex<World>,
-    fabric: Arc<Fabric>,
-    policy: Arc<dyn Policy>,
+    network: Arc<SimNetwork>,
+    tuner: Arc<dyn Tuner>,
+    memory_model: Option<Arc<dyn MemoryModel>>,
     graphs: Mutex<(u64, FxHashMap<u64, Vec<Command>>)>,
     /// Set if polling runs the events; it holds since when there have been none.
     idle_since: Mutex<Option<Option<Instant>>>,
@@ -39,7 +42,7 @@ pub struct Simulation(Arc<Shared>);
 struct Gpu {
     shared: Arc<Shared>,
     number: u32,
-    info: DeviceInfo,
+    info: Capabilities,
 }
 
 impl Simulation {
@@ -47,26 +50,28 @@ impl Simulation {
     pub fn new(
         cluster: &Cluster,
         library: &Library,
-        options: Options,
+        options: SimSettings,
     ) -> std::result::Result<Self, String> {
-        let mut fabric = Fabric::new(cluster)?;
+        let mut fabric = SimNetwork::new(cluster)?;
         let noise = Noise::new(&options.faults, options.seed, &mut fabric);
         let fabric = Arc::new(fabric);
         let room = |gpu| {
             let gpu = &fabric.node_type(gpu).gpu;
             gpu.memory.saturating_sub(gpu.context * u64::from(options.processes))
         };
-        let (free, own) = ((0..cluster.gpus()).map(room).collect(), library.policy(&fabric));
+        let (free, own) = ((0..cluster.gpus()).map(room).collect(), library.tuner(&fabric));
         let policy = if options.fidelity == Fidelity::Flow {
             Arc::new(SharedRoutines::new(own.clone()))
         } else {
             own.clone()
         };
+        let memory_model = library.memory_model(&fabric);
         let world = Mutex::new(World::new(fabric.clone(), options, library, own, noise, free));
         Ok(Self(Arc::new(Shared {
             world,
-            fabric,
-            policy,
+            network: fabric,
+            tuner: policy,
+            memory_model,
             graphs: Mutex::default(),
             idle_since: Mutex::new(None),
         })))
@@ -79,23 +84,18 @@ impl Simulation {
         self
     }
 
-    /// The policy that contexts on this simulation's devices must have.
-    pub fn policy(&self) -> Arc<dyn Policy> {
-        self.0.policy.clone()
+    pub fn network(&self) -> &SimNetwork {
+        &self.0.network
     }
 
-    pub fn fabric(&self) -> &Fabric {
-        &self.0.fabric
-    }
-
-    /// Every GPU of the cluster.
-    pub fn devices(&self) -> Vec<Arc<dyn Device>> {
-        let fabric = self.fabric();
+    /// What makes a context on each GPU of the cluster.
+    pub fn devices(&self, config: &Config) -> Vec<ContextDesc> {
+        let fabric = self.network();
         let (mut estimates, quirks) = (None, self.0.world.lock().options.quirks.clone());
         let device = |number: u32| {
             let node = fabric.node_type(number);
             estimates.take_if(|(known, _)| !std::ptr::eq(*known, node));
-            let info = DeviceInfo {
+            let info = Capabilities {
                 name: node.gpu.name.clone(),
                 location: Location {
                     node: fabric.domain(number).into(),
@@ -105,12 +105,21 @@ impl Simulation {
                 links: estimates.get_or_insert_with(|| (node, fabric.estimates(number))).1,
                 channels: gpu_channels(node.gpu.multiprocessors, node.interconnect.is_fast()),
                 resident_channels: Some(node.gpu.multiprocessors),
-                queues: (31, "a GPU has 32 hardware queues"),
+                queues: 31,
+                queues_remedy: "a GPU has 32 hardware queues",
                 peer_access: node.p2p,
                 one_address_space: true,
-                steps: Steps::Never,
+                exec_mode: ExecMode::Kernel,
             };
-            quirks::wrap(Arc::new(Gpu { shared: self.0.clone(), number, info }), &quirks)
+            let gpu = Arc::new(Gpu { shared: self.0.clone(), number, info });
+            let memory_model = self.0.memory_model.clone();
+            ContextDesc {
+                tuner: self.0.tuner.clone(),
+                // The vendors' libraries trust the driver.
+                probes_links: memory_model.is_none(),
+                hooks: SimHooks { limits: Some(gpu.clone()), memory_model },
+                ..ContextDesc::new(quirks::wrap(gpu, &quirks), config.clone())
+            }
         };
         (0..fabric.cluster.gpus()).map(device).collect()
     }
@@ -150,15 +159,15 @@ impl Simulation {
     }
 
     /// The token of a wake-up in the middle of a long gap between events, while a film is made.
-    pub const LULL: u64 = u64::MAX - 1;
+    pub const IDLE: u64 = u64::MAX - 1;
 
     /// Runs until the driver is due, for at most `events`, which it counts down. Returns the token;
     /// `None` when no event is left.
     pub fn next_wake_up(&self, events: &mut u64) -> Option<u64> {
         let mut world = self.0.world.lock();
         while *events > 0 {
-            if world.options.films && world.edge_forward() {
-                return Some(Self::LULL);
+            if world.options.records_snapshots && world.edge_forward() {
+                return Some(Self::IDLE);
             }
             *events -= 1;
             match world.step()? {
@@ -193,8 +202,8 @@ impl Simulation {
         self.0.world.lock().kill(stream.0 as usize);
     }
 
-    pub fn mishaps(&self) -> Vec<Mishap> {
-        self.0.world.lock().mishaps.clone()
+    pub fn fault_events(&self) -> Vec<FaultEvent> {
+        self.0.world.lock().fault_events.clone()
     }
 
     /// Brings the progress records up to date, for a snapshot.
@@ -224,90 +233,119 @@ impl Gpu {
 }
 
 impl Device for Gpu {
-    fn info(&self) -> &DeviceInfo {
+    fn capabilities(&self) -> &Capabilities {
         &self.info
     }
 
-    fn memory(&self) -> Result<MemoryInfo> {
-        let total = self.shared.fabric.node_type(self.number).gpu.memory;
+    fn allocator(&self) -> &dyn Allocator {
+        self
+    }
+
+    fn ipc(&self) -> &dyn Ipc {
+        self
+    }
+
+    fn queue(&self) -> &dyn Queue {
+        self
+    }
+
+    fn graphs(&self) -> &dyn Graphs {
+        self
+    }
+
+    fn bench_ops(&self) -> &dyn BenchOps {
+        self
+    }
+}
+
+impl Allocator for Gpu {
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        let total = self.shared.network.node_type(self.number).gpu.memory;
         Ok(MemoryInfo { free: self.world().memory.free[self.number as usize], total })
     }
 
-    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
+    fn allocate(&self, desc: &AllocDesc) -> Result<Address> {
         let mut world = self.world();
-        world
-            .memory
-            .allocate(bytes, (residence == Residence::Device).then_some(self.number))
-            .inspect(|_| world.note_memory(self.number))
+        let gpu = (desc.kind == MemoryKind::Device).then_some(self.number);
+        world.memory.allocate(desc.bytes, gpu).inspect(|_| world.note_memory(self.number))
     }
 
-    fn free(&self, address: Address) {
+    unsafe fn free(&self, address: Address) {
         let mut world = self.world();
         world.memory.release(address);
         world.note_memory(self.number);
     }
 
-    fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
-        Ok(Handle { owner: self.info.location, residence, address, key: Vec::new() })
+    unsafe fn zero(&self, address: Address, bytes: u64) -> Result<()> {
+        self.world().memory.zero(address, bytes)
     }
 
-    fn import(&self, handle: &Handle) -> Result<Address> {
-        let is_peers = handle.residence == Residence::Device && handle.owner != self.info.location;
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+        let mut world = self.world();
+        if world.options.moves_bytes { world.memory.write(address, data) } else { Ok(()) }
+    }
+
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+        self.world().memory.read(address, data)
+    }
+
+    unsafe fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
+        let memory = &self.world().memory;
+        words.iter_mut().zip((address..).step_by(8)).for_each(|(word, at)| *word = memory.word(at));
+        Ok(())
+    }
+
+    unsafe fn write_word(&self, address: Address, word: u64) -> Result<()> {
+        self.world().memory.set_word(address, word);
+        Ok(())
+    }
+
+    unsafe fn load_word(&self, address: Address) -> u64 {
+        self.world().memory.word(address)
+    }
+
+    unsafe fn store_word(&self, address: Address, value: u64) {
+        self.world().memory.set_word(address, value);
+    }
+}
+
+impl Ipc for Gpu {
+    fn export(&self, address: Address, residence: MemoryKind) -> Result<IpcHandle> {
+        Ok(IpcHandle { owner: self.info.location, kind: residence, address, key: Vec::new() })
+    }
+
+    fn close_export(&self, _: Address) {}
+
+    fn import(&self, handle: &IpcHandle) -> Result<Address> {
+        let is_peers = handle.kind == MemoryKind::Device && handle.owner != self.info.location;
         if is_peers && !self.info.peer_access {
             return Err(Error::Unavailable("the GPUs have no peer access".into()));
         }
         Ok(handle.address)
     }
 
-    fn probe(&self, from: Address, to: Address, _: Residence) -> Result<()> {
-        self.store_word(to, self.load_word(from));
-        Ok(())
+    unsafe fn close_import(&self, _: Address) {}
+
+    fn register(&self, _: Address) -> Option<RegisteredMemory> {
+        None
     }
 
-    fn claim(&self, limit: Limit, amount: u64) -> Result<()> {
-        self.world().claim(self.number, limit, amount as i64)
+    fn buffer_id(&self, _: Address) -> Option<u64> {
+        None
     }
 
-    fn unclaim(&self, limit: Limit, amount: u64) {
-        let _ = self.world().claim(self.number, limit, -(amount as i64));
-    }
-
-    fn is_shareable(&self, _: Address) -> bool {
+    fn is_peer_accessible(&self, _: Address) -> bool {
         true
     }
 
-    fn zero(&self, address: Address, bytes: u64) -> Result<()> {
-        self.world().memory.zero(address, bytes)
-    }
-
-    fn write(&self, address: Address, data: &[u8]) -> Result<()> {
-        let mut world = self.world();
-        if world.options.moves_bytes { world.memory.write(address, data) } else { Ok(()) }
-    }
-
-    fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
-        self.world().memory.read(address, data)
-    }
-
-    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
-        let memory = &self.world().memory;
-        words.iter_mut().zip((address..).step_by(8)).for_each(|(word, at)| *word = memory.word(at));
+    unsafe fn probe(&self, from: Address, to: Address, _: MemoryKind) -> Result<()> {
+        let memory = &mut self.world().memory;
+        memory.set_word(to, memory.word(from));
         Ok(())
     }
+}
 
-    fn write_word(&self, address: Address, word: u64) -> Result<()> {
-        self.store_word(address, word);
-        Ok(())
-    }
-
-    fn load_word(&self, address: Address) -> u64 {
-        self.world().memory.word(address)
-    }
-
-    fn store_word(&self, address: Address, value: u64) {
-        self.world().memory.set_word(address, value);
-    }
-
+impl Queue for Gpu {
     fn create_stream(&self) -> Result<StreamId> {
         Ok(StreamId(self.world().create_stream(self.number) as u64))
     }
@@ -316,16 +354,14 @@ impl Device for Gpu {
         self.world().live_streams[self.number as usize] -= 1;
     }
 
-    fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
+    unsafe fn launch(&self, stream: StreamId, launch: &WorkBatch) -> Result<()> {
         self.world().launch(stream.0 as usize, launch);
         Ok(())
     }
 
-    fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
-        self.submit(stream, Command::Instrument(instrument))
-    }
+    fn release_comm(&self, _: &DevComm) {}
 
-    fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
+    fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()> {
         let count = self.world().streams[earlier.0 as usize].submitted;
         self.submit(later, Command::After(earlier.0 as usize, count))
     }
@@ -350,6 +386,10 @@ impl Device for Gpu {
         world.fault.clone().map_or(Ok(is_idle(&world)), Err)
     }
 
+    fn progress(&self) {}
+}
+
+impl Graphs for Gpu {
     fn begin_capture(&self, stream: StreamId) -> Result<()> {
         require!(!self.is_capturing(stream), "the stream is already being captured");
         self.world().streams[stream.0 as usize].capture = Some(Vec::new());
@@ -370,7 +410,7 @@ impl Device for Gpu {
         Ok(GraphId(*last))
     }
 
-    fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
+    unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
         let commands = self.shared.graphs.lock().1.get(&graph.0).cloned();
         let commands = commands.ok_or_else(|| Error::Invalid("no such graph".into()))?;
         commands.into_iter().try_for_each(|command| self.submit(stream, command))
@@ -378,5 +418,21 @@ impl Device for Gpu {
 
     fn destroy_graph(&self, graph: GraphId) {
         self.shared.graphs.lock().1.remove(&graph.0);
+    }
+}
+
+impl BenchOps for Gpu {
+    unsafe fn enqueue(&self, stream: StreamId, instrument: BenchOp) -> Result<()> {
+        self.submit(stream, Command::Instrument(instrument))
+    }
+}
+
+impl ResourceLimits for Gpu {
+    fn claim(&self, limit: Limit, amount: u64) -> Result<()> {
+        self.world().claim(self.number, limit, amount as i64)
+    }
+
+    fn release(&self, limit: Limit, amount: u64) {
+        let _ = self.world().claim(self.number, limit, -(amount as i64));
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ringwright_engine::units::{self, same_name};
+use ringwright_types::names::same_name;
+use ringwright_types::{names, units};
 use serde::{Deserialize, Deserializer};
 
 use crate::catalogue::Interconnect;
@@ -42,7 +43,7 @@ spelled! {
     Factor(f64) = |text| bounded(text, 0.0, 1000.0);
     Positive(u32) = |text| bounded(text, 1, 4096);
     Share(f64) = |text| bounded(text, 0.001, 1.0);
-    Switch(bool) = |text| units::choose("truth value", text, &[("true", true), ("false", false)]);
+    Switch(bool) = |text| names::choose("truth value", text, &[("true", true), ("false", false)]);
 }
 
 /// Defines an entry, and the form of it in which every field may come from the entry it is `like`.
@@ -97,7 +98,7 @@ pub fn find<'a, T>(
     let found = entries.iter().find(|(key, _)| same_name(key, name.trim()));
     found
         .map(|(_, entry)| entry)
-        .ok_or_else(|| units::unknown(what, name, entries.keys().map(String::as_str)))
+        .ok_or_else(|| names::unknown(what, name, entries.keys().map(String::as_str)))
 }
 
 pub fn add<W: Written>(

@@ -5,7 +5,7 @@ use rand_pcg::Pcg64Mcg;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use crate::Time;
-use crate::fabric::{Fabric, LinkId};
+use crate::network::{LinkId, SimNetwork};
 
 /// A quantity that is never negative.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,7 +108,7 @@ pub struct Noise {
 
 impl Noise {
     /// Draws the faults, and applies the slow links to `fabric`.
-    pub fn new(faults: &[Fault], seed: u64, fabric: &mut Fabric) -> Self {
+    pub fn new(faults: &[Fault], seed: u64, fabric: &mut SimNetwork) -> Self {
         let (cluster, rng) = (fabric.cluster.clone(), Pcg64Mcg::seed_from_u64(seed));
         let mut noise = Self {
             rng,

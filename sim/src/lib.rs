@@ -5,17 +5,17 @@ pub mod catalogue;
 pub mod cluster;
 mod device;
 mod entries;
-pub mod fabric;
 pub mod faults;
 mod flow;
 pub mod library;
 mod memory;
+pub mod network;
 pub mod quirks;
 mod timing;
 mod world;
 
 pub use device::Simulation;
-pub use world::{Activity, Fidelity, History, Mishap, Options, Usage};
+pub use world::{FaultEvent, Fidelity, History, SimSettings, StreamActivity, Usage};
 
 /// Simulated time, in seconds.
 pub type Time = f64;

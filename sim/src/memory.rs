@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ringwright_engine::{Address, Error, Result};
+use ringwright_types::{Address, Error, Result};
 use rustc_hash::FxHashMap;
 
 const PAGE: u64 = 16 << 10;
@@ -33,7 +33,7 @@ impl Memory {
     pub fn allocate(&mut self, bytes: u64, charged_to: Option<u32>) -> Result<Address> {
         let full = Error::OutOfMemory { requested: bytes };
         let (address, end) = (self.next, self.next + (bytes + 1).next_multiple_of(PAGE));
-        if end >> ringwright_engine::arena::TAG_SHIFT != 0 {
+        if end >> ringwright_engine::protocol::layout::TAG_SHIFT != 0 {
             return Err(Error::Driver("the simulation has used up its 64 PiB of addresses".into()));
         }
         if let Some(gpu) = charged_to {

@@ -3,13 +3,12 @@
 //! A link serves chunks first come, first served. A move ends when all its links have served it,
 //! and no sooner than the channel itself could move the bytes.
 
-use ringwright_engine::Rank;
-use ringwright_engine::device::Residence;
-use ringwright_engine::launch::{Routine, Seat};
-use ringwright_engine::plan::{Actions, Path, Plan};
+use ringwright_engine::plan::{Actions, Plan, Protocol};
+use ringwright_engine::protocol::{DevComm, ExecutionPlan, MemoryKind};
+use ringwright_types::Rank;
 
 use crate::Time;
-use crate::fabric::{Fabric, LinkId, Routing};
+use crate::network::{LinkId, Routing, SimNetwork};
 
 /// What a step of Ringwright's interpreter costs besides its bytes: operands, barriers, the fence.
 pub const STEP_TIME: Time = 2.0e-6;
@@ -43,11 +42,11 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn of(routine: &Routine, seat: &Seat) -> Self {
+    pub fn of(routine: &ExecutionPlan, seat: &DevComm) -> Self {
         if let Some(wire) = routine.compiled.get().and_then(|kept| kept.downcast_ref()) {
             return *wire;
         }
-        let is_packet = routine.plan.path == Path::Packet;
+        let is_packet = routine.plan.protocol == Protocol::Ll;
         let (launch, step) = match (is_packet, routine.is_flat(seat.layout.ranks)) {
             (true, _) => (0.4e-6, 0.5e-6),
             (_, true) => (2.2e-6, 1.6e-6),
@@ -63,7 +62,7 @@ impl Wire {
             slice: f64::INFINITY,
             greets: true,
             routing: Routing {
-                through_host: seat.layout.residence == Residence::Host,
+                through_host: seat.layout.memory_kind == MemoryKind::Host,
                 ..Routing::default()
             },
         }
@@ -76,8 +75,8 @@ pub fn on_grid(time: Time) -> Time {
     (time * TICKS).round() / TICKS
 }
 
-pub fn gpu_of(seat: &Seat, rank: Rank) -> u32 {
-    seat.members.locations[rank as usize].device as u32
+pub fn gpu_of(seat: &DevComm, rank: Rank) -> u32 {
+    seat.comm_topology.locations[rank as usize].device as u32
 }
 
 /// A step's needs, apart from its links.
@@ -95,8 +94,8 @@ pub type Load = (LinkId, f32, f32);
 
 /// Prices the steps of one rank.
 pub struct Pricing<'a> {
-    pub fabric: &'a Fabric,
-    pub seat: &'a Seat,
+    pub fabric: &'a SimNetwork,
+    pub seat: &'a DevComm,
     pub wire: Wire,
 }
 
@@ -121,7 +120,7 @@ impl Pricing<'_> {
         let (first, mut payload, mut handled, mut longest, mut read_latency) =
             (loads.len(), 0.0, 0.0, 0.0_f64, 0.0_f64);
         let mut leaves_node = false;
-        for each in &actions.moves {
+        for each in &actions.reduce_copies {
             let (bytes, sources, destinations) =
                 (each.bytes as f64, actions.sources(each), actions.destinations(each));
             for (place, incoming) in sources

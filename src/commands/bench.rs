@@ -3,16 +3,16 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::value_parser;
-use ringwright_engine::operation::{Collective, DataType, ReduceOp};
-use ringwright_engine::units::{KIB, MIB, parse_size};
 use ringwright_runtime::Backend;
 use ringwright_scenarios::bench::Sweep;
 use ringwright_scenarios::{BadInput, Machine, SimOptions, against, load, pairs};
 use ringwright_sim::Fidelity;
+use ringwright_types::operation::{Collective, DataType, ReduceOp};
+use ringwright_types::units::{KIB, MIB, parse_size};
 
-use crate::library;
-use crate::output::{self, Progress};
-use crate::processes::{self, Processes, Role};
+use crate::output::Progress;
+use crate::processes::{Processes, Role};
+use crate::{library, output, processes};
 
 const MAX_SIZES: usize = 10_000;
 

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use ringwright_engine::operation::Collective;
 use ringwright_scenarios::BadInput;
 use ringwright_scenarios::compare::Study;
+use ringwright_types::operation::Collective;
 
 use crate::output;
 

@@ -3,7 +3,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use ringwright_runtime::watch::journal;
+use ringwright_runtime::watch::call_log;
 use ringwright_scenarios::BadInput;
 use ringwright_scenarios::transcript::Transcript;
 
@@ -78,8 +78,8 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
     put_first(&mut command, "LD_PRELOAD", &library);
     put_first(&mut command, "LD_LIBRARY_PATH", folder.path());
     command.envs(PATH_VARIABLES.map(|variable| (variable, &library)));
-    command.env(journal::FOLDER_VARIABLE, &journals);
-    command.envs(arguments.emit_scenario.as_ref().map(|_| (journal::CALLS_VARIABLE, "1")));
+    command.env(call_log::FOLDER_VARIABLE, &journals);
+    command.envs(arguments.emit_scenario.as_ref().map(|_| (call_log::CALLS_VARIABLE, "1")));
     let code = Children::start([command])?.wait()?;
     match write_outputs(arguments, &journals) {
         Err(error) if code != 0 => output::note(format_args!("error: {error}")),

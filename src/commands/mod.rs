@@ -14,14 +14,14 @@ pub mod soak;
 pub mod top;
 pub mod topo;
 
-use ringwright_engine::units;
 use ringwright_runtime::Backend;
+use ringwright_types::names;
 
 /// A backend's name, or `auto` for the best one that this machine has.
 fn backend(name: &str) -> Result<Backend, String> {
-    if units::same_name(name, "auto") {
+    if names::same_name(name, "auto") {
         return Ok(Backend::detect());
     }
     let names = Backend::ALL.iter().map(|backend| backend.name()).chain(["auto"]);
-    name.parse().map_err(|_| units::unknown("backend", name, names))
+    name.parse().map_err(|_| names::unknown("backend", name, names))
 }

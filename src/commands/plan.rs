@@ -2,7 +2,8 @@ use std::path::PathBuf;
 
 use ringwright_scenarios::{BadInput, planning};
 
-use crate::output::{self, Progress};
+use crate::output;
+use crate::output::Progress;
 
 /// Rank the parallel layouts of a scenario's `training` step
 #[derive(clap::Args)]

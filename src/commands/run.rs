@@ -1,15 +1,16 @@
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc;
+use std::sync::mpsc::Sender;
 
-use ringwright_engine::snapshot::Snapshot;
 use ringwright_runtime::Backend;
 use ringwright_scenarios::report::Report;
 use ringwright_scenarios::{BadInput, Machine, Scenario, load, run};
+use ringwright_telemetry::snapshot::Snapshot;
 use ringwright_tui::App;
 
-use crate::output;
-use crate::processes::{self, Processes, Role};
-use crate::viewing::{self, Recorder, Viewing};
+use crate::processes::{Processes, Role};
+use crate::viewing::{Recorder, Viewing};
+use crate::{output, processes, viewing};
 
 /// Play a scenario on this machine's devices, and check every result
 #[derive(clap::Args)]

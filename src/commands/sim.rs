@@ -6,8 +6,9 @@ use ringwright_scenarios::{BadInput, Scenario, SimOptions, load, seeds, simulate
 use ringwright_sim::Fidelity;
 use ringwright_tui::App;
 
-use crate::output::{self, Progress};
-use crate::viewing::{self, Viewing};
+use crate::output::Progress;
+use crate::viewing::Viewing;
+use crate::{output, viewing};
 
 /// Predict a scenario's time and memory
 #[derive(clap::Args)]

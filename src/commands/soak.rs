@@ -2,7 +2,8 @@ use clap::value_parser;
 use ringwright_scenarios::BadInput;
 use ringwright_scenarios::soak::Soak;
 
-use crate::output::{self, Progress};
+use crate::output;
+use crate::output::Progress;
 
 /// Test the engine in the simulator on random clusters, workloads and faults
 #[derive(clap::Args)]

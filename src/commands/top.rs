@@ -1,10 +1,11 @@
-use std::io::{self, IsTerminal};
+use std::io;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::mpsc;
 
-use ringwright_engine::snapshot::{Snapshot, State};
 use ringwright_scenarios::BadInput;
 use ringwright_scenarios::report::SCHEMA;
+use ringwright_telemetry::snapshot::{HostState, Snapshot};
 use ringwright_tui::App;
 use serde::Serialize;
 
@@ -48,7 +49,10 @@ impl std::fmt::Display for Printed<'_> {
 fn may_be_stuck(snapshot: &Snapshot) -> bool {
     snapshot.diagnosis.is_none()
         && (snapshot.groups.iter().any(|group| group.first_waiter().is_some())
-            || snapshot.ranks.iter().any(|worker| matches!(worker.state, State::Joining { .. })))
+            || snapshot
+                .ranks
+                .iter()
+                .any(|worker| matches!(worker.state, HostState::Initializing { .. })))
 }
 
 pub fn main(Arguments { source, json }: &Arguments) -> Result<bool, BadInput> {

@@ -1,9 +1,9 @@
 //! This machine as the start of a scenario.
 
-use ringwright_engine::limit::Limit;
-use ringwright_engine::units::MIB;
 use ringwright_sim::catalogue::{Catalogue, STAND_IN};
 use ringwright_sim::quirks::Quirk;
+use ringwright_types::Limit;
+use ringwright_types::units::MIB;
 
 use super::probes::Gpu;
 use super::system::Nic;

@@ -8,16 +8,15 @@ mod system;
 use std::fmt;
 use std::path::Path;
 
-use ringwright_backends::runtimes::RUNTIMES;
-use ringwright_engine::units::Bytes;
+use child::{DEADLINE, Trouble};
+use probes::Gpu;
+use ringwright_os::libraries::RUNTIMES;
 use ringwright_scenarios::printable;
 use ringwright_scenarios::report::SCHEMA;
 use ringwright_scenarios::report::table::Table;
 use ringwright_sim::quirks::Quirk;
+use ringwright_types::units::Bytes;
 use serde::Serialize;
-
-use child::{DEADLINE, Trouble};
-use probes::Gpu;
 use system::System;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

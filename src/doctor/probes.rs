@@ -1,18 +1,21 @@
 //! The things that a doctor really tries, each in a child process.
+#![allow(unsafe_code)]
 
 use std::error::Error;
 use std::io::Write;
 use std::sync::Arc;
 
 use ringwright_backends::host::Host;
-use ringwright_backends::{Backoff, runtimes};
-use ringwright_engine::Address;
-use ringwright_engine::device::{Device, Instrument, Residence};
-use ringwright_engine::units::{Bytes, MIB};
+use ringwright_engine::hal::{AllocDesc, BenchOp, Device, Sharing};
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_os::{Backoff, libraries};
 use ringwright_runtime::Backend;
+use ringwright_types::Address;
+use ringwright_types::units::{Bytes, MIB};
 use serde::{Deserialize, Serialize};
 
-use super::child::{self, DEADLINE};
+use super::child;
+use super::child::DEADLINE;
 
 const BYTES: u64 = 8 * MIB;
 /// Starts the message of a peer copy that finishes but delivers nothing.
@@ -58,13 +61,17 @@ fn compare(bytes: &[u8], salt: usize) -> Answer {
 }
 
 fn filled(gpu: &dyn Device, salt: usize) -> Answer<Address> {
-    let address = gpu.allocate_for_lanes(BYTES, Residence::Device)?;
-    Ok(gpu.write(address, &pattern(salt)).map(|()| address)?)
+    let address = gpu.allocator().allocate(&AllocDesc {
+        bytes: BYTES,
+        kind: MemoryKind::Device,
+        sharing: Sharing::Devices,
+    })?;
+    Ok(unsafe { gpu.allocator().write(address, &pattern(salt)) }.map(|()| address)?)
 }
 
 fn check(device: &dyn Device, address: Address, salt: usize) -> Answer {
     let mut bytes = vec![0; BYTES as usize];
-    device.read(address, &mut bytes)?;
+    unsafe { device.allocator().read(address, &mut bytes) }?;
     compare(&bytes, salt)
 }
 
@@ -92,13 +99,16 @@ fn open_all() -> Answer<Vec<Arc<dyn Device>>> {
 }
 
 fn runtime(name: &str) -> Answer {
-    let known = runtimes::RUNTIMES.iter().find(|runtime| runtime.0 == name);
-    Ok(known.and_then(|runtime| runtimes::find(runtime.1)).unwrap_or_default().into())
+    let known = libraries::RUNTIMES.iter().find(|runtime| runtime.0 == name);
+    Ok(known.and_then(|runtime| libraries::find(runtime.1)).unwrap_or_default().into())
 }
 
 fn gpus() -> Answer {
     let describe = |gpu: &Arc<dyn Device>| {
-        Ok(Gpu { name: gpu.info().name.clone(), memory_bytes: gpu.memory()?.total })
+        Ok(Gpu {
+            name: gpu.capabilities().name.clone(),
+            memory_bytes: gpu.allocator().memory_info()?.total,
+        })
     };
     Ok(serde_json::to_string(&open_all()?.iter().map(describe).collect::<Answer<Vec<_>>>()?)?)
 }
@@ -117,19 +127,24 @@ fn peer_copies() -> Answer {
     for (salt, (from, to)) in pairs.filter(|(from, to)| from != to).enumerate() {
         let (sender, receiver) = (&*gpus[from], &*gpus[to]);
         let (source, target) = (filled(sender, salt)?, filled(receiver, salt + 1)?);
-        let Ok(imported) = sender.import(&receiver.export(target, Residence::Device)?) else {
+        let Ok(imported) = sender.ipc().import(&receiver.ipc().export(target, MemoryKind::Device)?)
+        else {
             return Ok(format!("{NO_PEER_ACCESS} from GPU {from} to GPU {to}"));
         };
-        let (stream, mut backoff) = (sender.create_stream()?, Backoff::default());
-        sender.instrument(stream, Instrument::Copy { from: source, to: imported, bytes: BYTES })?;
-        while !sender.poll(stream)? {
+        let (stream, mut backoff) = (sender.queue().create_stream()?, Backoff::default());
+        unsafe {
+            sender
+                .bench_ops()
+                .enqueue(stream, BenchOp::Copy { from: source, to: imported, bytes: BYTES })
+        }?;
+        while !sender.queue().poll(stream)? {
             backoff.pause();
         }
         check(receiver, target, salt)
             .map_err(|error| format!("{error} from GPU {from} to GPU {to}"))?;
-        sender.destroy_stream(stream);
-        sender.free(source);
-        receiver.free(target);
+        sender.queue().destroy_stream(stream);
+        unsafe { sender.allocator().free(source) };
+        unsafe { receiver.allocator().free(target) };
     }
     Ok(format!("{} checked between every pair", Bytes(BYTES)))
 }
@@ -141,27 +156,38 @@ fn second_process(arguments: &[&str]) -> Answer {
 
 fn ipc_export() -> Answer {
     let gpu = backend()?.open(0)?;
-    let address = gpu.allocate_shared(BYTES, Residence::Device)?;
-    gpu.write(address, &pattern(0))?;
-    second_process(&["ipc", &serde_json::to_string(&gpu.export(address, Residence::Device)?)?])
+    let address = gpu.allocator().allocate(&AllocDesc {
+        bytes: BYTES,
+        kind: MemoryKind::Device,
+        sharing: Sharing::Processes,
+    })?;
+    unsafe { gpu.allocator().write(address, &pattern(0)) }?;
+    second_process(&[
+        "ipc",
+        &serde_json::to_string(&gpu.ipc().export(address, MemoryKind::Device)?)?,
+    ])
 }
 
 fn ipc_import(handle: &str) -> Answer {
     let gpu = backend()?.open(0)?;
-    check(&*gpu, gpu.import(&serde_json::from_str(handle)?)?, 0)
+    check(&*gpu, gpu.ipc().import(&serde_json::from_str(handle)?)?, 0)
 }
 
 fn shared_memory() -> Answer {
     let host = Host::default();
-    let address = host.allocate_shared(BYTES, Residence::Host)?;
-    host.write(address, &pattern(0))?;
+    let address = host.allocator().allocate(&AllocDesc {
+        bytes: BYTES,
+        kind: MemoryKind::Host,
+        sharing: Sharing::Processes,
+    })?;
+    unsafe { host.allocator().write(address, &pattern(0)) }?;
     second_process(&[
         "shared-memory",
-        &serde_json::to_string(&host.export(address, Residence::Host)?)?,
+        &serde_json::to_string(&host.ipc().export(address, MemoryKind::Host)?)?,
     ])
 }
 
 fn map_shared_memory(handle: &str) -> Answer {
     let host = Host::default();
-    check(&host, host.import(&serde_json::from_str(handle)?)?, 0)
+    check(&host, host.ipc().import(&serde_json::from_str(handle)?)?, 0)
 }

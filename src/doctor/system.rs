@@ -3,8 +3,8 @@
 use std::io::Read;
 use std::path::Path;
 
-use ringwright_engine::limit::Limit;
-use ringwright_engine::units::{Bytes, GIB, MIB};
+use ringwright_types::Limit;
+use ringwright_types::units::{Bytes, GIB, MIB};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Check, Status};

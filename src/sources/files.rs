@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
-use ringwright_engine::snapshot::{Diagnosis, Snapshot};
 use ringwright_runtime::watch::dump;
-use ringwright_runtime::watch::recording::Reader;
 use ringwright_scenarios::{BadInput, refusal};
+use ringwright_telemetry::recording::Reader;
+use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
 use ringwright_tui::App;
 
 /// What comes before a cut or a damaged line is kept.

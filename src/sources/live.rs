@@ -1,12 +1,14 @@
 //! A running job's processes on this machine, as one.
 
-use std::io::{self, ErrorKind};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::io;
+use std::io::ErrorKind;
+use std::sync::mpsc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use ringwright_engine::snapshot::Snapshot;
-use ringwright_runtime::watch::socket;
 use ringwright_scenarios::{BadInput, printable};
+use ringwright_telemetry::snapshot::Snapshot;
+use ringwright_telemetry::socket;
 
 /// A process that is silent for this long does not hold the others' snapshots up.
 const PATIENCE: Duration = Duration::from_secs(3);

@@ -4,8 +4,8 @@
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::Receiver;
+use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
 const JOB_DEADLINE: Duration = Duration::from_secs(180);

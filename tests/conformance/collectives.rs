@@ -1,7 +1,7 @@
 //! Every collective, count, alignment, path and algorithm, against the reference.
 
-use ringwright_engine::operation::Collective;
 use ringwright_runtime::{Algorithm, Call, Op, Transport, bf16};
+use ringwright_types::operation::Collective;
 
 use crate::reference::{Sample, random, same_bits};
 use crate::rig::{Member, Rig, config};
@@ -294,7 +294,7 @@ pub fn uneven_all_to_all(rig: &Rig) {
                 device.zeros::<u8>(expected.concat().len()).unwrap(),
             );
             member.settle();
-            let call = Call::all_to_all_uneven(&input, &send_counts, &output, &receive_counts);
+            let call = Call::all_to_all_v(&input, &send_counts, &output, &receive_counts);
             member.communicator.enqueue(&member.stream, call).unwrap();
             assert!(output.to_vec().unwrap() == expected.concat());
         });

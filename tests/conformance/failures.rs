@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ringwright_engine::operation::Collective;
 use ringwright_runtime::{Algorithm, Call, Communicator, Config, Error, Op, Transport};
+use ringwright_types::operation::Collective;
 
 use crate::collectives::Case;
 use crate::rig::{Member, Rig, config};
@@ -145,7 +145,7 @@ pub fn invalid_calls_enqueue_nothing(rig: &Rig) {
             (vec![Call::all_reduce(&buffer, &buffer, Op::Sum), Call::send(&other, ranks)], "peer"),
             (vec![Call::send(&buffer, rank)], "matching receive"),
             (vec![Call::send(part(0..50), 0), Call::recv(part(49..99), 0)], "overlaps"),
-            (vec![Call::all_to_all_uneven(&buffer, &[], &other, &[])], "0 counts"),
+            (vec![Call::all_to_all_v(&buffer, &[], &other, &[])], "0 counts"),
         ];
         for (calls, cause) in refusals {
             let refusal = communicator.enqueue_group(stream, calls).unwrap_err();

@@ -1,8 +1,8 @@
 //! Creating, splitting and destroying communicators, and the memory they take.
 
-use ringwright_engine::operation::Collective;
 use ringwright_runtime::{Call, Communicator, CommunicatorId, Error, Op, Transport};
 use ringwright_sim::quirks::Quirk;
+use ringwright_types::operation::Collective;
 
 use crate::collectives::Case;
 use crate::rig::{Member, Rig, config};
@@ -82,7 +82,7 @@ pub fn survivors_shrink_around_a_dead_rank(rig: &Rig) {
         let buffer = device.upload(&vec![rank; 100_000]).unwrap();
         if rank == 1 {
             let health =
-                device.context().communicators().into_iter().find(|each| each.seat.rank == 1);
+                device.context().communicators().into_iter().find(|each| each.dev_comm.rank == 1);
             return health.unwrap().declare_dead();
         }
         let call = || Call::all_reduce(&buffer, &buffer, Op::Sum);
@@ -102,7 +102,8 @@ pub fn set_up_is_polled_from_any_thread_and_can_be_given_up(rig: &Rig) {
     let devices = rig.devices(&config(|config| config.timeout = None));
     let begin = || {
         let id = CommunicatorId::unique();
-        let one = |(rank, device)| Communicator::begin(device, id, rank, rig.ranks).unwrap();
+        let one =
+            |(rank, device)| Communicator::create_nonblocking(device, id, rank, rig.ranks).unwrap();
         (0..).zip(&devices).map(one).collect::<Vec<_>>()
     };
     let joining = begin();

@@ -109,7 +109,7 @@ fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
 /// So that a driver's leak checker can tell what is left.
 fn close_gpus() {
     rig::GPUS.lock().iter_mut().for_each(|gpus| gpus.clear());
-    ringwright_backends::net::drain();
+    ringwright_net::drain();
 }
 
 fn main() {

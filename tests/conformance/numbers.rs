@@ -4,8 +4,8 @@ use std::ops::{Add, Div, Mul};
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
-use ringwright_engine::operation::Collective;
 use ringwright_runtime::{Algorithm, Call, Config, F8E4M3, F8E5M2, Op, Transport, bf16, f16};
+use ringwright_types::operation::Collective;
 
 use crate::collectives::Case;
 use crate::reference::{Sample, same_bits};

@@ -16,7 +16,7 @@ fn is_lent(member: &Member, address: u64) -> bool {
     member.threads.wait();
     member.communicator.enqueue(&member.stream, Call::barrier()).unwrap();
     member.stream.synchronize().unwrap();
-    member.communicator.engine().0.lock().is_lent(address, 4 * LEN as u64)
+    member.communicator.engine().0.lock().is_mapped_by_peers(address, 4 * LEN as u64)
 }
 
 /// Runs each kind of direct plan from one part of the buffer to another.

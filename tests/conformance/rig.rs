@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use ringwright_engine::context::Context;
+use ringwright_engine::comm::{Context, ContextDesc};
 use ringwright_engine::topology::Location;
 use ringwright_runtime::internal::Host;
 use ringwright_runtime::{
@@ -12,8 +12,8 @@ use ringwright_runtime::{
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, NodeType};
 use ringwright_sim::library::Library;
-use ringwright_sim::quirks::{self, Quirk};
-use ringwright_sim::{Options, Simulation};
+use ringwright_sim::quirks::Quirk;
+use ringwright_sim::{SimSettings, Simulation, quirks};
 
 use crate::meeting::{Barrier, DEADLINE, Job};
 use crate::target::{Hardware, Target};
@@ -68,7 +68,7 @@ impl Rig {
         };
         let devices = match target.hardware {
             Hardware::SteppedHost => vec![Device::from_context(Context::new(
-                Arc::new(Host::stepped()),
+                Arc::new(Host::host_driven()),
                 Config::default(),
             ))],
             Hardware::Real(Backend::Host) => open(Backend::Host),
@@ -79,14 +79,11 @@ impl Rig {
                 let catalogue = Catalogue::built_in();
                 let node = NodeType::new(catalogue.gpu("h100-sxm").unwrap(), ranks);
                 let cluster = Cluster::uniform(node, 1, catalogue.network("infiniband").unwrap());
-                let options = Options { moves_bytes: true, ..Options::default() };
+                let options = SimSettings { moves_bytes: true, ..SimSettings::default() };
                 let simulation =
                     Simulation::new(&cluster, &Library::default(), options).unwrap().for_threads();
-                simulation
-                    .devices()
-                    .into_iter()
-                    .map(|gpu| Device::from_context(Context::new(gpu, Config::default())))
-                    .collect()
+                let devices = simulation.devices(&Config::default());
+                devices.into_iter().map(|gpu| Device::from_context(gpu.build())).collect()
             }
         };
         Self { ranks, target, job, devices }
@@ -97,12 +94,7 @@ impl Rig {
         let moved = |(device, rank): (Device, u32)| {
             let context = device.context();
             let location = Location { node: (rank / size).into(), ..context.location };
-            Device::from_context(Context::with(
-                context.device.clone(),
-                Config::default(),
-                context.policy.clone(),
-                location,
-            ))
+            Device::from_context(ContextDesc { location, ..context.desc() }.build())
         };
         Self {
             devices: self.devices(&Config::default()).into_iter().zip(0..).map(moved).collect(),
@@ -179,11 +171,7 @@ impl Rig {
             let communicator =
                 Communicator::create(&device, job.share_id(), job.rank, self.ranks).unwrap();
             let (health, expected) = (communicator.engine().1, self.target.network);
-            assert!(
-                health.transport().contains(expected),
-                "no {expected}: {:?}",
-                health.concessions
-            );
+            assert!(health.transport().contains(expected), "no {expected}: {:?}", health.fallbacks);
             return vec![body(member((communicator, device)))];
         }
         let members: Vec<_> = Communicator::create_all(&devices)

@@ -1,6 +1,6 @@
 //! The devices, processes and networks on which the suite runs.
 
-use ringwright_backends::runtimes;
+use ringwright_os::libraries;
 use ringwright_runtime::{Backend, Transport};
 
 use crate::machines::Machines;
@@ -74,6 +74,6 @@ impl Target {
     pub fn is_present(self) -> bool {
         !matches!(self.hardware, Hardware::Real(backend) if backend.device_count().is_err())
             && (self.machines.unwrap_or(1) == 1 || Machines::can_be_made())
-            && (self.network != "libfabric" || runtimes::find(&["libfabric.so.1"]).is_some())
+            && (self.network != "libfabric" || libraries::find(&["libfabric.so.1"]).is_some())
     }
 }

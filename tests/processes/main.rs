@@ -15,7 +15,7 @@ use std::time::Instant;
 use commands::*;
 use libtest_mimic::{Arguments, Trial};
 use machines::{FABRIC, Machines, Processes};
-use ringwright_backends::runtimes;
+use ringwright_os::libraries;
 use rustix::process::{Pid, Signal, kill_process};
 
 const ROLE_VARIABLE: &str = "PROCESSES_ROLE";
@@ -175,7 +175,7 @@ fn main() {
     if let Ok(role) = std::env::var(ROLE_VARIABLE) {
         return ROLES.iter().find(|known| known.0 == role).unwrap().1();
     }
-    let (mut trials, has_fabric) = (Vec::new(), runtimes::find(&["libfabric.so.1"]).is_some());
+    let (mut trials, has_fabric) = (Vec::new(), libraries::find(&["libfabric.so.1"]).is_some());
     macro_rules! add {
         ($setting:literal, $machines:literal, $variables:expr, $is_present:expr, [$($test:ident),+]) => {$(
             let trial = Trial::test(concat!($setting, "::", stringify!($test)), || {

@@ -59,7 +59,7 @@ fn wait_for_test() {
 /// Joins, lets the test at its sockets, and then needs new connections and old ones.
 pub fn reduce_after_a_pause() {
     let rank = Rank::join();
-    println!("{:?}", rank.world.engine().1.concessions);
+    println!("{:?}", rank.world.engine().1.fallbacks);
     wait_for_test();
     let reversed = rank.world.split(Some(0), -i64::from(rank.world.rank())).unwrap().unwrap();
     println!("{}", rank.sum(&reversed, LEN).unwrap());

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ratatui::layout::Rect;
-use ringwright_engine::snapshot::Snapshot;
+use ringwright_telemetry::snapshot::Snapshot;
 
 use crate::history::History;
 use crate::page::{Key, Settings};

@@ -1,6 +1,6 @@
 //! The frames that can be shown, and what only several of them tell.
 
-use ringwright_engine::snapshot::{Holding, Snapshot, Span};
+use ringwright_telemetry::snapshot::{MemoryEntry, Snapshot, Span};
 
 /// Beyond this many ranks times frames, every other frame of the older half is let go.
 const RANK_FRAMES: usize = 1_000_000;
@@ -69,7 +69,7 @@ fn sampled_spans(previous: &Snapshot, frame: &Snapshot) -> Vec<Span> {
     spans
 }
 
-pub fn ledger_of(snapshot: &Snapshot, device: usize) -> &[Holding] {
+pub fn ledger_of(snapshot: &Snapshot, device: usize) -> &[MemoryEntry] {
     let ledger =
         snapshot.devices.get(device).and_then(|device| snapshot.ledgers.get(device.ledger));
     ledger.map_or(&[], Vec::as_slice)
@@ -81,7 +81,7 @@ pub fn root_device(snapshot: &Snapshot) -> Option<usize> {
     snapshot.ranks.iter().find(|worker| worker.rank == rank).map(|worker| worker.device as usize)
 }
 
-pub fn device_bytes<'a>(holdings: impl IntoIterator<Item = &'a Holding>) -> u64 {
+pub fn device_bytes<'a>(holdings: impl IntoIterator<Item = &'a MemoryEntry>) -> u64 {
     holdings
         .into_iter()
         .filter(|each| !each.on_host)

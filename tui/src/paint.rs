@@ -2,7 +2,7 @@
 
 use ratatui::style::{Color, Stylize};
 use ratatui::text::Span;
-use ringwright_engine::units;
+use ringwright_telemetry::units;
 
 pub type Text = Span<'static>;
 

@@ -6,12 +6,12 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget};
 
-use crate::App;
 use crate::app::{Source, Target};
 use crate::input::HELP;
 use crate::page::{Request, Row, Settings};
-use crate::paint::{self, alarm, quiet};
+use crate::paint::{alarm, quiet};
 use crate::views::{View, growth};
+use crate::{App, paint};
 
 const SUMMARY_WIDTH: u16 = 100;
 const SUMMARY_ROWS: usize = 40;

@@ -1,14 +1,15 @@
 //! Taking the terminal over, and giving it back whatever happens.
 
-use std::io::{self, stdout};
+use std::io;
+use std::io::stdout;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
-use ratatui::crossterm::event::{self, DisableMouseCapture, EnableMouseCapture};
-use ratatui::crossterm::{cursor, execute};
-use ringwright_engine::snapshot::Snapshot;
+use ratatui::crossterm::event::{DisableMouseCapture, EnableMouseCapture};
+use ratatui::crossterm::{cursor, event, execute};
+use ringwright_telemetry::snapshot::Snapshot;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::{flag, low_level};
 

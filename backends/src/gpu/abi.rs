@@ -1,15 +1,15 @@
 //! The kernels' arguments, as `kernels/abi.cuh` declares them.
 
 use bytemuck::{Pod, Zeroable};
-use ringwright_engine::launch::MAX_FLAT_RANKS;
-use ringwright_engine::policy::MAX_PACKET_RANKS;
+use ringwright_engine::protocol::MAX_FLAT_RANKS;
+use ringwright_engine::tuner::MAX_LL_RANKS;
 
 pub const THREADS: u32 = 512;
 pub const LAUNCH_WORDS: usize = 496;
 pub const NOWHERE: u32 = u32::MAX;
 pub const NO_OPERAND: u32 = 0xff;
 pub const MAX_FLAT_STEPS: usize = 4;
-const PACKET_RANKS: usize = MAX_PACKET_RANKS as usize;
+const PACKET_RANKS: usize = MAX_LL_RANKS as usize;
 
 pub enum Storage {
     Input,
@@ -101,9 +101,10 @@ structures! {
 
 #[cfg(test)]
 mod tests {
-    use ringwright_engine::arena::{self, status};
-    use ringwright_engine::operation::DataType;
-    use ringwright_engine::{desk, lane, plan, policy, progress};
+    use ringwright_engine::protocol::layout::{self, status};
+    use ringwright_engine::protocol::{self, executor, progress, work_queue};
+    use ringwright_engine::{plan, tuner};
+    use ringwright_types::operation::DataType;
 
     use super::*;
 
@@ -112,20 +113,20 @@ mod tests {
     #[test]
     fn the_header_has_the_engines_constants() {
         let expected = [
-            ("ARENA_FAILURE", arena::FAILURE),
-            ("ARENA_SLAB_LOCK", arena::SLAB_LOCK),
-            ("ARENA_FINISHED_COUNT", arena::FINISHED_COUNT),
-            ("ARENA_FINISHED_BITS", arena::FINISHED_BITS),
-            ("ARENA_POOL", arena::POOL),
-            ("ARENA_PEERS", arena::PEERS),
-            ("PEER_BYTES", arena::PEER_BYTES),
-            ("MAILBOX_BYTES", arena::MAILBOX_BYTES),
-            ("MAILBOX_FLAGS", arena::MAILBOX_FLAGS),
-            ("TAG_SHIFT", arena::TAG_SHIFT.into()),
-            ("EXPOSED", arena::EXPOSED),
-            ("RETRACTED", arena::RETRACTED),
-            ("IN_POOL", arena::IN_POOL),
-            ("POOL_UNIT", arena::POOL_UNIT),
+            ("ARENA_FAILURE", layout::FAILURE),
+            ("ARENA_SLAB_LOCK", layout::SCRATCH_LOCK),
+            ("ARENA_FINISHED_COUNT", layout::FINISHED_COUNT),
+            ("ARENA_FINISHED_BITS", layout::FINISHED_BITS),
+            ("ARENA_POOL", layout::POOL),
+            ("ARENA_PEERS", layout::PEERS),
+            ("PEER_BYTES", layout::PEER_BYTES),
+            ("MAILBOX_BYTES", layout::SIGNAL_PAD_BYTES),
+            ("MAILBOX_FLAGS", layout::SEMAPHORES),
+            ("TAG_SHIFT", layout::TAG_SHIFT.into()),
+            ("EXPOSED", layout::PEER_ACCESSIBLE),
+            ("RETRACTED", layout::REVOKED),
+            ("IN_POOL", layout::IN_POOL),
+            ("POOL_UNIT", layout::POOL_UNIT),
             ("STATUS_FAILURE", status::FAILURE),
             ("STATUS_REQUEST", status::REQUEST),
             ("STATUS_TAG", status::TAG),
@@ -133,29 +134,29 @@ mod tests {
             ("RECORD_TAG", progress::TAG),
             ("RECORD_WAIT", progress::WAIT),
             ("RECORD_MOVED", progress::MOVED),
-            ("RECORD_TILES", progress::TILES),
+            ("RECORD_TILES", progress::CHUNKS),
             ("RECORD_BYTES", progress::RECORD_BYTES),
-            ("DESK_TICKET", desk::TICKET),
-            ("DESK_PHASE", desk::PHASE),
-            ("DESK_PULSE", desk::PULSE),
-            ("DESK_DESERTED", desk::DESERTED),
-            ("DESK_ORDERS", desk::ORDERS),
-            ("DESK_FINISHED", desk::FINISHED),
-            ("ORDER_HEAD", desk::ORDER_HEAD),
-            ("ORDER_BYTES", desk::ORDER_BYTES),
-            ("ORDER_PHASE", desk::ORDER_PHASE),
-            ("ORDER_SCALE_IN_MEMORY", desk::ORDER_SCALE_IN_MEMORY),
-            ("RANK_BITS", lane::Failure::RANK_BITS.into()),
-            ("WINDOW", plan::WINDOW),
-            ("FAREWELL", lane::FAREWELL.into()),
+            ("DESK_TICKET", work_queue::LAUNCH_ID),
+            ("DESK_PHASE", work_queue::PHASE),
+            ("DESK_PULSE", work_queue::HEARTBEAT),
+            ("DESK_DESERTED", work_queue::TIMED_OUT),
+            ("DESK_ORDERS", work_queue::ITEMS),
+            ("DESK_FINISHED", work_queue::FINISHED),
+            ("ORDER_HEAD", work_queue::ITEM_HEADER_WORDS),
+            ("ORDER_BYTES", work_queue::ITEM_BYTES),
+            ("ORDER_PHASE", work_queue::ITEM_PHASE),
+            ("ORDER_SCALE_IN_MEMORY", work_queue::ITEM_SCALE_IN_MEMORY),
+            ("RANK_BITS", protocol::Failure::RANK_BITS.into()),
+            ("WINDOW", plan::PIPELINE_DEPTH),
+            ("FAREWELL", executor::EXIT_BARRIER.into()),
             ("MAX_FAN", plan::MAX_FAN.into()),
-            ("MAX_PACKET_RANKS", MAX_PACKET_RANKS.into()),
-            ("INBOX_BYTES", policy::INBOX_BYTES),
+            ("MAX_PACKET_RANKS", MAX_LL_RANKS.into()),
+            ("INBOX_BYTES", tuner::LL_BUFFER_BYTES),
             ("THREADS", THREADS.into()),
             ("LAUNCH_WORDS", LAUNCH_WORDS as u64),
             ("NOWHERE", NOWHERE.into()),
             ("NO_OPERAND", NO_OPERAND.into()),
-            ("OUTWARD", plan::Flow::Outward.filled(0).into()),
+            ("OUTWARD", plan::Phase::Broadcast.data_ready(0).into()),
             ("MAX_FLAT_RANKS", MAX_FLAT_RANKS as u64),
             ("MAX_FLAT_STEPS", MAX_FLAT_STEPS as u64),
         ];

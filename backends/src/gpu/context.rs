@@ -1,7 +1,8 @@
 //! Making a GPU the calling thread's own for a while.
 
-use cudarc::driver::sys::{self, CUdevice};
-use ringwright_engine::Result;
+use cudarc::driver::sys;
+use cudarc::driver::sys::CUdevice;
+use ringwright_types::Result;
 
 use super::cuda;
 use super::driver::{Driver, Shared, call};

@@ -3,10 +3,12 @@
 use std::ffi::{CStr, c_int};
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
-use ringwright_engine::{Address, Error, Result};
+use cudarc::driver::sys;
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
+use ringwright_types::{Address, Error, Result};
 
-use super::driver::{self, Driver, Status};
+use super::driver;
+use super::driver::{Driver, Status};
 use super::vendor::Facts;
 
 /// CUDA 12.0, the oldest driver that accepts the embedded PTX.
@@ -29,7 +31,9 @@ macro_rules! fetch {
         $crate::gpu::driver::with_result(|result| $crate::gpu::cuda::call!($function(result $(, $argument)*)))
     };
 }
-pub(super) use {attempt, call, fetch};
+pub(super) use attempt;
+pub(super) use call;
+pub(super) use fetch;
 
 pub fn status(function: &'static str, code: CUresult) -> Status {
     Status { driver: Driver::Cuda, function, code: code as c_int }

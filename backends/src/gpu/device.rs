@@ -7,146 +7,92 @@ use std::time::Duration;
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
-use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, Lent, MemoryInfo, Residence, StreamId,
+use ringwright_engine::hal::{
+    AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
+    MemoryInfo, Queue, RegisteredMemory, Sharing, StreamId,
 };
-use ringwright_engine::launch::{Launch, Seat};
-use ringwright_engine::{Address, Error, Result};
+use ringwright_engine::protocol::{DevComm, MemoryKind, WorkBatch};
+use ringwright_os::{Backoff, Mapping};
+use ringwright_types::{Address, Error, Result};
 
 use super::driver::{Driver, Shared, call, fetch};
 use super::memory::Kind;
 use super::pace::Pace;
 use super::{Gpu, WINDOW_WORDS, cuda, new_stream, raw, sharing};
-use crate::mapping::Mapping;
-use crate::{Backoff, host, stepped};
+use crate::{host, host_driven};
 
 /// How long a peer's memory may take to accept a word.
 const PROBE_DEADLINE: Duration = Duration::from_secs(5);
 
 impl Device for Gpu {
-    fn info(&self) -> &DeviceInfo {
+    fn capabilities(&self) -> &Capabilities {
         &self.info
     }
 
-    fn memory(&self) -> Result<MemoryInfo> {
+    fn allocator(&self) -> &dyn Allocator {
+        self
+    }
+
+    fn ipc(&self) -> &dyn Ipc {
+        self
+    }
+
+    fn queue(&self) -> &dyn Queue {
+        self
+    }
+
+    fn graphs(&self) -> &dyn Graphs {
+        self
+    }
+
+    fn bench_ops(&self) -> &dyn BenchOps {
+        self
+    }
+}
+
+impl Allocator for Gpu {
+    fn memory_info(&self) -> Result<MemoryInfo> {
         self.flush_if_idle();
         let (_entered, mut total) = (self.context.enter()?, 0);
         let free = fetch!(self.driver, cuMemGetInfo_v2(&raw mut total))?;
         Ok(MemoryInfo { free: free as u64, total: total as u64 })
     }
 
-    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.obtain(bytes, if residence == Residence::Host { Kind::Host } else { Kind::Plain })
-    }
-
-    fn allocate_for_lanes(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.obtain(bytes, if residence == Residence::Host { Kind::Host } else { Kind::ForLanes })
-    }
-
-    fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        if residence == Residence::Device {
-            return self.obtain(bytes.next_multiple_of(sharing::GRANULE), Kind::Shared);
+    fn allocate(&self, desc: &AllocDesc) -> Result<Address> {
+        let AllocDesc { bytes, kind, sharing } = *desc;
+        match (kind, sharing) {
+            (MemoryKind::Device, Sharing::Private) => self.obtain(bytes, Kind::Plain),
+            (MemoryKind::Device, Sharing::Devices) => self.obtain(bytes, Kind::ForLanes),
+            (MemoryKind::Device, Sharing::Processes) => {
+                self.obtain(bytes.next_multiple_of(sharing::GRANULE), Kind::Shared)
+            }
+            (MemoryKind::Host, Sharing::Private | Sharing::Devices) => {
+                self.obtain(bytes, Kind::Host)
+            }
+            (MemoryKind::Host, Sharing::Processes) => {
+                let _entered = self.context.enter()?;
+                self.blocks.lock().regions.pin(self.driver, Mapping::create(bytes)?)
+            }
         }
-        let _entered = self.context.enter()?;
-        self.blocks.lock().regions.pin(self.driver, Mapping::create(bytes)?)
     }
 
-    fn seal(&self, address: Address) {
-        self.blocks.lock().regions.mapping(address).into_iter().for_each(Mapping::seal);
-    }
-
-    fn close(&self, address: Address) {
-        self.free(address);
-    }
-
-    fn free(&self, address: Address) {
+    unsafe fn free(&self, address: Address) {
         self.blocks.lock().release(address);
         self.flush_if_idle();
     }
 
-    fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
-        let (mut blocks, _entered) = (self.blocks.lock(), self.context.enter()?);
-        let key = match blocks.is_shared(address) {
-            true => sharing::export(self.driver, address)?,
-            false => blocks
-                .regions
-                .mapping(address)
-                .map(|mapping| mapping.key())
-                .transpose()?
-                .unwrap_or_default(),
-        };
-        Ok(Handle { owner: self.info.location, residence, address, key })
-    }
-
-    fn import(&self, handle: &Handle) -> Result<Address> {
-        if handle.owner.process != self.info.location.process {
-            let _entered = self.context.enter()?;
-            return self.blocks.lock().regions.open(self.driver, handle);
-        }
-        if handle.residence == Residence::Device && handle.owner.device != self.info.location.device
-        {
-            self.enable_access(handle.owner.device)?;
-        }
-        Ok(handle.address)
-    }
-
-    fn lend(&self, address: Address) -> Option<Lent> {
-        let (serial, _entered) = (self.serial_of(address)?, self.context.enter().ok()?);
-        let (address, bytes) =
-            cuda::allocation_of(address).filter(|found| found.1 >= sharing::GRANULE)?;
-        let key = sharing::export(self.driver, address).ok()?;
-        let handle =
-            Handle { owner: self.info.location, residence: Residence::Device, address, key };
-        Some(Lent { handle, bytes, serial })
-    }
-
-    fn serial_of(&self, address: Address) -> Option<u64> {
-        let Driver::Cuda = self.driver else { return None };
-        self.context.enter_to_enqueue().ok().and_then(|_entered| cuda::serial_of(address))
-    }
-
-    fn probe(&self, from: Address, to: Address, residence: Residence) -> Result<()> {
-        // No link leads to this GPU's own memory, and a copy within it may need a multiprocessor.
-        if residence == Residence::Host || self.blocks.lock().residence_of(to).is_some() {
-            let mut word = [0];
-            return self.read_words(from, &mut word).and_then(|()| self.write_word(to, word[0]));
-        }
-        // A copy that hangs takes its stream with it, so this is not the service stream.
-        let stream = self.create_stream()?;
-        let mut backoff = Backoff::default();
-        self.instrument(stream, Instrument::Copy { from, to, bytes: 8 })?;
-        while !self.poll(stream)? {
-            if backoff.waited() >= PROBE_DEADLINE {
-                return Err(Error::Driver("a test copy to another GPU never finished".into()));
-            }
-            backoff.pause();
-        }
-        self.destroy_stream(stream);
-        Ok(())
-    }
-
-    fn is_shareable(&self, address: Address) -> bool {
-        match self.driver {
-            Driver::Cuda => {
-                self.context.enter_to_enqueue().is_ok_and(|_entered| cuda::is_plain(address))
-            }
-            // HIP does not tell a program's plain allocations from its pools.
-            Driver::Hip(_) => {
-                self.can_publish && self.blocks.lock().residence_of(address).is_some()
-            }
+    unsafe fn zero(&self, address: Address, bytes: u64) -> Result<()> {
+        unsafe {
+            // A memset is a kernel, which may find every multiprocessor taken; a copy needs none.
+            static ZEROS: [u8; 1 << 22] = [0; _];
+            let mut pieces = (0..bytes).step_by(ZEROS.len());
+            pieces.try_for_each(|at| {
+                self.write(address + at, &ZEROS[..ZEROS.len().min((bytes - at) as usize)])
+            })
         }
     }
 
-    fn zero(&self, address: Address, bytes: u64) -> Result<()> {
-        // A memset is a kernel, which may find every multiprocessor taken; a copy needs none.
-        static ZEROS: [u8; 1 << 22] = [0; _];
-        let mut pieces = (0..bytes).step_by(ZEROS.len());
-        pieces.try_for_each(|at| {
-            self.write(address + at, &ZEROS[..ZEROS.len().min((bytes - at) as usize)])
-        })
-    }
-
-    fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
         if self.is_on_host(address) {
             host::write(address, data);
             return Ok(());
@@ -159,7 +105,7 @@ impl Device for Gpu {
         })
     }
 
-    fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
         self.service(|stream| {
             call!(
                 self.driver,
@@ -168,7 +114,7 @@ impl Device for Gpu {
         })
     }
 
-    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
+    unsafe fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
         let (is_on_host, window) = (self.is_on_host(address), self.window.lock());
         for (words, mut from) in
             words.chunks_mut(WINDOW_WORDS).zip((address..).step_by(8 * WINDOW_WORDS))
@@ -185,14 +131,104 @@ impl Device for Gpu {
         Ok(())
     }
 
-    fn load_word(&self, address: Address) -> u64 {
+    unsafe fn load_word(&self, address: Address) -> u64 {
         host::word(address).load(Ordering::Acquire)
     }
 
-    fn store_word(&self, address: Address, value: u64) {
+    unsafe fn store_word(&self, address: Address, value: u64) {
         host::word(address).store(value, Ordering::Release);
     }
+}
 
+impl Ipc for Gpu {
+    fn export(&self, address: Address, residence: MemoryKind) -> Result<IpcHandle> {
+        let (mut blocks, _entered) = (self.blocks.lock(), self.context.enter()?);
+        let key = match blocks.is_shared(address) {
+            true => sharing::export(self.driver, address)?,
+            false => blocks
+                .regions
+                .mapping(address)
+                .map(|mapping| mapping.key())
+                .transpose()?
+                .unwrap_or_default(),
+        };
+        Ok(IpcHandle { owner: self.info.location, kind: residence, address, key })
+    }
+
+    fn close_export(&self, address: Address) {
+        self.blocks.lock().regions.mapping(address).into_iter().for_each(Mapping::seal);
+    }
+
+    fn import(&self, handle: &IpcHandle) -> Result<Address> {
+        if handle.owner.process != self.info.location.process {
+            let _entered = self.context.enter()?;
+            return self.blocks.lock().regions.open(self.driver, handle);
+        }
+        if handle.kind == MemoryKind::Device && handle.owner.device != self.info.location.device {
+            self.enable_access(handle.owner.device)?;
+        }
+        Ok(handle.address)
+    }
+
+    unsafe fn close_import(&self, address: Address) {
+        unsafe {
+            self.free(address);
+        }
+    }
+
+    fn register(&self, address: Address) -> Option<RegisteredMemory> {
+        let (serial, _entered) = (self.buffer_id(address)?, self.context.enter().ok()?);
+        let (address, bytes) =
+            cuda::allocation_of(address).filter(|found| found.1 >= sharing::GRANULE)?;
+        let key = sharing::export(self.driver, address).ok()?;
+        let handle =
+            IpcHandle { owner: self.info.location, kind: MemoryKind::Device, address, key };
+        Some(RegisteredMemory { handle, bytes, buffer_id: serial })
+    }
+
+    fn buffer_id(&self, address: Address) -> Option<u64> {
+        let Driver::Cuda = self.driver else { return None };
+        self.context.enter_to_enqueue().ok().and_then(|_entered| cuda::serial_of(address))
+    }
+
+    fn is_peer_accessible(&self, address: Address) -> bool {
+        match self.driver {
+            Driver::Cuda => {
+                self.context.enter_to_enqueue().is_ok_and(|_entered| cuda::is_plain(address))
+            }
+            // HIP does not tell a program's plain allocations from its pools.
+            Driver::Hip(_) => {
+                self.can_publish && self.blocks.lock().residence_of(address).is_some()
+            }
+        }
+    }
+
+    unsafe fn probe(&self, from: Address, to: Address, residence: MemoryKind) -> Result<()> {
+        unsafe {
+            // No link leads to this GPU's own memory, and a copy within it may need a multiprocessor.
+            if residence == MemoryKind::Host || self.blocks.lock().residence_of(to).is_some() {
+                let mut word = [0];
+                return self
+                    .read_words(from, &mut word)
+                    .and_then(|()| self.write_word(to, word[0]));
+            }
+            // A copy that hangs takes its stream with it, so this is not the service stream.
+            let stream = self.create_stream()?;
+            let mut backoff = Backoff::default();
+            BenchOps::enqueue(self, stream, BenchOp::Copy { from, to, bytes: 8 })?;
+            while !self.poll(stream)? {
+                if backoff.waited() >= PROBE_DEADLINE {
+                    return Err(Error::Driver("a test copy to another GPU never finished".into()));
+                }
+                backoff.pause();
+            }
+            self.destroy_stream(stream);
+            Ok(())
+        }
+    }
+}
+
+impl Queue for Gpu {
     fn create_stream(&self) -> Result<StreamId> {
         let (mut streams, _entered) = (self.streams.lock(), self.context.enter()?);
         let stream = streams.spare.pop().map_or_else(|| new_stream(self.driver), Ok)?;
@@ -214,44 +250,18 @@ impl Device for Gpu {
         self.flush_if_idle();
     }
 
-    fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        match launch.seat.layout.desk {
+    unsafe fn launch(&self, stream: StreamId, launch: &WorkBatch) -> Result<()> {
+        match launch.dev_comm.layout.work_queue {
             Some(desk) => self.launch_steps(stream, launch, desk),
             None => self.launch_fused(stream, launch),
         }
     }
 
-    fn retire(&self, seat: &Seat) {
-        stepped::retire(seat);
+    fn release_comm(&self, seat: &DevComm) {
+        host_driven::retire(seat);
     }
 
-    fn instrument(&self, stream: StreamId, instrument: Instrument) -> Result<()> {
-        let kernels = &self.kernels;
-        self.enqueue(stream, 1, |stream| match instrument {
-            Instrument::Delay(time) => {
-                kernels.delay.launch((1, 1, 1), stream, [&(time.as_nanos() as u64)])
-            }
-            Instrument::Copy { from, to, bytes } => {
-                call!(self.driver, cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream))
-            }
-            Instrument::StartClock(total) => {
-                kernels.add_time.launch((1, 1, 1), stream, [&total, &u64::MAX])
-            }
-            Instrument::StopClock(total) => {
-                kernels.add_time.launch((1, 1, 1), stream, [&total, &1])
-            }
-            Instrument::Verify { actual, expected, elements, element_bytes, wrong } => {
-                let grid = (elements.div_ceil(256).clamp(1, 1024) as u32, 256, 1);
-                kernels.verify.launch(
-                    grid,
-                    stream,
-                    [&actual, &expected, &elements, &element_bytes, &wrong],
-                )
-            }
-        })
-    }
-
-    fn order(&self, earlier: StreamId, later: StreamId) -> Result<()> {
+    fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()> {
         self.submit(|| {
             let Shared(event) = self.driver.new_event()?;
             let ordered = call!(self.driver, cuEventRecord(event, raw(earlier)))
@@ -265,6 +275,10 @@ impl Device for Gpu {
         self.is_idle(stream)
     }
 
+    fn progress(&self) {}
+}
+
+impl Graphs for Gpu {
     fn begin_capture(&self, stream: StreamId) -> Result<()> {
         // Relaxed, so that other ranks' threads, and this one, may still allocate and copy.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -279,11 +293,37 @@ impl Device for Gpu {
         self.keep_capture(stream)
     }
 
-    fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
+    unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
         self.launch_graph(graph, stream)
     }
 
     fn destroy_graph(&self, graph: GraphId) {
         self.discard_graph(graph);
+    }
+}
+
+impl BenchOps for Gpu {
+    unsafe fn enqueue(&self, stream: StreamId, instrument: BenchOp) -> Result<()> {
+        let kernels = &self.kernels;
+        self.enqueue(stream, 1, |stream| match instrument {
+            BenchOp::Delay(time) => {
+                kernels.delay.launch((1, 1, 1), stream, [&(time.as_nanos() as u64)])
+            }
+            BenchOp::Copy { from, to, bytes } => {
+                call!(self.driver, cuMemcpyDtoDAsync_v2(to, from, bytes as usize, stream))
+            }
+            BenchOp::StartClock(total) => {
+                kernels.add_time.launch((1, 1, 1), stream, [&total, &u64::MAX])
+            }
+            BenchOp::StopClock(total) => kernels.add_time.launch((1, 1, 1), stream, [&total, &1]),
+            BenchOp::Verify { actual, expected, elements, element_bytes, wrong } => {
+                let grid = (elements.div_ceil(256).clamp(1, 1024) as u32, 256, 1);
+                kernels.verify.launch(
+                    grid,
+                    stream,
+                    [&actual, &expected, &elements, &element_bytes, &wrong],
+                )
+            }
+        })
     }
 }

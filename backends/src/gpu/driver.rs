@@ -3,8 +3,9 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 
-use cudarc::driver::sys::{self, *};
-use ringwright_engine::{Error, Result};
+use cudarc::driver::sys;
+use cudarc::driver::sys::*;
+use ringwright_types::{Error, Result};
 
 use super::{cuda, hip};
 use crate::declarations::functions;

@@ -1,16 +1,16 @@
 //! Turns a launch into kernel arguments. Plans are encoded once and kept with their routine.
 
 use bytemuck::{Pod, Zeroable};
-use ringwright_engine::arena::{EXPOSED, Mailboxes};
 use ringwright_engine::arithmetic::Reduction;
-use ringwright_engine::launch::{Job, Launch, Routine, Seat};
 use ringwright_engine::plan::{
-    Form, Index, Pace, Path, Peers, Plan, Program, Step, Storage, Term, Tiling,
+    Chunking, FlowControl, Form, Index, Op, Operand, Peers, Plan, Program, Protocol, Storage,
 };
-use ringwright_engine::{Result, require};
+use ringwright_engine::protocol::layout::PEER_ACCESSIBLE;
+use ringwright_engine::protocol::{DevComm, ExecutionPlan, PadSet, Work, WorkBatch};
+use ringwright_types::{Result, require};
 
-use super::abi::{self, Kind, Mark};
-use super::flatten;
+use super::abi::{Kind, Mark};
+use super::{abi, flatten};
 
 const DIRECT_TILE: u64 = 32 << 10;
 const JOB_WORDS: usize = size_of::<abi::Job>() / 8;
@@ -22,9 +22,9 @@ enum Compiled {
     Programs([Vec<Vec<u64>>; 2]),
 }
 
-fn compiled<'a>(routine: &'a Routine, seat: &Seat) -> &'a Compiled {
+fn compiled<'a>(routine: &'a ExecutionPlan, seat: &DevComm) -> &'a Compiled {
     let compile = || {
-        if routine.plan.path == Path::Packet {
+        if routine.plan.protocol == Protocol::Ll {
             return Compiled::Packets(Box::new(flatten::packets(&routine.plan)));
         }
         match flatten::flat(routine, seat.layout.ranks) {
@@ -50,17 +50,18 @@ fn peers(peers: Peers) -> abi::Peers {
     abi::Peers { rank: index(peers.rank), count: peers.count }
 }
 
-fn term(term: &Term) -> abi::Term {
+fn term(term: &Operand) -> abi::Term {
     let (storage, flag, first, per_tile) = match term.storage {
         Storage::Input => (abi::Storage::Input, 0, 0, 0),
         Storage::Output => (abi::Storage::Output, 0, 0, 0),
-        Storage::Slot { flow, pace: Pace::Single } => {
-            (abi::Storage::SingleSlot, flow.filled(0), 0, 0)
+        Storage::Slot { phase: flow, flow_control: FlowControl::Implicit } => {
+            (abi::Storage::SingleSlot, flow.data_ready(0), 0, 0)
         }
-        Storage::Slot { flow, pace: Pace::Window { first, per_tile } } => {
-            (abi::Storage::WindowSlot, flow.filled(0), first, per_tile)
-        }
-        Storage::Inbox => unreachable!("packet plans are flattened"),
+        Storage::Slot {
+            phase: flow,
+            flow_control: FlowControl::Credits { first, per_chunk: per_tile },
+        } => (abi::Storage::WindowSlot, flow.data_ready(0), first, per_tile),
+        Storage::LlBuffer => unreachable!("packet plans are flattened"),
     };
     abi::Term {
         peers: peers(term.peers),
@@ -72,7 +73,7 @@ fn term(term: &Term) -> abi::Term {
     }
 }
 
-fn step(step: &Step) -> (abi::Step, Vec<abi::Term>) {
+fn step(step: &Op) -> (abi::Step, Vec<abi::Term>) {
     let one = Index::constant(1);
     let flags = |set: &Peers, flag: &u8| {
         vec![abi::Term {
@@ -83,20 +84,20 @@ fn step(step: &Step) -> (abi::Step, Vec<abi::Term>) {
         }]
     };
     let (kind, part, span, from, to) = match step {
-        Step::Reduce { part, span, sources, destinations, .. } => (
+        Op::Reduce { shard: part, span, sources, destinations, .. } => (
             Kind::Reduce,
             *part,
             *span,
             sources.iter().map(term).collect(),
             destinations.iter().map(term).collect(),
         ),
-        Step::Copy { part, source, destination } => {
+        Op::Copy { shard: part, source, destination } => {
             (Kind::Copy, *part, one, vec![term(source)], vec![term(destination)])
         }
-        Step::Wait { peers, flag } => {
+        Op::Wait { peers, semaphore: flag } => {
             (Kind::Flags, Index::ZERO, one, flags(peers, flag), Vec::new())
         }
-        Step::Signal { peers, flag } => {
+        Op::Signal { peers, semaphore: flag } => {
             (Kind::Flags, Index::ZERO, one, Vec::new(), flags(peers, flag))
         }
     };
@@ -105,7 +106,7 @@ fn step(step: &Step) -> (abi::Step, Vec<abi::Term>) {
         span: index(span),
         rounds: 1,
         kind: kind as u8,
-        marks: if matches!(step, Step::Reduce { completes: true, .. }) {
+        marks: if matches!(step, Op::Reduce { is_last_reduction: true, .. }) {
             Mark::Completes as u8
         } else {
             0
@@ -120,20 +121,20 @@ fn program(program: &Program) -> Vec<u64> {
     fn append(bytes: &mut Vec<u8>, value: impl Pod) {
         bytes.extend_from_slice(bytemuck::bytes_of(&value));
     }
-    let steps = program.phases.iter().flatten().map(|body| body.steps.len() as u16).sum();
+    let steps = program.stages.iter().flatten().map(|body| body.ops.len() as u16).sum();
     let mut bytes = Vec::new();
     append(
         &mut bytes,
         abi::Program {
-            greets: program.greets.len() as u16,
+            greets: program.handshake_sets.len() as u16,
             steps,
-            needs_slab: program.needs_slab.into(),
+            needs_slab: program.needs_scratch.into(),
         },
     );
-    program.greets.iter().for_each(|&set| append(&mut bytes, peers(set)));
-    for phase in &program.phases {
+    program.handshake_sets.iter().for_each(|&set| append(&mut bytes, peers(set)));
+    for phase in &program.stages {
         for (loops_left, body) in (0..phase.len()).rev().zip(phase) {
-            for (steps_left, each) in (0..body.steps.len()).rev().zip(&body.steps) {
+            for (steps_left, each) in (0..body.ops.len()).rev().zip(&body.ops) {
                 let (mut head, terms) = step(each);
                 if steps_left == 0 {
                     head.rounds = body.rounds;
@@ -158,15 +159,15 @@ fn reduction(reduction: Reduction) -> abi::Reduction {
         scale: reduction.scale.unwrap_or(0),
         divisor: reduction.divisor.unwrap_or(0.0),
         data_type: reduction.data_type as u16,
-        fold: reduction.fold as u16,
+        fold: reduction.op as u16,
         scales: scaling as u32,
     }
 }
 
-fn seat(launch: &Launch) -> abi::Seat {
-    let (seat, layout, own) = (launch.seat, &launch.seat.layout, launch.seat.own());
+fn seat(launch: &WorkBatch) -> abi::Seat {
+    let (seat, layout, own) = (launch.dev_comm, &launch.dev_comm.layout, launch.dev_comm.own());
     abi::Seat {
-        arena: own.arena,
+        arena: own.comm_buffer,
         status: own.status,
         timeout: seat
             .timeout
@@ -174,12 +175,12 @@ fn seat(launch: &Launch) -> abi::Seat {
             .unwrap_or(u64::MAX),
         tag: launch.tag,
         sequences: layout.sequence(0),
-        mailboxes: layout.mailbox(0),
-        inboxes: layout.inbox(0, [0, 0], 0),
-        slab: layout.slab(),
+        mailboxes: layout.signal_pad(0),
+        inboxes: layout.ll_buffer(0, 0, 0, 0),
+        slab: layout.scratch(),
         rank: seat.rank,
         ranks: layout.ranks,
-        slab_units: layout.slab_units(),
+        slab_units: layout.scratch_units(),
         channels: layout.resources.channels,
         words: 0,
         one_device: seat.one_device.into(),
@@ -187,17 +188,19 @@ fn seat(launch: &Launch) -> abi::Seat {
 }
 
 /// The packet kernel's arguments, if the launch is a packet plan.
-pub fn packets(launch: &Launch) -> Option<abi::Packets> {
-    let job = &launch.jobs[0];
-    let Compiled::Packets(flattened) = compiled(&job.routine, launch.seat) else { return None };
+pub fn packets(launch: &WorkBatch) -> Option<abi::Packets> {
+    let job = &launch.works[0];
+    let Compiled::Packets(flattened) = compiled(&job.execution_plan, launch.dev_comm) else {
+        return None;
+    };
     Some(abi::Packets {
         seat: seat(launch),
         input: job.input,
         output: job.output,
-        signature: job.routine.operation.signature(),
+        signature: job.execution_plan.operation.signature(),
         reduction: reduction(job.reduction),
         peers: std::array::from_fn(|rank| abi::PacketPeer {
-            arena: launch.seat.peers.get(rank).map_or(0, |peer| peer.arena),
+            arena: launch.dev_comm.peers.get(rank).map_or(0, |peer| peer.comm_buffer),
             ..flattened.peers[rank]
         }),
         ..**flattened
@@ -205,20 +208,20 @@ pub fn packets(launch: &Launch) -> Option<abi::Packets> {
 }
 
 /// Fills in the plan kernel's arguments for about `lanes` blocks, and returns the exact number.
-pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result<u32> {
-    if let [job] = launch.jobs
-        && let Compiled::Flat(flat) = compiled(&job.routine, launch.seat)
+pub fn plans(launch: &WorkBatch, lanes: u32, arguments: &mut abi::Launch) -> Result<u32> {
+    if let [job] = launch.works
+        && let Compiled::Flat(flat) = compiled(&job.execution_plan, launch.dev_comm)
     {
         return Ok(flat_plans(launch, **flat, lanes, arguments));
     }
-    let (mut used, mut blocks) = (launch.jobs.len() * JOB_WORDS, 0);
+    let (mut used, mut blocks) = (launch.works.len() * JOB_WORDS, 0);
     let first_program = used;
-    for (number, job) in launch.jobs.iter().enumerate() {
+    for (number, job) in launch.works.iter().enumerate() {
         let mut encoded = job_without_programs(launch, job, blocks, lanes);
-        let Compiled::Programs(programs) = compiled(&job.routine, launch.seat) else {
+        let Compiled::Programs(programs) = compiled(&job.execution_plan, launch.dev_comm) else {
             unreachable!("packets and flat plans go alone")
         };
-        let may_lend = job.views.is_some() || job.starts_with_fallback(launch.seat);
+        let may_lend = job.remote_addrs.is_some() || job.starts_with_fallback(launch.dev_comm);
         require!(!may_lend, "a plan for registered buffers is not flat");
         for (plan, programs) in encoded.plans.iter_mut().zip(programs) {
             for (parity, words) in programs.iter().enumerate() {
@@ -247,17 +250,17 @@ pub fn plans(launch: &Launch, lanes: u32, arguments: &mut abi::Launch) -> Result
 }
 
 fn flat_plans(
-    launch: &Launch,
+    launch: &WorkBatch,
     mut flat: abi::Flat,
     lanes: u32,
     arguments: &mut abi::Launch,
 ) -> u32 {
-    let job = &launch.jobs[0];
-    for ((row, peer), rank) in flat.peers.iter_mut().zip(&*launch.seat.peers).zip(0..) {
-        row.arena = peer.arena;
+    let job = &launch.works[0];
+    for ((row, peer), rank) in flat.peers.iter_mut().zip(&*launch.dev_comm.peers).zip(0..) {
+        row.arena = peer.comm_buffer;
         row.views = job.buffers_for(rank);
     }
-    flat.starts_with_fallback = job.starts_with_fallback(launch.seat).into();
+    flat.starts_with_fallback = job.starts_with_fallback(launch.dev_comm).into();
     let (encoded, (head, rest)) =
         (job_without_programs(launch, job, 0, lanes), arguments.words.split_at_mut(JOB_WORDS));
     head.copy_from_slice(bytemuck::cast_slice(&[encoded]));
@@ -269,12 +272,19 @@ fn flat_plans(
 /// A direct plan has no flags between its tiles, so the kernel sweeps all of a channel's at once.
 /// Small ones keep the channels close together in memory, which is 3% faster on an H200.
 fn plan(plan: &Plan) -> abi::Plan {
-    let Tiling { mut chunk, mut tiles, part_stride, mut tile_stride, part_end, end } = plan.tiling;
-    if plan.path == Path::Direct && chunk > DIRECT_TILE {
+    let Chunking {
+        chunk_bytes: mut chunk,
+        chunks: mut tiles,
+        shard_stride: part_stride,
+        chunk_stride: mut tile_stride,
+        shard_end: part_end,
+        end,
+    } = plan.chunking;
+    if plan.protocol == Protocol::Direct && chunk > DIRECT_TILE {
         (chunk, tile_stride, tiles) = (DIRECT_TILE, DIRECT_TILE, part_end.div_ceil(DIRECT_TILE));
     }
     let (channels_per_stripe, direct) =
-        (plan.channels_per_stripe as u16, (plan.path == Path::Direct).into());
+        (plan.channels_per_group as u16, (plan.protocol == Protocol::Direct).into());
     abi::Plan {
         chunk,
         tiles,
@@ -288,22 +298,22 @@ fn plan(plan: &Plan) -> abi::Plan {
     }
 }
 
-fn job_without_programs(launch: &Launch, job: &Job, first_block: u32, lanes: u32) -> abi::Job {
-    let (routine, layout) = (&job.routine, &launch.seat.layout);
+fn job_without_programs(launch: &WorkBatch, job: &Work, first_block: u32, lanes: u32) -> abi::Job {
+    let (routine, layout) = (&job.execution_plan, &launch.dev_comm.layout);
     let [kind, count] = routine.operation.signature();
     abi::Job {
         input: job.input,
         output: job.output,
-        signature: [if job.exposed { kind | EXPOSED } else { kind }, count],
+        signature: [if job.peer_accessible { kind | PEER_ACCESSIBLE } else { kind }, count],
         reduction: reduction(job.reduction),
         plans: [plan(&routine.plan), routine.fallback.as_ref().map_or(Zeroable::zeroed(), plan)],
         partner: job.partner,
-        own_set: layout.first_row(routine.mailboxes) as u16,
-        peer_set: layout.first_row(routine.mailboxes.opposite()) as u16,
+        own_set: layout.first_row(routine.pad_set) as u16,
+        peer_set: layout.first_row(routine.pad_set.opposite()) as u16,
         first_block: first_block as u16,
-        blocks: launch.lanes_for(job, lanes) as u16,
+        blocks: launch.blocks_for(job, lanes) as u16,
         channels: routine.plan.channels as u16,
         has_fallback: routine.fallback.is_some().into(),
-        is_collective: (routine.mailboxes == Mailboxes::Collective).into(),
+        is_collective: (routine.pad_set == PadSet::Collective).into(),
     }
 }

@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
-use ringwright_engine::device::{GraphId, StreamId};
-use ringwright_engine::{Error, Result};
+use ringwright_engine::hal::{GraphId, StreamId};
+use ringwright_types::{Error, Result};
 
-use super::driver::{self, Shared, call, fetch};
-use super::{Activity, Gpu, pace, raw};
+use super::driver::{Shared, call, fetch};
+use super::{Activity, Gpu, driver, pace, raw};
 
 #[derive(Clone, Copy)]
 enum Graph {

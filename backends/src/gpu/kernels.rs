@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 
 use cudarc::driver::sys;
-use ringwright_engine::Result;
+use ringwright_types::Result;
 
 use super::driver::{Driver, Shared, call, fetch};
 

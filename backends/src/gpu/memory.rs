@@ -7,9 +7,10 @@
 use std::collections::BTreeMap;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUresult};
-use ringwright_engine::device::Residence;
-use ringwright_engine::{Address, Error, Result};
+use cudarc::driver::sys;
+use cudarc::driver::sys::CUresult;
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_types::{Address, Error, Result};
 
 use super::driver::{Driver, call, fetch, status};
 use super::hip;
@@ -51,9 +52,10 @@ impl Blocks {
     }
 
     /// Where the live block that holds `address` is, if it is one of these.
-    pub fn residence_of(&self, address: Address) -> Option<Residence> {
+    pub fn residence_of(&self, address: Address) -> Option<MemoryKind> {
         let (start, block) = self.live.range(..=address).next_back()?;
-        let residence = if block.kind == Kind::Host { Residence::Host } else { Residence::Device };
+        let residence =
+            if block.kind == Kind::Host { MemoryKind::Host } else { MemoryKind::Device };
         (address - start < block.bytes).then_some(residence)
     }
 

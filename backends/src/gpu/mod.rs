@@ -6,8 +6,8 @@ mod cuda;
 mod device;
 mod driver;
 mod encode;
+mod external_stream;
 mod flatten;
-mod foreign;
 mod graphs;
 mod hip;
 mod kernels;
@@ -24,20 +24,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use cudarc::driver::sys;
-use parking_lot::{Mutex, RwLock};
-use ringwright_engine::device::{DeviceInfo, Residence, Steps, StreamId, gpu_channels};
-use ringwright_engine::{Address, Error, Result};
-
-use crate::{Backoff, machine};
 use context::Context;
+use cudarc::driver::sys;
 use driver::{Driver, Event, Shared, call, fetch, status};
-pub use foreign::Sequencer;
+pub use external_stream::LaunchOrder;
 use graphs::Graphs;
 use kernels::Kernels;
 use memory::{Blocks, Kind};
 use pace::Pace;
+use parking_lot::{Mutex, RwLock};
+use ringwright_engine::hal::{Capabilities, StreamId, gpu_channels};
+use ringwright_engine::protocol::{ExecMode, MemoryKind};
+use ringwright_os::Backoff;
+use ringwright_types::{Address, Error, Result};
 pub use vendor::{Vendor, ask_for_all_queues};
+
+use crate::location::location_of;
 
 /// How long an allocation that does not fit waits for a chance to free released memory.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
@@ -67,7 +69,7 @@ impl Activity {
 
 pub struct Gpu {
     driver: Driver,
-    info: DeviceInfo,
+    info: Capabilities,
     can_publish: bool,
     kernels: Kernels,
     /// Carries the copies that are ordered with no other stream.
@@ -115,19 +117,20 @@ impl Gpu {
         let resident =
             kernels.plans.blocks_per_multiprocessor(abi::THREADS)? * facts.multiprocessors;
         let is_linked = driver.is_linked_to_all(device);
-        let info = DeviceInfo {
+        let info = Capabilities {
             name,
-            location: machine::location(driver.identity(device)?),
+            location: location_of(driver.identity(device)?),
             links: vendor::links(is_linked),
             channels: gpu_channels(facts.multiprocessors, is_linked).min(resident),
             resident_channels: Some(resident),
             // One queue is for the service stream.
-            queues: (queues.count() - 1, queues.remedy),
+            queues: queues.count() - 1,
+            queues_remedy: queues.remedy,
             peer_access: true,
             one_address_space: false,
-            steps: Steps::WhenNeeded,
+            exec_mode: ExecMode::Auto,
         };
-        let spare = (0..info.queues.0).map(|_| new_stream(driver)).collect::<Result<_>>()?;
+        let spare = (0..info.queues).map(|_| new_stream(driver)).collect::<Result<_>>()?;
         let gpu = Self {
             driver,
             info,
@@ -181,7 +184,7 @@ impl Gpu {
         let known = self.blocks.lock().residence_of(address);
         known.map_or_else(
             || self.context.enter().is_ok_and(|_entered| memory::is_pinned(self.driver, address)),
-            |residence| residence == Residence::Host,
+            |residence| residence == MemoryKind::Host,
         )
     }
 

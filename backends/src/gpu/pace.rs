@@ -6,10 +6,10 @@
 use std::collections::VecDeque;
 
 use cudarc::driver::sys;
-use ringwright_engine::Result;
+use ringwright_os::Backoff;
+use ringwright_types::Result;
 
 use super::driver::{Driver, Event, call};
-use crate::Backoff;
 
 /// Commands are weighed by the room that they take, a small launch being 1.
 pub const LARGE_LAUNCH: u32 = 4;

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ptr;
 
 use cudarc::driver::sys;
-use ringwright_engine::device::{Handle, Residence};
-use ringwright_engine::{Address, Error, Result};
+use ringwright_engine::hal::IpcHandle;
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_os::Mapping;
+use ringwright_types::{Address, Error, Result};
 
 use super::driver::{Driver, call, fetch};
-use crate::mapping::Mapping;
 
 /// The driver shares whole blocks of this size, so nothing else may be in an exported one.
 pub const GRANULE: u64 = 2 << 20;
@@ -60,9 +61,9 @@ impl Regions {
     pub fn open(
         &mut self,
         driver: Driver,
-        Handle { residence, key, .. }: &Handle,
+        IpcHandle { kind: residence, key, .. }: &IpcHandle,
     ) -> Result<Address> {
-        if *residence == Residence::Host {
+        if *residence == MemoryKind::Host {
             return self.pin(driver, Mapping::open(key)?);
         }
         let is_it = |region: &Region| matches!(region, Region::Opened(known, _) if known == key);

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 
 use cudarc::driver::sys::{CUdevice, CUresult};
 use ringwright_engine::topology::Links;
-use ringwright_engine::{Error, Result};
+use ringwright_types::{Error, Result};
 
 use super::context::Context;
 use super::driver::{Driver, call, fetch};
@@ -113,7 +113,7 @@ impl Vendor {
 
     /// The one for which the calling program has been built.
     pub fn of_program() -> Self {
-        if crate::runtimes::already_loaded(crate::runtimes::HIP).is_some() {
+        if ringwright_os::libraries::already_loaded(ringwright_os::libraries::HIP).is_some() {
             Self::Amd
         } else {
             Self::Nvidia

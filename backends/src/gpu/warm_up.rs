@@ -7,14 +7,14 @@
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use ringwright_engine::Result;
-use ringwright_engine::desk::{self, Desk};
-use ringwright_engine::device::{Device, Instrument, StreamId};
+use ringwright_engine::hal::{Allocator, BenchOp, BenchOps, Graphs, Queue, StreamId};
+use ringwright_engine::protocol::{WorkQueueLayout, work_queue};
+use ringwright_types::Result;
 
 use super::driver::call;
 use super::{Gpu, abi, pace, raw};
 use crate::host;
-use crate::stepped::Booking;
+use crate::host_driven::Booking;
 
 /// Long enough for a stream's queue to fill behind it.
 const HOLD: Duration = Duration::from_millis(2);
@@ -25,29 +25,30 @@ const GRAPH_LAUNCHES: u32 = 50;
 impl Gpu {
     pub(super) fn warm_up(&self) -> Result<()> {
         let streams =
-            (0..self.info.queues.0).map(|_| self.create_stream()).collect::<Result<Vec<_>>>()?;
+            (0..self.info.queues).map(|_| self.create_stream()).collect::<Result<Vec<_>>>()?;
         let (word, first) = (*self.window.lock(), streams[0]);
-        let verify = Instrument::Verify {
+        let verify = BenchOp::Verify {
             actual: word,
             expected: word,
             elements: 0,
             element_bytes: 1,
             wrong: word,
         };
-        self.instrument(first, verify)?;
-        self.instrument(first, Instrument::StartClock(word))?;
+        unsafe { BenchOps::enqueue(self, first, verify) }?;
+        unsafe { BenchOps::enqueue(self, first, BenchOp::StartClock(word)) }?;
         self.enqueue(first, 1, |stream| {
             self.kernels.packets.launch((1, 64, 1), stream, [&abi::Packets::zeroed()])
         })?;
         self.warm_up_steps(first);
         for &stream in &streams {
-            self.instrument(stream, Instrument::Delay(HOLD))?;
+            unsafe { BenchOps::enqueue(self, stream, BenchOp::Delay(HOLD)) }?;
             self.launch_nothing(stream, pace::CAPACITY / pace::LARGE_LAUNCH)?;
         }
         let graph = |_| {
             self.begin_capture(first)?;
             self.launch_nothing(first, GRAPH_LAUNCHES)?;
-            self.end_capture(first).and_then(|graph| self.replay(graph, first).map(|()| graph))
+            self.end_capture(first)
+                .and_then(|graph| unsafe { self.replay(graph, first) }.map(|()| graph))
         };
         let graphs = (0..GRAPHS).map(graph).collect::<Result<Vec<_>>>()?;
         streams.iter().try_for_each(|&stream| {
@@ -63,8 +64,8 @@ impl Gpu {
         let window = *self.window.lock();
         // The first words are the instruments'.
         let shift = abi::Shift { desk: window + 128, status: window, ..Zeroable::zeroed() };
-        host::write(shift.desk, &[0; Desk::order(1) as usize]);
-        self.store_word(shift.desk + desk::DESERTED, 1);
+        host::write(shift.desk, &[0; WorkQueueLayout::item(1) as usize]);
+        unsafe { self.store_word(shift.desk + work_queue::TIMED_OUT, 1) };
         // A device without stream waits can still run fused plans.
         let steps = 1 + u32::from(self.has_stream_waits());
         let _ = self.enqueue_steps(stream, shift, 1, Booking { ticket: 1, steps });

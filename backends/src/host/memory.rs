@@ -1,17 +1,17 @@
 //! Host memory by address: allocation, atomic words and moves.
 
-use std::alloc::{self, Layout};
+use std::alloc::Layout;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{ptr, slice};
+use std::{alloc, ptr, slice};
 
 use parking_lot::Mutex;
-use ringwright_engine::arithmetic::{Operands, Recipe};
-use ringwright_engine::device::MemoryInfo;
-use ringwright_engine::lane::Machine;
-use ringwright_engine::launch::Seat;
-use ringwright_engine::{Address, Error, Rank, Result};
+use ringwright_engine::arithmetic::{Operands, ReduceCopyArgs};
+use ringwright_engine::hal::MemoryInfo;
+use ringwright_engine::protocol::DevComm;
+use ringwright_engine::protocol::executor::SyncMemory;
+use ringwright_types::{Address, Error, Rank, Result};
 
 fn pointer(address: Address) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address as usize)
@@ -108,13 +108,13 @@ pub fn verify(actual: Address, expected: Address, elements: u64, element_bytes: 
             slice::from_raw_parts(pointer(expected), bytes),
         )
     };
-    ringwright_engine::device::verify(actual, expected, element_bytes)
+    ringwright_engine::hal::verify(actual, expected, element_bytes)
 }
 
 /// The words of arenas, pools and status blocks.
-pub struct Words<'a>(pub &'a Seat);
+pub struct Words<'a>(pub &'a DevComm);
 
-impl Machine for Words<'_> {
+impl SyncMemory for Words<'_> {
     fn load(&mut self, address: Address) -> u64 {
         word(address).load(Ordering::SeqCst)
     }
@@ -130,7 +130,7 @@ impl Machine for Words<'_> {
     }
 
     fn send(&mut self, peer: Rank, address: Address, words: &[u64]) {
-        match self.0.network_to(peer) {
+        match self.0.transport_to(peer) {
             Some(network) => network.put_words(peer, address, words),
             None => write_words(address, words),
         }
@@ -149,12 +149,6 @@ pub fn write_words(address: Address, words: &[u64]) {
 pub fn with_bytes(address: Address, bytes: u64, read: impl FnOnce(&[u8])) {
     // SAFETY: the range is live, and the plan's flags keep writers away during the move.
     read(unsafe { slice::from_raw_parts(pointer(address), bytes as usize) })
-}
-
-/// Likewise, to write.
-pub fn with_bytes_mut<T>(address: Address, bytes: u64, write: impl FnOnce(&mut [u8]) -> T) -> T {
-    // SAFETY: the range is live, and the plan's flags keep its owner away until it is written.
-    write(unsafe { slice::from_raw_parts_mut(pointer(address), bytes as usize) })
 }
 
 /// The operands of a move that a lane has been granted.
@@ -218,7 +212,7 @@ impl Vectors {
     }
 
     /// `self` must be one of [`Self::available`].
-    pub(super) fn perform(self, recipe: &Recipe, operands: &mut Addresses) {
+    pub(super) fn perform(self, recipe: &ReduceCopyArgs, operands: &mut Addresses) {
         match self {
             _ if recipe.is_copy() => operands
                 .destinations
@@ -238,13 +232,13 @@ impl Vectors {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-fn apply_avx2(recipe: &Recipe, operands: &mut Addresses) {
+fn apply_avx2(recipe: &ReduceCopyArgs, operands: &mut Addresses) {
     recipe.apply(operands);
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
-fn apply_avx512(recipe: &Recipe, operands: &mut Addresses) {
+fn apply_avx512(recipe: &ReduceCopyArgs, operands: &mut Addresses) {
     recipe.apply(operands);
 }
 
@@ -258,7 +252,7 @@ pub fn copy(from: Address, to: Address, bytes: u64) {
 #[cfg(test)]
 mod tests {
     use ringwright_engine::arithmetic::Reduction;
-    use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
+    use ringwright_types::operation::{Collective, DataType, Operation, ReduceOp};
 
     use super::*;
 
@@ -277,8 +271,13 @@ mod tests {
                 3,
                 true,
             );
-            let recipe =
-                Recipe { reduction, bytes: 4104, sources: 3, own_input: Some(1), completes: true };
+            let recipe = ReduceCopyArgs {
+                reduction,
+                bytes: 4104,
+                sources: 3,
+                own_input: Some(1),
+                is_last_reduction: true,
+            };
             for vectors in Vectors::available() {
                 let mut result = vec![0u8; 4104];
                 let destinations = vec![result.as_mut_ptr().expose_provenance() as Address];

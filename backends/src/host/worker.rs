@@ -4,27 +4,29 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ringwright_engine::desk::{self, Desk};
-use ringwright_engine::lane::{Lane, Turn};
-use ringwright_engine::launch::{HeldLaunch, Launch, Seat};
-use ringwright_engine::{Address, Result};
+use ringwright_engine::protocol::executor::{ChannelExecutor, ExecutorEvent};
+use ringwright_engine::protocol::{
+    DevComm, OwnedWorkBatch, WorkBatch, WorkQueueLayout, work_queue,
+};
+use ringwright_os::note_work;
+use ringwright_types::{Address, Result};
 
-use super::memory::{self, Addresses, Vectors};
-use super::{Watched, express};
-use crate::backoff::note_work;
+use super::memory::{Addresses, Vectors};
+use super::{ll_fast_path, memory};
+use crate::host_driven::{Booking, order};
 use crate::queues;
-use crate::stepped::{Booking, order};
+use crate::timed_executor::Watched;
 
 #[derive(Clone)]
-pub enum Work {
-    Lanes(HeldLaunch),
-    Steps(Arc<Seat>, Booking),
+pub enum HostLaunch {
+    Lanes(OwnedWorkBatch),
+    Steps(Arc<DevComm>, Booking),
 }
 
 pub struct Worker {
     vectors: Vectors,
     lanes: Vec<Watched>,
-    steps: Option<(Arc<Seat>, Range<u32>)>,
+    steps: Option<(Arc<DevComm>, Range<u32>)>,
     scratch: Scratch,
 }
 
@@ -41,21 +43,21 @@ impl Worker {
     }
 
     /// Returns whether the launch is done.
-    pub fn tries_express(&mut self, launch: &Launch) -> bool {
-        launch.seat.layout.desk.is_none()
-            && express::run(launch, self.vectors, &mut self.scratch.operands)
+    pub fn tries_express(&mut self, launch: &WorkBatch) -> bool {
+        launch.dev_comm.layout.work_queue.is_none()
+            && ll_fast_path::run(launch, self.vectors, &mut self.scratch.operands)
     }
 }
 
 impl queues::Worker for Worker {
-    type Launch = Work;
+    type Launch = HostLaunch;
 
-    fn launch(&mut self, work: Work) {
+    fn launch(&mut self, work: HostLaunch) {
         match work {
-            Work::Lanes(launch) if self.tries_express(&launch.borrow()) => {}
-            Work::Lanes(launch) => self.lanes.extend(Watched::all(&launch.borrow(), 1)),
-            Work::Steps(seat, Booking { ticket, steps }) => {
-                memory::write_words(seat.desk + desk::TICKET, &[ticket, 0]);
+            HostLaunch::Lanes(launch) if self.tries_express(&launch.as_batch()) => {}
+            HostLaunch::Lanes(launch) => self.lanes.extend(Watched::all(&launch.as_batch(), 1)),
+            HostLaunch::Steps(seat, Booking { ticket, steps }) => {
+                memory::write_words(seat.work_queue + work_queue::LAUNCH_ID, &[ticket, 0]);
                 self.steps = Some((seat, 0..steps));
             }
         }
@@ -86,20 +88,20 @@ impl queues::Worker for Worker {
 impl Scratch {
     /// Returns whether the lane has finished.
     fn run(&mut self, lane: &mut Watched, vectors: Vectors) -> bool {
-        let seat = lane.seat().clone();
+        let seat = lane.dev_comm().clone();
         loop {
             match lane.advance(&seat) {
-                Turn::Move => self.move_bytes(lane, vectors),
-                turn => return turn == Turn::Finished,
+                ExecutorEvent::ReduceCopy => self.move_bytes(lane, vectors),
+                turn => return turn == ExecutorEvent::Finished,
             }
         }
     }
 
-    fn move_bytes(&mut self, lane: &Lane, vectors: Vectors) {
-        let (Self { operands, result }, seat) = (self, lane.seat());
+    fn move_bytes(&mut self, lane: &ChannelExecutor, vectors: Vectors) {
+        let (Self { operands, result }, seat) = (self, lane.dev_comm());
         note_work();
-        for (recipe, sources, destinations) in lane.moves() {
-            let local = destinations.iter().filter(|place| seat.network_to(place.rank).is_none());
+        for (recipe, sources, destinations) in lane.reduce_copies() {
+            let local = destinations.iter().filter(|place| seat.transport_to(place.rank).is_none());
             let locate = |place| lane.address(place);
             operands.set(sources.iter().map(locate), local.map(locate));
             let is_sent = operands.destinations.len() < destinations.len();
@@ -111,7 +113,7 @@ impl Scratch {
             }
             vectors.perform(&recipe, operands);
             for place in destinations.iter().filter(|_| is_sent) {
-                let Some(network) = seat.network_to(place.rank) else { continue };
+                let Some(network) = seat.transport_to(place.rank) else { continue };
                 memory::with_bytes(sent, recipe.bytes, |bytes| {
                     network.put(place.rank, lane.address(place), bytes)
                 });
@@ -120,11 +122,14 @@ impl Scratch {
     }
 
     /// Does what a GPU's workers do. Returns whether the step is over.
-    fn work(&mut self, seat: &Seat, step: u32, vectors: Vectors) -> bool {
-        let (phase, own) =
-            (memory::word(seat.desk + desk::PHASE).load(Ordering::Acquire), 2 * u64::from(step));
-        let workers = seat.layout.desk.filter(|_| phase >= own).map_or(0, |desk| desk.workers);
-        for at in (0..workers).map(|worker| seat.desk + Desk::order(worker)) {
+    fn work(&mut self, seat: &DevComm, step: u32, vectors: Vectors) -> bool {
+        let (phase, own) = (
+            memory::word(seat.work_queue + work_queue::PHASE).load(Ordering::Acquire),
+            2 * u64::from(step),
+        );
+        let workers =
+            seat.layout.work_queue.filter(|_| phase >= own).map_or(0, |desk| desk.workers);
+        for at in (0..workers).map(|worker| seat.work_queue + WorkQueueLayout::item(worker)) {
             if let Some(recipe) = order::read(at, &mut self.operands) {
                 vectors.perform(&recipe, &mut self.operands);
                 note_work();

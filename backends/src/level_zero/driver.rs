@@ -5,10 +5,11 @@ use std::ptr;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use ringwright_engine::{Error, Result};
+use ringwright_os::libraries;
+use ringwright_types::{Error, Result};
 
-use super::abi::{self, Functions, Object};
-use crate::runtimes;
+use super::abi;
+use super::abi::{Functions, Object};
 
 /// Calls the loader, and gives the [`Status`].
 macro_rules! status {
@@ -109,7 +110,7 @@ pub struct Gpu {
 
 fn discover() -> Result<Vec<Gpu>> {
     let missing = || "its loader (libze_loader.so.1) is not installed".to_owned();
-    let library = runtimes::load(runtimes::LEVEL_ZERO, None).ok_or_else(missing);
+    let library = libraries::load(libraries::LEVEL_ZERO, None).ok_or_else(missing);
     let ze = library.and_then(|found| Functions::load(found.1)).map_err(Error::Driver)?;
     let (ze, mut gpus) = (&*Box::leak(Box::new(ze)), Vec::new());
     call!(ze, zeInit(abi::ZE_INIT_FLAG_GPU_ONLY))?;

@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
-use ringwright_engine::device::Residence;
-use ringwright_engine::{Address, Error, Result};
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_types::{Address, Error, Result};
 
-use super::abi;
-use super::descriptors::{self, Key, Offer};
+use super::descriptors::{Key, Offer};
 use super::driver::{Gpu, Owned, call, status, structure};
+use super::{abi, descriptors};
 
 const ALIGNMENT: usize = 256;
 const DMA_BUF: u32 = abi::ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF;
@@ -36,7 +36,7 @@ pub struct Block {
     context: Arc<Owned>,
     pub address: Address,
     bytes: u64,
-    residence: Residence,
+    residence: MemoryKind,
 }
 
 impl Block {
@@ -44,7 +44,7 @@ impl Block {
     fn obtain(
         heap: &Heap,
         bytes: u64,
-        residence: Residence,
+        residence: MemoryKind,
         is_cached: bool,
         extension: *const c_void,
     ) -> Result<Self> {
@@ -53,7 +53,7 @@ impl Block {
             pNext = extension, flags = abi::ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE);
         let next = if bytes > gpu.usual_limit { (&raw const relaxed).cast() } else { extension };
         let status = match residence {
-            Residence::Host => {
+            MemoryKind::Host => {
                 let wish =
                     structure!(HostAllocation: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, pNext = next);
                 status!(
@@ -61,7 +61,7 @@ impl Block {
                     zeMemAllocHost(context.0, &raw const wish, size, ALIGNMENT, &raw mut address)
                 )
             }
-            Residence::Device => {
+            MemoryKind::Device => {
                 let flags = if is_cached { 0 } else { abi::ZE_DEVICE_MEM_ALLOC_FLAG_BIAS_UNCACHED };
                 let wish = structure!(DeviceAllocation: ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC, pNext = next, flags = flags);
                 status!(
@@ -91,7 +91,7 @@ impl Block {
     }
 
     pub fn on_host(heap: &Heap, bytes: u64) -> Result<Self> {
-        Self::obtain(heap, bytes, Residence::Host, true, ptr::null())
+        Self::obtain(heap, bytes, MemoryKind::Host, true, ptr::null())
     }
 
     fn offer(&self) -> Result<Offer> {
@@ -159,7 +159,7 @@ impl Heap {
         }
     }
 
-    pub fn allocate(&self, bytes: u64, residence: Residence, purpose: Use) -> Result<Address> {
+    pub fn allocate(&self, bytes: u64, residence: MemoryKind, purpose: Use) -> Result<Address> {
         let exportable =
             structure!(Exportable: ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC, flags = DMA_BUF);
         let (extension, sharing) = match purpose {
@@ -200,7 +200,7 @@ impl Heap {
 
     pub fn bytes_on_device(&self) -> u64 {
         let is_own = |(block, sharing): &&(Block, Sharing)| {
-            block.residence == Residence::Device && !matches!(sharing, Sharing::Imported { .. })
+            block.residence == MemoryKind::Device && !matches!(sharing, Sharing::Imported { .. })
         };
         self.blocks.lock().values().filter(is_own).map(|each| each.0.bytes).sum()
     }
@@ -227,7 +227,7 @@ impl Heap {
         Self::ticket(key).map_or(Ok(()), |ticket| self.make_resident(address, ticket.bytes))
     }
 
-    pub fn import(&self, key: &[u8], residence: Residence) -> Result<Address> {
+    pub fn import(&self, key: &[u8], residence: MemoryKind) -> Result<Address> {
         let (wanted, mut blocks) = (Self::ticket(key)?, self.blocks.lock());
         for (&address, (_, sharing)) in &mut *blocks {
             if let Sharing::Imported { ticket, users, .. } = sharing

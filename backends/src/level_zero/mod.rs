@@ -15,19 +15,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use ringwright_engine::device::{
-    Device, DeviceInfo, GraphId, Handle, Instrument, MemoryInfo, Residence, Steps, StreamId,
-};
-use ringwright_engine::launch::Launch;
-use ringwright_engine::topology::Links;
-use ringwright_engine::{Address, Error, Result};
-
-use crate::queues::{Queues, queue_methods};
-use crate::{Backoff, host, machine};
 use driver::Gpu;
 use memory::{Heap, Use};
+use ringwright_engine::hal::{
+    AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
+    MemoryInfo, Queue, RegisteredMemory, Sharing, StreamId,
+};
+use ringwright_engine::protocol::{DevComm, ExecMode, MemoryKind, WorkBatch};
+use ringwright_engine::topology::Links;
+use ringwright_os::Backoff;
+use ringwright_types::{Address, Error, Result};
 use stations::{BUFFER_BYTES, Command, Lease, Stations};
 use worker::Worker;
+
+use crate::host;
+use crate::location::location_of;
+use crate::queues::Queues;
 
 const CHANNELS: u32 = 32;
 /// For a copy of the buffer's size, which may have to wait for a program's own kernels.
@@ -45,7 +48,7 @@ struct Shared {
 }
 
 pub struct LevelZero {
-    info: DeviceInfo,
+    info: Capabilities,
     shared: Arc<Shared>,
     stations: Arc<Stations>,
     thread: Option<JoinHandle<()>>,
@@ -89,9 +92,9 @@ impl LevelZero {
             || Error::Unavailable(format!("there is no GPU {ordinal}: {} are visible", gpus.len()));
         let gpu = gpus.get(ordinal).ok_or_else(missing)?;
         let is_linked = |peer: &Gpu| peer.uuid == gpu.uuid || gpu.is_linked_to(peer);
-        let info = DeviceInfo {
+        let info = Capabilities {
             name: gpu.name.clone(),
-            location: machine::location(gpu.uuid),
+            location: location_of(gpu.uuid),
             // They only rank algorithms. Each step is a trip through the host.
             links: match gpus.iter().all(is_linked) {
                 true => Links::uniform(20e-6, 100e9),
@@ -99,10 +102,11 @@ impl LevelZero {
             },
             channels: CHANNELS,
             resident_channels: None,
-            queues: (u32::MAX, ""),
+            queues: u32::MAX,
+            queues_remedy: "",
             peer_access: true,
             one_address_space: false,
-            steps: Steps::Always,
+            exec_mode: ExecMode::HostDriven,
         };
         let stations = Stations::new(gpu)?;
         let shared = Arc::new(Shared { queues: Queues::new(), is_closing: AtomicBool::new(false) });
@@ -166,84 +170,62 @@ impl Drop for LevelZero {
 }
 
 impl Device for LevelZero {
-    fn info(&self) -> &DeviceInfo {
+    fn capabilities(&self) -> &Capabilities {
         &self.info
     }
 
+    fn allocator(&self) -> &dyn Allocator {
+        self
+    }
+
+    fn ipc(&self) -> &dyn Ipc {
+        self
+    }
+
+    fn queue(&self) -> &dyn Queue {
+        self
+    }
+
+    fn graphs(&self) -> &dyn Graphs {
+        self
+    }
+
+    fn bench_ops(&self) -> &dyn BenchOps {
+        self
+    }
+}
+
+impl Allocator for LevelZero {
     /// The core interface does not tell what others have taken.
-    fn memory(&self) -> Result<MemoryInfo> {
+    fn memory_info(&self) -> Result<MemoryInfo> {
         let total = self.heap().gpu.memory_bytes()?;
         Ok(MemoryInfo { free: total.saturating_sub(self.heap().bytes_on_device()), total })
     }
 
-    fn allocate(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.heap().allocate(bytes, residence, Use::Own)
+    fn allocate(&self, desc: &AllocDesc) -> Result<Address> {
+        let usage = match desc.sharing {
+            Sharing::Private => Use::Own,
+            Sharing::Devices => Use::Lanes,
+            Sharing::Processes => Use::Shared,
+        };
+        self.heap().allocate(desc.bytes, desc.kind, usage)
     }
 
-    fn allocate_for_lanes(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.heap().allocate(bytes, residence, Use::Lanes)
-    }
-
-    fn allocate_shared(&self, bytes: u64, residence: Residence) -> Result<Address> {
-        self.heap().allocate(bytes, residence, Use::Shared)
-    }
-
-    fn seal(&self, address: Address) {
-        self.heap().seal(address);
-    }
-
-    fn free(&self, address: Address) {
+    unsafe fn free(&self, address: Address) {
         self.heap().release(address);
     }
 
-    fn close(&self, address: Address) {
-        self.heap().release(address);
-    }
-
-    fn export(&self, address: Address, residence: Residence) -> Result<Handle> {
-        Ok(Handle {
-            owner: self.info.location,
-            residence,
-            address,
-            key: self.heap().export(address)?,
-        })
-    }
-
-    fn import(&self, &Handle { owner, residence, address, ref key }: &Handle) -> Result<Address> {
-        let (own, is_here) = (self.heap().gpu, owner.process == self.info.location.process);
-        let peer =
-            driver::gpus()?.iter().find(|gpu| gpu.uuid == owner.device && gpu.uuid != own.uuid);
-        if residence == Residence::Device && peer.is_some_and(|peer| !own.can_reach(peer)) {
-            return Err(Error::Unavailable(format!(
-                "{} has no peer access to GPU {:032x}",
-                own.name, owner.device
-            )));
-        }
-        if is_here {
-            self.heap().reach(address, key).map(|()| address)
-        } else {
-            self.heap().import(key, residence)
+    unsafe fn zero(&self, address: Address, bytes: u64) -> Result<()> {
+        unsafe {
+            let zeros = vec![0; BUFFER_BYTES.min(bytes) as usize];
+            let mut pieces = (0..bytes).step_by(BUFFER_BYTES as usize);
+            pieces.try_for_each(|at| {
+                self.write(address + at, &zeros[..BUFFER_BYTES.min(bytes - at) as usize])
+            })
         }
     }
 
-    fn probe(&self, from: Address, to: Address, _: Residence) -> Result<()> {
-        self.copy(&mut self.lease()?, [from, to], 8, PROBE_DEADLINE)
-    }
-
-    /// Another GPU would first have to make it resident.
-    fn is_shareable(&self, _: Address) -> bool {
-        false
-    }
-
-    fn zero(&self, address: Address, bytes: u64) -> Result<()> {
-        let zeros = vec![0; BUFFER_BYTES.min(bytes) as usize];
-        let mut pieces = (0..bytes).step_by(BUFFER_BYTES as usize);
-        pieces.try_for_each(|at| {
-            self.write(address + at, &zeros[..BUFFER_BYTES.min(bytes - at) as usize])
-        })
-    }
-
-    fn write(&self, address: Address, data: &[u8]) -> Result<()> {
+    unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
         if self.heap().is_on_host(address) {
             host::write(address, data);
             return Ok(());
@@ -256,7 +238,7 @@ impl Device for LevelZero {
         })
     }
 
-    fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
         let mut lease = self.lease()?;
         let (buffer, size) = (lease.buffer(), BUFFER_BYTES as usize);
         data.chunks_mut(size).zip((address..).step_by(size)).try_for_each(|(piece, from)| {
@@ -265,29 +247,131 @@ impl Device for LevelZero {
         })
     }
 
-    fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
-        if !self.heap().is_on_host(address) {
-            return self.read(address, bytemuck::cast_slice_mut(words));
+    unsafe fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
+        unsafe {
+            if !self.heap().is_on_host(address) {
+                return self.read(address, bytemuck::cast_slice_mut(words));
+            }
+            host::read_words(address, words);
+            Ok(())
         }
-        host::read_words(address, words);
-        Ok(())
     }
 
-    fn load_word(&self, address: Address) -> u64 {
+    unsafe fn load_word(&self, address: Address) -> u64 {
         host::word(address).load(Ordering::Acquire)
     }
 
-    fn store_word(&self, address: Address, value: u64) {
+    unsafe fn store_word(&self, address: Address, value: u64) {
         host::word(address).store(value, Ordering::Release);
     }
+}
 
+impl Ipc for LevelZero {
+    fn export(&self, address: Address, residence: MemoryKind) -> Result<IpcHandle> {
+        Ok(IpcHandle {
+            owner: self.info.location,
+            kind: residence,
+            address,
+            key: self.heap().export(address)?,
+        })
+    }
+
+    fn close_export(&self, address: Address) {
+        self.heap().seal(address);
+    }
+
+    fn import(
+        &self,
+        &IpcHandle { owner, kind: residence, address, ref key }: &IpcHandle,
+    ) -> Result<Address> {
+        let (own, is_here) = (self.heap().gpu, owner.process == self.info.location.process);
+        let peer =
+            driver::gpus()?.iter().find(|gpu| gpu.uuid == owner.device && gpu.uuid != own.uuid);
+        if residence == MemoryKind::Device && peer.is_some_and(|peer| !own.can_reach(peer)) {
+            return Err(Error::Unavailable(format!(
+                "{} has no peer access to GPU {:032x}",
+                own.name, owner.device
+            )));
+        }
+        if is_here {
+            self.heap().reach(address, key).map(|()| address)
+        } else {
+            self.heap().import(key, residence)
+        }
+    }
+
+    unsafe fn close_import(&self, address: Address) {
+        self.heap().release(address);
+    }
+
+    fn register(&self, _: Address) -> Option<RegisteredMemory> {
+        None
+    }
+
+    fn buffer_id(&self, _: Address) -> Option<u64> {
+        None
+    }
+
+    /// Another GPU would first have to make it resident.
+    fn is_peer_accessible(&self, _: Address) -> bool {
+        false
+    }
+
+    unsafe fn probe(&self, from: Address, to: Address, _: MemoryKind) -> Result<()> {
+        self.copy(&mut self.lease()?, [from, to], 8, PROBE_DEADLINE)
+    }
+}
+
+impl Queue for LevelZero {
     fn create_stream(&self) -> Result<StreamId> {
         Ok(self.shared.queues.create_stream(Worker::new(&self.stations)))
     }
 
-    fn launch(&self, stream: StreamId, launch: &Launch) -> Result<()> {
-        self.queues().launch(stream, launch.hold())
+    fn destroy_stream(&self, stream: StreamId) {
+        self.queues().destroy_stream(stream)
     }
 
-    queue_methods!();
+    unsafe fn launch(&self, stream: StreamId, launch: &WorkBatch) -> Result<()> {
+        self.queues().launch(stream, launch.to_owned_batch())
+    }
+
+    fn release_comm(&self, _: &DevComm) {}
+
+    fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()> {
+        self.queues().stream_wait_stream(earlier, later)
+    }
+
+    fn poll(&self, stream: StreamId) -> Result<bool> {
+        self.queues().poll(stream)
+    }
+
+    fn progress(&self) {}
+}
+
+impl Graphs for LevelZero {
+    fn begin_capture(&self, stream: StreamId) -> Result<()> {
+        self.queues().begin_capture(stream)
+    }
+
+    fn is_capturing(&self, stream: StreamId) -> bool {
+        self.queues().is_capturing(stream)
+    }
+
+    fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
+        self.queues().end_capture(stream)
+    }
+
+    unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
+        self.queues().replay(graph, stream)
+    }
+
+    fn destroy_graph(&self, graph: GraphId) {
+        self.queues().destroy_graph(graph)
+    }
+}
+
+impl BenchOps for LevelZero {
+    unsafe fn enqueue(&self, stream: StreamId, op: BenchOp) -> Result<()> {
+        self.queues().enqueue_bench_op(stream, op)
+    }
 }

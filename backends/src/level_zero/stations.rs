@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringwright_engine::units::MIB;
-use ringwright_engine::{Address, Error, Result};
+use ringwright_os::Backoff;
+use ringwright_types::units::MIB;
+use ringwright_types::{Address, Error, Result};
 
-use super::abi::{self, Functions};
+use super::abi;
+use super::abi::Functions;
 use super::driver::{Gpu, Owned, Status, call, make, status, structure};
 use super::memory::{Block, Heap};
-use crate::Backoff;
 
 const SPIRV: &[u8] = include_bytes!("../../kernels/orders.spv");
 const BUILD_FLAGS: &CStr = c"-ze-opt-greater-than-4GB-buffer-required";

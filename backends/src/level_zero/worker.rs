@@ -4,20 +4,21 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ringwright_engine::desk::{Desk, ORDER_BYTES};
-use ringwright_engine::launch::HeldLaunch;
-use ringwright_engine::{Address, Result};
+use ringwright_engine::protocol::work_queue::ITEM_BYTES;
+use ringwright_engine::protocol::{OwnedWorkBatch, WorkQueueLayout};
+use ringwright_os::note_work;
+use ringwright_types::{Address, Result};
 
 use super::stations::{BUFFER_BYTES, Command, GROUP_SIZE, Lease, Stations};
-use crate::backoff::note_work;
-use crate::stepped::crew::Crew;
-use crate::stepped::order;
+use crate::host_driven::crew::Crew;
+use crate::host_driven::order;
 use crate::{host, queues};
 
 /// The stream's own, for launches that send nothing over a network and so need no outbox.
-const DESK: Desk = Desk { workers: 480, yields: false, sends: false };
+const DESK: WorkQueueLayout =
+    WorkQueueLayout { workers: 480, yields_device: false, has_send_bounce: false };
 const VERIFYING_GROUPS: u32 = 256;
-const _: () = assert!(Desk::order(DESK.workers) <= BUFFER_BYTES);
+const _: () = assert!(WorkQueueLayout::item(DESK.workers) <= BUFFER_BYTES);
 
 enum Task {
     Lanes(Crew),
@@ -41,7 +42,7 @@ impl Task {
     fn prepare(&self, buffer: Address) -> Command {
         match self {
             Self::Lanes(crew) => {
-                let places = (buffer..).step_by(ORDER_BYTES as usize);
+                let places = (buffer..).step_by(ITEM_BYTES as usize);
                 Command::Orders(
                     crew.orders().zip(places).map(|(from, to)| order::copy(from, to)).count()
                         as u32,
@@ -102,15 +103,16 @@ fn carry_out(task: &Task, running: &mut Option<Lease>, stations: &Arc<Stations>)
 }
 
 impl queues::Worker for Worker {
-    type Launch = HeldLaunch;
+    type Launch = OwnedWorkBatch;
 
-    fn launch(&mut self, launch: HeldLaunch) {
-        let launch = launch.borrow();
+    fn launch(&mut self, launch: OwnedWorkBatch) {
+        let launch = launch.as_batch();
         if self.desk.is_empty() {
             self.desk = vec![0; DESK.bytes() as usize / 8];
         }
-        let (at, desk) = match launch.seat.layout.desk.filter(|desk| desk.sends) {
-            Some(desk) => (launch.seat.desk, desk),
+        let (at, desk) = match launch.dev_comm.layout.work_queue.filter(|desk| desk.has_send_bounce)
+        {
+            Some(desk) => (launch.dev_comm.work_queue, desk),
             None => (self.desk.as_mut_ptr().expose_provenance() as Address, DESK),
         };
         self.task = Some(Task::Lanes(Crew::new(&launch, at, desk)));

@@ -1,15 +1,16 @@
 //! What one-shot and two-shot share: every rank talks to every other, and folds in rank order.
 //! The two therefore give bit-identical results.
 
-use super::{Grid, Request};
-use crate::operation::Collective;
+use ringwright_types::operation::Collective;
+
+use super::{Grid, PlanRequest};
 use crate::plan::{Destination, Index, Peers, Plan, Slots, Source};
 
 /// Rank `r` computes part `r` of the result from the contributors, for the recipients.
-pub fn by_parts(request: &Request) -> Plan {
+pub fn by_shards(request: &PlanRequest) -> Plan {
     let (rank, collective) = (request.rank, request.operation.collective);
     let grid = Grid::new(request, request.ranks());
-    let (everyone, root) = (grid.members(), Peers::one(request.operation.root));
+    let (everyone, root) = (grid.local_ranks(), Peers::one(request.operation.root));
     let contributors = match collective {
         Collective::AllGather | Collective::Gather => None,
         Collective::Broadcast | Collective::Scatter => Some(root),
@@ -21,23 +22,23 @@ pub fn by_parts(request: &Request) -> Plan {
         _ => Some(everyone),
     };
     let slots = Slots {
-        offers: grid.mates(contributors.is_some()),
-        deliveries: grid.mates(recipients.is_some()),
-        links: 0,
+        inputs: grid.local_peer_slots(contributors.is_some()),
+        outputs: grid.local_peer_slots(recipients.is_some()),
+        edges: 0,
     };
 
     let mut program = grid.builder(request, slots);
     if contributors.is_some_and(|set| set.contains(rank)) {
-        program.offer(everyone, Index::members_from(0));
+        program.send_input(everyone, Index::members_from(0));
     }
-    program.combine(
+    program.reduce(
         Index::constant(rank),
         [contributors.map_or(Source::WholeInput, Source::InputsOf)],
         [recipients.map_or(Destination::WholeOutput, Destination::OutputsOf)],
         true,
     );
     if recipients.is_some_and(|set| set.contains(rank)) {
-        program.accept(everyone, Index::members_from(0));
+        program.recv_output(everyone, Index::members_from(0));
     }
-    request.assemble(request.cut(request.ranks()), slots.chunks(), vec![program])
+    request.assemble(request.sharding(request.ranks()), slots.total(), vec![program])
 }

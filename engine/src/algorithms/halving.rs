@@ -3,9 +3,12 @@
 //! Ranks beyond the largest power of two hand their input to a proxy and get the result back.
 //! Every message has a slot of its own, and the partner's reply shows that it is vacant again.
 
-use super::{Definition, Request};
-use crate::operation::{Collective, Operation};
-use crate::plan::{Builder, Cut, Flow, Form, Index, Pace, Peers, Plan, Slots, Step, Storage, Term};
+use ringwright_types::operation::{Collective, Operation};
+
+use super::{Definition, PlanRequest};
+use crate::plan::{
+    Builder, FlowControl, Form, Index, Op, Operand, Peers, Phase, Plan, Sharding, Slots, Storage,
+};
 use crate::topology::Topology;
 
 pub const DEFINITION: Definition = Definition { cost, plan };
@@ -27,24 +30,36 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     )
 }
 
-fn message(peer: Index, flow: Flow, slot: Index) -> Term {
-    let storage = Storage::Slot { flow, pace: Pace::Single };
-    Term { peers: Peers { rank: peer, count: 1 }, storage, at: slot }
+fn message(peer: Index, flow: Phase, slot: Index) -> Operand {
+    let storage = Storage::Slot { phase: flow, flow_control: FlowControl::Implicit };
+    Operand { peers: Peers { rank: peer, count: 1 }, storage, at: slot }
 }
 
-fn step(part: Index, span: Index, sources: Vec<Term>, destination: Term, completes: bool) -> Step {
-    Step::Reduce { part, span, sources, destinations: vec![destination], completes }
+fn step(
+    part: Index,
+    span: Index,
+    sources: Vec<Operand>,
+    destination: Operand,
+    completes: bool,
+) -> Op {
+    Op::Reduce {
+        shard: part,
+        span,
+        sources,
+        destinations: vec![destination],
+        is_last_reduction: completes,
+    }
 }
 
-fn plan(request: &Request) -> Plan {
+fn plan(request: &PlanRequest) -> Plan {
     let (rank, levels) = (request.rank, request.ranks().ilog2());
     let core = 1 << levels;
-    let mut program = Builder::new(rank, request.path, Slots::default());
+    let mut program = Builder::new(rank, request.protocol, Slots::default());
     let input = program.own(Storage::Input, Index::ZERO);
     let output = program.own(Storage::Output, Index::ZERO);
     let whole = |sources, to| step(Index::ZERO, Index::constant(core), sources, to, false);
     let twin = Some(rank ^ core).filter(|&twin| twin < request.ranks());
-    let with_twin = |twin| message(Index::constant(twin), Flow::Inward, Index::constant(2 * core));
+    let with_twin = |twin| message(Index::constant(twin), Phase::Reduce, Index::constant(2 * core));
 
     match twin {
         Some(proxy) if rank >= core => {
@@ -59,15 +74,15 @@ fn plan(request: &Request) -> Plan {
         }
         None => halve_and_double(&mut program, rank, levels, Storage::Input),
     }
-    twin.into_iter().for_each(|twin| program.greet(Peers::one(twin)));
-    let cut = Cut::Tiles { bytes: request.operation.block_bytes(), parts: core };
+    twin.into_iter().for_each(|twin| program.handshake_with(Peers::one(twin)));
+    let cut = Sharding::Interleaved { bytes: request.operation.block_bytes(), shards: core };
     request.assemble(cut, 3 * core, vec![program])
 }
 
 /// At level `l` a rank and its partner differ in bit `l` and trade `2^l` parts.
 fn halve_and_double(program: &mut Builder, rank: u32, levels: u32, first_source: Storage) {
     let partners = Index { form: Form::Flip, ..Index::members_from(rank) };
-    program.greet(Peers { rank: partners, count: levels });
+    program.handshake_with(Peers { rank: partners, count: levels });
 
     let mut trade = |start: u32, per_round: i16, rounds: u32, source: Storage| {
         let by_level = |form, base| Index { form, base, start, per_round, ..Index::ZERO };
@@ -75,13 +90,13 @@ fn halve_and_double(program: &mut Builder, rank: u32, levels: u32, first_source:
         let (partner, span) = (by_level(Form::Flip, rank), by_level(Form::Power, 0));
         program.repeat(rounds);
         let steps = if per_round > 0 {
-            let results = message(partner, Flow::Outward, by_level(Form::Power, 1 << levels));
+            let results = message(partner, Phase::Broadcast, by_level(Form::Power, 1 << levels));
             [
                 step(mine, span, vec![program.own(source, mine)], results, false),
                 step(theirs, span, vec![results], program.own(Storage::Output, theirs), false),
             ]
         } else {
-            let sums = message(partner, Flow::Inward, span);
+            let sums = message(partner, Phase::Reduce, span);
             let total = program.own(Storage::Output, mine);
             [
                 step(theirs, span, vec![program.own(source, theirs)], sums, false),

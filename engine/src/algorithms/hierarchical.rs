@@ -4,8 +4,9 @@
 //! A root's own link already carries the whole message. Where that link is the limit, the root's
 //! rail stays idle, and the others share its part.
 
-use super::{Definition, Grid, Request, ring};
-use crate::operation::Operation;
+use ringwright_types::operation::Operation;
+
+use super::{Definition, Grid, PlanRequest, ring};
 use crate::plan::Plan;
 use crate::topology::Topology;
 
@@ -19,26 +20,29 @@ fn pace(topology: &Topology, rails: u32, [across, inside]: [f64; 2]) -> f64 {
 
 /// With a root: the pace, and whether its rail is idle.
 fn rooted_pace(topology: &Topology) -> (f64, bool) {
-    let team = topology.team;
+    let team = topology.ranks_per_node;
     let with_root = pace(topology, team, [1.0, 2.0 * f64::from(team - 1) / f64::from(team)]);
     let without = pace(topology, team - 1, [1.0; 2]);
     (with_root.min(without), without < with_root)
 }
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
-    let (steps, across) = ring::steps_and_share(operation.collective, topology.teams())?;
-    let (_, inside) = ring::steps_and_share(operation.collective, topology.team)?;
+    let (steps, across) = ring::steps_and_share(operation.collective, topology.logical_nodes())?;
+    let (_, inside) = ring::steps_and_share(operation.collective, topology.ranks_per_node)?;
     let pace = match operation.collective.has_root() {
         true => rooted_pace(topology).0,
-        false => pace(topology, topology.team, [across, inside]),
+        false => pace(topology, topology.ranks_per_node, [across, inside]),
     };
     let latency = steps * topology.far_latency() + (steps + 2.0) * topology.links.local_latency;
     Some(latency + pace * operation.size(topology.ranks) as f64)
 }
 
-fn plan(request: &Request) -> Plan {
-    let Request { operation, topology, .. } = request;
+fn plan(request: &PlanRequest) -> Plan {
+    let PlanRequest { operation, topology, .. } = request;
     let spares_root = operation.collective.has_root() && rooted_pace(topology).1;
-    let idle_seat = spares_root.then_some(operation.root % topology.team);
-    ring::over_teams(request, Grid { idle_seat, ..Grid::new(request, topology.team) })
+    let idle_seat = spares_root.then_some(operation.root % topology.ranks_per_node);
+    ring::over_nodes(
+        request,
+        Grid { idle_local_rank: idle_seat, ..Grid::new(request, topology.ranks_per_node) },
+    )
 }

@@ -1,14 +1,15 @@
 //! One-shot: every contribution goes straight to the ranks that need it, in one step.
 
-use super::{Definition, Grid, Request, flat};
-use crate::operation::{Collective, Operation};
-use crate::plan::{Destination, Index, MAX_TEAM, Peers, Plan, Slots, Source};
+use ringwright_types::operation::{Collective, Operation};
+
+use super::{Definition, Grid, PlanRequest, flat};
+use crate::plan::{Destination, Index, MAX_PEERS, Peers, Plan, Slots, Source};
 use crate::topology::Topology;
 
 pub const DEFINITION: Definition = Definition { cost, plan };
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
-    let applies = topology.ranks <= MAX_TEAM
+    let applies = topology.ranks <= MAX_PEERS
         && !matches!(operation.collective, Collective::AllToAll | Collective::SendRecv);
     // Two ranks send no more than with two shots, but each folds all of the message.
     let folding = if operation.collective == Collective::AllReduce { 1.05 } else { 1.0 };
@@ -16,34 +17,34 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     applies.then(|| topology.far_latency() + moving)
 }
 
-fn plan(request: &Request) -> Plan {
+fn plan(request: &PlanRequest) -> Plan {
     let grid = Grid::new(request, request.ranks());
-    let (everyone, root) = (grid.members(), Peers::one(request.operation.root));
+    let (everyone, root) = (grid.local_ranks(), Peers::one(request.operation.root));
     let recipients = match request.operation.collective {
         Collective::AllReduce => everyone,
         Collective::Reduce => root,
         Collective::Broadcast => return broadcast(request, grid),
-        _ => return flat::by_parts(request),
+        _ => return flat::by_shards(request),
     };
-    let slots = Slots { offers: grid.mates(true), ..Slots::default() };
+    let slots = Slots { inputs: grid.local_peer_slots(true), ..Slots::default() };
 
     let mut program = grid.builder(request, slots);
-    program.offer(recipients, Index::ZERO);
+    program.send_input(recipients, Index::ZERO);
     if recipients.contains(request.rank) {
         let sources = [Source::InputsOf(everyone)];
-        program.combine(Index::ZERO, sources, [Destination::WholeOutput], true);
+        program.reduce(Index::ZERO, sources, [Destination::WholeOutput], true);
     }
-    request.assemble(request.cut(1), slots.chunks(), vec![program])
+    request.assemble(request.sharding(1), slots.total(), vec![program])
 }
 
-fn broadcast(request: &Request, grid: Grid) -> Plan {
-    let (root, slots) = (request.operation.root, Slots { deliveries: 1, ..Slots::default() });
+fn broadcast(request: &PlanRequest, grid: Grid) -> Plan {
+    let (root, slots) = (request.operation.root, Slots { outputs: 1, ..Slots::default() });
     let mut program = grid.builder(request, slots);
     if request.rank == root {
-        let everyone = [Destination::OutputsOf(grid.members())];
-        program.combine(Index::ZERO, [Source::WholeInput], everyone, false);
+        let everyone = [Destination::OutputsOf(grid.local_ranks())];
+        program.reduce(Index::ZERO, [Source::WholeInput], everyone, false);
     } else {
-        program.accept(Peers::one(root), Index::ZERO);
+        program.recv_output(Peers::one(root), Index::ZERO);
     }
-    request.assemble(request.cut(1), slots.chunks(), vec![program])
+    request.assemble(request.sharding(1), slots.total(), vec![program])
 }

@@ -4,16 +4,19 @@
 //! receives, so the exchange also works in place. Rounds reuse the slots, so a receiver invites
 //! its senders when it has room.
 
-use super::{Definition, Request};
-use crate::operation::{Collective, Operation};
-use crate::plan::{Builder, Flow, Index, Pace, Path, Peers, Plan, Slots, Step, Storage, Term};
+use ringwright_types::operation::{Collective, Operation};
+
+use super::{Definition, PlanRequest};
+use crate::plan::{
+    Builder, FlowControl, Index, Op, Operand, Peers, Phase, Plan, Protocol, Slots, Storage,
+};
 use crate::topology::Topology;
 
 pub const DEFINITION: Definition = Definition { cost, plan };
 
 /// Peers in one round.
 const WIDTH: u32 = 32;
-const INVITATION: u8 = Flow::Inward.vacant(0);
+const INVITATION: u8 = Phase::Reduce.credit(0);
 
 pub fn is_one_round(operation: &Operation, ranks: u32) -> bool {
     operation.collective == Collective::AllToAll && ranks <= WIDTH
@@ -34,31 +37,31 @@ struct Exchange {
     part: Index,
 }
 
-fn plan(request: &Request) -> Plan {
+fn plan(request: &PlanRequest) -> Plan {
     let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
     let collective = request.operation.collective;
     // A single round reuses no slot within a tile, and so needs no invitations.
-    let streams = is_one_round(&request.operation, ranks) && request.path == Path::Staged;
-    let slots = Slots { offers: if streams { ranks - 1 } else { 0 }, ..Slots::default() };
-    let mut program = Builder::new(rank, request.path, slots);
+    let streams = is_one_round(&request.operation, ranks) && request.protocol == Protocol::Staged;
+    let slots = Slots { inputs: if streams { ranks - 1 } else { 0 }, ..Slots::default() };
+    let mut program = Builder::new(rank, request.protocol, slots);
     let (splits, joins) = (collective.splits_input(), collective.joins_output());
 
     if collective.has_root() && rank != root {
         let (peers, slot) = (Peers::one(root), Index::constant(rank % WIDTH));
-        program.greet(peers);
+        program.handshake_with(peers);
         exchange(&mut program, request, Exchange { peers, slot, part: Index::ZERO }, joins, splits);
     } else {
-        program.greet(Peers::range(0, ranks));
-        if request.path != Path::Direct {
+        program.handshake_with(Peers::range(0, ranks));
+        if request.protocol != Protocol::Direct {
             let own = |blocked: bool| Index::constant(if blocked { rank } else { 0 });
             let source = program.own(Storage::Input, own(splits));
             let destination = program.own(Storage::Output, own(joins));
-            program.push(Step::Copy { part: Index::ZERO, source, destination });
+            program.push(Op::Copy { shard: Index::ZERO, source, destination });
         }
         if streams {
-            program.offer(Peers::range(0, ranks), Index::members_from(0));
-            program.take_offers(Peers::range(0, ranks), Index::members_from(0));
-            return request.assemble(request.cut(1), slots.chunks(), vec![program]);
+            program.send_input(Peers::range(0, ranks), Index::members_from(0));
+            program.recv_input(Peers::range(0, ranks), Index::members_from(0));
+            return request.assemble(request.sharding(1), slots.total(), vec![program]);
         }
         let origin = if collective.has_root() { 0 } else { -i64::from(rank) };
         let full_rounds = ranks / WIDTH;
@@ -73,28 +76,36 @@ fn plan(request: &Request) -> Plan {
             exchange(&mut program, request, round, splits, joins);
         }
     }
-    request.assemble(request.cut(1), ranks.min(WIDTH), vec![program])
+    request.assemble(request.sharding(1), ranks.min(WIDTH), vec![program])
 }
 
-fn exchange(program: &mut Builder, request: &Request, with: Exchange, sends: bool, receives: bool) {
+fn exchange(
+    program: &mut Builder,
+    request: &PlanRequest,
+    with: Exchange,
+    sends: bool,
+    receives: bool,
+) {
     let Exchange { peers, slot, part } = with;
     let (input, output) = (program.own(Storage::Input, part), program.own(Storage::Output, part));
-    let (storage, at) = match request.path {
-        Path::Direct => (Storage::Output, Index::constant(request.rank)),
-        Path::Packet => (Storage::Inbox, Index::ZERO),
-        Path::Staged => (Storage::Slot { flow: Flow::Inward, pace: Pace::Single }, slot),
+    let (storage, at) = match request.protocol {
+        Protocol::Direct => (Storage::Output, Index::constant(request.rank)),
+        Protocol::Ll => (Storage::LlBuffer, Index::ZERO),
+        Protocol::Staged => {
+            (Storage::Slot { phase: Phase::Reduce, flow_control: FlowControl::Implicit }, slot)
+        }
     };
-    let (message, staged) = (Term { peers, storage, at }, request.path == Path::Staged);
+    let (message, staged) = (Operand { peers, storage, at }, request.protocol == Protocol::Staged);
     if receives && staged {
-        program.push(Step::Signal { peers, flag: INVITATION });
+        program.push(Op::Signal { peers, semaphore: INVITATION });
     }
     if sends && staged {
-        program.push(Step::Wait { peers, flag: INVITATION });
+        program.push(Op::Wait { peers, semaphore: INVITATION });
     }
     if sends {
-        program.push(Step::Copy { part, source: input, destination: message });
+        program.push(Op::Copy { shard: part, source: input, destination: message });
     }
-    if receives && request.path != Path::Direct {
-        program.push(Step::Copy { part, source: message, destination: output });
+    if receives && request.protocol != Protocol::Direct {
+        program.push(Op::Copy { shard: part, source: message, destination: output });
     }
 }

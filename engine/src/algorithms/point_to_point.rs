@@ -1,7 +1,7 @@
 //! Send and receive. The peer is a parameter of the launch, so one plan serves every peer.
 
-use super::Request;
-use crate::plan::{Builder, Destination, Flow, Index, Link, Path, Peers, Plan, Slots, Source};
+use super::PlanRequest;
+use crate::plan::{Builder, Destination, Edge, Index, Peers, Phase, Plan, Protocol, Slots, Source};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -11,24 +11,24 @@ pub enum Role {
     Local,
 }
 
-pub fn plan(request: &Request, role: Role) -> Plan {
-    let slots = Slots { links: 1, ..Slots::default() };
-    let link = Link { peer: Peers::PARTNER, flow: Flow::Inward, slot: 0 };
-    let mut program = Builder::new(request.rank, request.path, slots);
+pub fn plan(request: &PlanRequest, role: Role) -> Plan {
+    let slots = Slots { edges: 1, ..Slots::default() };
+    let link = Edge { peer: Peers::PARTNER, phase: Phase::Reduce, slot: 0 };
+    let mut program = Builder::new(request.rank, request.protocol, slots);
     if role != Role::Local {
-        program.greet(Peers::PARTNER);
+        program.handshake_with(Peers::PARTNER);
     }
-    let operands = match (role, request.path) {
+    let operands = match (role, request.protocol) {
         (Role::Local, _) => Some((Source::WholeInput, Destination::WholeOutput)),
-        (Role::Send, Path::Direct) => {
+        (Role::Send, Protocol::Direct) => {
             Some((Source::WholeInput, Destination::OutputsOf(Peers::PARTNER)))
         }
-        (Role::Send, _) => Some((Source::WholeInput, Destination::Link(link))),
-        (Role::Receive, Path::Direct) => None,
-        (Role::Receive, _) => Some((Source::Link(link), Destination::WholeOutput)),
+        (Role::Send, _) => Some((Source::WholeInput, Destination::Edge(link))),
+        (Role::Receive, Protocol::Direct) => None,
+        (Role::Receive, _) => Some((Source::Edge(link), Destination::WholeOutput)),
     };
     if let Some((source, destination)) = operands {
-        program.combine(Index::ZERO, [source], [destination], false);
+        program.reduce(Index::ZERO, [source], [destination], false);
     }
-    request.assemble(request.cut(1), slots.chunks(), vec![program])
+    request.assemble(request.sharding(1), slots.total(), vec![program])
 }

@@ -4,19 +4,20 @@
 //! Across nodes the trees join teams, and each local rank relays its own share. A small
 //! message takes one wide tree there instead, which has a third of the depth.
 
-use super::relay::{self, Family};
-use super::{Definition, Grid, Request};
-use crate::operation::{Collective, Operation};
-use crate::plan::{MAX_FAN, MAX_TEAM, Plan};
+use ringwright_types::operation::{Collective, Operation};
+
+use super::relay::TreeNode;
+use super::{Definition, Grid, PlanRequest, relay};
+use crate::plan::{MAX_FAN, MAX_PEERS, Plan};
 use crate::topology::Topology;
 
 pub(crate) const DEFINITION: Definition = Definition { cost, plan };
 
 /// Children in a wide tree.
-const WIDTH: u32 = MAX_FAN - MAX_TEAM;
+const WIDTH: u32 = MAX_FAN - MAX_PEERS;
 
-fn team_size(topology: &Topology) -> u32 {
-    if topology.teams() > 1 { topology.team } else { 1 }
+fn ranks_per_node(topology: &Topology) -> u32 {
+    if topology.logical_nodes() > 1 { topology.ranks_per_node } else { 1 }
 }
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
@@ -30,7 +31,8 @@ fn costs(operation: &Operation, topology: &Topology) -> Option<[f64; 2]> {
         Collective::Broadcast | Collective::Reduce => 1.0,
         _ => return None,
     };
-    let (team, teams) = (f64::from(team_size(topology)), topology.ranks / team_size(topology));
+    let (team, teams) =
+        (f64::from(ranks_per_node(topology)), topology.ranks / ranks_per_node(topology));
     let local_latency = if team > 1.0 { 2.0 * topology.links.local_latency } else { 0.0 };
     let share = operation.block_bytes() as f64 / team;
     // Within a node, some of a tree's edges join neighbours, and some do not.
@@ -53,10 +55,10 @@ fn costs(operation: &Operation, topology: &Topology) -> Option<[f64; 2]> {
 }
 
 /// The family of `team` in a tree that is filled level by level, from `root` on.
-fn wide_family(team: u32, teams: u32, root: u32) -> Family {
+fn wide_tree_node(team: u32, teams: u32, root: u32) -> TreeNode {
     let (number, team_of) = ((team + teams - root) % teams, |number| (number + root) % teams);
     let children = (number * WIDTH + 1..teams).take(WIDTH as usize);
-    Family {
+    TreeNode {
         parent: number.checked_sub(1).map(|before| (team_of(before / WIDTH), before % WIDTH)),
         children: children.map(|child| Some(team_of(child))).collect(),
     }
@@ -64,7 +66,7 @@ fn wide_family(team: u32, teams: u32, root: u32) -> Family {
 
 /// The family of `team` in a tree numbered in order from 1, where team 0 has number `1 + shift`.
 /// Odd numbers are leaves, and the root is the highest power of two.
-pub fn family(team: u32, teams: u32, shift: u32) -> Family {
+pub fn binary_tree_node(team: u32, teams: u32, shift: u32) -> TreeNode {
     let number = (team + shift) % teams + 1;
     let team_of = |number: u32| (number - 1 + teams - shift % teams) % teams;
     let reach = |number: u32| 1 << number.trailing_zeros();
@@ -76,26 +78,30 @@ pub fn family(team: u32, teams: u32, shift: u32) -> Family {
     let left = (reach(number) > 1).then(|| number - reach(number) / 2);
     let right =
         (0..number.trailing_zeros()).rev().map(|bit| number + (1 << bit)).find(|&n| n <= teams);
-    Family {
+    TreeNode {
         parent: parent.map(|parent| (team_of(parent), u32::from(number > parent))),
         children: vec![left.map(team_of), right.map(team_of)],
     }
 }
 
-fn plan(request: &Request) -> Plan {
+fn plan(request: &PlanRequest) -> Plan {
     let (collective, topology) = (request.operation.collective, request.topology);
-    let grid = Grid::new(request, team_size(topology));
-    let (root, shifted) =
-        (request.operation.root / grid.size, |by| family(grid.team, grid.teams, by));
+    let grid = Grid::new(request, ranks_per_node(topology));
+    let (root, shifted) = (request.operation.root / grid.ranks_per_node, |by| {
+        binary_tree_node(grid.node, grid.nodes, by)
+    });
     let is_wide = request.fits_network
         && costs(&request.operation, topology).is_some_and(|[binary, wide]| wide < binary);
     let (families, children) = match collective {
-        _ if is_wide => (vec![wide_family(grid.team, grid.teams, root)], WIDTH.min(grid.teams - 1)),
+        _ if is_wide => {
+            (vec![wide_tree_node(grid.node, grid.nodes, root)], WIDTH.min(grid.nodes - 1))
+        }
         Collective::AllReduce => (vec![shifted(0), shifted(1)], 2),
-        _ => (vec![shifted((1 << grid.teams.ilog2()) - 1 + grid.teams - root)], 2),
+        _ => (vec![shifted((1 << grid.nodes.ilog2()) - 1 + grid.nodes - root)], 2),
     };
     let slots = relay::slots(collective, grid, children);
-    let program = |(tree, family)| relay::program(request, grid, slots, family, tree * grid.size);
-    let cut = request.cut(families.len() as u32 * grid.size);
-    request.assemble(cut, slots.chunks(), (0..).zip(&families).map(program).collect())
+    let program =
+        |(tree, family)| relay::program(request, grid, slots, family, tree * grid.ranks_per_node);
+    let cut = request.sharding(families.len() as u32 * grid.ranks_per_node);
+    request.assemble(cut, slots.total(), (0..).zip(&families).map(program).collect())
 }

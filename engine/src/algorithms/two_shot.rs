@@ -1,9 +1,10 @@
 //! Two-shot: each rank computes one part of the result, then hands it to those who need it.
 //! On the direct path every byte is read once and written once.
 
-use super::{Definition, Grid, Request, flat};
-use crate::operation::{Collective, Operation};
-use crate::plan::{Destination, Index, MAX_TEAM, Path, Peers, Plan, Slots, Source};
+use ringwright_types::operation::{Collective, Operation};
+
+use super::{Definition, Grid, PlanRequest, flat};
+use crate::plan::{Destination, Index, MAX_PEERS, Peers, Plan, Protocol, Slots, Source};
 use crate::topology::Topology;
 
 pub const DEFINITION: Definition = Definition { cost, plan };
@@ -21,21 +22,22 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
         Collective::Reduce => rooted(1.4),
         _ => return None,
     };
-    (topology.ranks <= MAX_TEAM).then(|| 2.0 * topology.far_latency() + moving)
+    (topology.ranks <= MAX_PEERS).then(|| 2.0 * topology.far_latency() + moving)
 }
 
-fn plan(request: &Request) -> Plan {
+fn plan(request: &PlanRequest) -> Plan {
     let Topology { ranks, ranks_per_device, .. } = *request.topology;
-    let uses_links = ranks > 1 && (request.path != Path::Direct || ranks_per_device < ranks);
+    let uses_links =
+        ranks > 1 && (request.protocol != Protocol::Direct || ranks_per_device < ranks);
     if request.operation.collective.has_root() && uses_links {
         around_root(request)
     } else {
-        flat::by_parts(request)
+        flat::by_shards(request)
     }
 }
 
 /// The root computes no part: its link carries the whole message as it is.
-fn around_root(request: &Request) -> Plan {
+fn around_root(request: &PlanRequest) -> Plan {
     let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
     let (grid, parts) = (Grid::new(request, ranks), Index::members_from(0));
     let others = Peers {
@@ -44,23 +46,23 @@ fn around_root(request: &Request) -> Plan {
     };
     let spreads = request.operation.collective == Collective::Broadcast;
     let (contributors, recipients) =
-        if spreads { (Peers::one(root), others) } else { (grid.members(), Peers::one(root)) };
-    let offers = if spreads { 1 } else { grid.mates(true) };
-    let slots = Slots { offers, deliveries: grid.mates(true), links: 0 };
+        if spreads { (Peers::one(root), others) } else { (grid.local_ranks(), Peers::one(root)) };
+    let offers = if spreads { 1 } else { grid.local_peer_slots(true) };
+    let slots = Slots { inputs: offers, outputs: grid.local_peer_slots(true), edges: 0 };
 
     let mut program = grid.builder(request, slots);
     if contributors.contains(rank) {
-        program.offer(others, parts);
+        program.send_input(others, parts);
     }
     if rank != root {
         let part = Index::constant((rank + ranks - root - 1) % ranks);
         let (from, to) = (Source::InputsOf(contributors), Destination::OutputsOf(recipients));
-        program.combine(part, [from], [to], true);
+        program.reduce(part, [from], [to], true);
     }
     if recipients.contains(rank) {
-        program.accept(others, parts);
+        program.recv_output(others, parts);
     } else if spreads {
-        program.keep(others.count);
+        program.copy_local(others.count);
     }
-    request.assemble(request.cut(others.count), slots.chunks(), vec![program])
+    request.assemble(request.sharding(others.count), slots.total(), vec![program])
 }

@@ -95,8 +95,9 @@ pub fn narrow_bf16(value: f32) -> u16 {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use half::{bf16, f16};
+
+    use super::*;
 
     #[test]
     fn halves_agree_with_the_half_crate() {

@@ -5,10 +5,11 @@ mod number;
 
 use std::ops::Range;
 
-use crate::operation::{DataType, Operation, ReduceOp};
-use crate::plan::{Move, Place, Space};
-use crate::{Address, Rank};
 use number::{Format, Number};
+use ringwright_types::operation::{DataType, Operation, ReduceOp};
+use ringwright_types::{Address, Rank};
+
+use crate::plan::{BufferKind, BufferRef, ReduceCopy};
 
 /// Calls `$function::<Format, BYTES>` for the format of a data type.
 macro_rules! for_type {
@@ -45,7 +46,7 @@ fn accumulator_bits<F: Format<N>, const N: usize>(element: u64) -> u64 {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fold {
+pub enum RedOp {
     Sum,
     Prod,
     Min,
@@ -56,7 +57,7 @@ pub enum Fold {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reduction {
     pub data_type: DataType,
-    pub fold: Fold,
+    pub op: RedOp,
     /// A factor for the rank's own input, as an accumulator's bits. Products round to the type.
     pub scale: Option<u64>,
     /// Whether `scale` is instead the address of an element, which is read when the step runs.
@@ -70,26 +71,31 @@ impl Reduction {
     /// `rounds_partial_sums` says that the algorithm stores sums of several ranks on the way.
     pub fn new(operation: &Operation, ranks: u32, rounds_partial_sums: bool) -> Self {
         let data_type = operation.data_type;
-        let plain =
-            |fold| Self { data_type, fold, scale: None, is_scale_in_memory: false, divisor: None };
+        let plain = |fold| Self {
+            data_type,
+            op: fold,
+            scale: None,
+            is_scale_in_memory: false,
+            divisor: None,
+        };
         let overflows_early =
             matches!(data_type, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
         match operation.op {
-            ReduceOp::Sum | ReduceOp::PreMulSum => plain(Fold::Sum),
-            ReduceOp::Prod => plain(Fold::Prod),
-            ReduceOp::Min => plain(Fold::Min),
-            ReduceOp::Max => plain(Fold::Max),
-            ReduceOp::Avg if ranks == 1 => plain(Fold::Sum),
+            ReduceOp::Sum | ReduceOp::PreMulSum => plain(RedOp::Sum),
+            ReduceOp::Prod => plain(RedOp::Prod),
+            ReduceOp::Min => plain(RedOp::Min),
+            ReduceOp::Max => plain(RedOp::Max),
+            ReduceOp::Avg if ranks == 1 => plain(RedOp::Sum),
             // Scaling by a power of two is exact, and keeps every partial sum in range.
             ReduceOp::Avg if rounds_partial_sums && overflows_early => {
                 let shrink = 1.0 / ranks.next_power_of_two() as f32;
                 Self {
                     scale: Some(shrink.to_bits().into()),
                     divisor: Some(f64::from(ranks) * f64::from(shrink)),
-                    ..plain(Fold::Sum)
+                    ..plain(RedOp::Sum)
                 }
             }
-            ReduceOp::Avg => Self { divisor: Some(ranks.into()), ..plain(Fold::Sum) },
+            ReduceOp::Avg => Self { divisor: Some(ranks.into()), ..plain(RedOp::Sum) },
         }
     }
 
@@ -121,28 +127,28 @@ pub trait Operands {
 
 /// What one move computes.
 #[derive(Clone, Copy, Debug)]
-pub struct Recipe {
+pub struct ReduceCopyArgs {
     pub reduction: Reduction,
     pub bytes: u64,
     pub sources: usize,
     /// The source that is this rank's own input, if any.
     pub own_input: Option<usize>,
     /// Whether this move completes the reduction.
-    pub completes: bool,
+    pub is_last_reduction: bool,
 }
 
-impl Recipe {
+impl ReduceCopyArgs {
     /// For a move of `rank`'s.
     #[inline]
-    pub fn of(each: &Move, sources: &[Place], reduction: Reduction, rank: Rank) -> Self {
+    pub fn of(each: &ReduceCopy, sources: &[BufferRef], reduction: Reduction, rank: Rank) -> Self {
         let own_input =
-            sources.iter().position(|place| place.rank == rank && place.space == Space::Input);
+            sources.iter().position(|place| place.rank == rank && place.kind == BufferKind::Input);
         Self {
             reduction,
             bytes: each.bytes,
             sources: sources.len(),
             own_input,
-            completes: each.completes,
+            is_last_reduction: each.is_last_reduction,
         }
     }
 
@@ -150,7 +156,7 @@ impl Recipe {
     pub fn is_copy(&self) -> bool {
         self.sources == 1
             && (self.reduction.scale.is_none() || self.own_input.is_none())
-            && (self.reduction.divisor.is_none() || !self.completes)
+            && (self.reduction.divisor.is_none() || !self.is_last_reduction)
     }
 
     /// Folds the sources from first to last. Always inlined, so that a caller compiled for wider
@@ -169,10 +175,10 @@ impl Recipe {
 /// Handles `BATCH` elements at a time, so that the accumulators stay in the first-level cache.
 #[inline(always)]
 fn reduce<F: Format<N>, const N: usize, const BATCH: usize>(
-    recipe: &Recipe,
+    recipe: &ReduceCopyArgs,
     operands: &mut impl Operands,
 ) {
-    let Reduction { fold, scale, divisor, .. } = recipe.reduction;
+    let Reduction { op: fold, scale, divisor, .. } = recipe.reduction;
     let mut totals = [F::Accumulator::default(); BATCH];
     let mut stored = [[0; N]; BATCH];
     for start in (0..recipe.bytes as usize).step_by(BATCH * N) {
@@ -189,13 +195,13 @@ fn reduce<F: Format<N>, const N: usize, const BATCH: usize>(
             }
             match fold {
                 _ if index == 0 => fold_in::<F, N>(totals, source, |_, first| first),
-                Fold::Sum => fold_in::<F, N>(totals, source, Number::add),
-                Fold::Prod => fold_in::<F, N>(totals, source, Number::multiply),
-                Fold::Min => fold_in::<F, N>(totals, source, Number::least),
-                Fold::Max => fold_in::<F, N>(totals, source, Number::greatest),
+                RedOp::Sum => fold_in::<F, N>(totals, source, Number::add),
+                RedOp::Prod => fold_in::<F, N>(totals, source, Number::multiply),
+                RedOp::Min => fold_in::<F, N>(totals, source, Number::least),
+                RedOp::Max => fold_in::<F, N>(totals, source, Number::greatest),
             }
         }
-        if let Some(divisor) = divisor.filter(|_| recipe.completes) {
+        if let Some(divisor) = divisor.filter(|_| recipe.is_last_reduction) {
             for total in totals.iter_mut() {
                 *total = total.divide(divisor);
             }
@@ -218,7 +224,7 @@ fn fold_in<F: Format<N>, const N: usize>(
     }
 }
 
-impl Recipe {
+impl ReduceCopyArgs {
     /// The move's result for sources held in ordinary memory.
     pub fn evaluate(&self, mut sources: Vec<Vec<u8>>) -> Vec<u8> {
         struct Held(Vec<Vec<u8>>);

@@ -1,6 +1,7 @@
 //! Each element type's accumulator, and the operations on accumulators.
 
-use super::float::{self, E4M3, E5M2, F16};
+use super::float;
+use super::float::{E4M3, E5M2, F16};
 
 pub trait Number: Copy + Default {
     fn add(self, other: Self) -> Self;

@@ -1,6 +1,6 @@
 //! Expressions of loop indices, which keep a plan's size independent of the rank count.
 
-use crate::Rank;
+use ringwright_types::Rank;
 
 /// How an [`Index`] turns its level `x` into a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

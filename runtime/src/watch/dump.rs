@@ -5,8 +5,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Once};
 
-use super::recording::Writer;
-use super::{Sampler, journal};
+use ringwright_telemetry::recording::Writer;
+
+use super::call_log;
 use crate::Error;
 
 pub const VARIABLE: &str = "RINGWRIGHT_DUMP_DIR";
@@ -18,13 +19,13 @@ pub(super) static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
 
 /// A name that no other process has, on any machine.
 pub(super) fn file_stem() -> String {
-    format!("{}-{}", crate::internal::host_name().replace('/', "_"), std::process::id())
+    format!("{}-{}", ringwright_os::machine::host_name().replace('/', "_"), std::process::id())
 }
 
 fn write(folder: &Path, reason: &str) -> io::Result<PathBuf> {
-    let mut snapshot = Sampler::default().sample();
+    let mut snapshot = super::snapshot();
     let rank = snapshot.ranks.first().map_or(0, |worker| worker.rank);
-    snapshot.recent = journal::recent();
+    snapshot.recent = call_log::recent();
     snapshot.warnings.push(format!("rank {rank} wrote its dump because {reason}"));
     let path = folder.join(format!("rank{rank}-{}.{EXTENSION}", file_stem()));
     std::fs::create_dir_all(folder)?;
@@ -51,9 +52,9 @@ pub fn on_termination() {
     static INSTALL: Once = Once::new();
     if FOLDER.is_some() {
         INSTALL.call_once(|| {
-            if let Err(error) = ringwright_backends::termination::precede_with(|| {
-                dump(|| "it was told to end".into())
-            }) {
+            if let Err(error) =
+                ringwright_os::process::precede_with(|| dump(|| "it was told to end".into()))
+            {
                 tracing::warn!("there will be no dump on SIGTERM: {error}");
             }
         });

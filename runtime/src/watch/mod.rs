@@ -1,9 +1,9 @@
-//! Snapshots of this process: taking them, serving them, and keeping them in files.
+//! What this process shows of itself: snapshots, dumps, and the log of its calls.
 
+pub mod call_log;
 pub mod dump;
-pub mod journal;
-pub mod recording;
+pub(crate) mod initializing;
 pub(crate) mod sampler;
-pub mod socket;
+pub(crate) mod server;
 
-pub use sampler::{Narrator, Sampler, set_narrator};
+pub use sampler::{SnapshotAnnotator, set_annotator, snapshot};

@@ -7,22 +7,23 @@ mod results;
 
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Barrier};
+use std::sync::mpsc::RecvTimeoutError;
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringwright_engine::operation::{Collective, ReduceOp};
-use ringwright_engine::units::Span;
-use ringwright_engine::{Rank, Result};
-use ringwright_runtime::internal::{Backoff, NcclLibrary};
+use rank::{Event, RankRecord, RankRunner};
+pub use results::Results;
+use ringwright_os::Backoff;
+use ringwright_runtime::internal::NcclLibrary;
 use ringwright_runtime::{Backend, config_from_env};
+use ringwright_types::operation::{Collective, ReduceOp};
+use ringwright_types::units::Span;
+use ringwright_types::{Rank, Result};
 
 use crate::bench::Sweep;
 use crate::scenario::Site;
 use crate::{BadInput, Machine};
-use rank::{Event, RankRecord, RankRunner};
-pub use results::Results;
 
 /// For one batch or one set-up, unless `RINGWRIGHT_TIMEOUT` says otherwise.
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -127,7 +128,7 @@ pub fn run(
     }
     let ranks_per_device = ranks_on_first_device(&machine)?;
     // NCCL hangs unless the blocks of all ranks that share a GPU are resident at once.
-    let resident = machine.context_of(machine.own.start).device.info().resident_channels;
+    let resident = machine.context_of(machine.own.start).device.capabilities().resident_channels;
     if let Some(resident) =
         resident.filter(|_| ranks_per_device > 2 && !other.library.is_ringwright())
     {

@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use ringwright_engine::context::{Allocation, Context};
-use ringwright_engine::device::{Residence, StreamId};
-use ringwright_engine::units::Bytes;
-use ringwright_engine::{Error, Rank, Result};
-use ringwright_runtime::internal::{Backoff, NcclCommunicator, UniqueId};
+use ringwright_engine::comm::Context;
+use ringwright_engine::hal::StreamId;
+use ringwright_engine::memory::Allocation;
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_os::Backoff;
+use ringwright_runtime::internal::{NcclCommunicator, UniqueId};
+use ringwright_types::units::Bytes;
+use ringwright_types::{Error, Rank, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Bench, Side};
@@ -74,8 +77,8 @@ impl<'a> RankRunner<'a> {
     fn new(bench: &'a Bench, rank: Rank, events: &'a Sender<Event>) -> Result<Self> {
         let context = bench.machine.context_of(rank);
         bench.machine.make_current(rank)?;
-        let stream = context.device.create_stream()?;
-        let counter = context.allocate_unlisted(8, Residence::Host)?;
+        let stream = context.device.queue().create_stream()?;
+        let counter = context.memory.allocate_unlisted(8, MemoryKind::Host)?;
         Ok(Self { bench, rank, context, events, stream, counter })
     }
 
@@ -103,7 +106,7 @@ impl<'a> RankRunner<'a> {
         self.meet("destroying the communicators")?;
         communicators.into_iter().try_for_each(NcclCommunicator::destroy)?;
         self.meet("ending")?;
-        self.context.device.destroy_stream(self.stream);
+        self.context.device.queue().destroy_stream(self.stream);
         Ok(record)
     }
 
@@ -124,7 +127,7 @@ impl<'a> RankRunner<'a> {
         self.meet("filling buffers")?;
         *buffers = None;
         let place = Place { set: 0, rank: self.rank, ranks: self.bench.machine.ranks() };
-        let prepared = Prepared::new(self.context, site, place, Data::In(Residence::Device))?;
+        let prepared = Prepared::new(self.context, site, place, Data::In(MemoryKind::Device))?;
         Ok(buffers.insert(prepared))
     }
 
@@ -158,7 +161,7 @@ impl<'a> RankRunner<'a> {
         let mut free = 0;
         for _ in 0..2 {
             self.meet("reading the free memory")?;
-            free = self.context.device.memory()?.free;
+            free = self.context.device.allocator().memory_info()?.free;
         }
         self.meet("reading the free memory").map(|()| free)
     }
@@ -192,7 +195,7 @@ impl<'a> RankRunner<'a> {
     fn synchronize(&self, communicator: &NcclCommunicator) -> Result<()> {
         let mut backoff = Backoff::default();
         let mut next_check = STATUS_INTERVAL;
-        while !self.context.device.poll(self.stream)? {
+        while !self.context.device.queue().poll(self.stream)? {
             backoff.pause();
             if backoff.waited() >= next_check {
                 next_check += STATUS_INTERVAL;
@@ -209,7 +212,7 @@ impl<'a> RankRunner<'a> {
         for check in
             prepared.verifications(self.counter.address()).filter(|_| self.bench.sweep.check)
         {
-            self.context.device.instrument(self.stream, check)?;
+            unsafe { self.context.device.bench_ops().enqueue(self.stream, check) }?;
         }
         self.synchronize(communicator)
     }
@@ -245,25 +248,31 @@ impl<'a> RankRunner<'a> {
         let device = &self.context.device;
         let calls = sweep.iterations.unwrap_or(usual_iterations(size));
         let batch = || self.call(communicator, prepared, calls);
-        device.store_word(self.counter.address(), 0);
+        unsafe { device.allocator().store_word(self.counter.address(), 0) };
         self.meet(task)?;
         self.call(communicator, prepared, sweep.warm_up.max(1))?;
         self.verify(communicator, prepared)?;
         let eager_us = self.time_batches(task, communicator, calls, batch)?;
         self.verify(communicator, prepared)?;
         let mut graph_us = Vec::new();
-        if device.info().resident_channels.is_some() {
+        if device.capabilities().resident_channels.is_some() {
             self.meet(task)?;
-            device.begin_capture(self.stream)?;
+            device.graphs().begin_capture(self.stream)?;
             batch()?;
-            let graph = device.end_capture(self.stream)?;
+            let graph = device.graphs().end_capture(self.stream)?;
             let replays = sweep.graph_launches.max(1);
-            let replay = || (0..replays).try_for_each(|_| device.replay(graph, self.stream));
+            let replay = || {
+                (0..replays).try_for_each(|_| unsafe { device.graphs().replay(graph, self.stream) })
+            };
             graph_us = self.time_batches(task, communicator, calls * replays, replay)?;
             self.verify(communicator, prepared)?;
             self.meet(task)?;
-            device.destroy_graph(graph);
+            device.graphs().destroy_graph(graph);
         }
-        Ok(Cell { eager_us, graph_us, wrong: device.load_word(self.counter.address()) })
+        Ok(Cell {
+            eager_us,
+            graph_us,
+            wrong: unsafe { device.allocator().load_word(self.counter.address()) },
+        })
     }
 }

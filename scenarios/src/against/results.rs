@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ringwright_engine::units::Bytes;
+use ringwright_types::units::Bytes;
 use serde::Serialize;
 use statrs::statistics::Statistics;
 
@@ -86,7 +86,7 @@ fn geometric_mean(ratios: impl Iterator<Item = f64>) -> Option<f64> {
 impl Results {
     pub(super) fn new(bench: &Bench, records: Result<Vec<RankRecord>, String>) -> Self {
         let Bench { machine, sweep, sites, sides, ranks_per_device, .. } = bench;
-        let info = machine.context_of(machine.own.start).device.info();
+        let info = machine.context_of(machine.own.start).device.capabilities();
         let is_gpu = info.resident_channels.is_some();
         let failure = records.as_ref().err().map(|failure| printable(failure).to_string());
         let records = records.unwrap_or_default();

@@ -1,7 +1,7 @@
 //! Fits the rate and the latency of a cluster's links to a log.
 
-use ringwright_engine::operation::Collective;
 use ringwright_sim::cluster::Cluster;
+use ringwright_types::operation::Collective;
 
 use super::curve::{Curve, LARGE, SMALL, median};
 use super::log::Row;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ringwright_engine::operation::{Collective, DataType};
-use ringwright_engine::units::{KIB, MIB};
+use ringwright_types::operation::{Collective, DataType};
+use ringwright_types::units::{KIB, MIB};
 
 use super::log::Row;
 use crate::bench::Sweep;

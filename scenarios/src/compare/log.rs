@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use ringwright_engine::operation::{Collective, DataType};
-use ringwright_engine::units::MAX_BYTES;
+use ringwright_types::operation::{Collective, DataType};
+use ringwright_types::units::MAX_BYTES;
 use serde::Deserialize;
 
-use crate::BadInput;
-use crate::lines::{self, pattern, refusal};
+use crate::lines::{pattern, refusal};
+use crate::{BadInput, lines};
 
 const MAX_ROWS: usize = 100_000;
-const MAX_RANKS: usize = ringwright_engine::communicator::MAX_RANKS as usize;
+const MAX_RANKS: usize = ringwright_engine::comm::MAX_RANKS as usize;
 
 #[derive(Default)]
 pub struct Log {
@@ -128,7 +128,7 @@ impl Reader {
             busbw_gbs,
             reduces: words[..at]
                 .iter()
-                .any(|word| word.parse::<ringwright_engine::operation::ReduceOp>().is_ok()),
+                .any(|word| word.parse::<ringwright_types::operation::ReduceOp>().is_ok()),
             has_root: words[..at].iter().any(|word| word.parse::<u32>().is_ok()),
             is_checked_in_place: checks[0].map(|_| checks[1].is_some()),
         })

@@ -8,8 +8,10 @@ mod log;
 use std::fmt;
 use std::path::Path;
 
-use ringwright_engine::operation::Collective;
-use ringwright_engine::units::{Bytes, MIB};
+use causes::Cause;
+use curve::{Curve, LARGE};
+use ringwright_types::operation::Collective;
+use ringwright_types::units::{Bytes, MIB};
 use serde::Serialize;
 
 use crate::lines::refusal;
@@ -17,8 +19,6 @@ use crate::read::Draft;
 use crate::report::SCHEMA;
 use crate::report::table::Table;
 use crate::{BadInput, Scenario};
-use causes::Cause;
-use curve::{Curve, LARGE};
 
 /// Slower than this is unhealthy. The model is nearer than that on most healthy clusters.
 const TOLERATED: f64 = 1.25;

@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use ringwright_engine::Rank;
-use ringwright_engine::operation::{Collective, Operation};
-use ringwright_runtime::watch::journal::Called;
+use ringwright_telemetry::trace::Called;
+use ringwright_types::Rank;
+use ringwright_types::operation::{Collective, Operation};
 
-use super::dump::{self, Dump, Entry};
-use super::{Imported, Setting};
+use super::dump::{Dump, Entry};
+use super::{Imported, Setting, dump};
 use crate::lines::refusal;
 use crate::transcript::fold::Folded;
 use crate::transcript::words;

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use ringwright_engine::Rank;
-use ringwright_engine::communicator::MAX_RANKS;
-use ringwright_engine::operation::{Collective, DataType, Operation};
-use ringwright_engine::units::{Bytes, MAX_BYTES, MIB};
+use ringwright_engine::comm::MAX_RANKS;
+use ringwright_types::Rank;
+use ringwright_types::operation::{Collective, DataType, Operation};
+use ringwright_types::units::{Bytes, MAX_BYTES, MIB};
 use serde::Deserialize;
 use serde_json::Value;
 

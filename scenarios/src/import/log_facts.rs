@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use ringwright_engine::communicator::MAX_RANKS;
+use ringwright_engine::comm::MAX_RANKS;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
 

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use ringwright_engine::operation::{Collective, NCCL_OPS, NCCL_TYPES, Operation, ReduceOp};
-use ringwright_engine::units::MAX_BYTES;
-use ringwright_runtime::watch::journal::Called;
+use ringwright_telemetry::trace::Called;
+use ringwright_types::operation::{Collective, NCCL_OPS, NCCL_TYPES, Operation, ReduceOp};
+use ringwright_types::units::MAX_BYTES;
 
-use crate::BadInput;
-use crate::lines::{self, pattern};
+use crate::lines::pattern;
+use crate::{BadInput, lines};
 
 const MAX_WORKERS: usize = 1 << 20;
 

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use ringwright_engine::Rank;
-use ringwright_engine::operation::{Collective, Operation};
-use ringwright_runtime::watch::journal::Called;
+use ringwright_telemetry::trace::Called;
+use ringwright_types::Rank;
+use ringwright_types::operation::{Collective, Operation};
 
 use super::Imported;
 use super::log_facts::{Activity, Facts};

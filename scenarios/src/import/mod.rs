@@ -10,7 +10,7 @@ mod pickle;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use ringwright_engine::communicator::MAX_RANKS;
+use ringwright_engine::comm::MAX_RANKS;
 use ringwright_sim::catalogue::STAND_IN;
 
 use crate::BadInput;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ringwright_engine::operation::{Collective, DataType};
 use ringwright_sim::catalogue::Gpu;
+use ringwright_types::operation::{Collective, DataType};
 
 use super::script::{compute, repeat};
 use super::{Model, Script};

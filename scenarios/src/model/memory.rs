@@ -1,7 +1,7 @@
 //! What a rank of a training job holds at its peak.
 
-use ringwright_engine::operation::DataType;
-use ringwright_engine::units::GIB;
+use ringwright_types::operation::DataType;
+use ringwright_types::units::GIB;
 
 use super::Layer;
 use super::training::{Layout, Recompute, Training};

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use ringwright_engine::operation::Collective::{
-    self, AllGather, AllReduce, AllToAll, ReduceScatter,
-};
-use ringwright_engine::operation::DataType;
+use ringwright_types::operation::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
+use ringwright_types::operation::{Collective, DataType};
 
 use super::script::{call, compute, repeat};
 use super::training::{Layout, Recompute, Training};

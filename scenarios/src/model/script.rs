@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::operation::{Collective, DataType, ReduceOp};
+use ringwright_types::operation::{Collective, DataType, ReduceOp};
 
 use crate::scenario::{Action, Call, Group, Members, Site, Step, Workload};
 

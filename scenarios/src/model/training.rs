@@ -3,23 +3,39 @@
 use std::fmt;
 use std::ops::Range;
 
-use ringwright_engine::named_enum;
-use ringwright_engine::operation::DataType;
-use ringwright_engine::units::MAX_BYTES;
 use ringwright_sim::catalogue::Gpu;
+use ringwright_types::impl_names;
+use ringwright_types::operation::DataType;
+use ringwright_types::units::MAX_BYTES;
 use serde::Serialize;
 
 use super::Model;
 
-named_enum! {
-    /// What the backward pass works out again, so that it need not be kept.
-    Recompute, "kind of recomputation" {
-        None = "none",
-        /// The outputs of norms and activation functions, which cost next to nothing.
-        Selective = "selective",
-        Full = "full",
-    }
+/// What the backward pass works out again, so that it need not be kept.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+pub enum Recompute {
+    #[strum(to_string = "none")]
+    None,
+    /// The outputs of norms and activation functions, which cost next to nothing.
+    #[strum(to_string = "selective")]
+    Selective,
+    #[strum(to_string = "full")]
+    Full,
 }
+
+impl_names!(Recompute, "kind of recomputation");
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Layout {

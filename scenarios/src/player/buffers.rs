@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use ringwright_engine::communicator::{Arguments, Transfer};
-use ringwright_engine::context::{Allocation, Context};
-use ringwright_engine::device::{Instrument, Residence};
-use ringwright_engine::operation::{Collective, Operation};
-use ringwright_engine::units::MIB;
-use ringwright_engine::{Address, Result};
+use ringwright_engine::comm::{CollArgs, Context, P2pArgs};
+use ringwright_engine::hal::BenchOp;
+use ringwright_engine::memory::Allocation;
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_types::operation::{Collective, Operation};
+use ringwright_types::units::MIB;
+use ringwright_types::{Address, Result};
 
 use super::pattern;
 use crate::scenario::{Call, Place, Site};
@@ -20,14 +21,14 @@ const NOWHERE: Address = 1 << 55;
 pub enum Data {
     /// Only the simulator can work without bytes.
     None,
-    In(Residence),
+    In(MemoryKind),
 }
 
 /// A site's calls in the engine's terms.
 #[derive(Default)]
 pub struct Prepared {
-    pub collectives: Vec<Arguments>,
-    pub transfers: Vec<Transfer>,
+    pub collectives: Vec<CollArgs>,
+    pub transfers: Vec<P2pArgs>,
     /// Each output, what it should hold, its elements and their size.
     checks: Vec<(Address, Address, u64, u64)>,
     memory: Vec<Allocation>,
@@ -62,8 +63,11 @@ fn fill(context: &Context, address: Address, bytes: u64, period: &[u8], skip: u6
     turned.rotate_left((skip % period.len() as u64) as usize);
     let piece = turned.repeat(bytes.min(8 * MIB).div_ceil(period.len() as u64).max(1) as usize);
     let mut starts = (0..bytes).step_by(piece.len());
-    starts.try_for_each(|at| {
-        context.device.write(address + at, &piece[..piece.len().min((bytes - at) as usize)])
+    starts.try_for_each(|at| unsafe {
+        context
+            .device
+            .allocator()
+            .write(address + at, &piece[..piece.len().min((bytes - at) as usize)])
     })
 }
 
@@ -80,7 +84,7 @@ impl Prepared {
             self.pretended = (self.pretended + bytes.next_multiple_of(256)) % (NOWHERE / 2);
             return Ok(address);
         };
-        let allocation = context.allocate_unlisted(bytes, residence)?;
+        let allocation = context.memory.allocate_unlisted(bytes, residence)?;
         let address = allocation.address();
         self.memory.push(allocation);
         Ok(address)
@@ -99,13 +103,13 @@ impl Prepared {
         };
         if collective == Collective::SendRecv {
             let transfer = |outgoing, address| {
-                move |peer| Transfer { outgoing, peer, address, count, data_type }
+                move |peer| P2pArgs { is_send: outgoing, peer, address, count, data_type }
             };
             self.transfers.extend(
                 to.map(transfer(true, input)).into_iter().chain(from.map(transfer(false, output))),
             );
         } else {
-            self.collectives.push(Arguments::new(
+            self.collectives.push(CollArgs::new(
                 operation,
                 input,
                 output,
@@ -135,8 +139,8 @@ impl Prepared {
     }
 
     /// The commands that add the wrong elements of each output to the word at `wrong`.
-    pub fn verifications(&self, wrong: Address) -> impl Iterator<Item = Instrument> {
-        let verify = move |&(actual, expected, elements, element_bytes)| Instrument::Verify {
+    pub fn verifications(&self, wrong: Address) -> impl Iterator<Item = BenchOp> {
+        let verify = move |&(actual, expected, elements, element_bytes)| BenchOp::Verify {
             actual,
             expected,
             elements,

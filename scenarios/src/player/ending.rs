@@ -2,30 +2,32 @@
 
 use std::time::Duration;
 
-use ringwright_engine::device::StreamId;
-use ringwright_engine::snapshot::State;
-use ringwright_engine::{Error, Rank};
+use ringwright_engine::hal::StreamId;
+use ringwright_telemetry::snapshot::HostState;
+use ringwright_types::{Error, Rank};
 
 use super::{Awaiting, Fault, Pause, Player};
 use crate::scenario::Position;
 
 impl Player<'_> {
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> HostState {
         match (&self.last_state, &self.awaiting) {
             (Some(state), _) => state.clone(),
             (None, Some(Awaiting::Setup(setup, group, place))) => {
-                setup.absentee().map_or(State::Running, |absentee| State::Joining {
-                    group: group.name.clone(),
-                    absentee: group.world_rank(place.set, absentee),
+                setup.missing_rank().map_or(HostState::Running, |absentee| {
+                    HostState::Initializing {
+                        group: group.name.clone(),
+                        missing_rank: group.world_rank(place.set, absentee),
+                    }
                 })
             }
-            _ => State::Running,
+            _ => HostState::Running,
         }
     }
 
     /// The call in which the rank's device waits, or else the host's step. The host runs ahead.
     pub fn position(&self) -> Position {
-        let records = self.groups.iter().flat_map(|each| each.communicator.health().progress());
+        let records = self.groups.iter().flat_map(|each| each.communicator.status().progress());
         let waiting =
             records.flatten().filter(|record| record.wait.is_some()).map(|record| record.tag);
         let host = Position { iteration: self.iteration(), line: self.line };
@@ -34,7 +36,7 @@ impl Player<'_> {
 
     fn note_fault(&mut self, error: Error, now: Duration) {
         let mut fault = Fault {
-            request_number: error.requested().map(|bytes| self.context.requests_of(bytes)),
+            request_number: error.requested().map(|bytes| self.context.memory.requests_of(bytes)),
             error,
             within: None,
             rank: self.rank,
@@ -43,19 +45,22 @@ impl Player<'_> {
         };
         let mut members = self.groups.iter();
         let failed =
-            members.find(|each| each.communicator.health().status().as_ref() == Err(&fault.error));
+            members.find(|each| each.communicator.status().check().as_ref() == Err(&fault.error));
         if let Some(member) = failed {
             fault.position =
-                self.stage.workload.position_of(member.communicator.health().failed_tag());
+                self.stage.workload.position_of(member.communicator.status().failed_tag());
             fault.within = Some((member.group.clone(), member.place.set));
         } else if let Some(Awaiting::Setup(_, group, place)) = &self.awaiting {
             fault.within = Some((group.clone(), place.set));
             if let Error::Timeout { rank, .. } = fault.error {
                 let absentee = group.world_rank(place.set, rank);
-                self.last_state = Some(State::Joining { group: group.name.clone(), absentee });
+                self.last_state = Some(HostState::Initializing {
+                    group: group.name.clone(),
+                    missing_rank: absentee,
+                });
             }
         }
-        self.last_state.get_or_insert(State::Running);
+        self.last_state.get_or_insert(HostState::Running);
         (self.record.fault, self.awaiting) = (Some(fault), None);
     }
 
@@ -70,7 +75,11 @@ impl Player<'_> {
         self.note_fault(error, now);
         if let Some((stream, _)) = self.capturing.take() {
             let device = &self.context.device;
-            device.end_capture(stream).into_iter().for_each(|graph| device.destroy_graph(graph));
+            device
+                .graphs()
+                .end_capture(stream)
+                .into_iter()
+                .for_each(|graph| device.graphs().destroy_graph(graph));
         }
         Pause::Stepped
     }
@@ -86,9 +95,10 @@ impl Player<'_> {
     /// watch its peers learns of that only through the network.
     pub fn die(&mut self, is_watched: bool, now: Duration) -> &[StreamId] {
         self.note_fault(Error::Died { rank: self.rank }, now);
-        self.last_state = Some(State::Dead);
-        let all = self.groups.iter().map(|member| member.communicator.health());
-        let noticed = all.filter(|health| is_watched || health.seat.members.topology.nodes > 1);
+        self.last_state = Some(HostState::Dead);
+        let all = self.groups.iter().map(|member| member.communicator.status());
+        let noticed =
+            all.filter(|health| is_watched || health.dev_comm.comm_topology.topology.nodes > 1);
         noticed.for_each(|health| health.declare_dead());
         &self.streams
     }

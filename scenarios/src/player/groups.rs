@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ringwright_engine::communicator::Communicator;
-use ringwright_engine::{Error, Result};
+use ringwright_engine::comm::Communicator;
+use ringwright_types::{Error, Result};
 
 use super::record::CommunicatorRecord;
 use crate::scenario::{Group, Place};
@@ -32,7 +32,7 @@ impl Member {
             id,
             ranks: self.place.ranks,
             bytes,
-            leaked: self.communicator.health().is_leaked(),
+            leaked: self.communicator.status().is_leaked(),
         }
     }
 }
@@ -56,7 +56,7 @@ impl Groups {
 
     fn position(&self, name: &str) -> Option<usize> {
         self.members.iter().rposition(|member| {
-            !member.communicator.health().is_leaked() && *member.group.name == *name
+            !member.communicator.status().is_leaked() && *member.group.name == *name
         })
     }
 
@@ -74,7 +74,7 @@ impl Groups {
 
     pub fn forget(&mut self, name: &str) {
         if let Some(index) = self.position(name) {
-            self.members[index].communicator.health().mark_leaked();
+            self.members[index].communicator.status().mark_leaked();
         }
     }
 

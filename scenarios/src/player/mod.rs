@@ -12,22 +12,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::communicator::{
-    Arguments, Communicator, Options, Progress, Rendezvous, Setup, Ticket, Transfer,
-};
-use ringwright_engine::context::{Allocation, Context};
-use ringwright_engine::device::{GraphId, Residence, StreamId};
-use ringwright_engine::snapshot::State;
-use ringwright_engine::{Error, Rank, Result};
-
 pub use buffers::{Data, Prepared, bytes_needed};
+use groups::Groups;
 pub use record::{Fault, Growth, Method, Record, SiteRecord};
+use ringwright_engine::bootstrap::{AllGatherRequest, Rendezvous};
+use ringwright_engine::comm::{CollArgs, CommInit, Communicator, Context, InitProgress, P2pArgs};
+use ringwright_engine::config::CommOptions;
+use ringwright_engine::hal::{GraphId, StreamId};
+use ringwright_engine::memory::Allocation;
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_telemetry::snapshot::HostState;
+use ringwright_types::{Error, Rank, Result};
 
 use crate::scenario::{BenchStep, Group, Place, Step, Workload};
-use groups::Groups;
 
 /// Is told of each group of calls before it is enqueued.
-pub type CallObserver = fn(&Communicator, &[Arguments], &[Transfer]);
+pub type CallObserver = fn(&Communicator, &[CollArgs], &[P2pArgs]);
 
 /// What the ranks of one performance share.
 pub struct Stage<'a> {
@@ -35,7 +35,7 @@ pub struct Stage<'a> {
     pub rendezvous: Arc<Rendezvous>,
     /// Sets the ids of this performance apart from others that meet in the same place.
     pub salt: u128,
-    pub options: Options,
+    pub options: CommOptions,
     pub on_call: Option<CallObserver>,
     pub data: Data,
     /// A benchmark prepares and verifies by steps of its own, and times no single call.
@@ -65,8 +65,8 @@ struct Frame<'a> {
 }
 
 enum Awaiting {
-    Setup(Box<Setup>, Arc<Group>, Place),
-    Mark(Ticket<()>),
+    Setup(Box<CommInit>, Arc<Group>, Place),
+    Mark(AllGatherRequest<()>),
 }
 
 #[derive(Default)]
@@ -94,7 +94,7 @@ pub struct Player<'a> {
     line: Option<u32>,
     growth: Growth,
     /// What the rank was doing when it stopped.
-    last_state: Option<State>,
+    last_state: Option<HostState>,
     record: Record,
 }
 
@@ -102,10 +102,10 @@ impl<'a> Player<'a> {
     pub fn new(stage: &'a Stage<'a>, rank: Rank, context: Arc<Context>) -> Result<Self> {
         let (workload, device) = (stage.workload, context.device.clone());
         let counters =
-            context.allocate_unlisted(16 * workload.sites.len() as u64, Residence::Host)?;
-        (0..counters.bytes())
-            .step_by(8)
-            .for_each(|word| device.store_word(counters.address() + word, 0));
+            context.memory.allocate_unlisted(16 * workload.sites.len() as u64, MemoryKind::Host)?;
+        (0..counters.bytes()).step_by(8).for_each(|word| unsafe {
+            device.allocator().store_word(counters.address() + word, 0)
+        });
         let mut player = Self {
             stage,
             rank,
@@ -128,7 +128,7 @@ impl<'a> Player<'a> {
             },
         };
         for _ in &workload.streams {
-            player.streams.push(device.create_stream()?);
+            player.streams.push(device.queue().create_stream()?);
         }
         if !stage.is_benchmark {
             player.prepare_all()?;
@@ -139,7 +139,7 @@ impl<'a> Player<'a> {
     /// Takes one step. After a failure, the player aborts its communicators and drains.
     pub fn advance(&mut self, now: Duration) -> Pause {
         let result = if self.has_failed() {
-            self.groups.iter().for_each(|member| member.communicator.health().abort());
+            self.groups.iter().for_each(|member| member.communicator.status().abort());
             self.finish(now)
         } else {
             self.play(now)
@@ -186,20 +186,20 @@ impl<'a> Player<'a> {
     fn continue_waiting(&mut self, now: Duration) -> Result<Option<Pause>> {
         match &mut self.awaiting {
             None => return Ok(None),
-            Some(Awaiting::Mark(ticket)) if ticket.summary()?.is_none() => {
+            Some(Awaiting::Mark(ticket)) if ticket.poll()?.is_none() => {
                 return self.check_health().map(|()| Some(Pause::Meeting));
             }
             Some(Awaiting::Mark(_)) => self.record.marks.push(now),
             Some(Awaiting::Setup(setup, group, place)) => match setup.poll(now)? {
-                Progress::Ready(communicator) => {
-                    let concessions = communicator.health().concessions.iter();
+                InitProgress::Ready(communicator) => {
+                    let concessions = communicator.status().fallbacks.iter();
                     for warning in concessions.map(|each| format!("group `{}` {each}", group.name))
                     {
                         if place.rank == 0 && !self.record.warnings.contains(&warning) {
                             self.record.warnings.push(warning);
                         }
                     }
-                    self.record.transport.get_or_insert_with(|| communicator.health().transport());
+                    self.record.transport.get_or_insert_with(|| communicator.status().transport());
                     self.groups.add(group.clone(), *place, *communicator)
                 }
                 _ => return Ok(Some(Pause::Meeting)),
@@ -216,7 +216,7 @@ impl<'a> Player<'a> {
         let Some(frame) = self.frames.last_mut() else { return Ok(()) };
         frame.pass += 1;
         if may_grow {
-            self.growth = self.growth.after(frame.pass, self.context.totals().all);
+            self.growth = self.growth.after(frame.pass, self.context.memory.totals().all);
         }
         match frame.opener {
             Some(Step::Repeat { times, .. }) if frame.pass < *times => frame.next = 0,
@@ -254,7 +254,7 @@ impl<'a> Player<'a> {
     /// The first busy stream. With none, any communicator's failure shows.
     fn drain(&self) -> Result<Option<Pause>> {
         for &stream in &self.streams {
-            if !self.context.device.poll(stream)? {
+            if !self.context.device.queue().poll(stream)? {
                 return Ok(Some(Pause::Draining(stream)));
             }
         }
@@ -262,7 +262,7 @@ impl<'a> Player<'a> {
     }
 
     fn check_health(&self) -> Result<()> {
-        self.groups.iter().try_for_each(|member| member.communicator.health().status())
+        self.groups.iter().try_for_each(|member| member.communicator.status().check())
     }
 
     fn finish(&mut self, now: Duration) -> Result<Pause> {
@@ -270,17 +270,17 @@ impl<'a> Player<'a> {
             return Ok(busy);
         }
         self.record.finished = now;
-        self.last_state.get_or_insert(State::Finished);
+        self.last_state.get_or_insert(HostState::Finished);
         // Peers that still wait for this rank learn that it will never come.
-        self.groups.iter().for_each(|member| member.communicator.health().leave());
+        self.groups.iter().for_each(|member| member.communicator.status().leave());
         Ok(Pause::Finished)
     }
 
     pub fn record(&self) -> Record {
         let mut record = Record { communicators: self.groups.records(), ..self.record.clone() };
         for (site, words) in record.sites.iter_mut().zip((self.counters.address()..).step_by(16)) {
-            [site.nanoseconds, site.wrong] =
-                [words, words + 8].map(|word| self.context.device.load_word(word));
+            [site.nanoseconds, site.wrong] = [words, words + 8]
+                .map(|word| unsafe { self.context.device.allocator().load_word(word) });
         }
         record
     }
@@ -289,7 +289,7 @@ impl<'a> Player<'a> {
 impl Drop for Player<'_> {
     fn drop(&mut self) {
         let device = &self.context.device;
-        self.graphs.values().for_each(|(graph, _)| device.destroy_graph(*graph));
-        self.streams.iter().for_each(|&stream| device.destroy_stream(stream));
+        self.graphs.values().for_each(|(graph, _)| device.graphs().destroy_graph(*graph));
+        self.streams.iter().for_each(|&stream| device.queue().destroy_stream(stream));
     }
 }

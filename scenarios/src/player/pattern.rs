@@ -1,8 +1,8 @@
 //! Test data whose reduction is exact in any order, so that results can be compared bit for bit.
 
-use ringwright_engine::Rank;
-use ringwright_engine::arithmetic::{Factor, Recipe, Reduction, element_bits};
-use ringwright_engine::operation::{Collective, Operation, ReduceOp};
+use ringwright_engine::arithmetic::{Factor, ReduceCopyArgs, Reduction, element_bits};
+use ringwright_types::Rank;
+use ringwright_types::operation::{Collective, Operation, ReduceOp};
 
 /// Elements after which the data repeats. A prime, so that no chunk size is a multiple.
 const PERIOD: u64 = 1021;
@@ -58,13 +58,19 @@ pub fn result(operation: &Operation, block: u32, sender: Option<Rank>, ranks: u3
     }
     let reduction = Reduction::new(operation, ranks, false);
     let bytes = PERIOD * operation.data_type.bytes();
-    let recipe =
-        Recipe { reduction, bytes, sources: ranks as usize, own_input: None, completes: true };
+    let recipe = ReduceCopyArgs {
+        reduction,
+        bytes,
+        sources: ranks as usize,
+        own_input: None,
+        is_last_reduction: true,
+    };
     let contribution = |rank| {
         let own = input(operation, rank, ranks);
         let reduction = reduction.premultiplied(factor(operation));
         let own_input = (operation.op == ReduceOp::PreMulSum).then_some(0);
-        Recipe { reduction, sources: 1, own_input, completes: false, ..recipe }.evaluate(vec![own])
+        ReduceCopyArgs { reduction, sources: 1, own_input, is_last_reduction: false, ..recipe }
+            .evaluate(vec![own])
     };
     recipe.evaluate((0..ranks).map(contribution).collect())
 }

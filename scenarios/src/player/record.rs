@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::{Error, Rank};
+use ringwright_types::{Error, Rank};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::scenario::{Group, Position};

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::communicator::{Arguments, Communicator, Identity, Setup};
-use ringwright_engine::device::{Instrument, Residence, StreamId};
-use ringwright_engine::ledger::Owner;
-use ringwright_engine::operation::Collective;
-use ringwright_engine::{Address, Error, Result};
+use ringwright_engine::comm::{CollArgs, CommInit, Communicator, InitArgs};
+use ringwright_engine::hal::{BenchOp, StreamId};
+use ringwright_engine::memory::ledger::Owner;
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_types::operation::Collective;
+use ringwright_types::{Address, Error, Result};
 
 use super::buffers::Prepared;
 use super::{Awaiting, Captured, Data, Frame, Method, Pause, Player};
-use crate::scenario::{self, BenchStep, Group, Site, Step};
+use crate::scenario;
+use crate::scenario::{BenchStep, Group, Site, Step};
 
 /// The id under which a benchmark's ranks meet; no communicator has it.
 const MARKS: u128 = 0;
@@ -26,7 +28,7 @@ impl<'a> Player<'a> {
             Step::Alloc { name, bytes, line } => {
                 self.line = Some(*line);
                 self.allocations
-                    .push((name.clone(), self.context.allocate(Owner::User, name, *bytes)?));
+                    .push((name.clone(), self.context.memory.allocate(Owner::User, name, *bytes)?));
             }
             Step::Free(name) => {
                 let newest = self.allocations.iter().rposition(|(known, _)| known == name);
@@ -44,18 +46,20 @@ impl<'a> Player<'a> {
                 self.frames.extend(ranks.binary_search(&self.rank).ok().map(|_| open(steps)))
             }
             Step::Compute { time, stream } => {
-                device.instrument(self.streams[*stream], Instrument::Delay(*time))?;
+                unsafe {
+                    device.bench_ops().enqueue(self.streams[*stream], BenchOp::Delay(*time))
+                }?;
                 return Ok(self.launched(self.streams[*stream]));
             }
             Step::Call(site) => return self.call(site),
             Step::Capture { stream, steps, .. } => {
-                device.begin_capture(self.streams[*stream])?;
+                device.graphs().begin_capture(self.streams[*stream])?;
                 self.capturing = Some((self.streams[*stream], Captured::default()));
                 self.frames.push(open(steps));
             }
             Step::Replay { name, stream } => return self.replay(name, self.streams[*stream]),
             Step::Wait { stream, earlier } => {
-                device.order(self.streams[*earlier], self.streams[*stream])?
+                device.queue().stream_wait_stream(self.streams[*earlier], self.streams[*stream])?
             }
             Step::Sync => {}
             Step::Bench(BenchStep::Prepare(site)) => {
@@ -65,10 +69,16 @@ impl<'a> Player<'a> {
             Step::Bench(BenchStep::Verify(site)) => self.verify(site)?,
             Step::Bench(BenchStep::Clock) => self.record.marks.push(now),
             Step::Bench(BenchStep::Mark) => {
-                let meeting = (MARKS ^ self.stage.salt, self.record.marks.len() as u64);
-                let ticket = self.stage.rendezvous.post(
+                let meeting = ringwright_engine::bootstrap::RoundId {
+                    comm: MARKS ^ self.stage.salt,
+                    number: self.record.marks.len() as u64,
+                };
+                let ticket = self.stage.rendezvous.all_gather(
                     meeting,
-                    (self.rank, self.stage.workload.ranks),
+                    ringwright_engine::bootstrap::RankAndSize {
+                        rank: self.rank,
+                        ranks: self.stage.workload.ranks,
+                    },
                     (),
                     drop,
                 )?;
@@ -85,7 +95,7 @@ impl<'a> Player<'a> {
     pub(super) fn join(&mut self, group: &Arc<Group>, now: Duration) -> Result<Pause> {
         let Some(place) = group.place(self.rank) else { return Ok(Pause::Stepped) };
         self.line = Some(group.line).filter(|&line| line > 0);
-        let identity = Identity {
+        let identity = InitArgs {
             context: self.context.clone(),
             rendezvous: self.stage.rendezvous.clone(),
             id: self.groups.next_id(group, place.set) ^ self.stage.salt,
@@ -97,7 +107,7 @@ impl<'a> Player<'a> {
             options: self.stage.options,
         };
         self.awaiting =
-            Some(Awaiting::Setup(Box::new(Setup::create(identity, now)?), group.clone(), place));
+            Some(Awaiting::Setup(Box::new(CommInit::create(identity, now)?), group.clone(), place));
         Ok(Pause::Stepped)
     }
 
@@ -139,8 +149,9 @@ impl<'a> Player<'a> {
             .get(&site.number)
             .into_iter()
             .flat_map(|each| each.verifications(self.counter(site) + 8));
-        checks
-            .try_for_each(|check| self.context.device.instrument(self.streams[site.stream], check))
+        checks.try_for_each(|check| unsafe {
+            self.context.device.bench_ops().enqueue(self.streams[site.stream], check)
+        })
     }
 
     fn call(&mut self, site: &Site) -> Result<Pause> {
@@ -157,22 +168,24 @@ impl<'a> Player<'a> {
         }
         if is_timed {
             communicator.move_to(stream)?;
-            device.instrument(stream, Instrument::StartClock(clock))?;
+            unsafe { device.bench_ops().enqueue(stream, BenchOp::StartClock(clock)) }?;
         }
         match site.buffer.as_ref().filter(|_| self.stage.data == Data::None) {
-            None => {
-                communicator.enqueue_group(&prepared.collectives, &prepared.transfers, stream)?
-            }
+            None => unsafe {
+                communicator.enqueue_group(&prepared.collectives, &prepared.transfers, stream)
+            }?,
             Some(name) => {
                 let newest = self.allocations.iter().rfind(|(known, _)| known == name);
                 let missing = || Error::Invalid(format!("`{name}` has been freed"));
                 let (start, own) =
                     (newest.ok_or_else(missing)?.1.address(), prepared.collectives[0]);
                 let (input, output) = own.operation.in_place_offsets(communicator.rank());
-                communicator.enqueue(
-                    &Arguments { input: start + input, output: start + output, ..own },
-                    stream,
-                )?;
+                unsafe {
+                    communicator.enqueue(
+                        &CollArgs { input: start + input, output: start + output, ..own },
+                        stream,
+                    )
+                }?;
             }
         }
 
@@ -188,7 +201,7 @@ impl<'a> Player<'a> {
             }
         }
         if is_timed {
-            device.instrument(stream, Instrument::StopClock(clock))?;
+            unsafe { device.bench_ops().enqueue(stream, BenchOp::StopClock(clock)) }?;
             self.verify(site)?;
         }
         Ok(self.launched(stream))
@@ -198,9 +211,9 @@ impl<'a> Player<'a> {
         let Some((stream, captured)) = self.capturing.take() else { return Ok(()) };
         let device = &self.context.device;
         if let Some((replaced, _)) =
-            self.graphs.insert(name.clone(), (device.end_capture(stream)?, captured))
+            self.graphs.insert(name.clone(), (device.graphs().end_capture(stream)?, captured))
         {
-            device.destroy_graph(replaced);
+            device.graphs().destroy_graph(replaced);
         }
         Ok(())
     }
@@ -210,11 +223,11 @@ impl<'a> Player<'a> {
         let (graph, captured) = self.graphs.get(name).ok_or_else(missing)?;
         for &id in &captured.communicators {
             let communicator = &mut self.groups.with_id(id)?.communicator;
-            communicator.health().status()?;
+            communicator.status().check()?;
             communicator.move_to(stream)?;
         }
         captured.calls.iter().for_each(|(&site, calls)| self.record.sites[site].calls += calls);
-        self.context.device.replay(*graph, stream)?;
+        unsafe { self.context.device.graphs().replay(*graph, stream) }?;
         Ok(Pause::Launched(stream))
     }
 }
@@ -222,17 +235,19 @@ impl<'a> Player<'a> {
 /// How the site's first call is carried out.
 fn method(communicator: &mut Communicator, site: &Site) -> Method {
     let operation = site.calls[0].operation(communicator.ranks());
-    let routine = communicator
-        .routine(operation, (operation.collective == Collective::SendRecv).then_some(Role::Send));
+    let routine = communicator.execution_plan(
+        operation,
+        (operation.collective == Collective::SendRecv).then_some(Role::Send),
+    );
     let falls_back = !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
     let plan = routine.plan_for(falls_back);
-    let seat = &communicator.health().seat;
+    let seat = &communicator.status().dev_comm;
     Method {
         algorithm: routine.algorithm,
-        path: routine.protocol.unwrap_or(plan.path.name()),
+        path: routine.protocol,
         channels: plan.channels,
-        through_host: seat.layout.ranks > 1 && seat.layout.residence == Residence::Host,
-        crosses_network: seat.members.topology.nodes > 1,
+        through_host: seat.layout.ranks > 1 && seat.layout.memory_kind == MemoryKind::Host,
+        crosses_network: seat.comm_topology.topology.nodes > 1,
     }
 }

@@ -3,12 +3,11 @@
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
-use ringwright_engine::communicator::MAX_RANKS;
-use ringwright_engine::limit::Limit;
-use ringwright_engine::units;
+use ringwright_engine::comm::MAX_RANKS;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, Layout, Network, NodeType, Wire};
-use ringwright_sim::fabric::{Fabric, is_named};
+use ringwright_sim::network::{SimNetwork, is_named};
+use ringwright_types::{Limit, names, units};
 
 use super::keys;
 use crate::document::{Fields, Node, Read};
@@ -39,7 +38,7 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
     let (fields, presets) = (own.fields(&keys::of_cluster())?, presets());
     let named: Vec<_> = presets.iter().map(|(name, preset)| (&**name, preset)).collect();
     let preset = fields
-        .optional("preset", |node| node.with(|name| units::choose("preset", name, &named)))?;
+        .optional("preset", |node| node.with(|name| names::choose("preset", name, &named)))?;
     let catalogue = fields.optional("catalogue", Node::text)?.map(|path| folder.join(path));
     let mut resolved = Resolved { node: own.clone(), topology: None, catalogue };
     let mut guesses = None;
@@ -121,7 +120,7 @@ pub fn read(node: &Node, folder: &Path, warnings: &mut Vec<String>) -> Read<Clus
         );
     }
     if cluster.nodes.iter().any(|(node, _)| node.wires.is_some()) {
-        Fabric::new(&cluster).map_err(|cause| node.error(cause))?;
+        SimNetwork::new(&cluster).map_err(|cause| node.error(cause))?;
     }
     Ok(cluster)
 }

@@ -1,8 +1,8 @@
 //! The `faults` key, and the distributions in it.
 
-use ringwright_engine::units;
 use ringwright_sim::cluster::Cluster;
 use ringwright_sim::faults::{Distribution, Fault, Pick};
+use ringwright_types::{names, units};
 
 use super::keys;
 use crate::document::{Fields, Node, Read, Value};
@@ -94,7 +94,7 @@ fn pick(node: &Node, count: u32, probability: f64) -> Read<Pick> {
     match node.text()? {
         _ if count == 0 => Err(node.error("the node has none of these")),
         text if text.starts_with(char::is_alphabetic) => node.with(|word| {
-            units::choose(
+            names::choose(
                 "choice",
                 word,
                 &[("random", Pick::Random), ("any", Pick::Each(probability))],

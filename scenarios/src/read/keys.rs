@@ -1,6 +1,6 @@
 //! The keys that each part of a scenario may have, for its reader and its schema.
 
-use ringwright_engine::operation::Collective;
+use ringwright_types::operation::Collective;
 
 pub const SCENARIO: &[&str] = &[
     "cluster",

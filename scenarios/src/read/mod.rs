@@ -10,15 +10,15 @@ mod workload;
 
 use std::path::Path;
 
+pub use draft::Draft;
 use ringwright_engine::config::Config;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
+pub use workload::{MAX_STREAMS, workload_of};
 
 use crate::document::{BadInput, Node, Read};
 use crate::scenario::{Expectations, LaunchMode, Scenario};
 use crate::source::{Source, printable};
-pub use draft::Draft;
-pub use workload::{MAX_STREAMS, workload_of};
 
 /// Reads a file or a built-in example, with `KEY=VALUE` overrides.
 pub fn load(path: &Path, overrides: &[String]) -> Read<Scenario> {

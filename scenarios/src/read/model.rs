@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use ringwright_engine::operation::DataType;
-use ringwright_engine::units::{self, MAX_BYTES};
 use ringwright_sim::catalogue::Gpu;
 use ringwright_sim::cluster::Cluster;
+use ringwright_types::names;
+use ringwright_types::operation::DataType;
+use ringwright_types::units::MAX_BYTES;
 
 use super::keys;
 use crate::document::{Fields, Node, Read};
@@ -156,7 +157,7 @@ pub fn model(node: &Node, folder: &Path) -> Read<Model> {
         Ok(_) => {
             let presets = presets();
             let named: Vec<_> = presets.iter().map(|(name, config)| (&**name, config)).collect();
-            node.with(|name| units::choose("model", &name.replace("3.1", "3"), &named).cloned())?
+            node.with(|name| names::choose("model", &name.replace("3.1", "3"), &named).cloned())?
         }
     };
     config.entries()?;
@@ -205,7 +206,7 @@ pub fn training(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Training>
     let levels = [("0", 0), ("1", 1), ("2", 2), ("3", 3), ("ddp", 0), ("fsdp", 3)];
     let zero = fields
         .optional("zero", |node| {
-            node.with(|text| units::choose("level of sharding", text, &levels))
+            node.with(|text| names::choose("level of sharding", text, &levels))
         })?
         .unwrap_or(1);
     let dp = count(&fields, "dp", 1 << 20)?.unwrap_or((ranks / (tp * pp * cp)).max(1));

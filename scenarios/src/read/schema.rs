@@ -1,10 +1,10 @@
 //! The JSON Schema of scenarios. It checks keys and shapes, and suggests names; values are the reader's.
 
-use ringwright_engine::limit::Limit;
-use ringwright_engine::operation::{Collective, DataType, ReduceOp};
 use ringwright_sim::catalogue::Interconnect;
 use ringwright_sim::cluster::Layout;
 use ringwright_sim::quirks::Quirk;
+use ringwright_types::Limit;
+use ringwright_types::operation::{Collective, DataType, ReduceOp};
 use serde_json::{Map, Value, json};
 
 use super::workload::{CONTROL_STEPS, TRANSFERS};

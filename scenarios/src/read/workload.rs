@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use ringwright_engine::Rank;
-use ringwright_engine::operation::{Collective, DataType, ReduceOp};
-use ringwright_engine::units;
 use ringwright_sim::cluster::Cluster;
+use ringwright_types::operation::{Collective, DataType, ReduceOp};
+use ringwright_types::{Rank, names, units};
 
-use super::keys;
-use super::model;
+use super::{keys, model};
 use crate::document::{Fields, Node, Read, Value};
 use crate::model::Script;
 use crate::model::training::Training;
@@ -127,7 +125,7 @@ fn kind_of(step: &Node, others: &[&'static str]) -> Read<(&'static str, Node)> {
     let kind = key.with(|name| {
         let alias = name.parse().map(Collective::name);
         alias.or_else(|_| {
-            units::choose("step", name, &kinds.map(|kind| (kind, kind)).collect::<Vec<_>>())
+            names::choose("step", name, &kinds.map(|kind| (kind, kind)).collect::<Vec<_>>())
         })
     })?;
     Ok((kind, arguments.on_line_of(key)))
@@ -141,7 +139,7 @@ fn look_up<'a, T>(
     let name = node.name()?;
     let found = known
         .get(&name)
-        .ok_or_else(|| node.error(units::unknown(what, &name, known.keys().map(|key| &**key))))?;
+        .ok_or_else(|| node.error(names::unknown(what, &name, known.keys().map(|key| &**key))))?;
     Ok((name, found))
 }
 
@@ -206,7 +204,7 @@ impl Reader<'_> {
                     .map(|(index, name)| (&**name, index))
                     .collect();
                 let earlier =
-                    fields.required("for")?.with(|name| units::choose("stream", name, &names))?;
+                    fields.required("for")?.with(|name| names::choose("stream", name, &names))?;
                 Step::Wait { stream: self.stream(&fields)?, earlier }
             }
             "sync" => node.fields(&[]).map(|_| Step::Sync)?,
@@ -294,7 +292,7 @@ impl Reader<'_> {
         let (name, streams) = (node.name()?, &mut self.workload.streams);
         let index = streams
             .iter()
-            .position(|known| units::same_name(known, &name))
+            .position(|known| names::same_name(known, &name))
             .unwrap_or(streams.len());
         if index == streams.len() {
             streams.push(name);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use ringwright_engine::units::{Bytes, microseconds};
+use ringwright_types::units::{Bytes, microseconds};
 use serde::Serialize;
 
 use super::table::Table;

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::limit::Limit;
-use ringwright_engine::snapshot::{Diagnosis, SAME_CALLS};
-use ringwright_engine::units::Span;
-use ringwright_engine::{Error, Rank};
+use ringwright_telemetry::SAME_CALLS;
+use ringwright_telemetry::snapshot::Diagnosis;
+use ringwright_types::units::Span;
+use ringwright_types::{Error, Limit, Rank};
 use serde::Serialize;
 
 use super::Performance;

@@ -1,6 +1,6 @@
 //! One self-contained page for a scenario, under one library or several.
 
-use ringwright_engine::units::{Bytes, GIB, MIB, microseconds};
+use ringwright_types::units::{Bytes, GIB, MIB, microseconds};
 
 use super::Report;
 use super::comparison::{remarks, rows};

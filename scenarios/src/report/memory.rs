@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ringwright_engine::Rank;
-use ringwright_engine::context::Context;
-use ringwright_engine::device::Residence;
-use ringwright_engine::ledger::{Ledger, Owner};
-use ringwright_engine::units::Bytes;
+use ringwright_engine::comm::Context;
+use ringwright_engine::memory::ledger::{Ledger, Owner};
+use ringwright_engine::protocol::MemoryKind;
+use ringwright_types::Rank;
+use ringwright_types::units::Bytes;
 use serde::Serialize;
 
 use super::Failure;
@@ -22,7 +22,7 @@ pub(crate) enum Books {
 impl Books {
     fn read<T>(&self, read: impl FnOnce(&Ledger) -> T) -> T {
         match self {
-            Self::Open(context) => context.read_ledger(read),
+            Self::Open(context) => context.memory.read_ledger(read),
             Self::Closed(ledger) => read(ledger),
         }
     }
@@ -130,7 +130,7 @@ impl Memory {
                 Owner::Shared => (2, "shared", "shared".into(), None),
                 Owner::Communicator { id, name } => (3, "communicator", name, leaks.get(&id)),
             };
-            let key = (order, kind, name, leak, entry.purpose, entry.residence == Residence::Host);
+            let key = (order, kind, name, leak, entry.purpose, entry.kind == MemoryKind::Host);
             let (allocations, bytes) = held.entry(key).or_insert((0, 0));
             (*allocations, *bytes) = (*allocations + entry.count, *bytes + entry.bytes);
         }

@@ -14,14 +14,6 @@ pub mod trace;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ringwright_engine::snapshot::{Diagnosis, Snapshot};
-use ringwright_engine::units::Bytes;
-use ringwright_sim::quirks::Quirk;
-use ringwright_sim::{Activity, Fidelity, Time};
-use serde::Serialize;
-
-use crate::player::Record;
-use crate::scenario::{Action, Expectations, ModelUse, Scenario, Site};
 pub use bottleneck::{Bottleneck, Limit};
 pub use comparison::Comparison;
 pub use failure::{Failure, Outcome};
@@ -29,6 +21,14 @@ pub(crate) use failure::{Standstill, diagnose};
 pub(crate) use memory::{Books, DeviceState};
 pub use memory::{Holder, Memory};
 pub use model::{InferenceFigures, TrainingFigures};
+use ringwright_sim::quirks::Quirk;
+use ringwright_sim::{Fidelity, StreamActivity, Time};
+use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
+use ringwright_types::units::Bytes;
+use serde::Serialize;
+
+use crate::player::Record;
+use crate::scenario::{Action, Expectations, ModelUse, Scenario, Site};
 
 /// The version of every JSON document. Fields may be added without changing it.
 pub const SCHEMA: u32 = 1;
@@ -60,7 +60,7 @@ pub(crate) struct Performance {
 /// What a simulation has recorded, if it was asked to.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Timeline {
-    pub activities: Vec<Activity>,
+    pub activities: Vec<StreamActivity>,
     /// When a GPU's used bytes changed, and to what.
     pub memory: Vec<(Time, u32, u64)>,
     pub end: Time,

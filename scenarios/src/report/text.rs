@@ -1,8 +1,9 @@
 //! A report as people read it.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt;
+use std::fmt::{Display, Formatter};
 
-use ringwright_engine::units::{Bytes, microseconds};
+use ringwright_types::units::{Bytes, microseconds};
 
 use super::table::Table;
 use super::{Outcome, Report};

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::Rank;
-use ringwright_engine::context::Context;
-use ringwright_engine::snapshot::{Diagnosis, Snapshot, State, observe};
+use ringwright_engine::comm::{Context, observe};
 use ringwright_sim::quirks::NONBLOCKING_CALL_TIME;
-use ringwright_sim::{Mishap, Simulation, Time};
+use ringwright_sim::{FaultEvent, Simulation, Time};
+use ringwright_telemetry::snapshot::{Diagnosis, HostState, Snapshot};
+use ringwright_types::Rank;
 
 use super::SimOptions;
 use super::film::Film;
@@ -21,7 +21,7 @@ const CALL_TIME: Time = 4.3e-6;
 /// Commands on a stream beyond which a launch blocks.
 const QUEUE_DEPTH: u64 = 1024;
 /// The token that has all ranks which wait to meet look again.
-const RECALL: u64 = Simulation::LULL - 1;
+const RECALL: u64 = Simulation::IDLE - 1;
 /// Events between two looks at the progress.
 const TICK_EVENTS: u64 = 1 << 16;
 /// Added to a rank's token for its death.
@@ -41,7 +41,7 @@ enum End {
     Failed(Rank),
     /// Nothing can happen any more. It has been so since this time.
     Stuck(Time),
-    Halted(Mishap),
+    Halted(FaultEvent),
 }
 
 impl Driver<'_> {
@@ -59,10 +59,11 @@ impl Driver<'_> {
                         cause: "nothing can go on, though no rank waits for another".into(),
                         ..Diagnosis::default()
                     });
-                let mishaps = self.simulation.mishaps();
+                let mishaps = self.simulation.fault_events();
                 let stalled = mishaps.iter().find(|mishap| self.rank_of(mishap) == waits.rank);
-                let is_left =
-                    |player: &&Player| !matches!(player.state(), State::Finished | State::Dead);
+                let is_left = |player: &&Player| {
+                    !matches!(player.state(), HostState::Finished | HostState::Dead)
+                };
                 let position = (stalled.map(|mishap| workload.position_of(mishap.tag)))
                     .or_else(|| players.iter().find(is_left).map(Player::position))
                     .unwrap_or_default();
@@ -88,7 +89,7 @@ impl Driver<'_> {
         }
     }
 
-    fn rank_of(&self, mishap: &Mishap) -> Rank {
+    fn rank_of(&self, mishap: &FaultEvent) -> Rank {
         (mishap.stream / self.stage.workload.streams.len()) as Rank
     }
 
@@ -106,9 +107,10 @@ impl Driver<'_> {
         (snapshot.time_us, snapshot.iteration) =
             (self.simulation.now() * 1e6, players[0].iteration());
         snapshot.is_simulated = true;
-        for mishap in self.simulation.mishaps() {
+        for mishap in self.simulation.fault_events() {
             let (cause, remedies) = words(&mishap);
-            snapshot.ranks[self.rank_of(&mishap) as usize].state = State::Stuck { cause, remedies };
+            snapshot.ranks[self.rank_of(&mishap) as usize].state =
+                HostState::Stuck { cause, remedies };
         }
         snapshot
     }
@@ -136,10 +138,10 @@ impl Driver<'_> {
                 let share = || players[0].share_taken() * simulation.share_finished();
                 self.options.progress.iter().for_each(|tell| tell(share()));
             }
-            if token == Simulation::TICK || token == Simulation::LULL {
+            if token == Simulation::TICK || token == Simulation::IDLE {
                 self.shoot(players);
                 events = self.film.as_ref().map_or(TICK_EVENTS, |film| film.stride);
-                match simulation.mishaps().into_iter().find(|mishap| mishap.is_error) {
+                match simulation.fault_events().into_iter().find(|mishap| mishap.is_error) {
                     Some(mishap) => return End::Halted(mishap),
                     None => continue,
                 }
@@ -200,7 +202,7 @@ impl Driver<'_> {
     /// One thread launches for each of a node's ranks in turn.
     fn call_time(&self, rank: u32) -> Time {
         let Scenario { cluster, library, nonblocking, launch, .. } = self.scenario;
-        let on_node = self.simulation.fabric().node_type(rank / cluster.ranks_per_gpu).gpus
+        let on_node = self.simulation.network().node_type(rank / cluster.ranks_per_gpu).gpus
             * cluster.ranks_per_gpu;
         let each =
             if *nonblocking && library.is_vendor() { NONBLOCKING_CALL_TIME } else { CALL_TIME };
@@ -208,6 +210,6 @@ impl Driver<'_> {
     }
 }
 
-fn words(Mishap { symptom, .. }: &Mishap) -> (String, Vec<String>) {
+fn words(FaultEvent { symptom, .. }: &FaultEvent) -> (String, Vec<String>) {
     (symptom.cause.clone(), symptom.remedies.iter().map(|&remedy| remedy.into()).collect())
 }

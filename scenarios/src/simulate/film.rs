@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use ringwright_engine::snapshot::{Condition, Link, Snapshot, Span};
 use ringwright_sim::quirks::Quirk;
-use ringwright_sim::{Activity, Simulation, Time};
+use ringwright_sim::{Simulation, StreamActivity, Time};
+use ringwright_telemetry::snapshot::{Condition, LinkState, Snapshot, Span};
 
 use crate::scenario::Workload;
 
@@ -45,7 +45,7 @@ impl Film {
         self,
         simulation: &Simulation,
         workload: &Workload,
-        activities: &[Activity],
+        activities: &[StreamActivity],
         quirks: &[Quirk],
     ) -> Vec<Snapshot> {
         let per_rank =
@@ -68,10 +68,10 @@ impl Film {
                 );
                 (since, busy_before) = (now, busy);
             }
-            let broken = quirks.first().filter(|_| frame.links.is_empty()).map(|quirk| Link {
+            let broken = quirks.first().filter(|_| frame.links.is_empty()).map(|quirk| LinkState {
                 name: format!("every GPU to its peers ({quirk})").into(),
                 condition: Condition::Failed,
-                ..Link::default()
+                ..LinkState::default()
             });
             frame.links.truncate(MAX_LINKS);
             frame.links.extend(broken.into_iter().chain(links.iter().cloned()));
@@ -90,8 +90,8 @@ fn shown_links(
     simulation: &Simulation,
     now: Time,
     loads: impl Iterator<Item = (f64, bool)>,
-) -> Vec<Link> {
-    let (fabric, outages) = (simulation.fabric(), simulation.outages());
+) -> Vec<LinkState> {
+    let (fabric, outages) = (simulation.network(), simulation.outages());
     let down = outages
         .iter()
         .filter(|outage| (outage.start..outage.end).contains(&now))
@@ -112,7 +112,7 @@ fn shown_links(
     kept.sort_by_key(|each| each.0);
     let describe = |(link, condition, load)| {
         let (node, name) = fabric.link_place(link);
-        Link {
+        LinkState {
             node,
             name: name.into(),
             rate_gbs: (fabric.rate(link) / 1e9) as f32,
@@ -123,9 +123,9 @@ fn shown_links(
     kept.into_iter().map(describe).collect()
 }
 
-fn latest_spans(workload: &Workload, ended: &[Activity], per_rank: usize) -> Vec<Span> {
+fn latest_spans(workload: &Workload, ended: &[StreamActivity], per_rank: usize) -> Vec<Span> {
     let (mut counts, mut names) = (HashMap::<u32, usize>::new(), HashMap::<&str, Arc<str>>::new());
-    let span = |activity: &Activity| {
+    let span = |activity: &StreamActivity| {
         let rank = (activity.stream / workload.streams.len()) as u32;
         let count = counts.entry(rank).and_modify(|count| *count += 1).or_default();
         let name = activity

@@ -10,8 +10,8 @@ mod steady;
 
 use std::rc::Rc;
 
-use ringwright_engine::units::KIB;
 use ringwright_sim::Fidelity;
+use ringwright_types::units::KIB;
 
 use crate::BadInput;
 use crate::report::{InferenceFigures, Report, TrainingFigures};

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use ringwright_engine::comm::Context;
 use ringwright_engine::config::Config;
-use ringwright_engine::context::Context;
-use ringwright_engine::device::Residence;
+use ringwright_engine::protocol::MemoryKind;
 use ringwright_engine::topology::Location;
-use ringwright_sim::{Fidelity, Options, Simulation};
+use ringwright_sim::{Fidelity, SimSettings, Simulation};
 
 use super::SimOptions;
 use super::driver::Driver;
@@ -21,14 +21,13 @@ fn contexts(scenario: &Scenario, simulation: &Simulation, config: &Config) -> Ve
     let (per_gpu, separate) =
         (scenario.cluster.ranks_per_gpu, scenario.launch == LaunchMode::ProcessPerGpu);
     let mut contexts: Vec<Arc<Context>> = Vec::new();
-    for device in simulation.devices() {
+    for device in simulation.devices(config) {
         for sharer in 0..per_gpu {
-            let process =
-                if separate { contexts.len() as u64 } else { device.info().location.process };
-            let location = Location { process, ..device.info().location };
+            let process = if separate { contexts.len() as u64 } else { device.location.process };
+            let location = Location { process, ..device.location };
             let shared = contexts.last().filter(|_| sharer > 0 && !separate).cloned();
             contexts.push(shared.unwrap_or_else(|| {
-                Context::with(device.clone(), config.clone(), simulation.policy(), location)
+                ringwright_engine::comm::ContextDesc { location, ..device.clone() }.build()
             }));
         }
     }
@@ -52,11 +51,11 @@ pub(crate) fn perform(
         if scenario.launch == LaunchMode::ProcessPerGpu { cluster.ranks_per_gpu } else { 1 };
     let (&SimOptions { check, seed, records, films, .. }, faults) =
         (options, scenario.faults.clone());
-    let settings = Options {
+    let settings = SimSettings {
         fidelity,
         moves_bytes: check,
         records: records || films,
-        films,
+        records_snapshots: films,
         processes,
         faults,
         quirks: scenario.quirks.clone(),
@@ -66,7 +65,7 @@ pub(crate) fn perform(
     let simulation = Simulation::new(&cluster, &scenario.library, settings).map_err(BadInput)?;
     let contexts = contexts(scenario, &simulation, &config);
     // A collective's own buffers are never charged to a simulated GPU.
-    let data = if options.check { Data::In(Residence::Host) } else { Data::None };
+    let data = if options.check { Data::In(MemoryKind::Host) } else { Data::None };
     if options.check {
         crate::capacity::refuse_if_too_large(
             workload,
@@ -104,7 +103,7 @@ pub(crate) fn perform(
     let (waits, standstill) = driver.drive(&mut players);
 
     let device = |(gpu, sharing): (u32, &[Arc<Context>])| {
-        let spec = &simulation.fabric().node_type(gpu).gpu;
+        let spec = &simulation.network().node_type(gpu).gpu;
         let ranks = (gpu * cluster.ranks_per_gpu..).take(sharing.len()).collect();
         let distinct = sharing.chunk_by(Arc::ptr_eq).map(|same| Books::Open(same[0].clone()));
         DeviceState::new(
@@ -126,7 +125,7 @@ pub(crate) fn perform(
         );
         let (link, busy) = usage.busiest().filter(|_| total > 0.0)?;
         Some(Bottleneck::new(
-            simulation.fabric().link_name(link),
+            simulation.network().link_name(link),
             busy * times().count() as f64 / total,
             usage.channel_time / total,
         ))
@@ -167,12 +166,13 @@ fn leftovers(
 ) -> Vec<String> {
     let sum = |of: fn(&Context) -> u64| contexts.iter().map(|context| of(context)).sum::<u64>();
     // A lane that is killed or stopped dead keeps its slab.
-    let is_orderly = simulation.deaths().is_empty() && simulation.mishaps().is_empty();
-    let claimed = if is_orderly { sum(|context| context.pool_in_use().unwrap_or(0)) } else { 0 };
+    let is_orderly = simulation.deaths().is_empty() && simulation.fault_events().is_empty();
+    let claimed =
+        if is_orderly { sum(|context| context.pools.bytes_in_use().unwrap_or(0)) } else { 0 };
     drop(players);
     let found = [
         (claimed, "bytes of the pools are still claimed"),
-        (sum(|context| context.totals().all), "bytes are still in the ledgers"),
+        (sum(|context| context.memory.totals().all), "bytes are still in the ledgers"),
         (simulation.live_blocks() as u64, "blocks have not been freed"),
     ];
     found

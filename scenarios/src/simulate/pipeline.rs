@@ -6,10 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::Rank;
-use ringwright_engine::operation::Collective;
 use ringwright_sim::Fidelity;
 use ringwright_sim::faults::Fault;
+use ringwright_types::Rank;
+use ringwright_types::operation::Collective;
 
 use super::{EXACT_STEPS, SimOptions, perform, steady};
 use crate::BadInput;

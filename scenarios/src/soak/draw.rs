@@ -4,10 +4,11 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use ringwright_engine::algorithms::Algorithm;
-use ringwright_engine::operation::{Collective, DataType, ReduceOp};
 use ringwright_sim::quirks::Quirk;
+use ringwright_types::operation::{Collective, DataType, ReduceOp};
 
-use crate::report::Outcome::{self, Completed};
+use crate::report::Outcome;
+use crate::report::Outcome::Completed;
 
 pub struct Case {
     pub text: String,

@@ -14,8 +14,9 @@ use ringwright_engine::algorithms::Algorithm;
 use ringwright_sim::Fidelity;
 use serde::Serialize;
 
+use crate::report;
+use crate::report::SCHEMA;
 use crate::report::table::Table;
-use crate::report::{self, SCHEMA};
 use crate::simulate::{SimOptions, perform};
 
 /// For each kind of thing, the seeds that had it.

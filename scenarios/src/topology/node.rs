@@ -2,7 +2,7 @@
 
 use ringwright_sim::catalogue::{Interconnect, STAND_IN};
 use ringwright_sim::cluster::{NodeType, Wire};
-use ringwright_sim::fabric::{PCIE_LATENCY, socket_links};
+use ringwright_sim::network::{PCIE_LATENCY, socket_links};
 
 use super::{Part, Topology, distinct, pairs};
 

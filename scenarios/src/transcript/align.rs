@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use ringwright_engine::Rank;
-use ringwright_runtime::watch::journal::{Called, Event, Joined, Line};
+use ringwright_telemetry::trace::{Called, Event, Joined, Line};
+use ringwright_types::Rank;
 
 use super::fold::Folded;
 use super::{Transcript, words};

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use ringwright_engine::Rank;
-use ringwright_engine::units::Bytes;
-use ringwright_runtime::watch::journal::Event;
+use ringwright_telemetry::trace::Event;
+use ringwright_types::Rank;
+use ringwright_types::units::Bytes;
 use serde::Serialize;
 
 use super::Transcript;

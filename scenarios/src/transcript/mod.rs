@@ -7,15 +7,15 @@ pub(crate) mod words;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use ringwright_engine::Rank;
-use ringwright_engine::units::MIB;
-use ringwright_runtime::watch::journal::{Event, Joined, Line};
-use ringwright_sim::catalogue::{Catalogue, STAND_IN};
-
 pub use memory::MemoryReport;
+use ringwright_sim::catalogue::{Catalogue, STAND_IN};
+use ringwright_telemetry::trace::{Event, Joined, Line};
+use ringwright_types::Rank;
+use ringwright_types::units::MIB;
 
 /// A loop's lines are alike, so each is kept once.
 #[derive(Default)]

@@ -1,9 +1,9 @@
 //! Groups and calls as a scenario spells them.
 
-use ringwright_engine::Rank;
-use ringwright_engine::operation::{Collective, DataType, Operation, ReduceOp};
-use ringwright_engine::units::{GIB, KIB, MIB};
-use ringwright_runtime::watch::journal::Called;
+use ringwright_telemetry::trace::Called;
+use ringwright_types::Rank;
+use ringwright_types::operation::{Collective, DataType, Operation, ReduceOp};
+use ringwright_types::units::{GIB, KIB, MIB};
 
 /// Exact, unlike a size in a report.
 fn size(bytes: u64) -> String {

@@ -8,16 +8,16 @@ mod routines;
 mod sample;
 pub mod sharing;
 
-use ringwright_engine::Rank;
+use network::{Compiler, Network, Tile, part};
 use ringwright_engine::plan::Plan;
+use ringwright_types::Rank;
+pub use routines::SharedRoutines;
 use rustc_hash::FxHashMap;
+use sample::{Bundle, Extent};
 
 use crate::Time;
-use crate::fabric::LinkId;
+use crate::network::LinkId;
 use crate::timing::Pricing;
-use network::{Compiler, Network, Tile, part};
-pub use routines::SharedRoutines;
-use sample::{Bundle, Extent};
 
 /// Routines or estimates that are kept before a cache starts afresh.
 pub const CACHED: usize = 1 << 17;
@@ -97,7 +97,7 @@ fn turns_by_program(plan: &Plan, lanes: u32) -> Vec<Vec<u64>> {
     let lanes =
         if lanes >= plan.channels { plan.channels } else { (lanes / programs).max(1) * programs };
     let turns = |lane: u32| {
-        (lane..plan.channels).step_by(lanes as usize).map(|channel| plan.turns(channel)).sum()
+        (lane..plan.channels).step_by(lanes as usize).map(|channel| plan.iterations(channel)).sum()
     };
     (0..programs)
         .map(|program| (program..lanes).step_by(programs as usize).map(turns).collect())

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use ringwright_engine::Rank;
 use ringwright_engine::plan::{
-    Actions, Cursor, FLAGS, Flag, Loop, Path, Plan, Program, Step, Term, Tiling, WINDOW,
+    Actions, Chunking, Cursor, Loop, Op, Operand, PIPELINE_DEPTH, Plan, Program, Protocol,
+    SEMAPHORES_PER_PAD, Semaphore,
 };
+use ringwright_types::Rank;
 use rustc_hash::FxHashMap;
 
 use super::Terms;
@@ -91,13 +92,11 @@ pub struct Compiler<'a> {
 }
 
 fn peers_change(body: &Loop) -> bool {
-    let changes = |term: &Term| term.peers.rank.per_round != 0;
-    body.steps.iter().any(|step| match step {
-        Step::Reduce { sources, destinations, .. } => {
-            sources.iter().chain(destinations).any(changes)
-        }
-        Step::Copy { source, destination, .. } => changes(source) || changes(destination),
-        Step::Signal { peers, .. } | Step::Wait { peers, .. } => peers.rank.per_round != 0,
+    let changes = |term: &Operand| term.peers.rank.per_round != 0;
+    body.ops.iter().any(|step| match step {
+        Op::Reduce { sources, destinations, .. } => sources.iter().chain(destinations).any(changes),
+        Op::Copy { source, destination, .. } => changes(source) || changes(destination),
+        Op::Signal { peers, .. } | Op::Wait { peers, .. } => peers.rank.per_round != 0,
     })
 }
 
@@ -112,11 +111,11 @@ impl<'a> Compiler<'a> {
     }
 
     pub fn add(&mut self, member: u32, plan: &Plan, partner: Rank, terms: Terms) {
-        self.network.window = plan.window as usize;
+        self.network.window = plan.pipeline_depth as usize;
         let arrival = |rank: Rank| terms.arrivals.get(rank as usize).copied().unwrap_or(0.0);
         let sampled = if terms.arrivals.is_empty() { SAMPLED_PEERS } else { usize::MAX };
         for (number, program) in (0..plan.channels).zip(&plan.programs) {
-            let sets = program.greets.iter().filter(|_| plan.path != Path::Packet);
+            let sets = program.handshake_sets.iter().filter(|_| plan.protocol != Protocol::Ll);
             let peers = sets
                 .flat_map(|set| set.at(0, partner).step_by((set.count as usize).div_ceil(sampled)));
             let greeted = |peer: Rank| match self.pricing.wire.greets {
@@ -149,17 +148,18 @@ impl<'a> Compiler<'a> {
         partner: Rank,
         lanes: u32,
     ) {
-        let mut must_greet = plan.path == Path::Packet;
+        let mut must_greet = plan.protocol == Protocol::Ll;
         // A lane whose only tile is shorter gets ahead at every shared link, and then no longer
         // waits when the others do.
-        let Tiling { tiles, tile_stride, part_end, .. } = plan.tiling;
-        let has_own_tiles = (2..=plan.stripes().into()).contains(&tiles)
+        let Chunking { chunks: tiles, chunk_stride: tile_stride, shard_end: part_end, .. } =
+            plan.chunking;
+        let has_own_tiles = (2..=plan.channel_groups().into()).contains(&tiles)
             && lanes >= plan.channels
             && self.pricing.seat.layout.ranks <= MOST_RANKS_WITH_OWN_TILES;
         // A short plan keeps its parts' own lengths, which decide who gets a shared link first.
-        let is_literal = plan.tiling.tiles == 1
-            && program.phases.iter().flatten().all(|body| body.rounds <= 2 * DISTINCT_ROUNDS);
-        for phase in &program.phases {
+        let is_literal = plan.chunking.chunks == 1
+            && program.stages.iter().flatten().all(|body| body.rounds <= 2 * DISTINCT_ROUNDS);
+        for phase in &program.stages {
             for (loops_left, body) in (0..phase.len()).rev().zip(phase) {
                 let spelled = match body.rounds {
                     _ if !is_literal && !peers_change(body) => 1,
@@ -168,20 +168,20 @@ impl<'a> Compiler<'a> {
                 };
                 let first = self.network.operations.len() as u32;
                 for (round, step) in
-                    (0..spelled).flat_map(|round| body.steps.iter().map(move |step| (round, step)))
+                    (0..spelled).flat_map(|round| body.ops.iter().map(move |step| (round, step)))
                 {
                     Cursor::steady(plan, step, round, partner, &mut self.actions);
-                    if must_greet && self.actions.reads_inbox() {
+                    if must_greet && self.actions.reads_ll_buffer() {
                         must_greet = false;
                         self.add_exchange(plan, number, program, partner);
                         Cursor::steady(plan, step, round, partner, &mut self.actions);
                     }
                     if !is_literal {
                         let fullness = part_end as f64 / (tiles * tile_stride) as f64;
-                        self.resize_moves(&plan.tiling, fullness, (step, round, partner));
+                        self.resize_moves(&plan.chunking, fullness, (step, round, partner));
                     }
                     self.add_operation(plan, number);
-                    if has_own_tiles && !self.actions.moves.is_empty() {
+                    if has_own_tiles && !self.actions.reduce_copies.is_empty() {
                         self.add_tile_prices(plan, (step, round, partner));
                     }
                 }
@@ -197,7 +197,7 @@ impl<'a> Compiler<'a> {
                 });
             }
         }
-        if must_greet || plan.path == Path::Direct {
+        if must_greet || plan.protocol == Protocol::Direct {
             let first = self.network.operations.len() as u32;
             self.add_exchange(plan, number, program, partner);
             self.network.blocks.push(Block {
@@ -210,10 +210,11 @@ impl<'a> Compiler<'a> {
     }
 
     /// For the operation that was added last.
-    fn add_tile_prices(&mut self, plan: &Plan, step: (&Step, u32, Rank)) {
-        let Tiling { tiles, tile_stride, part_end, .. } = plan.tiling;
+    fn add_tile_prices(&mut self, plan: &Plan, step: (&Op, u32, Rank)) {
+        let Chunking { chunks: tiles, chunk_stride: tile_stride, shard_end: part_end, .. } =
+            plan.chunking;
         let prices = [tile_stride, part_end - (tiles - 1) * tile_stride].map(|bytes| {
-            self.resize_moves(&plan.tiling, bytes as f64 / tile_stride as f64, step);
+            self.resize_moves(&plan.chunking, bytes as f64 / tile_stride as f64, step);
             let (start, loads) = (self.network.loads.len() as u32, &mut self.network.loads);
             (self.pricing.price(plan, &self.actions, loads), start..loads.len() as u32)
         });
@@ -228,14 +229,13 @@ impl<'a> Compiler<'a> {
     /// Gives all of the step's moves this share of a chunk.
     fn resize_moves(
         &mut self,
-        tiling: &Tiling,
+        tiling: &Chunking,
         fullness: f64,
-        (step, round, partner): (&Step, u32, Rank),
+        (step, round, partner): (&Op, u32, Rank),
     ) {
-        let span =
-            if let Step::Reduce { span, .. } = step { span.at(round, 0, partner) } else { 1 };
-        let bytes = (fullness * (tiling.chunk * u64::from(span)) as f64).round() as u64;
-        self.actions.moves.iter_mut().for_each(|each| each.bytes = bytes);
+        let span = if let Op::Reduce { span, .. } = step { span.at(round, 0, partner) } else { 1 };
+        let bytes = (fullness * (tiling.chunk_bytes * u64::from(span)) as f64).round() as u64;
+        self.actions.reduce_copies.iter_mut().for_each(|each| each.bytes = bytes);
     }
 
     /// A packet plan's greetings, or a direct plan's farewells.
@@ -244,7 +244,9 @@ impl<'a> Compiler<'a> {
             self.actions.clear();
             let flags = if sends { &mut self.actions.signals } else { &mut self.actions.waits };
             flags.extend(
-                program.greeted(plan.rank, partner).map(|peer| Flag { peer, flag: GREETING }),
+                program
+                    .handshake_peers(plan.rank, partner)
+                    .map(|peer| Semaphore { peer, index: GREETING }),
             );
             self.add_operation(plan, number);
         }
@@ -254,10 +256,14 @@ impl<'a> Compiler<'a> {
         let (network, actions) = (&mut self.network, &self.actions);
         let starts = [network.loads.len(), network.waits.len(), network.signals.len()]
             .map(|start| start as u32);
-        let cost = (!actions.moves.is_empty())
+        let cost = (!actions.reduce_copies.is_empty())
             .then(|| self.pricing.price(plan, actions, &mut network.loads));
         let mut semaphore = |from: Rank, to: Rank, flag: u8| {
-            let kind = if flag == GREETING { FLAGS } else { flag % FLAGS / WINDOW as u8 };
+            let kind = if flag == GREETING {
+                SEMAPHORES_PER_PAD
+            } else {
+                flag % SEMAPHORES_PER_PAD / PIPELINE_DEPTH as u8
+            };
             *self.semaphores.entry((program, from, to, kind)).or_insert_with(|| {
                 // A slot's credit comes with a move; an invitation does not.
                 network.credited.push(kind % 2 == 1 && cost.is_some());
@@ -266,9 +272,12 @@ impl<'a> Compiler<'a> {
         };
         network
             .waits
-            .extend(actions.waits.iter().map(|wait| semaphore(wait.peer, plan.rank, wait.flag)));
-        let signal = |sent: &Flag| {
-            (semaphore(plan.rank, sent.peer, sent.flag), self.pricing.latency(plan.rank, sent.peer))
+            .extend(actions.waits.iter().map(|wait| semaphore(wait.peer, plan.rank, wait.index)));
+        let signal = |sent: &Semaphore| {
+            (
+                semaphore(plan.rank, sent.peer, sent.index),
+                self.pricing.latency(plan.rank, sent.peer),
+            )
         };
         network.signals.extend(actions.signals.iter().map(signal));
         network.operations.push(Operation {

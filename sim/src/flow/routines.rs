@@ -4,11 +4,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::arena::Layout;
-use ringwright_engine::communicator::Membership;
-use ringwright_engine::launch::{Routine, Seat};
-use ringwright_engine::operation::Operation;
-use ringwright_engine::policy::{Call, Moment, Policy, Reservation};
+use ringwright_engine::protocol::{CommLayout, CommTopology, ExecutionPlan};
+use ringwright_engine::tuner::{PlanQuery, Tuner};
+use ringwright_types::operation::Operation;
 use rustc_hash::FxHashMap;
 
 use super::CACHED;
@@ -16,48 +14,38 @@ use super::CACHED;
 /// A policy whose ranks all share one routine. A flow plans each rank afresh and keeps no plan, so
 /// a plan for every rank would only take memory.
 pub struct SharedRoutines {
-    pub inner: Arc<dyn Policy>,
+    pub inner: Arc<dyn Tuner>,
     routines: Mutex<FxHashMap<RoutineKey, KeptRoutine>>,
 }
 
 /// A membership's address, and a call on it.
 type RoutineKey = (usize, Operation, Option<Role>);
 /// The weak reference keeps the membership's address from being reused.
-type KeptRoutine = (Weak<Membership>, Arc<Routine>);
+type KeptRoutine = (Weak<CommTopology>, Arc<ExecutionPlan>);
 
 impl SharedRoutines {
-    pub fn new(inner: Arc<dyn Policy>) -> Self {
+    pub fn new(inner: Arc<dyn Tuner>) -> Self {
         Self { inner, routines: Mutex::default() }
     }
 }
 
-impl Policy for SharedRoutines {
-    fn layout(&self, members: &Membership, retries: u32) -> Option<Layout> {
+impl Tuner for SharedRoutines {
+    fn layout(&self, members: &CommTopology, retries: u32) -> Option<CommLayout> {
         self.inner.layout(members, retries)
     }
 
-    fn routine(&self, call: &Call) -> Arc<Routine> {
+    fn execution_plan(&self, call: &PlanQuery) -> Arc<ExecutionPlan> {
         let mut routines = self.routines.lock();
         if routines.len() >= CACHED {
             routines.clear();
         }
-        let key = (Arc::as_ptr(call.members) as usize, call.operation, call.role);
+        let key = (Arc::as_ptr(call.comm_topology) as usize, call.operation, call.role);
         routines
             .entry(key)
-            .or_insert_with(|| (Arc::downgrade(call.members), self.inner.routine(call)))
+            .or_insert_with(|| {
+                (Arc::downgrade(call.comm_topology), self.inner.execution_plan(call))
+            })
             .1
             .clone()
-    }
-
-    fn probes(&self) -> bool {
-        self.inner.probes()
-    }
-
-    fn pays_for_arenas(&self) -> bool {
-        self.inner.pays_for_arenas()
-    }
-
-    fn reservations(&self, seat: &Seat, moment: Moment) -> Vec<Reservation> {
-        self.inner.reservations(seat, moment)
     }
 }

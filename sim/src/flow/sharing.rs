@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Estimate;
 use crate::Time;
-use crate::fabric::LinkId;
+use crate::network::LinkId;
 
 const FULL: f64 = 1.0 + 1e-6;
 

@@ -1,13 +1,10 @@
 //! What a vendor library allocates for a communicator, and when.
 
-use ringwright_engine::Rank;
-use ringwright_engine::arena::Mailboxes;
-use ringwright_engine::device::Residence;
-use ringwright_engine::launch::{Job, Seat};
-use ringwright_engine::limit::Limit;
-use ringwright_engine::operation::Collective;
-use ringwright_engine::policy::Reservation;
-use ringwright_engine::units::{KIB, MIB};
+use ringwright_engine::memory::Reservation;
+use ringwright_engine::protocol::{DevComm, MemoryKind, PadSet, Work};
+use ringwright_types::operation::Collective;
+use ringwright_types::units::{KIB, MIB};
+use ringwright_types::{Limit, Rank};
 
 use super::Profile;
 use super::shape::{Local, Shape};
@@ -37,7 +34,7 @@ pub struct Wants<'a> {
 }
 
 impl<'a> Wants<'a> {
-    pub fn new(profile: &'a Profile, shape: &'a Shape<'a>, seat: &Seat) -> Self {
+    pub fn new(profile: &'a Profile, shape: &'a Shape<'a>, seat: &DevComm) -> Self {
         let has_gpudirect = profile.fabric.has_gpudirect(gpu_of(seat, seat.rank));
         Self { profile, shape, rank: seat.rank, has_gpudirect, list: Vec::new() }
     }
@@ -54,14 +51,14 @@ impl<'a> Wants<'a> {
         &mut self,
         number: u64,
         purpose: &'static str,
-        residence: Residence,
+        residence: MemoryKind,
         block_bytes: u64,
         blocks: u32,
     ) {
         self.list.push(Reservation {
             key: Some(number << 2 | Kind::Single as u64),
             purpose,
-            residence,
+            kind: residence,
             block_bytes,
             blocks: blocks.into(),
             claim: None,
@@ -70,11 +67,11 @@ impl<'a> Wants<'a> {
 
     /// A block that is taken anew each time.
     fn another(&mut self, purpose: &'static str, block_bytes: u64) {
-        let residence = Residence::Device;
+        let residence = MemoryKind::Device;
         self.list.push(Reservation {
             key: None,
             purpose,
-            residence,
+            kind: residence,
             block_bytes,
             blocks: 1,
             claim: None,
@@ -97,29 +94,29 @@ impl<'a> Wants<'a> {
 
     pub fn at_creation(&mut self) {
         let (shape, release) = (self.shape, self.profile.release);
-        self.single(7, "sockets", Residence::Host, 0, 1);
+        self.single(7, "sockets", MemoryKind::Host, 0, 1);
         self.claiming(Limit::Descriptors, SOCKETS + 2 * u64::from(shape.per_node - 1));
         if self.has_cumem() {
             self.single(
                 0,
                 "channel metadata",
-                Residence::Device,
+                MemoryKind::Device,
                 PAGE,
                 3 * shape.channels.max(shape.p2p_channels),
             );
             self.single(
                 1,
                 "communicator metadata",
-                Residence::Device,
+                MemoryKind::Device,
                 PAGE,
                 release.communicator_blocks,
             );
             if shape.nvls_channels > 0 {
-                self.single(2, "NVLS metadata", Residence::Device, PAGE, shape.channels);
+                self.single(2, "NVLS metadata", MemoryKind::Device, PAGE, shape.channels);
                 self.single(
                     8,
                     "NVLS credits",
-                    Residence::Device,
+                    MemoryKind::Device,
                     PAGE,
                     release.lazy_connect.into(),
                 );
@@ -136,8 +133,8 @@ impl<'a> Wants<'a> {
         }
     }
 
-    pub fn before(&mut self, job: &Job, is_captured: bool) {
-        let (shape, routine, release) = (self.shape, &job.routine, self.profile.release);
+    pub fn before(&mut self, job: &Work, is_captured: bool) {
+        let (shape, routine, release) = (self.shape, &job.execution_plan, self.profile.release);
         let operation = routine.operation;
         if is_captured && release.has_old_work_queue && self.has_cumem() {
             self.another("captured launches", PAGE);
@@ -152,7 +149,7 @@ impl<'a> Wants<'a> {
             return self.single(
                 3,
                 "scratch",
-                Residence::Device,
+                MemoryKind::Device,
                 self.profile.release.scratch,
                 u32::from(shape.nodes > 1 && self.profile.release.scratch > 0),
             );
@@ -161,9 +158,9 @@ impl<'a> Wants<'a> {
             return self.connect(scheme);
         }
         let is_root = self.rank == operation.root;
-        let (outgoing, incoming) = match (routine.mailboxes, operation.collective) {
-            (Mailboxes::Send, _) => return self.connect_peer(job.partner, true),
-            (Mailboxes::Receive, _) => return self.connect_peer(job.partner, false),
+        let (outgoing, incoming) = match (routine.pad_set, operation.collective) {
+            (PadSet::Send, _) => return self.connect_peer(job.partner, true),
+            (PadSet::Receive, _) => return self.connect_peer(job.partner, false),
             (_, Collective::AllToAll) => (true, true),
             (_, Collective::Gather | Collective::Scatter) if !is_root => {
                 return self
@@ -242,7 +239,7 @@ impl<'a> Wants<'a> {
                 self.single(
                     4,
                     "NVLS buffers",
-                    Residence::Device,
+                    MemoryKind::Device,
                     bytes.next_multiple_of(release.nvls_rounding),
                     1,
                 );
@@ -305,14 +302,14 @@ impl<'a> Wants<'a> {
             release.ll_bytes + release.ll128_bytes,
             release.ll_bytes + release.ll128_bytes + simple,
         );
-        let device = |bytes: u64| (Residence::Device, bytes.next_multiple_of(PAGE));
+        let device = |bytes: u64| (MemoryKind::Device, bytes.next_multiple_of(PAGE));
         let reads = self.shape.gpu.architecture == "sm80" && self.shape.local == Local::Nvlink;
         let (residence, block_bytes) = match (self.is_remote(peer), outgoing) {
-            (true, _) if !self.has_gpudirect => (Residence::Host, all + 2 * CONTROL),
+            (true, _) if !self.has_gpudirect => (MemoryKind::Host, all + 2 * CONTROL),
             (true, true) => device(release.ll128_bytes + simple),
             (true, false) => device(all),
             (false, _) if self.shape.local == Local::Shm => {
-                (Residence::Host, CONTROL + if outgoing { 0 } else { all })
+                (MemoryKind::Host, CONTROL + if outgoing { 0 } else { all })
             }
             (false, true) => device(CONTROL + if reads { simple } else { 0 }),
             (false, false) => device(CONTROL + if reads { flagged } else { all }),
@@ -320,13 +317,13 @@ impl<'a> Wants<'a> {
         let in_files = !(release.has_host_cumem && self.has_cumem());
         let limit = match self.is_remote(peer) {
             true => Some(registration(residence)),
-            false => (residence == Residence::Host && in_files).then_some(Limit::SharedMemory),
+            false => (residence == MemoryKind::Host && in_files).then_some(Limit::SharedMemory),
         };
         let (key, claim) = (Some(key), limit.map(|limit| (limit, block_bytes)));
         self.list.push(Reservation {
             key,
             purpose,
-            residence,
+            kind: residence,
             block_bytes,
             blocks: channels.into(),
             claim,
@@ -344,7 +341,7 @@ impl<'a> Wants<'a> {
         let on_host = shape.nodes > 1 && !self.has_gpudirect;
         let (number, purpose) =
             if outgoing { (5, "network send pool") } else { (6, "network receive pool") };
-        let residence = if on_host { Residence::Host } else { Residence::Device };
+        let residence = if on_host { MemoryKind::Host } else { MemoryKind::Device };
         let bytes = u64::from(shape.p2p_channels) * 16 * chunk;
         self.single(number, purpose, residence, bytes, 1);
         if shape.nodes > 1 {
@@ -354,6 +351,6 @@ impl<'a> Wants<'a> {
 }
 
 /// What memory takes when it is registered with a NIC.
-fn registration(residence: Residence) -> Limit {
-    if residence == Residence::Host { Limit::LockedMemory } else { Limit::Bar1 }
+fn registration(residence: MemoryKind) -> Limit {
+    if residence == MemoryKind::Host { Limit::LockedMemory } else { Limit::Bar1 }
 }

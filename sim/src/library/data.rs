@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 
 use serde::Deserialize;
 
-use crate::entries::{self, Count, Factor, Positive, Seconds, Size, Switch, Text, entry};
+use crate::entries;
+use crate::entries::{Count, Factor, Positive, Seconds, Size, Switch, Text, entry};
 
 entry! {
     /// A library from one version on.

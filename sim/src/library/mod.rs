@@ -9,25 +9,25 @@ mod variables;
 
 use std::sync::Arc;
 
-use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::algorithms::{Algorithm, Resources};
-use ringwright_engine::arena::{Layout, MAILBOX_BYTES, POOL_UNIT};
-use ringwright_engine::communicator::{Membership, Options};
-use ringwright_engine::config::Config;
-use ringwright_engine::device::Residence;
-use ringwright_engine::launch::{Routine, Seat};
-use ringwright_engine::operation::Collective;
-use ringwright_engine::plan::Path;
-use ringwright_engine::policy::{Call, MAX_TRANSFERS, Moment, Policy, Reservation, Ringwright};
-use ringwright_engine::units::{self, GIB, MIB};
-
-use crate::cluster::Cluster;
-use crate::fabric::{Fabric, Routing};
-use crate::timing::Wire;
 use allocations::Wants;
 use data::{Data, Release};
+use ringwright_engine::algorithms::point_to_point::Role;
+use ringwright_engine::algorithms::{Algorithm, Resources};
+use ringwright_engine::config::{CommOptions, Config};
+use ringwright_engine::memory::{AllocPoint, MemoryModel, Reservation};
+use ringwright_engine::plan::Protocol;
+use ringwright_engine::protocol::layout::{POOL_UNIT, SIGNAL_PAD_BYTES};
+use ringwright_engine::protocol::{CommLayout, CommTopology, DevComm, ExecutionPlan, MemoryKind};
+use ringwright_engine::tuner::{DefaultTuner, MAX_P2P_BATCH, PlanQuery, Tuner};
+use ringwright_types::names;
+use ringwright_types::operation::Collective;
+use ringwright_types::units::{GIB, MIB};
 use shape::{Local, Shape};
-use variables::{Protocol, Scheme, Variables};
+use variables::{Scheme, Variables, VendorProtocol};
+
+use crate::cluster::Cluster;
+use crate::network::{Routing, SimNetwork};
+use crate::timing::Wire;
 
 const VENDORS: [&str; 3] = ["nccl", "rccl", "oneccl"];
 const DEFAULT_BUFFER: u64 = 4 * MIB;
@@ -71,7 +71,7 @@ impl Library {
         let (name, wanted) = text.split_once(['-', ' ']).unwrap_or((&text, ""));
         let names: Vec<_> =
             VENDORS.into_iter().chain(["ringwright"]).map(|name| (name, name)).collect();
-        let releases = releases(units::choose("library", name, &names)?);
+        let releases = releases(names::choose("library", name, &names)?);
         let Some(&(oldest, first)) = releases.first() else {
             return if wanted.is_empty() {
                 Ok((Self::default(), None))
@@ -165,11 +165,11 @@ impl Library {
     }
 
     /// What Ringwright makes of the variables, as its C interface would.
-    pub fn options(&self) -> Options {
-        Options {
+    pub fn options(&self) -> CommOptions {
+        CommOptions {
             max_blocks: self.variables.max_channels.unwrap_or(u32::MAX),
             allows_peer_access: !self.variables.p2p_disabled,
-            ..Options::default()
+            ..CommOptions::default()
         }
     }
 
@@ -215,22 +215,29 @@ impl Library {
         (cluster, if self.vendor.is_some() { own } else { config })
     }
 
-    pub(crate) fn policy(&self, fabric: &Arc<Fabric>) -> Arc<dyn Policy> {
-        match self.vendor {
-            Some((release, _)) => Arc::new(Profile {
-                release,
-                variables: self.variables.clone(),
-                fabric: fabric.clone(),
-            }),
-            None => Arc::new(Ringwright),
+    fn profile(&self, network: &Arc<SimNetwork>) -> Option<Arc<Profile>> {
+        let release = self.vendor.as_ref()?.0;
+        let variables = self.variables.clone();
+        Some(Arc::new(Profile { release, variables, fabric: network.clone() }))
+    }
+
+    pub(crate) fn tuner(&self, network: &Arc<SimNetwork>) -> Arc<dyn Tuner> {
+        match self.profile(network) {
+            Some(profile) => profile,
+            None => Arc::new(DefaultTuner),
         }
+    }
+
+    /// Ringwright needs no model, since the engine's own allocations are simulated.
+    pub(crate) fn memory_model(&self, network: &Arc<SimNetwork>) -> Option<Arc<dyn MemoryModel>> {
+        Some(self.profile(network)?)
     }
 }
 
 struct Profile {
     release: &'static Release,
     variables: Variables,
-    fabric: Arc<Fabric>,
+    fabric: Arc<SimNetwork>,
 }
 
 impl Profile {
@@ -238,13 +245,13 @@ impl Profile {
         self.variables.buffer_bytes.unwrap_or(DEFAULT_BUFFER)
     }
 
-    fn wire(&self, shape: &Shape, protocol: Protocol) -> Wire {
+    fn wire(&self, shape: &Shape, protocol: VendorProtocol) -> Wire {
         let costs = &Data::get().protocols[protocol.name()];
         Wire {
             launch: self.release.launch,
             step: costs.step,
             network_step: costs.network_step
-                + if protocol == Protocol::Ll {
+                + if protocol == VendorProtocol::Ll {
                     0.0
                 } else {
                     self.fabric.cluster.network.kind.bulk_latency
@@ -267,21 +274,25 @@ impl Profile {
     }
 
     /// Sends and receives, and the collectives that are made of them.
-    fn point_to_point(&self, call: &Call, shape: &Shape) -> (Routine, Protocol, Wire) {
+    fn point_to_point(
+        &self,
+        call: &PlanQuery,
+        shape: &Shape,
+    ) -> (ExecutionPlan, VendorProtocol, Wire) {
         let (bytes, mut layout) = (call.operation.block_bytes(), *call.layout);
         let peer_channels = shape.peer_channels[usize::from(shape.nodes > 1)];
-        let protocol = if bytes <= SMALL_TRANSFER { Protocol::Ll } else { Protocol::Simple };
-        layout.transfer_channels =
-            if shape.nodes > 1 { peer_channels.max(2) } else { peer_channels };
-        layout.resources.slab_bytes =
+        let protocol =
+            if bytes <= SMALL_TRANSFER { VendorProtocol::Ll } else { VendorProtocol::Simple };
+        layout.p2p_channels = if shape.nodes > 1 { peer_channels.max(2) } else { peer_channels };
+        layout.resources.scratch_bytes =
             if call.role.is_some() { self.buffer_bytes().min(SLAB) / 4 } else { DEFAULT_BUFFER };
         layout.resources.channels = shape.p2p_channels.max(2);
-        let call = Call { layout: &layout, ..*call };
+        let call = PlanQuery { layout: &layout, ..*call };
         let routine = match call.role.or((shape.ranks == 1).then_some(Role::Local)) {
-            Some(role) => call.transfer(role),
-            None => call.routine(
+            Some(role) => call.p2p_plan(role),
+            None => call.execution_plan(
                 Algorithm::Pairwise,
-                Algorithm::Pairwise.plan(&call.request(Path::Staged)),
+                Algorithm::Pairwise.plan(&call.request(Protocol::Staged)),
                 None,
             ),
         };
@@ -295,16 +306,16 @@ impl Profile {
         (routine, protocol, wire)
     }
 
-    fn collective(&self, call: &Call, shape: &Shape) -> (Routine, Protocol, Wire) {
+    fn collective(&self, call: &PlanQuery, shape: &Shape) -> (ExecutionPlan, VendorProtocol, Wire) {
         let choice = selection::choose(self, shape, &call.operation);
         let (mut wire, costs) =
             (self.wire(shape, choice.protocol), &Data::get().protocols[choice.protocol.name()]);
-        let chunk = if choice.protocol == Protocol::Simple {
+        let chunk = if choice.protocol == VendorProtocol::Simple {
             costs.chunk.min(self.buffer_bytes() / 2)
         } else {
             costs.chunk
         };
-        let plan = plans::plan(&call.request(Path::Staged), shape, choice, chunk);
+        let plan = plans::plan(&call.request(Protocol::Staged), shape, choice, chunk);
         let (per_node, doublings) = (f64::from(shape.per_node), f64::from(plan.channels).log2());
         wire.step += doublings * costs.crowding;
         wire.network_step +=
@@ -329,9 +340,9 @@ impl Profile {
             }
         }
         (
-            Routine {
+            ExecutionPlan {
                 algorithm: choice.scheme.name(),
-                ..call.routine(Algorithm::Ring, plan, None)
+                ..call.execution_plan(Algorithm::Ring, plan, None)
             },
             choice.protocol,
             wire,
@@ -339,30 +350,30 @@ impl Profile {
     }
 }
 
-impl Policy for Profile {
-    fn layout(&self, members: &Membership, retries: u32) -> Option<Layout> {
+impl Tuner for Profile {
+    fn layout(&self, members: &CommTopology, retries: u32) -> Option<CommLayout> {
         let shape = Shape::new(self, members);
         let resources = Resources {
             channels: shape.channels.max(shape.p2p_channels).max(2),
-            slab_bytes: SLAB,
-            inbox_channels: 0,
-            inbox_bytes: 0,
+            scratch_bytes: SLAB,
+            ll_channels: 0,
+            ll_bytes: 0,
         };
-        (retries == 0).then_some(Layout {
+        (retries == 0).then_some(CommLayout {
             ranks: shape.ranks,
             resources,
-            transfer_channels: shape.p2p_channels.max(2),
-            transfers: MAX_TRANSFERS,
-            mailbox_bytes: MAILBOX_BYTES * plans::SLOTS,
-            residence: Residence::Device,
+            p2p_channels: shape.p2p_channels.max(2),
+            p2p_batch_size: MAX_P2P_BATCH,
+            signal_pad_bytes: SIGNAL_PAD_BYTES * plans::SLOTS,
+            memory_kind: MemoryKind::Device,
             over_network: false,
-            desk: None,
+            work_queue: None,
         })
     }
 
-    fn routine(&self, call: &Call) -> Arc<Routine> {
+    fn execution_plan(&self, call: &PlanQuery) -> Arc<ExecutionPlan> {
         use Collective::{AllToAll, Gather, Scatter, SendRecv};
-        let shape = Shape::new(self, call.members);
+        let shape = Shape::new(self, call.comm_topology);
         let is_point_to_point = shape.ranks == 1
             || matches!(call.operation.collective, AllToAll | Gather | Scatter | SendRecv);
         let (routine, protocol, wire) = if is_point_to_point {
@@ -371,23 +382,17 @@ impl Policy for Profile {
             self.collective(call, &shape)
         };
         routine.compiled.get_or_init(|| Box::new(wire));
-        Arc::new(Routine { protocol: Some(protocol.name()), ..routine })
+        Arc::new(ExecutionPlan { protocol: protocol.name(), ..routine })
     }
+}
 
-    fn probes(&self) -> bool {
-        false
-    }
-
-    fn pays_for_arenas(&self) -> bool {
-        false
-    }
-
-    fn reservations(&self, seat: &Seat, moment: Moment) -> Vec<Reservation> {
-        let shape = Shape::new(self, &seat.members);
+impl MemoryModel for Profile {
+    fn reservations(&self, seat: &DevComm, moment: AllocPoint) -> Vec<Reservation> {
+        let shape = Shape::new(self, &seat.comm_topology);
         let mut wants = Wants::new(self, &shape, seat);
         match moment {
-            Moment::Launch { job, is_captured } => wants.before(job, is_captured),
-            Moment::Joined => wants.at_creation(),
+            AllocPoint::Launch { work: job, is_captured } => wants.before(job, is_captured),
+            AllocPoint::Init => wants.at_creation(),
         }
         wants.list
     }

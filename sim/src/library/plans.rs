@@ -1,24 +1,25 @@
 //! A vendor's algorithms as plans of the engine.
 
-use ringwright_engine::algorithms::{Algorithm, Grid, Request, relay, ring};
-use ringwright_engine::operation::{Collective, Operation};
+use ringwright_engine::algorithms::{Algorithm, Grid, PlanRequest, relay, ring};
 use ringwright_engine::plan::{
-    Builder, Destination, Flow, Form, Index, Link, Peers, Plan, Program, Slots, Source, Step, Term,
-    Tiling, WINDOW,
+    Builder, Chunking, Destination, Edge, Form, Index, Op, Operand, PIPELINE_DEPTH, Peers, Phase,
+    Plan, Program, Slots, Source,
 };
+use ringwright_types::operation::{Collective, Operation};
 
 use super::selection::Choice;
 use super::shape::Shape;
-use super::variables::{Protocol, Scheme};
+use super::variables::{Scheme, VendorProtocol};
 
 /// In each of a connection's buffers.
 pub const SLOTS: u64 = 8;
 const MIN_CHUNK: u64 = 32 << 10;
 
-pub fn plan(request: &Request, shape: &Shape, choice: Choice, chunk: u64) -> Plan {
+pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) -> Plan {
     let (collective, channels) = (request.operation.collective, choice.channels);
     let parts = if collective.has_root() { 1 } else { shape.ranks };
-    let slot = if choice.protocol == Protocol::Simple { chunk / 4 } else { chunk.min(256 << 10) };
+    let slot =
+        if choice.protocol == VendorProtocol::Simple { chunk / 4 } else { chunk.min(256 << 10) };
     // A pipeline is cut finer than its buffers demand, so that it fills.
     let piped = |bytes: u64, depth: u32| {
         (bytes / u64::from(channels) / u64::from(depth)).clamp(MIN_CHUNK.min(slot), slot)
@@ -31,7 +32,7 @@ pub fn plan(request: &Request, shape: &Shape, choice: Choice, chunk: u64) -> Pla
                 (0..shape.orders.min(channels))
                     .map(|order| turned_ring(request, shape, order))
                     .collect(),
-                request.cut(parts),
+                request.sharding(parts),
                 chunk,
             )
         }
@@ -39,56 +40,61 @@ pub fn plan(request: &Request, shape: &Shape, choice: Choice, chunk: u64) -> Pla
             (0..shape.trees().min(channels))
                 .map(|tree| chained_tree(request, shape, tree))
                 .collect(),
-            request.cut(1),
+            request.sharding(1),
             piped(bytes, depth),
         ),
-        Scheme::Pat => {
-            (vec![pat(request)], request.cut(parts), slot / u64::from(shape.ranks.ilog2() / 2 + 1))
-        }
+        Scheme::Pat => (
+            vec![pat(request)],
+            request.sharding(parts),
+            slot / u64::from(shape.ranks.ilog2() / 2 + 1),
+        ),
         Scheme::Nvls | Scheme::NvlsTree => {
             let algorithm =
                 if choice.scheme == Scheme::Nvls { Algorithm::TwoShot } else { Algorithm::Tree };
             let mut request = *request;
             request.resources.channels = channels.max(2);
-            request.resources.slab_bytes /= 2;
-            return Plan { window: 2 * WINDOW, ..algorithm.plan(&request) };
+            request.resources.scratch_bytes /= 2;
+            return Plan { pipeline_depth: 2 * PIPELINE_DEPTH, ..algorithm.plan(&request) };
         }
     };
     // Across a network both ends have buffers. A Simple ring's chunk takes half of one.
-    let slots = if choice.protocol == Protocol::Simple
+    let slots = if choice.protocol == VendorProtocol::Simple
         && choice.scheme == Scheme::Ring
         && !collective.has_root()
     {
-        WINDOW
+        PIPELINE_DEPTH
     } else {
         SLOTS
     };
-    let window = if shape.nodes > 1 && (slots == WINDOW || choice.protocol != Protocol::Simple) {
+    let window = if shape.nodes > 1
+        && (slots == PIPELINE_DEPTH || choice.protocol != VendorProtocol::Simple)
+    {
         2 * slots
     } else {
         slots
     };
     Plan {
         rank: request.rank,
-        path: request.path,
-        tiling: Tiling::new(cut, channels, chunk),
+        protocol: request.protocol,
+        chunking: Chunking::new(cut, channels, chunk),
         programs,
         channels,
-        channels_per_stripe: 1,
-        window,
+        channels_per_group: 1,
+        pipeline_depth: window,
     }
 }
 
 /// The engine's ring among the positions of one order, with positions turned back into ranks.
-fn turned_ring(request: &Request, shape: &Shape, order: u32) -> Program {
+fn turned_ring(request: &PlanRequest, shape: &Shape, order: u32) -> Program {
     let operation = request.operation.with_root(shape.position_of(order, request.operation.root));
     let operation = if operation.collective == Collective::Barrier {
         Operation { collective: Collective::AllReduce, ..operation }
     } else {
         operation
     };
-    let turned = &Request { rank: shape.position_of(order, request.rank), operation, ..*request };
-    let mut program = ring::over_teams(turned, Grid::new(turned, 1)).programs.remove(0);
+    let turned =
+        &PlanRequest { rank: shape.position_of(order, request.rank), operation, ..*request };
+    let mut program = ring::over_nodes(turned, Grid::new(turned, 1)).programs.remove(0);
     let relabel = |peers: &mut Peers| peers.rank.base = shape.rank_at(order, peers.rank.base);
     // Blocks belong to ranks, not to positions.
     let to_block = |part: &mut Index| {
@@ -97,11 +103,11 @@ fn turned_ring(request: &Request, shape: &Shape, order: u32) -> Program {
                 (Form::Rotated { run: shape.per_node as u16 }, shape.turn(order));
         }
     };
-    program.greets.iter_mut().for_each(relabel);
-    for step in program.phases.iter_mut().flatten().flat_map(|body| &mut body.steps) {
-        if let Step::Reduce { part, sources, destinations, .. } = step {
+    program.handshake_sets.iter_mut().for_each(relabel);
+    for step in program.stages.iter_mut().flatten().flat_map(|body| &mut body.ops) {
+        if let Op::Reduce { shard: part, sources, destinations, .. } = step {
             to_block(part);
-            for Term { peers, at, .. } in sources.iter_mut().chain(destinations) {
+            for Operand { peers, at, .. } in sources.iter_mut().chain(destinations) {
                 relabel(peers);
                 to_block(at);
             }
@@ -110,24 +116,25 @@ fn turned_ring(request: &Request, shape: &Shape, order: u32) -> Program {
     program
 }
 
-fn chained_tree(request: &Request, shape: &Shape, tree: u32) -> Program {
-    let (grid, slots) = (Grid::new(request, 1), Slots { links: 4, ..Slots::default() });
+fn chained_tree(request: &PlanRequest, shape: &Shape, tree: u32) -> Program {
+    let (grid, slots) = (Grid::new(request, 1), Slots { edges: 4, ..Slots::default() });
     request.finish(relay::program(request, grid, slots, &shape.family(tree, request.rank), 0))
 }
 
 /// Parallel aggregated trees: each block travels along a binomial tree of its own.
-fn pat(request: &Request) -> Program {
+fn pat(request: &PlanRequest) -> Program {
     let (rank, ranks) = (request.rank, request.topology.ranks);
     let (levels, reduces) = ((ranks - 1).ilog2() + 1, request.operation.collective.reduces());
-    let mut program = Builder::new(rank, request.path, Slots { links: levels, ..Slots::default() });
-    let link = |peer: u32, level: u32| Link {
+    let mut program =
+        Builder::new(rank, request.protocol, Slots { edges: levels, ..Slots::default() });
+    let link = |peer: u32, level: u32| Edge {
         peer: Peers::one(peer % ranks),
-        flow: Flow::Inward,
+        phase: Phase::Reduce,
         slot: level,
     };
     for level in 0..levels {
-        program.greet(Peers::one((rank + (1 << level)) % ranks));
-        program.greet(Peers::one((rank + ranks - (1 << level)) % ranks));
+        program.handshake_with(Peers::one((rank + (1 << level)) % ranks));
+        program.handshake_with(Peers::one((rank + ranks - (1 << level)) % ranks));
     }
     // The block's owner is `distance` ahead. The tree's edge towards it clears the lowest bit.
     for distance in (0..ranks).map(|step| if reduces { ranks - 1 - step } else { step }) {
@@ -138,18 +145,18 @@ fn pat(request: &Request) -> Program {
             .map(|level| link(rank + ranks - (1 << level), level));
         let (part, own) = (Index::constant((rank + distance) % ranks), Peers::one(rank));
         if reduces {
-            let destination = parent.map_or(Destination::WholeOutput, Destination::Link);
-            program.combine(
+            let destination = parent.map_or(Destination::WholeOutput, Destination::Edge);
+            program.reduce(
                 part,
-                children.map(Source::Link).chain([Source::InputsOf(own)]),
+                children.map(Source::Edge).chain([Source::InputsOf(own)]),
                 [destination],
                 distance == 0,
             );
         } else {
-            let destinations = children.map(Destination::Link).chain([Destination::OutputsOf(own)]);
-            program.combine(
+            let destinations = children.map(Destination::Edge).chain([Destination::OutputsOf(own)]);
+            program.reduce(
                 part,
-                [parent.map_or(Source::WholeInput, Source::Link)],
+                [parent.map_or(Source::WholeInput, Source::Edge)],
                 destinations,
                 false,
             );

@@ -1,12 +1,12 @@
 //! NCCL's choice of algorithm, protocol and channels for a call, by its own estimates.
 
-use ringwright_engine::operation::{Collective, Operation, ReduceOp};
-use ringwright_engine::plan::MAX_TEAM;
+use ringwright_engine::plan::MAX_PEERS;
+use ringwright_types::operation::{Collective, Operation, ReduceOp};
 
 use super::Profile;
 use super::data::Data;
 use super::shape::{Local, Shape};
-use super::variables::{Protocol, Scheme};
+use super::variables::{Scheme, VendorProtocol};
 
 /// PAT's plan has a step for each rank, so it is modelled only this far.
 const MAX_PAT_RANKS: u32 = 256;
@@ -15,7 +15,7 @@ const NVLS_LATENCY: f64 = 25.0;
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub scheme: Scheme,
-    pub protocol: Protocol,
+    pub protocol: VendorProtocol,
     pub channels: u32,
 }
 
@@ -23,7 +23,7 @@ pub fn choose(profile: &Profile, shape: &Shape, operation: &Operation) -> Choice
     let (variables, bytes) = (&profile.variables, operation.size(shape.ranks));
     let all = Scheme::ALL
         .iter()
-        .flat_map(|&scheme| Protocol::ALL.iter().map(move |&protocol| (scheme, protocol)));
+        .flat_map(|&scheme| VendorProtocol::ALL.iter().map(move |&protocol| (scheme, protocol)));
     let priced = all.filter_map(|(scheme, protocol)| {
         let (latency, bandwidth) = estimate(profile, shape, operation, scheme, protocol)?;
         // What the variables rule out is used only where nothing else applies.
@@ -40,12 +40,13 @@ pub fn choose(profile: &Profile, shape: &Shape, operation: &Operation) -> Choice
         ))
     });
     let best = priced.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
-    let (scheme, protocol) = best.map_or((Scheme::Ring, Protocol::Simple), |best| (best.2, best.3));
+    let (scheme, protocol) =
+        best.map_or((Scheme::Ring, VendorProtocol::Simple), |best| (best.2, best.3));
     let per_channel = match (scheme, protocol) {
-        (Scheme::Ring, Protocol::Ll) => 4096 * u64::from(shape.ranks),
-        (_, Protocol::Ll) => 4096,
-        (_, Protocol::Ll128) => 5120,
-        (_, Protocol::Simple) => 32_768,
+        (Scheme::Ring, VendorProtocol::Ll) => 4096 * u64::from(shape.ranks),
+        (_, VendorProtocol::Ll) => 4096,
+        (_, VendorProtocol::Ll128) => 5120,
+        (_, VendorProtocol::Simple) => 32_768,
     };
     let most = if matches!(scheme, Scheme::Nvls | Scheme::NvlsTree) {
         shape.nvls_channels
@@ -67,7 +68,7 @@ fn estimate(
     shape: &Shape,
     operation: &Operation,
     scheme: Scheme,
-    protocol: Protocol,
+    protocol: VendorProtocol,
 ) -> Option<(f64, f64)> {
     let (estimates, caps, release, index) =
         (&Data::get().estimates, shape.generation, profile.release, protocol as usize);
@@ -81,9 +82,9 @@ fn estimate(
     );
     let is_near = matches!(shape.local, Local::Nvlink | Local::SameGpu);
     let is_forced =
-        profile.variables.protocols.as_ref().is_some_and(|list| list == &[Protocol::Ll128]);
+        profile.variables.protocols.as_ref().is_some_and(|list| list == &[VendorProtocol::Ll128]);
     let is_safe = is_near && (shape.nodes == 1 || profile.fabric.cluster.network.kind.gpudirect);
-    if protocol == Protocol::Ll128 && (release.ll128_bytes == 0 || !is_safe && !is_forced) {
+    if protocol == VendorProtocol::Ll128 && (release.ll128_bytes == 0 || !is_safe && !is_forced) {
         return None;
     }
     let table = if scheme == Scheme::Tree { &estimates.tree } else { &estimates.ring };
@@ -98,9 +99,9 @@ fn estimate(
         caps.ll[0]
     };
     let in_switch = shape.nvls_channels > 0
-        && protocol == Protocol::Simple
+        && protocol == VendorProtocol::Simple
         && reduces_all
-        && shape.per_node <= MAX_TEAM
+        && shape.per_node <= MAX_PEERS
         && matches!(operation.op, ReduceOp::Sum | ReduceOp::Min | ReduceOp::Max)
         && operation.data_type.bytes() > 1;
     let switch_rate = shape.gpu.link_rate / 1e9 * caps.nvls.0 * per_node / (per_node + 1.0);
@@ -110,7 +111,7 @@ fn estimate(
             let bus =
                 [(0.5 * raw).min(ll_cap), (0.92 * raw).min(searched * caps.ring_ll128), raw][index];
             let intra = if shape.nodes > 1 {
-                intra.max(if protocol == Protocol::Simple { 3.0 } else { 1.0 })
+                intra.max(if protocol == VendorProtocol::Simple { 3.0 } else { 1.0 })
             } else {
                 intra
             };
@@ -127,7 +128,7 @@ fn estimate(
             };
             let has_plateau = reduces_all
                 && shape.nodes > 1
-                && protocol == Protocol::Simple
+                && protocol == VendorProtocol::Simple
                 && bytes as f64 >= 64.0 * ranks * f64::from(shape.channels);
             Some((
                 (table.base[index] + hops) * if has_plateau { 1.4 } else { 1.0 },
@@ -170,7 +171,7 @@ fn estimate(
         }
         Scheme::Pat
             if release.has_pat
-                && protocol == Protocol::Simple
+                && protocol == VendorProtocol::Simple
                 && shape.per_node == 1
                 && shape.ranks <= MAX_PAT_RANKS =>
         {

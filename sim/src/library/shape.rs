@@ -1,9 +1,9 @@
 //! What a vendor library makes of a communicator when it is created: its channels and their rates.
 
-use ringwright_engine::Rank;
-use ringwright_engine::algorithms::relay::Family;
+use ringwright_engine::algorithms::relay::TreeNode;
 use ringwright_engine::algorithms::tree;
-use ringwright_engine::communicator::Membership;
+use ringwright_engine::protocol::CommTopology;
+use ringwright_types::Rank;
 
 use super::Profile;
 use super::data::{Data, Generation};
@@ -41,12 +41,13 @@ pub struct Shape<'a> {
 }
 
 impl<'a> Shape<'a> {
-    pub fn new(profile: &'a Profile, members: &Membership) -> Self {
+    pub fn new(profile: &'a Profile, members: &CommTopology) -> Self {
         let (fabric, release, variables, topology) =
             (&profile.fabric, profile.release, &profile.variables, &members.topology);
         let gpu_of = |rank: u32| members.locations[rank as usize].device as u32;
         let (node, ranks) = (fabric.node_type(gpu_of(0)), topology.ranks);
-        let (gpu, per_node) = (&node.gpu, if topology.nodes == 1 { ranks } else { topology.team });
+        let (gpu, per_node) =
+            (&node.gpu, if topology.nodes == 1 { ranks } else { topology.ranks_per_node });
         let local = match () {
             () if topology.ranks_per_device == ranks => Local::SameGpu,
             () if !node.p2p => Local::Shm,
@@ -153,19 +154,19 @@ impl<'a> Shape<'a> {
     }
 
     /// A chain down each node, whose heads form one of two binary trees.
-    pub fn family(&self, tree: u32, rank: Rank) -> Family {
+    pub fn family(&self, tree: u32, rank: Rank) -> TreeNode {
         let position = self.position_of(tree, rank);
         let (node, place) = (position / self.per_node, position % self.per_node);
         let head = |node: u32| self.rank_at(tree, node * self.per_node);
         let next = (place + 1 < self.per_node).then(|| self.rank_at(tree, position + 1));
         if place > 0 {
-            return Family {
+            return TreeNode {
                 parent: Some((self.rank_at(tree, position - 1), 2)),
                 children: vec![None, None, next],
             };
         }
-        let across = tree::family(node, self.nodes, tree / self.orders);
+        let across = tree::binary_tree_node(node, self.nodes, tree / self.orders);
         let children = across.children.iter().map(|child| child.map(head)).chain([next]).collect();
-        Family { parent: across.parent.map(|(parent, slot)| (head(parent), slot)), children }
+        TreeNode { parent: across.parent.map(|(parent, slot)| (head(parent), slot)), children }
     }
 }

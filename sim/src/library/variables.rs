@@ -1,20 +1,64 @@
 //! The vendors' variables that profiles model.
 
-use ringwright_engine::named_enum;
-use ringwright_engine::units::{self, GIB, KIB};
+use ringwright_types::units::{GIB, KIB};
+use ringwright_types::{impl_names, units};
 
-named_enum! {
-    Scheme, "algorithm" { Ring = "Ring", Tree = "Tree", Nvls = "NVLS", NvlsTree = "NVLSTree", Pat = "PAT" }
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+pub enum Scheme {
+    #[strum(to_string = "Ring")]
+    Ring,
+    #[strum(to_string = "Tree")]
+    Tree,
+    #[strum(to_string = "NVLS")]
+    Nvls,
+    #[strum(to_string = "NVLSTree")]
+    NvlsTree,
+    #[strum(to_string = "PAT")]
+    Pat,
 }
 
-named_enum! {
-    Protocol, "protocol" { Ll = "LL", Ll128 = "LL128", Simple = "Simple" }
+impl_names!(Scheme, "algorithm");
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+pub enum VendorProtocol {
+    #[strum(to_string = "LL")]
+    Ll,
+    #[strum(to_string = "LL128")]
+    Ll128,
+    #[strum(to_string = "Simple")]
+    Simple,
 }
+
+impl_names!(VendorProtocol, "protocol");
 
 #[derive(Clone, Debug, Default)]
 pub struct Variables {
     pub schemes: Option<Vec<Scheme>>,
-    pub protocols: Option<Vec<Protocol>>,
+    pub protocols: Option<Vec<VendorProtocol>>,
     pub buffer_bytes: Option<u64>,
     pub min_channels: Option<u32>,
     pub max_channels: Option<u32>,
@@ -56,7 +100,7 @@ impl Variables {
         };
         match name {
             "NCCL_ALGO" => self.schemes = list(value, Scheme::ALL)?,
-            "NCCL_PROTO" => self.protocols = list(value, Protocol::ALL)?,
+            "NCCL_PROTO" => self.protocols = list(value, VendorProtocol::ALL)?,
             "NCCL_BUFFSIZE" => match units::parse_size(value)? {
                 bytes if (4 * KIB..=GIB).contains(&bytes) => self.buffer_bytes = Some(bytes),
                 _ => return Err(format!("{name} takes a size from 4 KiB to 1 GiB")),

@@ -7,7 +7,7 @@
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
-use ringwright_engine::Address;
+use ringwright_types::Address;
 use rustc_hash::FxHashMap;
 
 use super::{Defect, Launching, Symptom};
@@ -44,7 +44,7 @@ impl LaunchRace {
 
 impl Defect for LaunchRace {
     fn strike(&mut self, &Launching { launch, now, .. }: &Launching) -> Option<Symptom> {
-        let arena = launch.seat.peers.get(launch.seat.rank as usize)?.arena;
+        let arena = launch.dev_comm.peers.get(launch.dev_comm.rank as usize)?.comm_buffer;
         let (rng, watchdog) = (&mut self.rng, self.by_arena.entry(arena).or_default());
         if watchdog.clears_at.is_some_and(|at| (now..now + THREAD_START).contains(&at)) {
             return Some(Symptom {

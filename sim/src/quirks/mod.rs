@@ -7,23 +7,39 @@ mod stale_mapping;
 mod work_queue;
 mod wrapper;
 
-use ringwright_engine::launch::Launch;
-use ringwright_engine::named_enum;
+pub use launch_race::CALL_TIME as NONBLOCKING_CALL_TIME;
+use ringwright_engine::protocol::WorkBatch;
+use ringwright_types::impl_names;
+pub use wrapper::wrap;
 
 use crate::library::Library;
 use crate::memory::Memory;
-use crate::{Options, Time};
-pub use launch_race::CALL_TIME as NONBLOCKING_CALL_TIME;
-pub use wrapper::wrap;
+use crate::{SimSettings, Time};
 
-named_enum! {
-    /// A fault of the driver or the platform.
-    Quirk, "quirk" {
-        IpcExportFails = "ipc-export-fails",
-        AcsHang = "acs-hang",
-        PeerWritesDropped = "peer-writes-dropped",
-    }
+/// A fault of the driver or the platform.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+pub enum Quirk {
+    #[strum(to_string = "ipc-export-fails")]
+    IpcExportFails,
+    #[strum(to_string = "acs-hang")]
+    AcsHang,
+    #[strum(to_string = "peer-writes-dropped")]
+    PeerWritesDropped,
 }
+
+impl_names!(Quirk, "quirk");
 
 impl Quirk {
     pub fn description(self) -> &'static str {
@@ -59,7 +75,7 @@ pub struct Symptom {
 }
 
 pub(crate) struct Launching<'a> {
-    pub launch: &'a Launch<'a>,
+    pub launch: &'a WorkBatch<'a>,
     pub is_captured: bool,
     pub now: Time,
     pub memory: &'a Memory,
@@ -70,7 +86,7 @@ pub(crate) trait Defect: Send {
     fn strike(&mut self, launching: &Launching) -> Option<Symptom>;
 }
 
-pub(crate) fn defects(library: &Library, options: &Options) -> Vec<Box<dyn Defect>> {
+pub(crate) fn defects(library: &Library, options: &SimSettings) -> Vec<Box<dyn Defect>> {
     fn boxed(defect: impl Defect + 'static) -> Box<dyn Defect> {
         Box::new(defect)
     }

@@ -3,7 +3,7 @@
 //! An allocator hands a freed address out again for the same size. The simulator's never does, so
 //! here the size stands for the address by which the cache finds a mapping.
 
-use ringwright_engine::Address;
+use ringwright_types::Address;
 use rustc_hash::FxHashMap;
 
 use super::{Defect, Launching, Symptom};
@@ -14,10 +14,11 @@ pub struct StaleMappings(FxHashMap<(Address, u64), Address>);
 
 impl Defect for StaleMappings {
     fn strike(&mut self, &Launching { launch, memory, .. }: &Launching) -> Option<Symptom> {
-        let (seat, (buffer, bytes)) = (launch.seat, memory.device_block(launch.jobs[0].input)?);
-        let is_mapped =
-            !seat.members.topology.one_process && seat.members.node_of(seat.rank).len() > 1;
-        let cached = *self.0.entry((seat.own().arena, bytes)).or_insert(buffer);
+        let (seat, (buffer, bytes)) =
+            (launch.dev_comm, memory.device_block(launch.works[0].input)?);
+        let is_mapped = !seat.comm_topology.topology.one_process
+            && seat.comm_topology.local_ranks(seat.rank).len() > 1;
+        let cached = *self.0.entry((seat.own().comm_buffer, bytes)).or_insert(buffer);
         (is_mapped && memory.device_block(cached).is_none()).then(|| Symptom {
             cause: "the buffer was freed and allocated again, but peers use their cached mapping of \
                     the old one: the GPU faults, and the library waits for an event that never comes"

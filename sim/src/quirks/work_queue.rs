@@ -4,7 +4,7 @@
 //! host sent it differs from the last that it acknowledged, and a full ring waits for the busy
 //! ones. A captured launch records slots of a private buffer as sent, and none is ever acknowledged.
 
-use ringwright_engine::Address;
+use ringwright_types::Address;
 use rustc_hash::FxHashMap;
 
 use super::{Defect, Launching, Symptom};
@@ -35,8 +35,9 @@ impl WorkQueues {
 
 impl Defect for WorkQueues {
     fn strike(&mut self, &Launching { launch, is_captured, .. }: &Launching) -> Option<Symptom> {
-        let slots = launch.jobs.iter().map(|job| job.routine.plan.channels).max()? as usize;
-        let (depth, arena) = (self.depth, launch.seat.peers.get(launch.seat.rank as usize)?.arena);
+        let slots = launch.works.iter().map(|job| job.execution_plan.plan.channels).max()? as usize;
+        let (depth, arena) =
+            (self.depth, launch.dev_comm.peers.get(launch.dev_comm.rank as usize)?.comm_buffer);
         let Queue { produced, channels } = self.by_arena.entry(arena).or_default();
         channels.resize(channels.len().max(slots), Channel::default());
         if is_captured {

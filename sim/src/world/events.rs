@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use ringwright_engine::Address;
+use ringwright_types::Address;
 
 use crate::Time;
 

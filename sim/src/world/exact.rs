@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use ringwright_engine::lane::{Lane, Machine, Turn, Wait};
-use ringwright_engine::launch::{HeldLaunch, Seat};
-use ringwright_engine::{Address, Rank, Result};
+use ringwright_engine::protocol::executor::{ChannelExecutor, ExecutorEvent, SyncMemory, Wait};
+use ringwright_engine::protocol::{DevComm, OwnedWorkBatch};
+use ringwright_types::{Address, Rank, Result};
 
 use super::World;
 use super::events::Event;
@@ -12,7 +12,7 @@ use crate::Time;
 use crate::timing::{Pricing, Wire, on_grid, serve};
 
 pub struct Running {
-    pub lane: Lane,
+    pub lane: ChannelExecutor,
     pub stream: usize,
     pub wire: Wire,
     /// When its last move ends, which may be after its signals have gone out.
@@ -24,11 +24,11 @@ pub struct Running {
 /// The world as one lane sees it.
 struct View<'a> {
     world: &'a mut World,
-    seat: &'a Seat,
+    seat: &'a DevComm,
     wire: Wire,
 }
 
-impl Machine for View<'_> {
+impl SyncMemory for View<'_> {
     fn load(&mut self, address: Address) -> u64 {
         self.world.memory.word(address)
     }
@@ -47,7 +47,7 @@ impl Machine for View<'_> {
 
     fn send(&mut self, peer: Rank, address: Address, sent: &[u64]) {
         let (world, seat) = (&mut *self.world, self.seat);
-        let pricing = Pricing { fabric: &world.fabric, seat, wire: self.wire };
+        let pricing = Pricing { fabric: &world.network, seat, wire: self.wire };
         let is_free = sent.len() > 1 && !self.wire.greets;
         let latency = if is_free { 0.0 } else { pricing.latency(seat.rank, peer) };
         let words = std::array::from_fn(|index| sent.get(index).copied().unwrap_or(0));
@@ -68,14 +68,14 @@ impl World {
 
     pub(super) fn resume(&mut self, id: usize) {
         let Some(mut running) = self.lanes[id].take() else { return };
-        let seat = running.lane.seat().clone();
-        match running.lane.advance(&mut View { world: self, seat: &seat, wire: running.wire }) {
-            Turn::Move => {
+        let seat = running.lane.dev_comm().clone();
+        match running.lane.poll(&mut View { world: self, seat: &seat, wire: running.wire }) {
+            ExecutorEvent::ReduceCopy => {
                 running.blocked = None;
                 let place = (seat.rank, running.lane.channel());
                 self.events.schedule_last(self.now, place, Event::Serve(id));
             }
-            Turn::Blocked(wait) => {
+            ExecutorEvent::Blocked(wait) => {
                 let since = running
                     .blocked
                     .filter(|(earlier, _)| *earlier == wait)
@@ -88,7 +88,7 @@ impl World {
                     self.next_deadline = self.next_deadline.min(deadline);
                 }
             }
-            Turn::Finished => {
+            ExecutorEvent::Finished => {
                 self.vacant_lanes.push(id);
                 return self.events.schedule(
                     self.now.max(running.busy_until),
@@ -125,9 +125,9 @@ impl World {
             };
             watchers.retain(|&watcher| watcher != id);
             let Some(mut running) = self.lanes[id].take() else { continue };
-            let seat = running.lane.seat().clone();
+            let seat = running.lane.dev_comm().clone();
             let waited = Duration::from_secs_f64(self.now - since) + Duration::from_micros(1);
-            running.lane.watch(
+            running.lane.handle_long_wait(
                 &mut View { world: self, seat: &seat, wire: running.wire },
                 wait,
                 waited,
@@ -140,7 +140,7 @@ impl World {
     /// Queues the lane's moves on their links, and returns when the lane may go on.
     fn occupy_links(&mut self, running: &mut Running) -> Time {
         let (lane, mut loads) = (&running.lane, Vec::new());
-        let pricing = Pricing { fabric: &self.fabric, seat: lane.seat(), wire: running.wire };
+        let pricing = Pricing { fabric: &self.network, seat: lane.dev_comm(), wire: running.wire };
         let cost = pricing.price(lane.plan(), lane.actions(), &mut loads);
         let channel_time = f64::from(cost.channel) / f64::from(lane.plan().channels);
         self.note_usage(
@@ -161,22 +161,22 @@ impl World {
         release
     }
 
-    pub(super) fn start_lanes(&mut self, stream: usize, launch: &HeldLaunch) {
-        let lanes = Lane::all(&launch.borrow(), self.lanes_of(stream));
+    pub(super) fn start_lanes(&mut self, stream: usize, launch: &OwnedWorkBatch) {
+        let lanes = ChannelExecutor::for_batch(&launch.as_batch(), self.lanes_of(stream));
         self.streams[stream].running = lanes.len();
         for lane in lanes {
             let id = self.vacant_lanes.pop().unwrap_or_else(|| {
                 self.lanes.push(None);
                 self.lanes.len() - 1
             });
-            let wire = Wire::of(&lane.job().routine, lane.seat());
+            let wire = Wire::of(&lane.work().execution_plan, lane.dev_comm());
             self.lanes[id] = Some(Running { lane, stream, wire, busy_until: 0.0, blocked: None });
             self.events.schedule(on_grid(self.now + wire.launch), Event::Resume(id));
         }
     }
 
-    fn move_bytes(&mut self, lane: &Lane) -> Result<()> {
-        for (recipe, sources, destinations) in lane.moves() {
+    fn move_bytes(&mut self, lane: &ChannelExecutor) -> Result<()> {
+        for (recipe, sources, destinations) in lane.reduce_copies() {
             let sources =
                 sources.iter().map(|source| self.memory.bytes(lane.address(source), recipe.bytes));
             let result = recipe.evaluate(sources.collect::<Result<_>>()?);

@@ -5,22 +5,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::arena::{Mailboxes, status};
-use ringwright_engine::lane::{Cause, Failure};
-use ringwright_engine::launch::{HeldLaunch, Job, Routine, Seat};
-use ringwright_engine::operation::Collective;
-use ringwright_engine::policy::Call;
-use ringwright_engine::progress::{self, Awaited};
-use ringwright_engine::{Address, Rank};
+use ringwright_engine::protocol::layout::status;
+use ringwright_engine::protocol::progress::Awaited;
+use ringwright_engine::protocol::{
+    Cause, DevComm, ExecutionPlan, Failure, OwnedWorkBatch, PadSet, Work, progress,
+};
+use ringwright_engine::tuner::PlanQuery;
+use ringwright_types::operation::Collective;
+use ringwright_types::{Address, Rank};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Event, World};
-use crate::Time;
-use crate::fabric::LinkId;
 use crate::flow::sharing::Sharing;
-use crate::flow::{self, CACHED, Estimate, Terms};
+use crate::flow::{CACHED, Estimate, Terms};
 use crate::memory::Memory;
+use crate::network::LinkId;
 use crate::timing::{Pricing, Wire};
+use crate::{Time, flow};
 
 /// In larger operations, what early ranks do before the last arrives is left out.
 const MAX_STAGGERED_RANKS: usize = 256;
@@ -43,7 +44,7 @@ struct Case {
 }
 
 struct Arrival {
-    seat: Arc<Seat>,
+    seat: Arc<DevComm>,
     stream: usize,
     tag: u64,
     at: Time,
@@ -53,7 +54,7 @@ struct Arrival {
 
 /// An operation that some ranks have reached.
 struct Gathering {
-    job: Job,
+    job: Work,
     since: Time,
     arrivals: Vec<Arrival>,
     all_exposed: bool,
@@ -66,7 +67,7 @@ impl Gathering {
     }
 
     fn show(&self, memory: &mut Memory, tiles: u64, wait: u64) {
-        let [kind, count] = self.job.routine.operation.signature();
+        let [kind, count] = self.job.execution_plan.operation.signature();
         for (record, tag) in self.arrivals.iter().filter_map(|each| Some((each.record?, each.tag)))
         {
             let words = (record..).step_by(8).zip([kind, count, tag, tiles, wait]);
@@ -75,7 +76,7 @@ impl Gathering {
     }
 
     fn show_waiting(&self, memory: &mut Memory, pair: Option<(Rank, Rank)>) {
-        let wait = self.absentee(pair).map(|rank| progress::wait_word(Awaited::Greeting, rank));
+        let wait = self.absentee(pair).map(|rank| progress::wait_word(Awaited::Handshake, rank));
         self.show(memory, 0, wait.unwrap_or(0));
     }
 }
@@ -86,7 +87,7 @@ pub struct Flows {
     gatherings: BTreeMap<u64, (Channel, Gathering)>,
     open: FxHashMap<Channel, u64>,
     running: FxHashMap<u64, Gathering>,
-    estimates: FxHashMap<Case, (Arc<Routine>, Arc<Estimate>)>,
+    estimates: FxHashMap<Case, (Arc<ExecutionPlan>, Arc<Estimate>)>,
     sharing: Sharing,
     begun: u64,
 }
@@ -98,16 +99,16 @@ impl Flows {
 }
 
 /// The sender and the receiver, which for a local copy are the same; `None` for a collective.
-fn pair(seat: &Seat, job: &Job) -> Option<(Rank, Rank)> {
-    match job.routine.mailboxes {
-        Mailboxes::Send => Some((seat.rank, job.partner)),
-        Mailboxes::Receive => Some((job.partner, seat.rank)),
-        Mailboxes::Collective => (job.routine.operation.collective == Collective::SendRecv)
+fn pair(seat: &DevComm, job: &Work) -> Option<(Rank, Rank)> {
+    match job.execution_plan.pad_set {
+        PadSet::Send => Some((seat.rank, job.partner)),
+        PadSet::Receive => Some((job.partner, seat.rank)),
+        PadSet::Collective => (job.execution_plan.operation.collective == Collective::SendRecv)
             .then_some((seat.rank, seat.rank)),
     }
 }
 
-fn members(seat: &Seat, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeIterator<Item = Rank>> {
+fn members(seat: &DevComm, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeIterator<Item = Rank>> {
     match pair {
         None => Box::new(0..seat.layout.ranks),
         Some((from, to)) => Box::new([from, to].into_iter().take(if from == to { 1 } else { 2 })),
@@ -115,13 +116,14 @@ fn members(seat: &Seat, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeIterator
 }
 
 impl World {
-    pub(super) fn start_flows(&mut self, stream: usize, held: &HeldLaunch) {
-        let launch = held.borrow();
-        let seat = launch.seat;
-        self.streams[stream].running = launch.jobs.len();
-        for job in launch.jobs {
-            let row = seat.layout.first_row(job.routine.mailboxes);
-            let record = seat.peers.first().map(|_| seat.own().arena + seat.layout.record(row));
+    pub(super) fn start_flows(&mut self, stream: usize, held: &OwnedWorkBatch) {
+        let launch = held.as_batch();
+        let seat = launch.dev_comm;
+        self.streams[stream].running = launch.works.len();
+        for job in launch.works {
+            let row = seat.layout.first_row(job.execution_plan.pad_set);
+            let record =
+                seat.peers.first().map(|_| seat.own().comm_buffer + seat.layout.record(row));
             let arrival =
                 Arrival { seat: seat.clone(), stream, tag: launch.tag, at: self.now, record };
             if !seat.peers.is_empty() && self.memory.word(seat.own().status + status::FAILURE) != 0
@@ -130,7 +132,7 @@ impl World {
                 continue;
             }
             let (flows, channel) =
-                (&mut self.flows, (Arc::as_ptr(&seat.members) as usize, pair(seat, job)));
+                (&mut self.flows, (Arc::as_ptr(&seat.comm_topology) as usize, pair(seat, job)));
             let id = *flows.open.entry(channel).or_insert_with(|| {
                 flows.begun += 1;
                 flows.begun
@@ -147,11 +149,11 @@ impl World {
                 )
             };
             let (_, gathering) = flows.gatherings.entry(id).or_insert_with(fresh);
-            gathering.all_exposed &= job.exposed;
+            gathering.all_exposed &= job.peer_accessible;
             gathering.arrivals.push(arrival);
             let (first, signatures) = (
                 gathering.arrivals[0].seat.clone(),
-                [&gathering.job, job].map(|job| job.routine.operation.signature()),
+                [&gathering.job, job].map(|job| job.execution_plan.operation.signature()),
             );
             if signatures[0] != signatures[1] {
                 (first.own().status + status::SIGNATURES..)
@@ -163,7 +165,7 @@ impl World {
                     Failure { cause: Cause::Mismatch, culprit: seat.rank, reporter: first.rank },
                 );
             } else if gathering.arrivals.len() == members(seat, channel.1).len() {
-                self.launch_flow(id, launch.lanes_for(job, self.lanes_of(stream)));
+                self.launch_flow(id, launch.blocks_for(job, self.lanes_of(stream)));
             } else if let Some(limit) = seat.timeout {
                 self.next_deadline = self.next_deadline.min(gathering.since + limit.as_secs_f64());
             }
@@ -215,7 +217,8 @@ impl World {
 
     fn launch_flow(&mut self, id: u64, lanes: u32) {
         let Some(((_, pair), gathering)) = self.take_gathering(id) else { return };
-        let (routine, seat) = (gathering.job.routine.clone(), gathering.arrivals[0].seat.clone());
+        let (routine, seat) =
+            (gathering.job.execution_plan.clone(), gathering.arrivals[0].seat.clone());
         let falls_back = routine.fallback.is_some() && !gathering.all_exposed;
         let address = Arc::as_ptr(&routine) as usize;
         let mut case = Case { routine: address, pair, falls_back, lanes, head_starts: Vec::new() };
@@ -248,8 +251,8 @@ impl World {
 
     fn cached_estimate(
         &mut self,
-        seat: &Seat,
-        routine: &Arc<Routine>,
+        seat: &DevComm,
+        routine: &Arc<ExecutionPlan>,
         case: &Case,
     ) -> Arc<Estimate> {
         if let Some((_, known)) = self.flows.estimates.get(case) {
@@ -263,7 +266,7 @@ impl World {
         estimate
     }
 
-    fn estimate(&self, seat: &Seat, routine: &Routine, case: &Case) -> Estimate {
+    fn estimate(&self, seat: &DevComm, routine: &ExecutionPlan, case: &Case) -> Estimate {
         let Case { pair, falls_back, lanes, ref head_starts, .. } = *case;
         let most = head_starts.iter().max().copied().unwrap_or(0);
         let arrivals: Vec<_> =
@@ -280,20 +283,21 @@ impl World {
                     }
                 }
             };
-            let call = Call {
+            let call = PlanQuery {
                 algorithm: None,
                 operation: routine.operation,
                 role,
                 rank,
-                members: &seat.members,
+                comm_topology: &seat.comm_topology,
                 layout: &seat.layout,
             };
-            let Routine { plan, fallback, .. } =
-                Arc::into_inner(self.policy.routine(&call)).expect("only `SharedRoutines` shares");
+            let ExecutionPlan { plan, fallback, .. } =
+                Arc::into_inner(self.policy.execution_plan(&call))
+                    .expect("only `SharedRoutines` shares");
             (fallback.filter(|_| falls_back).unwrap_or(plan), partner)
         };
-        let pricing = Pricing { fabric: &self.fabric, seat, wire: Wire::of(routine, seat) };
-        let period = seat.members.topology.team;
+        let pricing = Pricing { fabric: &self.network, seat, wire: Wire::of(routine, seat) };
+        let period = seat.comm_topology.topology.ranks_per_node;
         flow::estimate(
             &pricing,
             members(seat, pair).map(plan),
@@ -333,7 +337,7 @@ impl World {
                     let moved = self.memory.word(record + progress::MOVED);
                     self.memory.set_word(
                         record + progress::MOVED,
-                        moved.wrapping_add(job.routine.plan.tiling.end),
+                        moved.wrapping_add(job.execution_plan.plan.chunking.end),
                     );
                     self.memory.set_word(record + progress::SIGNATURE, 0);
                 }

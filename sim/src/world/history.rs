@@ -3,20 +3,20 @@
 use rustc_hash::FxHashMap;
 
 use crate::Time;
-use crate::fabric::LinkId;
+use crate::network::LinkId;
 
 #[derive(Default)]
 pub struct History {
     /// By the low half of the launches' tags, which says where in the workload they come from.
     pub usage: FxHashMap<u32, Usage>,
-    pub activities: Vec<Activity>,
+    pub activities: Vec<StreamActivity>,
     /// When a GPU's used bytes changed, and to what.
     pub memory: Vec<(Time, u32, u64)>,
 }
 
 /// A launch, or without a tag a computation.
 #[derive(Clone, Copy, Debug)]
-pub struct Activity {
+pub struct StreamActivity {
     /// Streams are numbered in order of creation.
     pub stream: usize,
     pub tag: Option<u64>,

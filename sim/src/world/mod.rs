@@ -2,55 +2,70 @@
 
 mod events;
 mod exact;
+mod fault_events;
 mod flows;
 mod history;
-mod mishaps;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ringwright_engine::device::{self, Instrument};
-use ringwright_engine::launch::{HeldLaunch, Launch};
-use ringwright_engine::limit::Limit;
-use ringwright_engine::policy::Policy;
-use ringwright_engine::{Address, Error, Result, named_enum};
-use rustc_hash::FxHashMap;
-
-use crate::fabric::{Fabric, LinkId};
-use crate::faults::{Fault, Noise};
-use crate::library::Library;
-use crate::memory::Memory;
-use crate::quirks::{self, Defect, Launching, Quirk};
-use crate::{Time, timing};
 pub use events::Event;
 use events::Events;
 use exact::Running;
+pub use fault_events::FaultEvent;
 use flows::Flows;
-pub use history::{Activity, History, Usage};
-pub use mishaps::Mishap;
+pub use history::{History, StreamActivity, Usage};
+use ringwright_engine::hal;
+use ringwright_engine::hal::BenchOp;
+use ringwright_engine::protocol::{OwnedWorkBatch, WorkBatch};
+use ringwright_engine::tuner::Tuner;
+use ringwright_types::{Address, Error, Limit, Result, impl_names};
+use rustc_hash::FxHashMap;
+
+use crate::faults::{Fault, Noise};
+use crate::library::Library;
+use crate::memory::Memory;
+use crate::network::{LinkId, SimNetwork};
+use crate::quirks::{Defect, Launching, Quirk};
+use crate::{Time, quirks, timing};
 
 /// How long a waiting kernel goes without looking for failures.
 const WATCH_INTERVAL: Time = 1e-3;
 
-named_enum! {
-    /// How finely a simulation follows the data.
-    Fidelity, "fidelity" {
-        /// An event for each chunk and flag.
-        Exact = "exact",
-        /// An event for each operation.
-        Flow = "flow",
-    }
+/// How finely a simulation follows the data.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize
+)]
+#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+pub enum Fidelity {
+    /// An event for each chunk and flag.
+    #[strum(to_string = "exact")]
+    Exact,
+    /// An event for each operation.
+    #[strum(to_string = "flow")]
+    Flow,
 }
 
+impl_names!(Fidelity, "fidelity");
+
 #[derive(Clone, Debug)]
-pub struct Options {
+pub struct SimSettings {
     pub fidelity: Fidelity,
     /// Whether buffers hold real bytes, which collectives move and reduce. Needs `Exact`.
     pub moves_bytes: bool,
     /// Whether to keep a [`History`] of commands and memory.
     pub records: bool,
     /// Whether snapshots will be taken as it goes.
-    pub films: bool,
+    pub records_snapshots: bool,
     /// How many processes keep a driver context on each GPU.
     pub processes: u32,
     pub faults: Vec<Fault>,
@@ -60,13 +75,13 @@ pub struct Options {
     pub seed: u64,
 }
 
-impl Default for Options {
+impl Default for SimSettings {
     fn default() -> Self {
         Self {
             fidelity: Fidelity::Exact,
             moves_bytes: false,
             records: false,
-            films: false,
+            records_snapshots: false,
             processes: 1,
             faults: Vec::new(),
             quirks: Vec::new(),
@@ -79,12 +94,12 @@ impl Default for Options {
 #[derive(Clone)]
 pub enum Command {
     Launch {
-        launch: HeldLaunch,
+        launch: OwnedWorkBatch,
         is_captured: bool,
     },
     /// A launch that never runs.
-    Stall(Box<Mishap>),
-    Instrument(Instrument),
+    Stall(Box<FaultEvent>),
+    Instrument(BenchOp),
     /// Waits until a stream has finished this many commands.
     After(usize, u64),
 }
@@ -107,19 +122,21 @@ pub struct Stream {
 
 pub struct World {
     pub now: Time,
-    pub options: Options,
-    pub fabric: Arc<Fabric>,
+    /// Whether the library is one of the vendors', and not Ringwright.
+    is_vendor: bool,
+    pub options: SimSettings,
+    pub network: Arc<SimNetwork>,
     pub memory: Memory,
     pub events: Events,
     pub streams: Vec<Stream>,
     pub history: History,
-    policy: Arc<dyn Policy>,
+    policy: Arc<dyn Tuner>,
     pub noise: Noise,
     defects: Vec<Box<dyn Defect>>,
-    pub mishaps: Vec<Mishap>,
+    pub fault_events: Vec<FaultEvent>,
     /// How long a NIC retries, and the launch for which that will not be enough.
     retry_budget: Time,
-    doomed: Option<Mishap>,
+    doomed: Option<FaultEvent>,
     claimed: FxHashMap<(Limit, u32), u64>,
     flows: Flows,
     links_free_at: Vec<Time>,
@@ -139,10 +156,10 @@ pub struct World {
 
 impl World {
     pub fn new(
-        fabric: Arc<Fabric>,
-        options: Options,
+        fabric: Arc<SimNetwork>,
+        options: SimSettings,
         library: &Library,
-        policy: Arc<dyn Policy>,
+        policy: Arc<dyn Tuner>,
         noise: Noise,
         free: Vec<u64>,
     ) -> Self {
@@ -152,9 +169,10 @@ impl World {
         }
         Self {
             now: 0.0,
-            links_busy: vec![0.0; if options.films { fabric.link_count() } else { 0 }],
+            is_vendor: library.is_vendor(),
+            links_busy: vec![0.0; if options.records_snapshots { fabric.link_count() } else { 0 }],
             defects: quirks::defects(library, &options),
-            mishaps: Vec::new(),
+            fault_events: Vec::new(),
             retry_budget: library.retry_budget(),
             doomed: None,
             claimed: FxHashMap::default(),
@@ -174,7 +192,7 @@ impl World {
             vacant_lanes: Vec::new(),
             watchers: FxHashMap::default(),
             next_deadline: Time::INFINITY,
-            fabric,
+            network: fabric,
         }
     }
 
@@ -184,17 +202,17 @@ impl World {
         self.streams.len() - 1
     }
 
-    pub fn launch(&mut self, stream: usize, launch: &Launch) {
+    pub fn launch(&mut self, stream: usize, launch: &WorkBatch) {
         let is_captured = self.streams[stream].capture.is_some();
         let launching = Launching { launch, is_captured, now: self.now, memory: &self.memory };
         let command = match self.defects.iter_mut().find_map(|defect| defect.strike(&launching)) {
-            Some(symptom) => Command::Stall(Box::new(Mishap {
+            Some(symptom) => Command::Stall(Box::new(FaultEvent {
                 stream,
                 tag: launch.tag,
                 symptom,
                 is_error: false,
             })),
-            None => Command::Launch { launch: launch.hold(), is_captured },
+            None => Command::Launch { launch: launch.to_owned_batch(), is_captured },
         };
         self.submit(stream, command);
     }
@@ -227,9 +245,11 @@ impl World {
     fn start(&mut self, id: usize) {
         match self.streams[id].queue.pop_front().filter(|_| !self.streams[id].is_dead) {
             None => {}
-            Some(Command::Stall(mishap)) => self.mishaps.push(Mishap { stream: id, ..*mishap }),
+            Some(Command::Stall(mishap)) => {
+                self.fault_events.push(FaultEvent { stream: id, ..*mishap })
+            }
             Some(Command::After(other, count)) => self.after(other, count, Event::Finish(id)),
-            Some(Command::Instrument(Instrument::Delay(time))) => {
+            Some(Command::Instrument(BenchOp::Delay(time))) => {
                 let time = self.noise.compute_time(self.streams[id].gpu, time.as_secs_f64());
                 self.streams[id].current = Some((self.now, None));
                 self.events.schedule(self.now + time, Event::Finish(id));
@@ -245,7 +265,7 @@ impl World {
                 } else {
                     0.0
                 };
-                self.streams[id].current.get_or_insert((self.now, Some(launch.borrow().tag)));
+                self.streams[id].current.get_or_insert((self.now, Some(launch.as_batch().tag)));
                 if delay > 0.0 {
                     self.streams[id].queue.push_front(Command::Launch { launch, is_captured });
                     self.events.schedule(self.now + delay, Event::Start(id));
@@ -260,41 +280,41 @@ impl World {
 
     /// A vendor's profile has this within its own launch time.
     fn launch_gap(&self, is_captured: bool) -> Time {
-        match self.policy.pays_for_arenas() {
-            true => timing::launch_gap(self.fabric.cluster.ranks_per_gpu, is_captured),
+        match !self.is_vendor {
+            true => timing::launch_gap(self.network.cluster.ranks_per_gpu, is_captured),
             false => 0.0,
         }
     }
 
     /// Measuring takes no simulated time.
-    fn measure(&mut self, instrument: Instrument) -> Result<()> {
+    fn measure(&mut self, instrument: BenchOp) -> Result<()> {
         let nanoseconds = (self.now * 1e9).round() as u64;
         match instrument {
-            Instrument::StartClock(total) => self.memory.add(total, nanoseconds.wrapping_neg()),
-            Instrument::StopClock(total) => self.memory.add(total, nanoseconds),
-            Instrument::Verify { actual, expected, elements, element_bytes, wrong } => {
+            BenchOp::StartClock(total) => self.memory.add(total, nanoseconds.wrapping_neg()),
+            BenchOp::StopClock(total) => self.memory.add(total, nanoseconds),
+            BenchOp::Verify { actual, expected, elements, element_bytes, wrong } => {
                 let [result, right] =
                     [actual, expected].map(|at| self.memory.bytes(at, elements * element_bytes));
                 let mut result = result?;
-                self.memory.add(wrong, device::verify(&mut result, &right?, element_bytes))?;
+                self.memory.add(wrong, hal::verify(&mut result, &right?, element_bytes))?;
                 self.memory.write(actual, &result)
             }
-            Instrument::Copy { from, to, bytes } => {
+            BenchOp::Copy { from, to, bytes } => {
                 self.memory.write(to, &self.memory.bytes(from, bytes)?)
             }
-            Instrument::Delay(_) => Ok(()),
+            BenchOp::Delay(_) => Ok(()),
         }
     }
 
     /// As on a real GPU, the multiprocessors are divided among the live streams.
     fn lanes_of(&self, stream: usize) -> u32 {
         let gpu = self.streams[stream].gpu;
-        let sharers = if self.policy.pays_for_arenas() {
+        let sharers = if !self.is_vendor {
             self.live_streams[gpu as usize].max(1)
         } else {
             return u32::MAX;
         };
-        self.fabric.node_type(gpu).gpu.multiprocessors / sharers
+        self.network.node_type(gpu).gpu.multiprocessors / sharers
     }
 
     fn note_usage(
@@ -308,7 +328,7 @@ impl World {
 
     pub fn note_memory(&mut self, gpu: u32) {
         if self.options.records {
-            let used = self.fabric.node_type(gpu).gpu.memory - self.memory.free[gpu as usize];
+            let used = self.network.node_type(gpu).gpu.memory - self.memory.free[gpu as usize];
             self.history.memory.push((self.now, gpu, used));
         }
     }
@@ -324,7 +344,7 @@ impl World {
         let stream = &mut self.streams[id];
         stream.finished += 1;
         if let Some((start, tag)) = stream.current.take().filter(|_| self.options.records) {
-            self.history.activities.push(Activity { stream: id, tag, start, end: self.now });
+            self.history.activities.push(StreamActivity { stream: id, tag, start, end: self.now });
         }
         for (_, event) in stream.waiters.extract_if(.., |waiter| waiter.0 <= stream.finished) {
             self.events.schedule(self.now, event);
@@ -359,7 +379,7 @@ impl World {
             Event::Serve(lane) => self.serve(lane),
             Event::PartFinished(stream) => self.part_finished(stream),
             Event::LinkDown(outage) => self.take_down(outage),
-            Event::GiveUp => self.mishaps.extend(self.doomed.take()),
+            Event::GiveUp => self.fault_events.extend(self.doomed.take()),
             Event::Rebalance => self.rebalance(),
             Event::FlowEnds(flow) => self.end_flow(flow),
             Event::Arrive { address, words, count } => {

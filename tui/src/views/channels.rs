@@ -4,15 +4,17 @@ use std::cmp::Reverse;
 
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
-use ringwright_engine::Rank;
-use ringwright_engine::progress::Awaited;
-use ringwright_engine::snapshot::{Call, Channel, Group, Member, Snapshot, State};
-use ringwright_engine::units::Bytes;
+use ringwright_telemetry::Rank;
+use ringwright_telemetry::snapshot::{
+    CallInfo, Channel, Group, HostState, Member, Snapshot, WaitKind,
+};
+use ringwright_telemetry::units::Bytes;
 
 use crate::heat_map::{HeatMap, MANY};
 use crate::history::Moment;
 use crate::page::{Page, Request};
-use crate::paint::{self, Text, alarm, bar, caution, count, fit, quiet};
+use crate::paint;
+use crate::paint::{Text, alarm, bar, caution, count, fit, quiet};
 
 /// From the least alarming to the most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +36,7 @@ const LEVELS: &[(char, Color, &str)] = &[
 ];
 
 /// The wait that says most.
-fn wait_of(member: &Member) -> Option<(Awaited, Rank)> {
+fn wait_of(member: &Member) -> Option<(WaitKind, Rank)> {
     member.channels.iter().filter_map(|channel| channel.wait).min()
 }
 
@@ -44,11 +46,12 @@ fn share_done(member: &Member) -> f32 {
 }
 
 fn standings(now: &Snapshot, group: &Group) -> Vec<Standing> {
-    let waits = group.members.iter().filter_map(wait_of).filter(|wait| wait.0 == Awaited::Greeting);
+    let waits =
+        group.members.iter().filter_map(wait_of).filter(|wait| wait.0 == WaitKind::Handshake);
     let mut awaited: Vec<_> = waits.map(|wait| wait.1).collect();
     awaited.sort_unstable();
     let standing = |member: &Member| match now.state_of(member.rank) {
-        Some(State::Dead | State::Stuck { .. }) => Standing::Broken,
+        Some(HostState::Dead | HostState::Stuck { .. }) => Standing::Broken,
         _ if wait_of(member).is_some() => Standing::Waiting,
         _ if !member.channels.is_empty() => Standing::Running,
         _ if awaited.binary_search(&member.rank).is_ok() => Standing::Absent,
@@ -75,15 +78,15 @@ pub fn rank_map(standings: &[(Rank, Standing)]) -> Option<HeatMap> {
     (standings.len() >= MANY).then(|| HeatMap { title: "Ranks", levels: LEVELS, things: things() })
 }
 
-fn wait_text((awaited, peer): (Awaited, Rank)) -> Text {
+fn wait_text((awaited, peer): (WaitKind, Rank)) -> Text {
     caution(match awaited {
-        Awaited::Greeting => format!("waits for rank {peer} to arrive"),
-        Awaited::Slab => "waits for staging memory".into(),
+        WaitKind::Handshake => format!("waits for rank {peer} to arrive"),
+        WaitKind::Scratch => "waits for staging memory".into(),
         _ => format!("waits for rank {peer}'s data"),
     })
 }
 
-fn call_text(Call { name, bytes, algorithm, place }: &Call) -> String {
+fn call_text(CallInfo { name, bytes, algorithm, place }: &CallInfo) -> String {
     let place = if place.is_empty() { String::new() } else { format!(", {place}") };
     format!("{name} {} ({algorithm}){place}", Bytes(*bytes))
 }
@@ -139,20 +142,20 @@ fn group_line(moment: Moment, (number, group): (usize, &Group)) -> Line<'static>
 fn member_status(now: &Snapshot, member: &Member, standing: Standing) -> Text {
     let call = member.channels.first().and_then(|channel| now.calls.get(channel.call));
     match (now.state_of(member.rank), wait_of(member), call) {
-        (Some(State::Dead), ..) => alarm("DEAD"),
-        (Some(State::Stuck { cause, .. }), ..) => alarm(format!("STUCK: {cause}")),
+        (Some(HostState::Dead), ..) => alarm("DEAD"),
+        (Some(HostState::Stuck { cause, .. }), ..) => alarm(format!("STUCK: {cause}")),
         (_, Some(wait), _) => wait_text(wait),
         (.., Some(call)) => {
             format!("{} on {}", call.name, count(member.channels.len(), "channel")).into()
         }
-        (Some(State::Finished), ..) if standing == Standing::Absent => {
+        (Some(HostState::Finished), ..) if standing == Standing::Absent => {
             alarm("AWAITED, but it has finished")
         }
         _ if standing == Standing::Absent => alarm("AWAITED: it has not made this call"),
-        (Some(State::Joining { group, absentee }), ..) => {
+        (Some(HostState::Initializing { group, missing_rank: absentee }), ..) => {
             caution(format!("waits for rank {absentee} to join `{group}`"))
         }
-        (Some(State::Finished), ..) => quiet("finished"),
+        (Some(HostState::Finished), ..) => quiet("finished"),
         _ => quiet("not in a call"),
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
-use ringwright_engine::snapshot::{Diagnosis, Snapshot};
+use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
 
 use super::memory::{device_line, families};
 use crate::history::{ledger_of, root_device};

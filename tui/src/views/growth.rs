@@ -5,8 +5,8 @@ use ratatui::layout::Rect;
 use ratatui::style::{Color, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Sparkline, Widget};
-use ringwright_engine::snapshot::Snapshot;
-use ringwright_engine::units::Bytes;
+use ringwright_telemetry::snapshot::Snapshot;
+use ringwright_telemetry::units::Bytes;
 
 use crate::history::{Moment, device_bytes, ledger_of};
 use crate::paint::{Text, alarm, quiet};

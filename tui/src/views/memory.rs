@@ -6,8 +6,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
-use ringwright_engine::snapshot::{Device, Holder, Holding};
-use ringwright_engine::units::Bytes;
+use ringwright_telemetry::snapshot::{DeviceState, Holder, MemoryEntry};
+use ringwright_telemetry::units::Bytes;
 
 use crate::heat_map::{HeatMap, MANY};
 use crate::history::{device_bytes, ledger_of, root_device};
@@ -29,13 +29,13 @@ const LEVELS: &[(char, Color, &str)] = &[
 
 /// The holdings of one holder, or of communicators that were made alike.
 pub struct Family<'a> {
-    pub holdings: Vec<&'a Holding>,
+    pub holdings: Vec<&'a MemoryEntry>,
     pub bytes: u64,
 }
 
 /// Oldest first.
-pub fn families(ledger: &[Holding]) -> Vec<Family<'_>> {
-    let mut alike = BTreeMap::<_, Vec<&Holding>>::new();
+pub fn families(ledger: &[MemoryEntry]) -> Vec<Family<'_>> {
+    let mut alike = BTreeMap::<_, Vec<&MemoryEntry>>::new();
     for each in ledger {
         alike
             .entry((each.holder, &each.name, &each.origin, each.is_leaked))
@@ -52,10 +52,10 @@ pub fn families(ledger: &[Holding]) -> Vec<Family<'_>> {
 impl Family<'_> {
     fn glyph(&self) -> (char, Color) {
         match self.holdings[0] {
-            Holding { is_leaked: true, .. } => LEAKED,
-            Holding { holder: Holder::User, .. } => USER,
-            Holding { holder: Holder::Pool, .. } => POOL,
-            Holding { number, .. } => COMMUNICATORS[*number as usize % 2],
+            MemoryEntry { is_leaked: true, .. } => LEAKED,
+            MemoryEntry { holder: Holder::User, .. } => USER,
+            MemoryEntry { holder: Holder::Pool, .. } => POOL,
+            MemoryEntry { number, .. } => COMMUNICATORS[*number as usize % 2],
         }
     }
 
@@ -87,7 +87,7 @@ fn entry(name: &str, width: usize, bytes: u64, note: Text, indent: usize) -> Lin
     Line::from(vec![format!("{} {:>10}  ", fit(name, names), Bytes(bytes)).into(), note])
 }
 
-fn stacked_bar(device: &Device, ledger: &[Holding], width: usize) -> Vec<Text> {
+fn stacked_bar(device: &DeviceState, ledger: &[MemoryEntry], width: usize) -> Vec<Text> {
     let parts = families(ledger).into_iter().map(|family| (family.glyph(), family.bytes));
     let (mut spans, mut bytes, mut filled) = (Vec::new(), 0.0, 0);
     for ((glyph, colour), part) in [(CONTEXT, device.context_bytes)].into_iter().chain(parts) {
@@ -104,8 +104,8 @@ fn stacked_bar(device: &Device, ledger: &[Holding], width: usize) -> Vec<Text> {
 
 pub fn device_line(
     number: usize,
-    device: &Device,
-    ledger: &[Holding],
+    device: &DeviceState,
+    ledger: &[MemoryEntry],
     width: usize,
 ) -> Line<'static> {
     let used = device.context_bytes.saturating_add(device_bytes(ledger));
@@ -132,7 +132,7 @@ fn child(parent: &Key, name: impl Hash) -> Key {
 pub fn page(Request { moment, settings, .. }: Request) -> Page {
     let (now, order) = (moment.now, settings.order % ORDERS.len());
     let totals: Vec<_> = now.ledgers.iter().map(device_bytes).collect();
-    let share = |device: &Device| {
+    let share = |device: &DeviceState| {
         let used =
             device.context_bytes.saturating_add(totals.get(device.ledger).copied().unwrap_or(0));
         used as f64 / device.capacity_bytes.max(1) as f64
@@ -184,7 +184,12 @@ pub fn page(Request { moment, settings, .. }: Request) -> Page {
     page
 }
 
-fn add_holders<'a>(page: &mut Page<'a>, settings: &Settings, device: &Key, ledger: &'a [Holding]) {
+fn add_holders<'a>(
+    page: &mut Page<'a>,
+    settings: &Settings,
+    device: &Key,
+    ledger: &'a [MemoryEntry],
+) {
     let (mut families, order) = (families(ledger), settings.order % ORDERS.len());
     let largest = families.iter().map(|family| family.bytes).max();
     match ORDERS[order] {
@@ -194,7 +199,7 @@ fn add_holders<'a>(page: &mut Page<'a>, settings: &Settings, device: &Key, ledge
     }
     for family in families {
         let (first, is_largest) = (family.holdings[0], Some(family.bytes) == largest);
-        let mut purposes = BTreeMap::<_, Vec<&Holding>>::new();
+        let mut purposes = BTreeMap::<_, Vec<&MemoryEntry>>::new();
         for &each in
             family.holdings.iter().filter(|each| settings.admits_text(&[&each.name, &each.purpose]))
         {
@@ -207,7 +212,7 @@ fn add_holders<'a>(page: &mut Page<'a>, settings: &Settings, device: &Key, ledge
         {
             continue;
         }
-        let sum = |holdings: &[&Holding], of: fn(&Holding) -> u64| {
+        let sum = |holdings: &[&MemoryEntry], of: fn(&MemoryEntry) -> u64| {
             holdings.iter().fold(0u64, |sum, each| sum.saturating_add(of(each)))
         };
         let mut purposes: Vec<_> = purposes.into_iter().collect();

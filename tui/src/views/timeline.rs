@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
-use ringwright_engine::Rank;
-use ringwright_engine::snapshot::{self, State};
+use ringwright_telemetry::snapshot::HostState;
+use ringwright_telemetry::{Rank, snapshot};
 
 use super::channels::{rank_map, rank_standings};
 use crate::heat_map::MANY;
 use crate::history::Moment;
 use crate::page::{Page, Request};
-use crate::paint::{self, fit, quiet};
+use crate::paint;
+use crate::paint::{fit, quiet};
 
 const NAMES: usize = 12;
 /// Unless zoomed, the window holds about this many of a rank's latest spans.
@@ -76,7 +77,7 @@ fn lane(moment: Moment, rank: Rank, window: f64, columns: usize) -> Vec<Span<'st
             Some(&*now.calls.get(channel.call)?.name)
         }
     });
-    let is_broken = matches!(now.state_of(rank), Some(State::Dead | State::Stuck { .. }));
+    let is_broken = matches!(now.state_of(rank), Some(HostState::Dead | HostState::Stuck { .. }));
     let present = if is_broken { Some(BROKEN) } else { running.map(|name| KINDS[kind(name)].1) };
     let glyph = |(position, cell): (usize, &Option<usize>)| {
         let unfinished = present.filter(|_| position >= last_end.min(columns - 1));

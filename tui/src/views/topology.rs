@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
-use ringwright_engine::snapshot::{Condition, Link};
+use ringwright_telemetry::snapshot::{Condition, LinkState};
 
 use crate::heat_map::{HeatMap, MANY};
 use crate::page::{Page, Request};
-use crate::paint::{self, Text, alarm, bar, caution, count, fit, heat, quiet};
+use crate::paint;
+use crate::paint::{Text, alarm, bar, caution, count, fit, heat, quiet};
 
 const LEVELS: &[(char, Color, &str)] = &[
     ('░', Color::Green, "under 50%"),
@@ -20,7 +21,7 @@ const LEVELS: &[(char, Color, &str)] = &[
 
 fn mark(condition: Condition) -> Text {
     match condition {
-        Condition::Sound => "".into(),
+        Condition::Healthy => "".into(),
         Condition::Slow => alarm("SLOW"),
         Condition::FallenBack => caution("FALLEN BACK to host memory"),
         Condition::Failed => alarm("FAILED"),
@@ -40,7 +41,7 @@ fn ends(name: &str) -> (&str, &str, &str) {
     }
 }
 
-fn link_line(link: &Link, width: usize) -> Line<'static> {
+fn link_line(link: &LinkState, width: usize) -> Line<'static> {
     if link.rate_gbs == 0.0 {
         return Line::from(vec![format!("{}  ", link.name).into(), mark(link.condition)]);
     }
@@ -87,14 +88,15 @@ fn add_devices<'a>(page: &mut Page<'a>, Request { moment, settings, .. }: Reques
 }
 
 pub fn page(request @ Request { moment, settings, .. }: Request) -> Page {
-    let mut nodes = BTreeMap::<Option<u32>, Vec<&Link>>::new();
+    let mut nodes = BTreeMap::<Option<u32>, Vec<&LinkState>>::new();
     for link in moment.now.links.iter().filter(|link| settings.admits_text(&[&link.name])) {
         nodes.entry(link.node).or_default().push(link);
     }
-    let alarm_of = |link: &Link| (link.condition, (link.load * 20.0) as u8);
-    let worst = |links: &[&Link]| links.iter().map(|link| alarm_of(link)).max().unwrap_or_default();
+    let alarm_of = |link: &LinkState| (link.condition, (link.load * 20.0) as u8);
+    let worst =
+        |links: &[&LinkState]| links.iter().map(|link| alarm_of(link)).max().unwrap_or_default();
     let level = |links| match worst(links) {
-        (Condition::Sound, load) => u8::from(load >= 10) + u8::from(load >= 18),
+        (Condition::Healthy, load) => u8::from(load >= 10) + u8::from(load >= 18),
         _ => 3,
     };
     let things =

@@ -5,11 +5,11 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr;
 
 use parking_lot::Mutex;
-use ringwright_engine::{Error, Result};
+use ringwright_os::libraries;
+use ringwright_types::{Error, Result};
 
 use super::abi::{Comgr, Program, Rtc};
 use super::{Runtime, cache};
-use crate::runtimes;
 
 macro_rules! sources {
     ($($name:literal),+) => { [$((concat!($name, "\0"), concat!(include_str!(concat!("../../../kernels/", $name)), "\0"))),+] };
@@ -76,7 +76,7 @@ fn is_known(comgr: &Comgr, target: &str) -> bool {
 
 fn compile(hip: &Runtime, target: &str, options: &[String]) -> Result<Vec<u8>, String> {
     let library = |names: &'static [&str]| {
-        let found = runtimes::load(names, hip.folder.as_deref());
+        let found = libraries::load(names, hip.folder.as_deref());
         found.map(|found| found.1).ok_or(format!("{} is not installed", names[names.len() - 1]))
     };
     let (rtc, comgr) = (Rtc::load(library(RTC)?)?, Comgr::load(library(COMGR)?)?);

@@ -8,13 +8,12 @@ use std::ffi::{CStr, c_int};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use ringwright_engine::{Address, Result};
-
 pub use abi::hipHostMallocCoherent as COHERENT;
+use ringwright_os::libraries;
+use ringwright_types::{Address, Result};
 
 use super::driver::{Driver, Renamed, Status, with_result};
 use super::vendor::Facts;
-use crate::runtimes;
 
 /// ROCm 6.0.
 const OLDEST_RUNTIME: c_int = 60_000_000;
@@ -42,8 +41,8 @@ impl Runtime {
     }
 
     fn load() -> Result<Self, String> {
-        let (name, library) =
-            runtimes::load(runtimes::HIP, None).ok_or("ROCm (libamdhip64.so) is not installed")?;
+        let (name, library) = libraries::load(libraries::HIP, None)
+            .ok_or("ROCm (libamdhip64.so) is not installed")?;
         let too_old = |cause| format!("{name} is older than ROCm 6: {cause}");
         let (own, renamed) =
             (abi::Own::load(library).map_err(too_old)?, Renamed::load(library).map_err(too_old)?);
@@ -53,7 +52,7 @@ impl Runtime {
         {
             return Err(too_old(format!("its version is {version}")));
         }
-        Ok(Self { folder: runtimes::folder_of(own.hipGetDevice as _), renamed, own, version })
+        Ok(Self { folder: libraries::folder_of(own.hipGetDevice as _), renamed, own, version })
     }
 
     /// HIP remembers a thread's last failure, which the program would take for its own.

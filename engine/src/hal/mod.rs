@@ -1,0 +1,29 @@
+//! The hardware abstraction layer: the traits that real backends and the simulator implement.
+//!
+//! A [`Device`] is a set of five interfaces, each with its contract. A method that dereferences an
+//! address is `unsafe`. [`crate::memory::Allocation`] offers the same operations safely on memory
+//! that it owns.
+#![allow(unsafe_code, reason = "devices take raw addresses")]
+
+mod allocator;
+mod bench_ops;
+mod capabilities;
+mod ipc;
+mod queue;
+
+pub use allocator::{AllocDesc, Allocator, MemoryInfo, Sharing};
+pub use bench_ops::{BenchOp, BenchOps, verify};
+pub use capabilities::{Capabilities, gpu_channels};
+pub use ipc::{Ipc, IpcHandle, RegisteredMemory};
+pub use queue::{GraphId, Graphs, Queue, StreamId};
+
+/// One GPU, the host, or a simulated GPU. Any thread may call any of its interfaces.
+pub trait Device: Send + Sync {
+    /// The result never changes.
+    fn capabilities(&self) -> &Capabilities;
+    fn allocator(&self) -> &dyn Allocator;
+    fn ipc(&self) -> &dyn Ipc;
+    fn queue(&self) -> &dyn Queue;
+    fn graphs(&self) -> &dyn Graphs;
+    fn bench_ops(&self) -> &dyn BenchOps;
+}

@@ -1,0 +1,65 @@
+//! Streams, and the graphs that are captured from them.
+
+use ringwright_types::Result;
+
+use crate::protocol::{DevComm, WorkBatch};
+
+/// An in-order queue of commands. On CUDA and HIP it is the driver's handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamId(pub u64);
+
+/// Commands recorded from a stream, with their arguments frozen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GraphId(pub u64);
+
+/// In-order streams, and the execution of plans on them.
+///
+/// A stream's commands run in the order of their submission. Up to
+/// [`queues`](super::Capabilities::queues) streams make progress independently, even while each
+/// waits for the others. A [`StreamId`] must be a live stream of this device.
+pub trait Queue: Send + Sync {
+    fn create_stream(&self) -> Result<StreamId>;
+
+    /// The stream must be idle.
+    fn destroy_stream(&self, stream: StreamId);
+
+    /// Enqueues the batch as one command. It never allocates device memory or synchronises.
+    ///
+    /// # Safety
+    /// The communicator's memory and each work's buffers must stay live until the command has
+    /// finished or, if it is captured, until its graph is destroyed. Nothing else may access the
+    /// buffers while it runs. A communicator's batches must run one after another.
+    unsafe fn launch(&self, stream: StreamId, batch: &WorkBatch) -> Result<()>;
+
+    /// Says that the communicator's batches have finished, and that no more will come.
+    fn release_comm(&self, dev_comm: &DevComm);
+
+    /// Makes what `later` is given from now on wait for what `earlier` has been given.
+    fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()>;
+
+    /// Gives the device a chance to progress, and says whether the stream is idle.
+    fn poll(&self, stream: StreamId) -> Result<bool>;
+
+    /// Advances all streams on the calling thread, if the device has no thread of its own. A thread
+    /// that waits for something other than a stream calls this meanwhile.
+    fn progress(&self);
+}
+
+/// Recording a stream's commands, and running them again.
+///
+/// Between [`Self::begin_capture`] and [`Self::end_capture`], a stream records its commands and
+/// runs none of them. It must not be polled or waited for meanwhile.
+pub trait Graphs: Send + Sync {
+    fn begin_capture(&self, stream: StreamId) -> Result<()>;
+
+    fn is_capturing(&self, stream: StreamId) -> bool;
+
+    fn end_capture(&self, stream: StreamId) -> Result<GraphId>;
+
+    /// # Safety
+    /// The conditions of each recorded command must hold again, for this run.
+    unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()>;
+
+    /// Its replays must have finished.
+    fn destroy_graph(&self, graph: GraphId);
+}

@@ -1,0 +1,190 @@
+//! Allocating one rank's memory for a communicator, and exporting it to the other ranks.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringwright_types::{Address, Limit, Rank, Result};
+use serde::{Deserialize, Serialize};
+
+use super::allocation::{Allocation, DeviceMemory, Placement};
+use super::ledger::{Owner, purpose};
+use super::scratch_pool::{ScratchPool, ScratchPools};
+use crate::hal::{AllocDesc, Device, IpcHandle, Sharing};
+use crate::protocol::layout::{registry, status};
+use crate::protocol::{CommLayout, CommTopology, MemoryKind, PeerAddrs, WorkQueueLayout};
+
+/// All that decides which memory one rank of a communicator has, and where it comes from.
+#[derive(Clone)]
+pub(crate) struct RankMemory {
+    pub memory: Arc<DeviceMemory>,
+    pub pools: Arc<ScratchPools>,
+    pub rank: Rank,
+    pub comm_topology: Arc<CommTopology>,
+    pub layout: CommLayout,
+}
+
+/// One rank's own allocations.
+pub(crate) struct LocalBuffers {
+    pub(super) comm_buffer: Allocation,
+    pub(super) status: Allocation,
+    /// It is given back while the communicator is suspended.
+    pub(super) pool: Mutex<Option<Arc<ScratchPool>>>,
+    pub(super) work_queue: Option<Allocation>,
+}
+
+/// One rank's allocations, exported.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct BufferHandles {
+    pub(super) comm_buffer: IpcHandle,
+    pub(super) status: IpcHandle,
+    pool: Option<IpcHandle>,
+    /// A peer may write to a comm buffer for as long as it is a member, so ranks that are created
+    /// within a process all hold each other's memory. Otherwise the transport keeps it alive.
+    #[serde(skip)]
+    pub local: Option<Arc<LocalBuffers>>,
+}
+
+/// Every rank's allocations, exported.
+pub(crate) struct PeerHandles {
+    pub(super) of_ranks: Vec<BufferHandles>,
+    /// The addresses as their owners see them.
+    pub(super) exported: Arc<[PeerAddrs]>,
+    pub(super) pools: PoolHandles,
+}
+
+/// Every rank's pool, exported.
+pub(crate) struct PoolHandles {
+    pub(super) of_ranks: Vec<Option<IpcHandle>>,
+    /// The addresses as their owners see them, or 0 for a rank without a pool.
+    pub(super) exported: Arc<[Address]>,
+}
+
+impl PeerHandles {
+    pub fn new(of_ranks: Vec<BufferHandles>) -> Arc<Self> {
+        let addresses = |handles: &BufferHandles| PeerAddrs {
+            comm_buffer: handles.comm_buffer.address,
+            status: handles.status.address,
+        };
+        let exported = of_ranks.iter().map(addresses).collect();
+        let pools = PoolHandles::new(of_ranks.iter().map(|handles| handles.pool.clone()).collect());
+        Arc::new(Self { of_ranks, exported, pools })
+    }
+}
+
+impl PoolHandles {
+    pub fn new(of_ranks: Vec<Option<IpcHandle>>) -> Self {
+        let address = |pool: &Option<IpcHandle>| pool.as_ref().map_or(0, |handle| handle.address);
+        Self { exported: of_ranks.iter().map(address).collect(), of_ranks }
+    }
+}
+
+impl RankMemory {
+    pub(super) fn device(&self) -> &dyn Device {
+        &*self.memory.device
+    }
+
+    /// The size of each rank's status block, with its registry if buffers can be registered.
+    pub(super) fn status_bytes(&self) -> u64 {
+        if self.comm_topology.may_register(&self.layout) { registry::END } else { status::BYTES }
+    }
+
+    /// Where the rank's pool goes. Its comm buffer goes there too, unless execution is host-driven.
+    fn pool_placement(&self) -> Placement {
+        let Self { rank, comm_topology, layout, .. } = self;
+        let process = |rank: &Rank| comm_topology.locations[*rank as usize].process;
+        let has_other_processes =
+            comm_topology.local_ranks(*rank).iter().any(|peer| process(peer) != process(rank));
+        let limit = match layout.memory_kind {
+            MemoryKind::Host => Limit::LockedMemory,
+            MemoryKind::Device => Limit::Bar1,
+        };
+        Placement {
+            kind: layout.memory_kind,
+            is_shared: has_other_processes && !layout.over_network,
+            limit: (comm_topology.topology.nodes > 1).then_some(limit),
+        }
+    }
+
+    /// Allocates and exports all of the rank's memory. With `leaves_headroom`, it fails if the comm
+    /// buffer would leave later communicators too little.
+    pub fn allocate(
+        &self,
+        owner: Owner,
+        retries: u32,
+        leaves_headroom: bool,
+    ) -> Result<BufferHandles> {
+        let layout = &self.layout;
+        let placement = Placement { kind: layout.comm_buffer_kind(), ..self.pool_placement() };
+        if leaves_headroom {
+            if placement.kind == MemoryKind::Device {
+                self.memory.require_budget_headroom(layout.bytes())?;
+            }
+            self.memory.require_limit_headroom(layout.bytes(), placement)?;
+        }
+        let comm_buffer = self.memory.allocate_for_channels(
+            owner.clone(),
+            purpose::COMM_BUFFER,
+            layout.bytes(),
+            placement,
+        )?;
+        comm_buffer.zero(layout.scratch())?;
+        let status = self.allocate_status(self.status_bytes(), placement.is_shared)?;
+        let pool = self.acquire_pool(retries)?;
+        let work_queue = match layout.work_queue {
+            Some(work_queue) => Some(self.allocate_work_queue(owner, work_queue)?),
+            None => None,
+        };
+        Ok(BufferHandles {
+            comm_buffer: self.export(&comm_buffer, placement.kind)?,
+            pool: self.export_pool(pool.as_deref())?,
+            status: self.export(&status, MemoryKind::Host)?,
+            local: Some(Arc::new(LocalBuffers {
+                comm_buffer,
+                status,
+                pool: Mutex::new(pool),
+                work_queue,
+            })),
+        })
+    }
+
+    /// Allocates zeroed host memory for status blocks.
+    pub(super) fn allocate_status(&self, bytes: u64, is_shared: bool) -> Result<Allocation> {
+        let sharing = if is_shared { Sharing::Processes } else { Sharing::Private };
+        let blocks =
+            self.memory.allocate_raw(&AllocDesc { bytes, kind: MemoryKind::Host, sharing })?;
+        for offset in (0..bytes).step_by(8) {
+            blocks.store_word(offset, 0);
+        }
+        Ok(blocks)
+    }
+
+    fn allocate_work_queue(&self, owner: Owner, layout: WorkQueueLayout) -> Result<Allocation> {
+        let placement = Placement { kind: MemoryKind::Host, is_shared: false, limit: None };
+        let queue = self.memory.allocate_for_channels(
+            owner,
+            purpose::WORK_QUEUE,
+            layout.bytes(),
+            placement,
+        )?;
+        queue.zero(WorkQueueLayout::item(layout.workers))?;
+        Ok(queue)
+    }
+
+    pub(super) fn acquire_pool(&self, retries: u32) -> Result<Option<Arc<ScratchPool>>> {
+        self.pools.acquire(self.pool_placement(), self.layout.work_queue.is_some(), retries)
+    }
+
+    fn export(&self, allocation: &Allocation, kind: MemoryKind) -> Result<IpcHandle> {
+        let address = allocation.address();
+        if self.layout.over_network {
+            // Nobody maps it, so a driver that cannot export is no obstacle.
+            let owner = self.comm_topology.locations[self.rank as usize];
+            return Ok(IpcHandle { owner, kind, address, key: Vec::new() });
+        }
+        self.device().ipc().export(address, kind)
+    }
+
+    pub(super) fn export_pool(&self, pool: Option<&ScratchPool>) -> Result<Option<IpcHandle>> {
+        pool.map(|pool| self.export(&pool.memory, self.layout.memory_kind)).transpose()
+    }
+}

@@ -1,0 +1,47 @@
+//! What the simulator adds to a device's memory. A real device has none of it.
+
+use std::sync::Arc;
+
+use ringwright_types::{Limit, Result};
+
+use crate::protocol::{DevComm, MemoryKind, Work};
+
+#[derive(Clone, Default)]
+pub struct SimHooks {
+    pub limits: Option<Arc<dyn ResourceLimits>>,
+    pub memory_model: Option<Arc<dyn MemoryModel>>,
+}
+
+/// The resources other than device memory that a simulated machine rations. A real machine
+/// enforces its own.
+pub trait ResourceLimits: Send + Sync {
+    fn claim(&self, limit: Limit, amount: u64) -> Result<()>;
+    fn release(&self, limit: Limit, amount: u64);
+}
+
+/// The allocations of a vendor's library. With a model, the engine's own buffers are off the ledger
+/// and take none of the device's memory.
+pub trait MemoryModel: Send + Sync {
+    /// What a rank must hold from this point on.
+    fn reservations(&self, dev_comm: &DevComm, point: AllocPoint) -> Vec<Reservation>;
+}
+
+/// The points at which a library may allocate.
+#[derive(Clone, Copy)]
+pub enum AllocPoint<'a> {
+    Init,
+    Launch { work: &'a Work, is_captured: bool },
+}
+
+/// Blocks of one size and purpose, which a communicator takes and keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct Reservation {
+    /// A reservation whose key the communicator has seen is skipped.
+    pub key: Option<u64>,
+    pub purpose: &'static str,
+    pub kind: MemoryKind,
+    pub block_bytes: u64,
+    pub blocks: u64,
+    /// How much of a limited resource each block also takes.
+    pub claim: Option<(Limit, u64)>,
+}

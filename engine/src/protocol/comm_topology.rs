@@ -1,0 +1,218 @@
+//! What all ranks of a communicator know of each other. One copy serves every rank of a process.
+
+use std::borrow::Cow;
+use std::sync::OnceLock;
+
+use ringwright_types::{Rank, Result, require};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::layout::{CommLayout, MemoryKind, registry};
+use super::work_queue::WorkQueueLayout;
+use crate::config::{CommOptions, SharedSettings, Transport};
+use crate::topology::{Links, Location, Topology};
+
+/// More workers than this would only wait for the network.
+const SENDING_WORKERS: u32 = 16;
+
+/// What executes a device's plans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ExecMode {
+    /// The device runs whole plans.
+    Kernel,
+    /// Execution is host-driven across machines and on a time-sliced device, and otherwise not.
+    Auto,
+    /// The host runs the plans, and hands the device their reduce-copies through a work queue.
+    HostDriven,
+}
+
+/// How a rank describes itself to the others, like NCCL's `ncclPeerInfo`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PeerInfo {
+    /// How others reach its process. It is empty for ranks that are created within one process.
+    pub address: Vec<u8>,
+    pub world_rank: Rank,
+    pub location: Location,
+    pub links: Links,
+    pub channels: u32,
+    pub resident_channels: Option<u32>,
+    pub queues: u32,
+    pub queues_remedy: Cow<'static, str>,
+    pub exec_mode: ExecMode,
+    pub peer_access: bool,
+    pub settings: SharedSettings,
+    pub options: CommOptions,
+}
+
+/// The members of a communicator. Its capabilities are those of the weakest.
+#[derive(Clone, Debug)]
+pub struct CommTopology {
+    pub topology: Topology,
+    pub locations: Vec<Location>,
+    /// Each member's rank in the job.
+    pub world_ranks: Vec<Rank>,
+    /// How each member's process is reached. It is empty for ranks created within one process.
+    pub addresses: Vec<Vec<u8>>,
+    exec_mode: ExecMode,
+    /// Whether a device runs ranks of several processes, one process at a time.
+    pub time_sliced: bool,
+    ranks_by_node: FxHashMap<u64, Vec<Rank>>,
+    /// The first rank of this process that has given the initialisation up.
+    pub(crate) aborted_by: OnceLock<Rank>,
+    pub channels: u32,
+    pub resident_channels: Option<u32>,
+    pub peer_access: bool,
+    pub settings: SharedSettings,
+    pub options: CommOptions,
+}
+
+fn processes_share_a_device(locations: &[Location]) -> bool {
+    let mut first_processes = FxHashMap::default();
+    locations.iter().any(|location| {
+        let first = first_processes.entry((location.node, location.device));
+        *first.or_insert(location.process) != location.process
+    })
+}
+
+impl CommTopology {
+    /// `peers` has one entry for each rank, in order.
+    pub fn new(peers: &[PeerInfo]) -> Result<Self> {
+        let PeerInfo { settings, exec_mode, .. } = peers[0];
+        for (rank, peer) in peers.iter().enumerate() {
+            let theirs = peer.settings;
+            require!(theirs == settings, "rank 0 has {settings:?}, but rank {rank} has {theirs:?}");
+        }
+        let locations: Vec<Location> = peers.iter().map(|peer| peer.location).collect();
+        let links = peers.iter().map(|peer| peer.links).fold(peers[0].links, Links::slower_of);
+        let topology = Topology::new(&locations, links);
+
+        let sharing = topology.ranks_per_device;
+        let queues = peers.iter().map(|peer| peer.queues).min().unwrap_or(0);
+        require!(
+            sharing <= queues || !topology.one_process,
+            "{sharing} ranks share a device that runs {queues} streams at once; {}",
+            peers[0].queues_remedy
+        );
+        require!(
+            peers.iter().all(|peer| peer.exec_mode == exec_mode),
+            "the ranks have different kinds of device"
+        );
+
+        let mut ranks_by_node = FxHashMap::<u64, Vec<Rank>>::default();
+        for (rank, location) in (0..).zip(&locations) {
+            ranks_by_node.entry(location.node).or_default().push(rank);
+        }
+        let options =
+            peers.iter().map(|peer| peer.options).fold(peers[0].options, CommOptions::stricter_of);
+        let time_sliced = exec_mode != ExecMode::Kernel
+            && options.is_time_sliced
+            && processes_share_a_device(&locations);
+        let addresses = peers.iter().map(|peer| peer.address.clone());
+        Ok(Self {
+            topology,
+            locations,
+            world_ranks: peers.iter().map(|peer| peer.world_rank).collect(),
+            addresses: addresses.filter(|address| !address.is_empty()).collect(),
+            exec_mode,
+            time_sliced,
+            ranks_by_node,
+            aborted_by: OnceLock::new(),
+            channels: peers.iter().map(|peer| peer.channels).min().unwrap_or(0),
+            resident_channels: peers.iter().filter_map(|peer| peer.resident_channels).min(),
+            peer_access: peers.iter().all(|peer| peer.peer_access),
+            settings,
+            options,
+        })
+    }
+
+    /// Whether the ranks have found each other over a network, and so may be several processes.
+    pub fn has_bootstrap(&self) -> bool {
+        !self.addresses.is_empty()
+    }
+
+    pub(crate) fn spans_machines(&self) -> bool {
+        self.topology.nodes > 1 && self.has_bootstrap()
+    }
+
+    /// Whether the settings and the network let pools be in the devices' memory.
+    pub(crate) fn allows_device_pools(&self) -> bool {
+        // A network writes only to host memory.
+        let needs_host_pools = self.exec_mode != ExecMode::Kernel && self.spans_machines();
+        matches!(self.settings.transport, Transport::Auto | Transport::Staged)
+            && self.options.allows_peer_access
+            && !needs_host_pools
+    }
+
+    /// Whether the settings and the links let ranks address each other's buffers.
+    pub(crate) fn allows_peer_buffers(&self, layout: &CommLayout) -> bool {
+        layout.memory_kind == MemoryKind::Device && self.settings.transport == Transport::Auto
+    }
+
+    /// Whether all ranks can address each other's buffers without registering them.
+    pub(crate) fn may_go_direct(&self, layout: &CommLayout) -> bool {
+        self.topology.one_process && self.allows_peer_buffers(layout)
+    }
+
+    /// Whether registered buffers may go direct between processes.
+    pub(crate) fn may_register(&self, layout: &CommLayout) -> bool {
+        !self.topology.one_process
+            && self.topology.nodes == 1
+            && self.topology.ranks <= registry::MAX_RANKS
+            && self.exec_mode == ExecMode::Auto
+            && self.allows_peer_buffers(layout)
+    }
+
+    /// Returns `None` unless execution is host-driven.
+    pub(crate) fn work_queue(&self, over_network: bool) -> Option<WorkQueueLayout> {
+        let has_send_bounce = over_network || self.spans_machines();
+        let yields_device = self.time_sliced || self.exec_mode == ExecMode::HostDriven;
+        let may_be_host_driven = self.topology.ranks > 1 && self.exec_mode != ExecMode::Kernel;
+        if !may_be_host_driven || !(has_send_bounce || yields_device) {
+            return None;
+        }
+        let workers = match self.resident_channels {
+            // Workers end a burst together, so those of a process's ranks must all be resident.
+            Some(resident) if self.time_sliced && !has_send_bounce => {
+                resident / 2 / self.most_ranks_at_one_location()
+            }
+            _ => self.channels.min(SENDING_WORKERS),
+        };
+        let workers = workers.min(self.options.max_blocks).max(1);
+        Some(WorkQueueLayout { workers, yields_device, has_send_bounce })
+    }
+
+    fn most_ranks_at_one_location(&self) -> u32 {
+        let mut counts = FxHashMap::<Location, u32>::default();
+        for &location in &self.locations {
+            *counts.entry(location).or_default() += 1;
+        }
+        counts.into_values().max().unwrap_or(1)
+    }
+
+    pub fn address_of(&self, rank: Rank) -> &[u8] {
+        self.addresses.get(rank as usize).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether two ranks reach each other only through the network.
+    pub fn is_remote(&self, layout: &CommLayout, rank: Rank, peer: Rank) -> bool {
+        let node = |rank: Rank| self.locations[rank as usize].node;
+        self.has_bootstrap() && rank != peer && (layout.over_network || node(rank) != node(peer))
+    }
+
+    /// The ranks of `rank`'s node in order, itself too.
+    pub fn local_ranks(&self, rank: Rank) -> &[Rank] {
+        &self.ranks_by_node[&self.locations[rank as usize].node]
+    }
+
+    /// The ranks with which `rank` exchanges probes: those of its node that are on another device
+    /// or in another process. Of ranks with the same device and process, only the node's first and
+    /// last probe each other.
+    pub(crate) fn probed_by(&self, rank: Rank) -> impl Iterator<Item = Rank> {
+        let local_ranks = self.local_ranks(rank);
+        let is_end = |rank: Rank| [local_ranks.first(), local_ranks.last()].contains(&Some(&rank));
+        local_ranks.iter().copied().filter(move |&peer| {
+            let is_elsewhere = self.locations[peer as usize] != self.locations[rank as usize];
+            peer != rank && (is_elsewhere || is_end(peer) && is_end(rank))
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! A rank's view of its communicator, as executors and kernels need it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use ringwright_types::{Address, Rank};
+
+use super::comm_topology::CommTopology;
+use super::layout::CommLayout;
+use super::transport::NetTransport;
+
+/// A rank's memory as this rank addresses it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PeerAddrs {
+    pub comm_buffer: Address,
+    pub status: Address,
+}
+
+/// The ranks' scratch pools as this rank addresses them.
+#[derive(Debug, Default)]
+pub struct PoolTable {
+    /// Each rank's pool, or 0 for a rank that has none.
+    pub addresses: Arc<[Address]>,
+    /// The scratch buffers that this rank's pool has room for.
+    pub scratch_count: u32,
+    /// The bits by which they are claimed.
+    pub claims: Address,
+}
+
+/// The counterpart of NCCL's `ncclDevComm`. Only its pools change, and only while no batch runs.
+#[derive(Debug)]
+pub struct DevComm {
+    pub rank: Rank,
+    pub layout: CommLayout,
+    /// It is empty in a communicator of one rank, which has no memory.
+    pub peers: Arc<[PeerAddrs]>,
+    pub comm_topology: Arc<CommTopology>,
+    /// Whether all ranks share one device, so that no fence need reach beyond it.
+    pub one_device: bool,
+    pub pools: RwLock<Arc<PoolTable>>,
+    /// It is 0 unless execution is host-driven.
+    pub work_queue: Address,
+    pub timeout: Option<Duration>,
+    /// Ranks that were created within one process have none.
+    pub transport: Option<Arc<dyn NetTransport>>,
+}
+
+impl DevComm {
+    /// The transport, if the peer's memory can only be written through it.
+    #[inline]
+    pub fn transport_to(&self, peer: Rank) -> Option<&dyn NetTransport> {
+        let transport = self.transport.as_deref()?;
+        self.comm_topology.is_remote(&self.layout, self.rank, peer).then_some(transport)
+    }
+
+    pub fn own(&self) -> PeerAddrs {
+        self.peers.get(self.rank as usize).copied().unwrap_or_default()
+    }
+}

@@ -1,0 +1,213 @@
+//! The layout of a rank's comm buffer, of its status block and of the scratch pool.
+//!
+//! A comm buffer is the memory that a rank has for one communicator. In order, it holds a header,
+//! a table of peers, progress records, sequence numbers, signal pads, LL buffers and one scratch
+//! buffer. The kernels' header is generated from these constants.
+
+use ringwright_types::Rank;
+use ringwright_types::units::KIB;
+use serde::{Deserialize, Serialize};
+
+use super::progress;
+use super::work_queue::WorkQueueLayout;
+use crate::algorithms::Resources;
+
+/// The first failure, or 0. Peers write it too.
+pub const FAILURE: u64 = 0;
+/// It is set while a channel uses the comm buffer's own scratch.
+pub const SCRATCH_LOCK: u64 = 8;
+/// How many channels of the running operation have finished.
+pub const FINISHED_COUNT: u64 = 16;
+/// Which of them have, with a bit for each.
+pub const FINISHED_BITS: u64 = 32;
+/// The address of this rank's pool, and then the number of its scratch buffers. Both are 0 without
+/// a pool. Kernels read them from here, so that graphs outlast a change of pools.
+pub const POOL: u64 = 64;
+/// For each rank, the addresses of its comm buffer, its pool and its status block.
+pub const PEERS: u64 = 128;
+pub const PEER_BYTES: u64 = 32;
+/// The last word of a peer's entry, which that peer writes to try the link.
+pub const PROBE: u64 = 24;
+
+/// A signal pad holds two handshakes, which are used alternately, and then eight semaphores.
+pub const SIGNAL_PAD_BYTES: u64 = 128;
+pub const HANDSHAKE_WORDS: u64 = 4;
+pub const SEMAPHORES: u64 = 2 * HANDSHAKE_WORDS * 8;
+/// The top byte of each word of a handshake is the low byte of its sequence number.
+pub const TAG_SHIFT: u32 = 56;
+/// In a handshake's first word, it says that peers may address the sender's buffers.
+pub const PEER_ACCESSIBLE: u64 = 1 << 48;
+/// In a handshake's first word, it says that the sender has failed and takes the handshake back.
+pub const REVOKED: u64 = 1 << 49;
+pub const SIGNATURE_MASK: u64 = PEER_ACCESSIBLE - 1;
+/// In a handshake's scratch offset, it says that the offset is into the pool.
+pub const IN_POOL: u64 = 1 << 48;
+
+/// Handshakes alternate between two places in a signal pad, so that a rank that is one operation
+/// ahead does not overwrite one that its peer has yet to read.
+pub const fn handshake_offset(sequence: u64) -> u64 {
+    sequence % 2 * HANDSHAKE_WORDS * 8
+}
+
+pub const fn handshake_tag(sequence: u64) -> u64 {
+    sequence << TAG_SHIFT
+}
+
+/// The words of a rank's status block, which is in host memory.
+pub mod status {
+    /// The first failure that a channel saw.
+    pub const FAILURE: u64 = 0;
+    /// A failure that the host declares: the rank has aborted, left or died.
+    pub const REQUEST: u64 = 8;
+    /// The failed batch's tag.
+    pub const TAG: u64 = 16;
+    /// After a mismatch, this rank's signature and then the peer's.
+    pub const SIGNATURES: u64 = 24;
+    /// Which splits, shrinks and grows the rank may still take part in.
+    pub const PARTICIPATION: u64 = 56;
+    pub const BYTES: u64 = 64;
+}
+
+/// The list of a rank's registered allocations, which follows its status block.
+pub mod registry {
+    /// The most ranks between which registered buffers go direct.
+    pub const MAX_RANKS: u32 = 8;
+    /// The allocations that a rank has registered at once, which bounds what its peers keep mapped.
+    pub const ENTRIES: usize = 64;
+    /// A peer sets this word when its own list has changed.
+    pub const DOORBELL: u64 = super::status::BYTES;
+    pub const FIRST_ENTRY: u64 = 2 * super::status::BYTES;
+
+    /// In an entry, the registration's id, or 0 if the entry is free.
+    pub const ID: u64 = 0;
+    /// In an entry, the allocation's address as its owner sees it.
+    pub const ADDRESS: u64 = 8;
+    /// In an entry, the key with which another process imports the allocation.
+    pub const KEY: u64 = 16;
+    pub const KEY_WORDS: u64 = 8;
+    /// In an entry, an acknowledgement for each rank, with the id and that rank's address.
+    pub const ACKS: u64 = KEY + 8 * KEY_WORDS;
+    pub const ACK_BYTES: u64 = 16;
+    pub const ENTRY_BYTES: u64 = ACKS + ACK_BYTES * MAX_RANKS as u64;
+
+    pub const END: u64 = FIRST_ENTRY + ENTRY_BYTES * ENTRIES as u64;
+}
+
+/// The pool is claimed in units. Its first unit holds a bit for each of the others. With this size,
+/// 64 MiB have two for each of up to 136 multiprocessors.
+pub const POOL_UNIT: u64 = 240 * KIB;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum MemoryKind {
+    Device,
+    /// Host memory that devices can address, and that the host can read while they are stuck.
+    Host,
+}
+
+/// Collectives, sends and receives have separate signal pads, and count handshakes separately.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PadSet {
+    Collective,
+    Send,
+    Receive,
+}
+
+impl PadSet {
+    /// The set in which the peer hears from this one.
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Collective => Self::Collective,
+            Self::Send => Self::Receive,
+            Self::Receive => Self::Send,
+        }
+    }
+}
+
+/// Offsets into a comm buffer. All ranks of a communicator have the same layout.
+#[derive(Clone, Copy, Debug)]
+pub struct CommLayout {
+    pub ranks: u32,
+    pub resources: Resources,
+    /// The channels of one send or receive.
+    pub p2p_channels: u32,
+    /// The most sends and receives in one batch.
+    pub p2p_batch_size: u32,
+    /// [`SIGNAL_PAD_BYTES`], or more for plans with a deeper pipeline.
+    pub signal_pad_bytes: u64,
+    /// Where the ranks have agreed to have their pools.
+    pub memory_kind: MemoryKind,
+    /// Whether even the ranks of one node reach each other through the network.
+    pub over_network: bool,
+    /// It is set if execution is host-driven.
+    pub work_queue: Option<WorkQueueLayout>,
+}
+
+impl CommLayout {
+    /// Executors on the host need the comm buffer in host memory, wherever the pools are.
+    pub fn comm_buffer_kind(&self) -> MemoryKind {
+        if self.work_queue.is_some() { MemoryKind::Host } else { self.memory_kind }
+    }
+
+    /// Signal pads form a table, with a column for each peer and a row for each channel of each set.
+    pub fn first_row(&self, set: PadSet) -> u32 {
+        match set {
+            PadSet::Collective => 0,
+            PadSet::Send => self.resources.channels,
+            PadSet::Receive => self.resources.channels + self.p2p_channels,
+        }
+    }
+
+    pub fn rows(&self) -> u32 {
+        self.first_row(PadSet::Receive) + self.p2p_channels
+    }
+
+    /// The index of the signal pad in which this rank hears from `peer`.
+    pub fn signal_pad_index(&self, set: PadSet, channel: u32, peer: Rank) -> u64 {
+        u64::from(self.first_row(set) + channel) * u64::from(self.ranks) + u64::from(peer)
+    }
+
+    fn signal_pad_count(&self) -> u64 {
+        u64::from(self.rows()) * u64::from(self.ranks)
+    }
+
+    /// The [`progress`] record of a row's channel.
+    pub fn record(&self, row: u32) -> u64 {
+        PEERS + PEER_BYTES * u64::from(self.ranks) + progress::RECORD_BYTES * u64::from(row)
+    }
+
+    /// The word that counts the operations that this rank has finished with a signal pad's peer.
+    #[inline]
+    pub fn sequence(&self, pad_index: u64) -> u64 {
+        self.record(self.rows()) + 8 * pad_index
+    }
+
+    #[inline]
+    pub fn signal_pad(&self, pad_index: u64) -> u64 {
+        let first = self.sequence(self.signal_pad_count()).next_multiple_of(SIGNAL_PAD_BYTES);
+        first + self.signal_pad_bytes * pad_index
+    }
+
+    /// Each channel has two LL buffers for each other rank, which are used alternately.
+    #[inline]
+    pub fn ll_buffer(&self, channel: u32, sender: Rank, receiver: Rank, sequence: u64) -> u64 {
+        let other = u64::from(sender - u32::from(sender > receiver));
+        let pair = u64::from(channel) * u64::from(self.ranks - 1) + other;
+        // Half of an LL buffer is flags.
+        let buffer_bytes = 2 * self.resources.ll_bytes;
+        self.signal_pad(self.signal_pad_count()) + (2 * pair + sequence % 2) * buffer_bytes
+    }
+
+    /// The scratch buffer that serves when the pool has none. Everything before it starts as zeros.
+    pub fn scratch(&self) -> u64 {
+        self.ll_buffer(self.resources.ll_channels, 0, 0, 0)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.scratch() + self.resources.scratch_bytes
+    }
+
+    /// The pool units in a scratch buffer, which are a power of two up to 64.
+    pub fn scratch_units(&self) -> u32 {
+        self.resources.scratch_bytes.div_ceil(POOL_UNIT) as u32
+    }
+}

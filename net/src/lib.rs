@@ -1,0 +1,32 @@
+//! Traffic between processes: set-up messages, ranks' status, and the data of ranks that share no
+//! memory.
+//!
+//! A process listens once, and connects to another when it first has something to send. Set-up goes
+//! through one process, the root, so it takes a connection to that alone. A connection lasts as long
+//! as both of its processes, so its end means that the peer has died.
+#![allow(unsafe_code)]
+
+mod bootstrap;
+mod connections;
+#[path = "../../backends/src/declarations.rs"]
+#[allow(unused)]
+mod declarations;
+mod endpoint;
+mod frame;
+mod handshake;
+mod listener;
+mod liveness;
+mod local_ranks;
+mod monitor;
+mod ofi;
+mod process;
+mod requests;
+mod root;
+mod rx;
+mod service;
+mod transport;
+mod tx;
+
+pub use bootstrap::{ID_BYTES, id_at, join, new_id};
+pub use handshake::{fetch_id, offer_id};
+pub use service::{collect, drain};

@@ -1,0 +1,116 @@
+//! What a process has done with its communicators: a file of JSON lines for `ringwright exec`, and
+//! the last few calls for a dump. Ranks are world ranks, but for roots and peers.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+use ringwright_engine::comm::{CollArgs, CommStatus, Communicator, P2pArgs};
+use ringwright_engine::hal::StreamId;
+use ringwright_telemetry::trace::{Called, Event, Joined, Line};
+use ringwright_types::Rank;
+
+use super::dump;
+
+pub const FOLDER_VARIABLE: &str = "RINGWRIGHT_JOURNAL_DIR";
+/// If it is set, the file has the calls too.
+pub const CALLS_VARIABLE: &str = "RINGWRIGHT_JOURNAL_CALLS";
+const RECENT: usize = 64;
+
+struct Journal {
+    file: Option<File>,
+    recent: VecDeque<(Rank, String)>,
+}
+
+static JOURNAL: LazyLock<Mutex<Journal>> = LazyLock::new(|| {
+    let open = |folder: std::ffi::OsString| {
+        let path = Path::new(&folder).join(dump::file_stem() + ".jsonl");
+        File::options().append(true).create(true).open(path).ok()
+    };
+    Mutex::new(Journal {
+        file: std::env::var_os(FOLDER_VARIABLE).and_then(open),
+        recent: VecDeque::new(),
+    })
+});
+static WRITES_CALLS: LazyLock<bool> = LazyLock::new(|| std::env::var_os(CALLS_VARIABLE).is_some());
+
+/// Each line is written at once, since the process may end in any way.
+fn write(health: &CommStatus, event: impl FnOnce() -> Event) {
+    let file = &mut JOURNAL.lock().file;
+    let Some(open) = file else { return };
+    let line = Line {
+        rank: health.info.world_rank,
+        group: format!("{:x}", health.info.id),
+        event: event(),
+    };
+    if let Err(error) =
+        open.write_all((serde_json::to_string(&line).unwrap_or_default() + "\n").as_bytes())
+    {
+        tracing::warn!("the record of this process's calls ends here: {error}");
+        *file = None;
+    }
+}
+
+pub(crate) fn joined(communicator: &Communicator) {
+    let health = communicator.status();
+    let (context, members) = (&communicator.init_args().context, &health.dev_comm.comm_topology);
+    write(health, || {
+        Event::Joined(Joined {
+            name: health.info.name.to_string(),
+            members: members.world_ranks.clone(),
+            transport: health.transport(),
+            bytes: communicator.bytes(),
+            library_bytes: context.memory.totals().library,
+            device: context.device.capabilities().name.clone(),
+            device_bytes: context.device.allocator().memory_info().map_or(0, |memory| memory.total),
+            nodes: members.topology.nodes,
+            ranks_per_device: members.topology.ranks_per_device,
+        })
+    });
+}
+
+pub(crate) fn left(health: &CommStatus) {
+    write(health, || Event::Left);
+}
+
+fn listed(collectives: &[CollArgs], transfers: &[P2pArgs]) -> Vec<Called> {
+    let transfer = |each: &P2pArgs| Called {
+        operation: each.operation(),
+        transfer: Some((each.is_send, each.peer)),
+    };
+    let collective = |each: &CollArgs| Called { operation: each.operation, transfer: None };
+    collectives.iter().map(collective).chain(transfers.iter().map(transfer)).collect()
+}
+
+/// Keeps the calls for a dump, if one may be wanted.
+pub fn note_recent(communicator: &Communicator, collectives: &[CollArgs], transfers: &[P2pArgs]) {
+    if dump::FOLDER.is_none() {
+        return;
+    }
+    let identity = &communicator.status().info;
+    let recent = &mut JOURNAL.lock().recent;
+    for call in listed(collectives, transfers) {
+        recent.drain(..recent.len().saturating_sub(RECENT - 1));
+        recent.push_back((identity.world_rank, format!("{call} on `{}`", identity.name)));
+    }
+}
+
+pub fn called(
+    communicator: &Communicator,
+    collectives: &[CollArgs],
+    transfers: &[P2pArgs],
+    stream: StreamId,
+) {
+    note_recent(communicator, collectives, transfers);
+    if *WRITES_CALLS {
+        let calls = listed(collectives, transfers);
+        write(communicator.status(), || Event::Called { stream: stream.0, calls });
+    }
+}
+
+pub(super) fn recent() -> Vec<(Rank, String)> {
+    JOURNAL.lock().recent.iter().cloned().collect()
+}

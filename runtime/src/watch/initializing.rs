@@ -1,0 +1,1 @@
+pub(crate) use crate::pending::waits as waiting_ranks;

@@ -1,0 +1,286 @@
+//! A cluster's links, and the route between any two GPUs.
+
+mod node;
+mod wiring;
+
+pub use node::is as is_named;
+use node::{Node, Route};
+use ringwright_engine::topology::Links;
+pub use wiring::{PCIE_LATENCY, socket_links};
+
+use crate::Time;
+use crate::cluster::{Cluster, Layout, NodeType};
+
+pub type LinkId = u32;
+
+/// Two more switches, when a route leaves its leaf.
+const SPINE_LATENCY: Time = 0.6e-6;
+
+/// Nodes of one type that follow each other.
+struct Run {
+    wiring: Node,
+    first_node: u32,
+    first_gpu: u32,
+    first_link: LinkId,
+}
+
+/// Where a GPU is.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    run: usize,
+    pub node: u32,
+    /// Its number within the node.
+    pub index: u32,
+    first_link: LinkId,
+}
+
+/// How a library picks among routes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Routing {
+    /// Its rings take different ways through a mesh, and so use all of a GPU's links.
+    pub spreads: bool,
+    /// It sends through the NIC on the receiver's rail.
+    pub keeps_to_rail: bool,
+    /// It does not use the links between a node's GPUs.
+    pub through_host: bool,
+}
+
+pub struct SimNetwork {
+    pub cluster: Cluster,
+    runs: Vec<Run>,
+    rates: Vec<f64>,
+    /// The links that faults have slowed.
+    pub slowed: Vec<LinkId>,
+    /// Each leaf has a link up and a link down, after the nodes' links.
+    first_leaf_link: LinkId,
+    leaves_per_group: u32,
+}
+
+impl SimNetwork {
+    pub fn new(cluster: &Cluster) -> Result<Self, String> {
+        let (mut runs, mut rates, mut first_node, mut first_gpu) = (Vec::new(), Vec::new(), 0, 0);
+        let (network, nodes) = (&cluster.network, cluster.node_count());
+        for (node, count) in &cluster.nodes {
+            let (wiring, first_link) = (
+                Node::new(node, network, nodes > 1 && !network.kind.is_nvlink)?,
+                rates.len() as LinkId,
+            );
+            rates.extend((0..*count).flat_map(|_| wiring.links.iter().map(|link| link.rate)));
+            runs.push(Run { wiring, first_node, first_gpu, first_link });
+            (first_node, first_gpu) = (first_node + count, first_gpu + count * node.gpus);
+        }
+        let most = |of: fn(&NodeType) -> u32| {
+            cluster.nodes.iter().map(|(node, _)| of(node)).max().unwrap_or(0).max(1)
+        };
+        let leaves_per_group = if network.layout == Layout::Rail { most(wiring::bonds) } else { 1 };
+        let nics_per_leaf = f64::from(network.nodes_per_leaf * most(|node| node.nics))
+            / f64::from(leaves_per_group);
+        let (first_leaf_link, leaves) =
+            (rates.len() as LinkId, nodes.div_ceil(network.nodes_per_leaf) * leaves_per_group);
+        rates.extend(
+            (0..2 * leaves).map(|_| nics_per_leaf * network.nic_rate() / network.oversubscription),
+        );
+        Ok(Self {
+            cluster: cluster.clone(),
+            runs,
+            rates,
+            slowed: Vec::new(),
+            first_leaf_link,
+            leaves_per_group,
+        })
+    }
+
+    pub fn position(&self, gpu: u32) -> Position {
+        let run = self.runs.partition_point(|run| run.first_gpu <= gpu) - 1;
+        let (Run { wiring, first_node, first_gpu, first_link }, gpus) =
+            (&self.runs[run], self.cluster.nodes[run].0.gpus);
+        let (node, index) = ((gpu - first_gpu) / gpus, (gpu - first_gpu) % gpus);
+        Position {
+            run,
+            node: first_node + node,
+            index,
+            first_link: first_link + node * wiring.links.len() as u32,
+        }
+    }
+
+    pub fn first_gpu(&self, node: u32) -> u32 {
+        let index = self.runs.partition_point(|run| run.first_node <= node) - 1;
+        let run = &self.runs[index];
+        run.first_gpu + (node - run.first_node) * self.cluster.nodes[index].0.gpus
+    }
+
+    /// What libraries take for a GPU's node: all that NVLink reaches.
+    pub fn domain(&self, gpu: u32) -> u32 {
+        if self.cluster.network.kind.is_nvlink { 0 } else { self.position(gpu).node }
+    }
+
+    /// The share of its links' rate that a transfer between two nodes gets.
+    pub fn network_efficiency(&self, from: u32, to: u32) -> f64 {
+        let (network, group) = (&self.cluster.network, |gpu| {
+            self.position(gpu).node / self.cluster.network.nodes_per_leaf
+        });
+        if group(from) == group(to) { 1.0 } else { network.kind.spine_efficiency }
+    }
+
+    pub fn node_type(&self, gpu: u32) -> &NodeType {
+        &self.cluster.nodes[self.position(gpu).run].0
+    }
+
+    pub fn has_gpudirect(&self, gpu: u32) -> bool {
+        self.cluster.network.kind.gpudirect && self.node_type(gpu).gpudirect
+    }
+
+    pub fn is_mesh(&self, gpu: u32) -> bool {
+        self.runs[self.position(gpu).run].wiring.is_mesh
+    }
+
+    /// A GPU's NIC, and the rate at which the GPU could send through it if nothing were faulty.
+    pub fn nic(&self, gpu: u32) -> Option<(u32, f64)> {
+        let at = self.position(gpu);
+        let wiring = &self.runs[at.run].wiring;
+        let (nic, [out, _]) = wiring.network.get(at.index as usize)?;
+        Some((
+            *nic,
+            out.links.iter().map(|&link| wiring.links[link as usize].rate).fold(f64::MAX, f64::min),
+        ))
+    }
+
+    /// The links of one of a node's NICs, or of one of its GPUs.
+    pub fn links_of(&self, node: u32, is_nic: bool, number: u32) -> Vec<LinkId> {
+        let index = self.runs.partition_point(|run| run.first_node <= node) - 1;
+        let (run, kind) = (&self.runs[index], &self.cluster.nodes[index].0);
+        let owner = if is_nic {
+            format!("nic{}", number * wiring::bonds(kind) / kind.nics)
+        } else {
+            format!("gpu{number}")
+        };
+        let first = run.first_link + (node - run.first_node) * run.wiring.links.len() as u32;
+        let owned =
+            (first..).zip(&run.wiring.links).filter(|(_, link)| link.owners.contains(&owner));
+        owned.map(|(id, _)| id).collect()
+    }
+
+    /// Multiplies the rates of those links.
+    pub fn slow_down(&mut self, node: u32, is_nic: bool, number: u32, factor: f64) {
+        let kind = self.cluster.node(node);
+        // A NIC in a bond takes only its share of the bond with it.
+        let share =
+            if is_nic { f64::from(wiring::bonds(kind)) / f64::from(kind.nics) } else { 1.0 };
+        for link in self.links_of(node, is_nic, number) {
+            self.rates[link as usize] *= 1.0 - share * (1.0 - factor);
+            self.slowed.push(link);
+        }
+    }
+
+    pub fn link_count(&self) -> usize {
+        self.rates.len()
+    }
+
+    /// Bytes a second.
+    pub fn rate(&self, link: LinkId) -> f64 {
+        self.rates[link as usize]
+    }
+
+    pub fn link_name(&self, link: LinkId) -> String {
+        match self.link_place(link) {
+            (Some(node), name) => format!("node {node} {name}"),
+            (None, name) => name,
+        }
+    }
+
+    /// The link's node, and its name there.
+    pub fn link_place(&self, link: LinkId) -> (Option<u32>, String) {
+        if let Some(offset) = link.checked_sub(self.first_leaf_link) {
+            return (
+                None,
+                format!("leaf {} {}", offset / 2, ["uplink", "downlink"][offset as usize % 2]),
+            );
+        }
+        let run = &self.runs[self.runs.partition_point(|run| run.first_link <= link) - 1];
+        let (offset, per_node) = ((link - run.first_link) as usize, run.wiring.links.len());
+        let built = &run.wiring.links[offset % per_node];
+        (Some(run.first_node + (offset / per_node) as u32), built.name.clone())
+    }
+
+    pub fn memory_link(&self, gpu: u32) -> LinkId {
+        let at = self.position(gpu);
+        at.first_link + at.index
+    }
+
+    /// Visits the links from one GPU to another. Returns the latency, and whether NICs are used.
+    pub fn route(
+        &self,
+        from: u32,
+        to: u32,
+        routing: Routing,
+        mut visit: impl FnMut(LinkId),
+    ) -> (Time, bool) {
+        let (from, to, network) = (self.position(from), self.position(to), &self.cluster.network);
+        let (source, target) = (&self.runs[from.run].wiring, &self.runs[to.run].wiring);
+        let (sender, receiver) = (from.index as usize, to.index as usize);
+        let is_local = from.node == to.node;
+        let by_ports = network.kind.is_nvlink
+            || is_local && routing.spreads && source.is_mesh && !routing.through_host;
+        if by_ports && (!is_local || sender != receiver) {
+            visit(from.first_link + source.ports[sender][0]);
+            visit(to.first_link + target.ports[receiver][1]);
+            return (
+                self.cluster.nodes[from.run].0.gpu.link_latency
+                    + if is_local { 0.0 } else { network.kind.latency },
+                false,
+            );
+        }
+        let mut follow = |at: Position, route: &Route| {
+            route.links.iter().for_each(|link| visit(at.first_link + link));
+            route.latency
+        };
+        if is_local {
+            let routes = if routing.through_host { &source.through_host } else { &source.between };
+            return (follow(from, &routes[sender][receiver]), false);
+        }
+        let relays = routing.keeps_to_rail && from.run == to.run;
+        let ((out_nic, out), (in_nic, back)) =
+            (&source.network[if relays { receiver } else { sender }], &target.network[receiver]);
+        let latency = follow(from, &out[0]) + network.kind.latency + follow(to, &back[1]);
+        let leaf = |at: Position, nic: u32| {
+            at.node / network.nodes_per_leaf * self.leaves_per_group + nic % self.leaves_per_group
+        };
+        let (up, down) = (leaf(from, *out_nic), leaf(to, *in_nic));
+        if up != down && network.oversubscription > 1.0 {
+            visit(self.first_leaf_link + 2 * up);
+            visit(self.first_leaf_link + 2 * down + 1);
+        }
+        (latency + if up == down { 0.0 } else { SPINE_LATENCY }, true)
+    }
+
+    /// What the engine's cost model is told about a type of node. It knows of no fault.
+    pub fn estimates(&self, gpu: u32) -> Links {
+        let wiring = &self.runs[self.position(gpu).run].wiring;
+        let gpus = wiring.between.len();
+        // The rate at which each GPU can send when all send `share` of their bytes on each route.
+        let rate = |routes: &mut dyn Iterator<Item = &Route>, share: f64| {
+            let mut load = vec![0.0; wiring.links.len()];
+            routes.flat_map(|route| &route.links).for_each(|&link| load[link as usize] += share);
+            let limits = load.iter().zip(&wiring.links).map(|(load, link)| link.rate / load);
+            limits.fold(wiring.links[0].rate / 2.0, f64::min)
+        };
+        let step = crate::timing::STEP_TIME;
+        let to_network = wiring.network.first().map_or(0.0, |(_, routes)| routes[0].latency);
+        let first_nic = wiring.network.first().map(|(nic, _)| nic);
+        let sharing = wiring.network.iter().filter(|(nic, _)| Some(nic) == first_nic).count();
+        Links {
+            local_latency: step + wiring.between[0][gpus - 1].latency,
+            all_pairs_rate: rate(
+                &mut wiring.between.iter().flatten(),
+                1.0 / (gpus as f64 - 1.0).max(1.0),
+            ),
+            neighbour_rate: rate(
+                &mut (0..gpus).map(|from| &wiring.between[from][(from + 1) % gpus]),
+                1.0,
+            ),
+            network_latency: step + self.cluster.network.kind.latency + 2.0 * to_network,
+            network_rate: rate(&mut wiring.network.iter().flat_map(|(_, routes)| routes), 1.0),
+            message_time: self.cluster.network.kind.message_time * sharing as f64,
+        }
+    }
+}

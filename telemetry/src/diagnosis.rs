@@ -1,0 +1,169 @@
+//! Who waits for whom, and what that says of the cause.
+
+use std::collections::BTreeMap;
+
+use ringwright_types::Rank;
+use ringwright_types::units::Bytes;
+
+use crate::snapshot::{CallInfo, Diagnosis, Group, HostState, Member, Snapshot, WaitKind};
+
+/// Links shown from each end of a long chain.
+const ENDS: usize = 4;
+pub const SAME_CALLS: &str = "Make every rank of a group issue the same calls in the same order.";
+
+#[derive(Clone, Copy)]
+struct Edge<'a> {
+    waiter: Rank,
+    awaited: WaitKind,
+    peer: Rank,
+    group: &'a str,
+    /// `None` while the group is being made.
+    call: Option<&'a CallInfo>,
+}
+
+impl Edge<'_> {
+    fn activity(&self) -> String {
+        let Some(CallInfo { name, bytes, place, .. }) = self.call else {
+            return format!("the creation of group `{}`", self.group);
+        };
+        let size = if *bytes > 0 { format!(" of {}", Bytes(*bytes)) } else { String::new() };
+        let place = if place.is_empty() { String::new() } else { format!(" ({place})") };
+        format!("{name}{size} on `{}`{place}", self.group)
+    }
+
+    fn describe(&self) -> String {
+        let what = if self.awaited == WaitKind::Handshake { "to arrive" } else { "to move data" };
+        format!("rank {} in {} waits for rank {} {what}", self.waiter, self.activity(), self.peer)
+    }
+}
+
+impl Group {
+    pub fn first_waiter(&self) -> Option<Rank> {
+        let waits = |member: &&Member| member.channels.iter().any(|channel| channel.wait.is_some());
+        self.members.iter().find(waits).map(|member| member.rank)
+    }
+
+    /// Whether this is the same group, and no member has got any further.
+    pub fn stands_as(&self, other: &Self) -> bool {
+        let progress = |member: &Member| {
+            let shares = member.channels.iter().map(|channel| channel.share_done).sum::<f32>();
+            (member.rank, member.moved_bytes, member.channels.len(), shares)
+        };
+        (&self.name, &self.origin) == (&other.name, &other.origin)
+            && self.members.iter().map(progress).eq(other.members.iter().map(progress))
+    }
+}
+
+impl Snapshot {
+    pub fn state_of(&self, rank: Rank) -> Option<&HostState> {
+        let position = self.ranks.binary_search_by_key(&rank, |worker| worker.rank).ok()?;
+        Some(&self.ranks[position].state)
+    }
+
+    /// Each rank's most telling wait: one for an absent peer says more than one for data.
+    fn edges(&self) -> BTreeMap<Rank, Edge<'_>> {
+        let in_calls = self.groups.iter().flat_map(|group| {
+            let members = group.members.iter();
+            let channels = members.flat_map(|each| each.channels.iter().map(|c| (each.rank, c)));
+            channels.filter_map(move |(waiter, channel)| {
+                let ((awaited, peer), call) = (channel.wait?, Some(self.calls.get(channel.call)?));
+                Some(Edge { waiter, awaited, peer, group: &group.name, call })
+            })
+        });
+        let joining = self.ranks.iter().filter_map(|worker| {
+            let HostState::Initializing { group, missing_rank: absentee } = &worker.state else {
+                return None;
+            };
+            let (waiter, awaited) = (worker.rank, WaitKind::Handshake);
+            Some(Edge { waiter, awaited, peer: *absentee, group, call: None })
+        });
+        let is_root =
+            |rank| matches!(self.state_of(rank), Some(HostState::Dead | HostState::Stuck { .. }));
+        let telling = |edge: &Edge| (!is_root(edge.peer), edge.awaited);
+        let mut edges = BTreeMap::<Rank, Edge>::new();
+        for edge in in_calls.chain(joining) {
+            if edge.peer != edge.waiter && !is_root(edge.waiter) {
+                let best = edges.entry(edge.waiter).or_insert(edge);
+                *best = std::cmp::min_by_key(*best, edge, telling);
+            }
+        }
+        edges
+    }
+
+    /// Follows the waits from `start`, or from the first rank that waits, to their root. Whether
+    /// they will ever end is for the caller to know.
+    pub fn explain_waits(&self, start: Option<Rank>) -> Option<Diagnosis> {
+        let mut edges = self.edges();
+        let stuck =
+            self.ranks.iter().find(|worker| matches!(worker.state, HostState::Stuck { .. }));
+        let first = start.filter(|rank| edges.contains_key(rank)).or(edges.keys().next().copied());
+        let (mut rank, mut chain) = (first.or(stuck.map(|worker| worker.rank))?, Vec::new());
+        while let Some(edge) = edges.remove(&rank) {
+            rank = edge.peer;
+            chain.push(edge);
+        }
+        let (cause, remedies) = match chain.iter().position(|edge| edge.waiter == rank) {
+            Some(start) => {
+                rank = chain[start..].iter().map(|edge| edge.waiter).fold(rank, Rank::min);
+                explain_cycle(&chain[start..])
+            }
+            None => self.explain_root(rank, chain.last()),
+        };
+        let mut chain: Vec<_> = chain.iter().map(Edge::describe).collect();
+        if chain.len() > 2 * ENDS + 1 {
+            let skipped = format!("… through {} more ranks …", chain.len() - 2 * ENDS);
+            chain.splice(ENDS..chain.len() - ENDS, [skipped]);
+        }
+        Some(Diagnosis { headline: "hang".into(), rank, cause, chain, remedies })
+    }
+
+    fn explain_root(&self, rank: Rank, last: Option<&Edge>) -> (String, Vec<String>) {
+        let activity = last.map(Edge::activity).unwrap_or_default();
+        let (cause, remedies): (_, &[&str]) = match self.state_of(rank) {
+            Some(HostState::Stuck { cause, remedies }) => {
+                return (format!("on rank {rank}, {cause}"), remedies.clone());
+            }
+            Some(HostState::Dead) => (
+                format!("rank {rank} has died, and nothing tells the ranks that wait for it"),
+                &["Set a timeout and abort on it, then restart or shrink the group."],
+            ),
+            Some(HostState::Finished) => (
+                format!("rank {rank} has finished without taking part in {activity}"),
+                &[SAME_CALLS, "Look for a call that depends on the rank or on its data."],
+            ),
+            None => (
+                format!("rank {rank}, which cannot be seen from here, holds up {activity}"),
+                &["Look at that rank's process."],
+            ),
+            _ => (
+                format!("rank {rank} waits for nobody, but has not reached {activity}"),
+                &[SAME_CALLS, "If the rank is only slow, raise RINGWRIGHT_TIMEOUT."],
+            ),
+        };
+        (cause, remedies.iter().map(|&remedy| remedy.into()).collect())
+    }
+}
+
+fn explain_cycle(cycle: &[Edge]) -> (String, Vec<String>) {
+    let who = match cycle {
+        [a, b] => format!("ranks {} and {}", a.waiter.min(b.waiter), a.waiter.max(b.waiter)),
+        _ => format!("{} ranks in a circle", cycle.len()),
+    };
+    let all_in = |name: &str| cycle.iter().all(|edge| edge.call.is_some_and(|c| c.name == name));
+    let other_group = cycle.iter().find(|edge| edge.group != cycle[0].group);
+    let batch = "Put sends and receives that cross into one batch (ncclGroupStart).";
+    let (cause, remedy) = if all_in("send") {
+        (format!("{who} each send first, and a send waits for its receive"), batch)
+    } else if all_in("recv") {
+        (format!("{who} each receive first, so nobody sends"), batch)
+    } else if let Some(other) = other_group {
+        let (first, second) = (cycle[0].group, other.group);
+        (
+            format!("{who} use the groups `{first}` and `{second}` in opposite orders"),
+            "Issue calls on different groups in one order on all ranks.",
+        )
+    } else {
+        (format!("{who} wait for each other in different calls"), SAME_CALLS)
+    };
+    (cause, vec![remedy.into()])
+}

@@ -1,0 +1,53 @@
+//! What a rank has done with its communicators, as `exec` records it and importers rebuild it.
+//! Ranks are world ranks, but for roots and peers.
+
+use ringwright_types::Rank;
+use ringwright_types::operation::Operation;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Line {
+    pub rank: Rank,
+    /// The communicator's id.
+    pub group: String,
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    Joined(Joined),
+    Called { stream: u64, calls: Vec<Called> },
+    Left,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Joined {
+    pub name: String,
+    pub members: Vec<Rank>,
+    pub transport: String,
+    pub bytes: u64,
+    /// All that the library then holds on the device.
+    pub library_bytes: u64,
+    pub device: String,
+    pub device_bytes: u64,
+    pub nodes: u32,
+    pub ranks_per_device: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Called {
+    pub operation: Operation,
+    /// For a send or a receive: whether it is a send, and the peer.
+    pub transfer: Option<(bool, Rank)>,
+}
+
+impl std::fmt::Display for Called {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Operation { count, data_type, .. } = self.operation;
+        match self.transfer {
+            Some((true, peer)) => write!(f, "send({count} × {data_type}, to {peer})"),
+            Some((false, peer)) => write!(f, "recv({count} × {data_type}, from {peer})"),
+            None => self.operation.fmt(f),
+        }
+    }
+}
