@@ -4,7 +4,10 @@
 
 use std::time::Instant;
 
-use ringwright_scenarios::{BadInput, SimOptions, parse, simulate};
+use ringwright_runner::SimOptions;
+use ringwright_scenarios::parse;
+use ringwright_studies::simulate;
+use ringwright_text::BadInput;
 use ringwright_tui::App;
 use ringwright_tui::ratatui::buffer::Buffer;
 use ringwright_tui::ratatui::crossterm::event::{Event, KeyCode};
@@ -22,7 +25,7 @@ workload:
 ";
 
 fn main() -> Result<(), BadInput> {
-    let options = SimOptions { films: true, ..SimOptions::default() };
+    let options = SimOptions { takes_snapshots: true, ..SimOptions::default() };
     let mut app = App::playing(simulate(&parse(SCENARIO)?, &options)?.frames);
     for (key, view) in ('1'..).zip(["memory", "channels", "topology", "timeline", "diagnosis"]) {
         app.handle(&Event::Key(KeyCode::Char(key).into()));

@@ -14,20 +14,20 @@ SEEDS = 5000
 # What the bug is, its file, the right code and the wrong.
 BUGS = [
     (
-        "a sender reuses a slot without waiting for it to be vacant",
+        "a sender reuses a slot without waiting for its credit",
         "engine/src/plan/cursor.rs",
-        "actions.waits.extend(reused.then_some(vacant));",
-        "let _ = reused;",
+        "if reused {",
+        "if reused && false {",
     ),
     (
-        "a failed lane keeps its slab",
-        "engine/src/lane/mod.rs",
-        "self.outwait_contacts(machine)?;\n                self.release_slab(machine);",
-        "self.outwait_contacts(machine)?;",
+        "a failed channel keeps its scratch",
+        "engine/src/protocol/executor/mod.rs",
+        "self.quiesce(memory)?;\n                self.release_scratch(memory);",
+        "self.quiesce(memory)?;",
     ),
     (
-        "a failed lane waits for a dead peer to leave",
-        "engine/src/lane/greeting.rs",
+        "a failed channel waits for a dead peer to leave",
+        "engine/src/protocol/executor/abort.rs",
         "f.cause == Cause::Died",
         "f.cause == Cause::Died && false",
     ),

@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
-use ringwright_scenarios::BadInput;
+use ringwright_text::BadInput;
 use rustix::process::{Pid, Signal, getpgrp, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
@@ -63,11 +63,12 @@ impl Children {
                 let fail =
                     |error| BadInput(format!("cannot wait for process {}: {error}", child.id()));
                 codes.push(status.map_err(fail)?.map(code));
-                let is_news = |&&signal: &&i32| {
+                let must_forward = |&&signal: &&i32| {
                     ![SIGINT, SIGQUIT].contains(&signal) || !is_in_the_foreground()
                 };
-                let news = signals.iter().filter(is_news).filter(|_| codes.last() == Some(&None));
-                for signal in news.filter_map(|&signal| Signal::from_named_raw(signal)) {
+                let forwarded =
+                    signals.iter().filter(must_forward).filter(|_| codes.last() == Some(&None));
+                for signal in forwarded.filter_map(|&signal| Signal::from_named_raw(signal)) {
                     let _ = kill_process(Pid::from_child(child), signal);
                 }
             }
@@ -83,6 +84,8 @@ impl Children {
 
 impl Drop for Children {
     fn drop(&mut self) {
-        self.all.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+        for child in self.all.iter_mut() {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
     }
 }

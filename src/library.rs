@@ -4,7 +4,7 @@ use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use ringwright_scenarios::BadInput;
+use ringwright_text::BadInput;
 use rustix::fs::StatVfsMountFlags;
 use tempfile::TempDir;
 

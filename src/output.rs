@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use ringwright_scenarios::BadInput;
+use ringwright_text::BadInput;
 use serde::Serialize;
 
 pub fn text(value: &(impl Display + Serialize), json: bool) -> Result<String, BadInput> {
@@ -49,7 +49,7 @@ pub struct Progress(ProgressBar);
 
 impl Progress {
     const STEPS: u64 = 1000;
-    const PATIENCE: Duration = Duration::from_secs(1);
+    const MAX_WAIT: Duration = Duration::from_secs(1);
 
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("simulating {wide_bar} {percent:>3}% {elapsed}");
@@ -66,7 +66,7 @@ impl Progress {
     pub fn setter(&self) -> impl Fn(f64) + Sync + use<> {
         let bar = self.0.clone();
         move |share| {
-            if bar.elapsed() >= Self::PATIENCE {
+            if bar.elapsed() >= Self::MAX_WAIT {
                 bar.set_position((share * Self::STEPS as f64) as u64);
             }
         }

@@ -4,8 +4,9 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use clap::value_parser;
+use ringwright_runner::LocalDevices;
 use ringwright_runtime::{Backend, Launcher};
-use ringwright_scenarios::{BadInput, Machine};
+use ringwright_text::BadInput;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use signal_hook::consts::SIGINT;
 use signal_hook::low_level::emulate_default_handler;
@@ -25,7 +26,7 @@ pub struct Processes {
 
 pub enum Role {
     /// It has ranks of its own, alone or among a launcher's processes.
-    Player(Option<Launcher>),
+    Worker(Option<Launcher>),
     /// It is to start this many that have.
     Parent(u32),
 }
@@ -41,7 +42,7 @@ impl Processes {
                 launcher.ranks
             ))),
             (None, Some(asked @ 2..)) => Ok(Role::Parent(asked)),
-            (launcher, _) => Ok(Role::Player(launcher)),
+            (launcher, _) => Ok(Role::Worker(launcher)),
         }
     }
 }
@@ -49,7 +50,7 @@ impl Processes {
 impl Role {
     pub fn processes(&self) -> u32 {
         match self {
-            Self::Player(launcher) => launcher.as_ref().map_or(1, |launcher| launcher.ranks),
+            Self::Worker(launcher) => launcher.as_ref().map_or(1, |launcher| launcher.ranks),
             Self::Parent(processes) => *processes,
         }
     }
@@ -57,24 +58,24 @@ impl Role {
 
 /// Runs this same command in each process, and says whether all was well.
 pub fn launch(processes: u32, ranks: u32, backend: Backend) -> Result<bool, BadInput> {
-    Machine::share(ranks, processes)?;
+    LocalDevices::share(ranks, processes)?;
     backend.device_count()?;
     let fail = |error: &dyn std::fmt::Display| BadInput(format!("cannot start processes: {error}"));
     let address = TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr());
-    let (address, program) =
-        (address.map_err(|e| fail(&e))?, std::env::current_exe().map_err(|e| fail(&e))?);
+    let address = address.map_err(|e| fail(&e))?;
+    let program = std::env::current_exe().map_err(|e| fail(&e))?;
     let secret = [getrandom::u64().map_err(|e| fail(&e))?, getrandom::u64().map_err(|e| fail(&e))?];
     let command = |rank: u32| {
         let mut command = Command::new(&program);
         command.args(std::env::args_os().skip(1)).env(MARK, "1").env(INTERFACES, "=lo");
-        let seat = [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", processes)];
-        command.envs(seat.map(|(name, number)| (name, number.to_string())));
+        let launcher = [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", processes)];
+        command.envs(launcher.map(|(name, number)| (name, number.to_string())));
         command.env("RINGWRIGHT_ADDRESS", address.to_string());
         command.env("RINGWRIGHT_SECRET", format!("{secret:x?}"));
         command
     };
     match Children::start((0..processes).map(command))?.wait()? {
-        2 => Err(BadInput("a process could not play its part".into())),
+        2 => Err(BadInput("a process could not run its ranks".into())),
         // A shell only stops its own script if the command has died of the interrupt.
         130 => emulate_default_handler(SIGINT).map(|()| false).map_err(|error| fail(&error)),
         code => Ok(code == 0),

@@ -5,9 +5,9 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::Receiver;
 
-use ringwright_scenarios::BadInput;
 use ringwright_telemetry::recording::Writer;
 use ringwright_telemetry::snapshot::Snapshot;
+use ringwright_text::BadInput;
 use ringwright_tui::App;
 
 use crate::output::cannot_write;

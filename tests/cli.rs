@@ -42,7 +42,7 @@ workload:
 ";
 
 #[test]
-fn one_file_plays_checked_on_the_simulator_and_on_the_host() {
+fn one_file_runs_checked_on_the_simulator_and_on_the_host() {
     let file = scenario(EVERY_STEP);
     for command in [["sim", "--check"], ["run", "--backend=host"]] {
         let report = json(&[command[0], &file, command[1]], 0);
@@ -144,22 +144,22 @@ fn bad_input_names_the_file_the_line_and_the_nearest_spelling() {
     ];
     for (step, cause) in cases {
         let file = scenario(&format!("{PAIR}workload:\n{step}\n"));
-        let refusal = ringwright(&["sim", &file]).refusal();
+        let error_text = ringwright(&["sim", &file]).error_text();
         assert!(
-            refusal.contains(&format!("{}:3: ", &*file)) && refusal.contains(cause),
-            "{refusal}"
+            error_text.contains(&format!("{}:3: ", &*file)) && error_text.contains(cause),
+            "{error_text}"
         );
-        assert!(!refusal.contains('\x1b'));
+        assert!(!error_text.contains('\x1b'));
     }
-    let refusal = ringwright(&["sim", "two-nodes", "--set", "cluster.nodez=2"]).refusal();
+    let error_text = ringwright(&["sim", "two-nodes", "--set", "cluster.nodez=2"]).error_text();
     assert!(
-        refusal.contains("--set cluster.nodez=2: unknown key `nodez`; did you mean `nodes`?"),
-        "{refusal}"
+        error_text.contains("--set cluster.nodez=2: unknown key `nodez`; did you mean `nodes`?"),
+        "{error_text}"
     );
-    assert!(ringwright(&["sim", "two-node"]).refusal().contains("did you mean `two-nodes`?"));
+    assert!(ringwright(&["sim", "two-node"]).error_text().contains("did you mean `two-nodes`?"));
     assert!(
         ringwright(&["run", "two-nodes", "--backend", "cuba"])
-            .refusal()
+            .error_text()
             .contains("did you mean `cuda`?")
     );
 }
@@ -179,18 +179,19 @@ fn files_are_read_however_they_were_saved() {
 fn run_refuses_what_the_machine_cannot_do() {
     let file =
         scenario(&format!("{PAIR}workload: [ {{ alloc: {{ name: huge, size: 100TiB }} }} ]"));
-    assert!(ringwright(&["run", &file, "--backend", "host"]).refusal().contains("200 TiB"));
+    assert!(ringwright(&["run", &file, "--backend", "host"]).error_text().contains("200 TiB"));
     let without_gpu = common::command(&["run", "two-nodes", "--backend", "cuda"])
         .env("CUDA_VISIBLE_DEVICES", "")
         .output();
     assert!(
-        common::Finished::from(without_gpu.unwrap()).refusal().contains("CUDA is not available")
+        common::Finished::from(without_gpu.unwrap()).error_text().contains("CUDA is not available")
     );
 }
 
 #[test]
 fn a_command_that_is_refused_leaves_every_file_as_it_was() {
-    let (job, kept) = (scenario(PAIR), common::file(b"kept"));
+    let job = scenario(PAIR);
+    let kept = common::file(b"kept");
     let huge = "workload=[ { alloc: { name: huge, size: 100TiB } } ]";
     for (arguments, cause) in [
         (&["run", &job, "--backend", "host", "--set", huge, "--record", &kept][..], "200 TiB"),
@@ -200,7 +201,7 @@ fn a_command_that_is_refused_leaves_every_file_as_it_was() {
         (&["sim", &job, "--record", &kept, "--html", &kept], "the same file"),
         (&["sim", &job, "--record", &job], "would overwrite"),
     ] {
-        assert!(ringwright(arguments).refusal().contains(cause), "{arguments:?}");
+        assert!(ringwright(arguments).error_text().contains(cause), "{arguments:?}");
         let contents = [&job, &kept].map(|file| std::fs::read_to_string(&**file).unwrap());
         assert_eq!(contents, [PAIR, "kept"], "{arguments:?}");
     }

@@ -115,7 +115,9 @@ fn a_capture_poisons_the_work_queue() {
         format!("workload.2.repeat.steps.0={large}"),
         "library=nccl-2.22".into(),
     ];
-    controls.iter().for_each(|control| _ = with(FIVE[3], &[control], 0));
+    for control in controls.iter() {
+        let _ = with(FIVE[3], &[control], 0);
+    }
 }
 
 #[test]
@@ -138,12 +140,10 @@ fn broken_peer_paths_hang_nccl_and_slow_ringwright() {
         );
         assert_says(&failure(&text, "hang")["remedies"], "NCCL_P2P_DISABLE");
         completes(&text, &["env.NCCL_P2P_DISABLE=1"]);
-        let (broken, sound) = (
-            completes(&text, &["library=ringwright"]),
-            completes(&text, &["library=ringwright", "quirks=[]"]),
-        );
+        let broken = completes(&text, &["library=ringwright"]);
+        let healthy = completes(&text, &["library=ringwright", "quirks=[]"]);
         assert_says(&broken["warnings"], symptom);
-        assert!(broken["time_us"].as_f64().unwrap() > 5.0 * sound["time_us"].as_f64().unwrap());
+        assert!(broken["time_us"].as_f64().unwrap() > 5.0 * healthy["time_us"].as_f64().unwrap());
     }
 }
 
@@ -266,7 +266,8 @@ fn a_dead_rank_is_an_error_unless_nccl_shares_its_node() {
 #[test]
 fn the_programs_own_mistakes_are_told_in_plain_words() {
     let reduce = |keys: &str| format!("{{ all_reduce: {{ size: 1MiB, {keys} }} }}");
-    let (world, twin) = (reduce(""), reduce("group: twin"));
+    let world = reduce("");
+    let twin = reduce("group: twin");
     let cases = [
         (world.clone(), reduce("dtype: i32"), "mismatch", "262144 × i32"),
         (
@@ -308,7 +309,7 @@ fn a_chain_leads_through_other_groups_to_its_root() {
 }
 
 #[test]
-fn a_death_ends_the_channels_that_wait_for_the_arenas_slab() {
+fn a_death_ends_the_channels_that_wait_for_the_comm_buffers_scratch() {
     for microseconds in (10..120).step_by(2) {
         let file = scenario(&format!(
             "cluster: {{ gpu: l40s, nodes: 2, gpus_per_node: 1 }}

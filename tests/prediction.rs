@@ -81,10 +81,8 @@ fn every_vendor_plan_gives_right_results() {
         ((5, 1), "PAT"),
     ] {
         for protocol in ["LL", "LL128", "Simple"] {
-            let (cluster, env) = (
-                format!("gpu: h200, nodes: {}, gpus_per_node: {}", shape.0, shape.1),
-                format!("NCCL_ALGO: {algorithm}, NCCL_PROTO: {protocol}"),
-            );
+            let cluster = format!("gpu: h200, nodes: {}, gpus_per_node: {}", shape.0, shape.1);
+            let env = format!("NCCL_ALGO: {algorithm}, NCCL_PROTO: {protocol}");
             let report = json(
                 &[
                     "sim",
@@ -168,15 +166,17 @@ fn explicit_links_and_a_catalogue_describe_an_irregular_machine() {
         (limit(&report).1, &report["memory"]["capacity_bytes"]),
         ("node 0 gpu1 to gpu2", &(10u64 << 30).into())
     );
-    assert!(ringwright(&["sim", &with("")]).refusal().contains("no links lead from gpu0 to gpu2"));
+    assert!(
+        ringwright(&["sim", &with("")]).error_text().contains("no links lead from gpu0 to gpu2")
+    );
     assert!(
         ringwright(&["sim", &with("{ between: [gpu1, gpu3], speed: 1GB/s }")])
-            .refusal()
+            .error_text()
             .contains("the last is gpu2")
     );
     assert!(
         ringwright(&["list", "--catalogue", &scenario("gpus: { half: { memory: 1GiB } }")])
-            .refusal()
+            .error_text()
             .contains("`half` needs")
     );
 }
@@ -194,12 +194,12 @@ fn versions_and_variables_that_are_not_modelled_draw_warnings() {
     );
     assert!(
         ringwright(&["sim", "two-nodes", "--library", "ncl"])
-            .refusal()
+            .error_text()
             .contains("did you mean `nccl`?")
     );
     assert!(
         ringwright(&["sim", "slow-nic", "--set", "env.NCCL_ALGO=Rnig"])
-            .refusal()
+            .error_text()
             .contains("did you mean `Ring`?")
     );
 }
@@ -224,7 +224,8 @@ fn names_stay_text_in_the_page_and_the_trace_has_every_launch() {
     let file = scenario(
         "cluster: { gpu: t4, gpus_per_node: 2 }\nworkload:\n- group: { name: '<b>&\"', size: 2 }\n- all_reduce: { size: 1MiB, group: '<b>&\"' }",
     );
-    let (page, trace) = (common::file(b""), common::file(b""));
+    let page = common::file(b"");
+    let trace = common::file(b"");
     json(&["sim", &file, "--html", &page, "--trace", &trace], 0);
     let page = std::fs::read_to_string(&*page).unwrap();
     assert!(
@@ -237,7 +238,7 @@ fn names_stay_text_in_the_page_and_the_trace_has_every_launch() {
             .count(),
         2
     );
-    assert!(ringwright(&["sim", &file, "--html", &file]).refusal().contains("overwrite"));
+    assert!(ringwright(&["sim", &file, "--html", &file]).error_text().contains("overwrite"));
 }
 
 #[test]

@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 
 use common::{json, ringwright, scenario};
 use portable_pty::{Child, CommandBuilder, MasterPty, PtySize, native_pty_system};
-use ringwright_scenarios::{SimOptions, load, simulate};
+use ringwright_runner::SimOptions;
+use ringwright_scenarios::load;
+use ringwright_studies::simulate;
 use ringwright_telemetry::snapshot::Snapshot;
 use ringwright_tui::ratatui::buffer::Buffer;
 use ringwright_tui::ratatui::crossterm::event::{
@@ -25,7 +27,7 @@ const DEADLINE: Duration = Duration::from_secs(30);
 
 fn frames(example: &str, changes: &[&str]) -> Vec<Snapshot> {
     let changes: Vec<_> = changes.iter().map(|&change| change.to_owned()).collect();
-    let options = SimOptions { films: true, ..SimOptions::default() };
+    let options = SimOptions { takes_snapshots: true, ..SimOptions::default() };
     simulate(&load(Path::new(example), &changes).unwrap(), &options).unwrap().frames
 }
 
@@ -81,16 +83,14 @@ fn any_size_any_name_and_any_index_can_be_drawn() {
     let mut frames = frames("leaked-groups", &[]);
     for frame in &mut frames {
         frame.title = "\x1b]0;title\x07\u{202e}".into();
-        frame
-            .ledgers
-            .iter_mut()
-            .flatten()
-            .for_each(|each| (each.name, each.bytes) = ("\x1b[2J\u{9b}".into(), u64::MAX));
-        frame
-            .devices
-            .iter_mut()
-            .skip(1)
-            .for_each(|device| (device.ledger, device.capacity_bytes) = (99, 0));
+        for each in frame.ledgers.iter_mut().flatten() {
+            each.name = "\x1b[2J\u{9b}".into();
+            each.bytes = u64::MAX;
+        }
+        for device in frame.devices.iter_mut().skip(1) {
+            device.ledger = 99;
+            device.capacity_bytes = 0;
+        }
         frame.calls.clear();
     }
     let mut app = App::playing(frames);
@@ -115,20 +115,18 @@ fn a_recording_opens_whole_or_up_to_its_cut() {
     let bytes = std::fs::read(&*file).unwrap();
     let cut = json(&["top", &common::file(&bytes[..bytes.len() - 100])], 0);
     assert!(cut["warnings"].to_string().contains("cut short") && cut["iteration"] == 5);
-    let refusal = |bytes: &[u8]| ringwright(&["top", &common::file(bytes)]).refusal();
-    assert!(refusal(b"{\"ringwright_recording\":2}\n").contains("format 2"));
-    assert!(refusal(b"cluster: {}").contains("not a Ringwright recording"));
-    assert!(ringwright(&["sim", "two-nodes", "--tui"]).refusal().contains("needs a terminal"));
+    let error_text = |bytes: &[u8]| ringwright(&["top", &common::file(bytes)]).error_text();
+    assert!(error_text(b"{\"ringwright_recording\":2}\n").contains("format 2"));
+    assert!(error_text(b"cluster: {}").contains("not a Ringwright recording"));
+    assert!(ringwright(&["sim", "two-nodes", "--tui"]).error_text().contains("needs a terminal"));
 }
 
 #[test]
 fn top_names_the_rank_that_a_live_job_waits_for() {
-    let (folder, file) = (
-        tempfile::tempdir().unwrap(),
-        scenario(
-            "cluster: { gpu: h200, gpus_per_node: 3 }\nworkload:\n\
+    let folder = tempfile::tempdir().unwrap();
+    let file = scenario(
+        "cluster: { gpu: h200, gpus_per_node: 3 }\nworkload:\n\
              - only: { ranks: [2], steps: [ { compute: 30s } ] }\n- all_reduce: { size: 1MiB }",
-        ),
     );
     let command = |arguments: &[&str]| {
         let mut command = common::command(arguments);
@@ -146,14 +144,15 @@ fn top_names_the_rank_that_a_live_job_waits_for() {
     let socket = own.join(format!("{}.sock", job.id()));
     let modes = [&own, &socket].map(|path| path.metadata().unwrap().mode() & 0o777);
     // A viewer that never reads keeps no other from being served.
-    let (_stalled, again) = (std::os::unix::net::UnixStream::connect(&socket).unwrap(), top());
+    let _stalled = std::os::unix::net::UnixStream::connect(&socket).unwrap();
+    let again = top();
     job.kill().unwrap();
     job.wait().unwrap();
     for text in [seen.stdout, again.stdout] {
         assert!(text.contains("Rank 2 is at the root") && text.contains("(line 4)"), "{text}");
     }
     assert_eq!(modes, [0o700, 0o600]);
-    assert!(top().refusal().contains("no process") && !socket.exists());
+    assert!(top().error_text().contains("no process") && !socket.exists());
 }
 
 struct Terminal {
@@ -169,9 +168,10 @@ impl Terminal {
         let pair = native_pty_system().openpty(PtySize::default()).unwrap();
         let mut command = CommandBuilder::new(env!("CARGO_BIN_EXE_ringwright"));
         command.args(arguments);
-        let (child, mut reader) =
-            (pair.slave.spawn_command(command).unwrap(), pair.master.try_clone_reader().unwrap());
-        let ((sender, output), mut bytes) = (mpsc::channel(), [0; 4096]);
+        let child = pair.slave.spawn_command(command).unwrap();
+        let mut reader = pair.master.try_clone_reader().unwrap();
+        let (sender, output) = mpsc::channel();
+        let mut bytes = [0; 4096];
         std::thread::spawn(move || {
             while let Ok(count @ 1..) = reader.read(&mut bytes) {
                 let _ = sender.send(bytes[..count].to_vec());

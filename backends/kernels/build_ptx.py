@@ -13,7 +13,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PTX = HERE / "kernels.ptx"
-PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.0.140"
+PACKAGE = "nvidia-cuda-nvrtc-cu12"
+VERSION = "12.0.140"
 # Fused multiply-add would round differently from the host.
 OPTIONS = ["--gpu-architecture=compute_75", "--std=c++17", "--fmad=false", f"-I{HERE}"]
 
@@ -31,7 +32,8 @@ def load_nvrtc() -> ctypes.CDLL:
 
 
 def compile_ptx() -> str:
-    nvrtc, program = load_nvrtc(), ctypes.c_void_p()
+    nvrtc = load_nvrtc()
+    program = ctypes.c_void_p()
     source = (HERE / "kernels.cu").read_bytes()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
     options = [option.encode() for option in OPTIONS]

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Compile orders.clcpp to the SPIR-V that the Level Zero backend embeds.
+"""Compile level_zero.clcpp to the SPIR-V that the Level Zero backend embeds.
 
 Needs Debian's clang-15, llvm-spirv-15 and spirv-tools. With --check, fails if the committed
-orders.spv is out of date, or if Intel's compiler (intel-opencl-icd) cannot build it for a GPU.
+level_zero.spv is out of date, or if Intel's compiler (intel-opencl-icd) cannot build it for a GPU.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SPIRV = HERE / "orders.spv"
+SPIRV = HERE / "level_zero.spv"
 CLANG = "clang-15 -c -target spir64 -cl-std=clc++1.0 -O2 -emit-llvm -Xclang -no-opaque-pointers"
 # LLVM's passes make instructions that SPIR-V lacks. The driver's compiler runs its own.
 PLAIN = "-Xclang -disable-llvm-passes"
@@ -29,17 +29,17 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        run(f"{CLANG} {PLAIN} -o orders.bc", HERE / "orders.clcpp", folder=folder)
-        run("llvm-spirv-15 --spirv-max-version=1.2 orders.bc -o orders.spv", folder=folder)
-        run("spirv-val --target-env opencl2.2 orders.spv", folder=folder)
-        built = Path(folder, "orders.spv").read_bytes()
+        run(f"{CLANG} {PLAIN} -o level_zero.bc", HERE / "level_zero.clcpp", folder=folder)
+        run("llvm-spirv-15 --spirv-max-version=1.2 level_zero.bc -o level_zero.spv", folder=folder)
+        run("spirv-val --target-env opencl2.2 level_zero.spv", folder=folder)
+        built = Path(folder, "level_zero.spv").read_bytes()
         if not arguments.check:
             SPIRV.write_bytes(built)
             return
         if SPIRV.read_bytes() != built:
             sys.exit(f"{SPIRV} is out of date; run {Path(__file__).name}")
         for device in DEVICES:
-            run(f"ocloc compile -spirv_input -file orders.spv -device {device}", folder=folder)
+            run(f"ocloc compile -spirv_input -file level_zero.spv -device {device}", folder=folder)
 
 
 if __name__ == "__main__":

@@ -2,22 +2,32 @@
 // HIP backend compiles it at run time.
 #include "flat.cuh"
 #include "interpreter.cuh"
-#include "packets.cuh"
-#include "steps.cuh"
+#include "ll.cuh"
+#include "host_driven.cuh"
 
 #define KERNEL extern "C" __global__ void
 
-// One kernel for both kinds of plan, since each kernel has the moves compiled anew.
-KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE Launch arguments) {
-  if (IN_PLACE(arguments).seat.words == 0) run_flat(IN_PLACE(arguments));
-  else interpret(IN_PLACE(arguments));
+// One kernel serves both kinds of plan, since each kernel has its own copy of the reductions.
+KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE PlanArgs args) {
+  if (IN_PLACE(args).comm.interpreted_words == 0) {
+    run_flat(IN_PLACE(args));
+  } else {
+    interpret(IN_PLACE(args));
+  }
 }
-KERNEL __launch_bounds__(MAX_PACKET_RANKS * ROW, 1) run_packets(BY_VALUE Packets plan) { run_exchanges(IN_PLACE(plan)); }
-KERNEL __launch_bounds__(THREADS, 1) run_step_orders(BY_VALUE Shift shift) { work(shift); }
-KERNEL post_ticket(u64 desk, u64 ticket) { post(desk, ticket); }
+
+KERNEL __launch_bounds__(MAX_LL_RANKS* LL_ROW_THREADS, 1) run_ll(BY_VALUE LlArgs args) {
+  run_ll_channels(IN_PLACE(args));
+}
+
+KERNEL __launch_bounds__(THREADS, 1) run_work_items(BY_VALUE WorkerArgs args) { run_worker(args); }
+
+KERNEL post_launch_id(u64 work_queue, u64 launch_id) { publish_launch(work_queue, launch_id); }
 
 KERNEL delay(u64 duration) {
-  for (u64 start = nanoseconds(); nanoseconds() - start < duration;) back_off();
+  for (u64 start = nanoseconds(); nanoseconds() - start < duration;) {
+    back_off();
+  }
 }
 
 KERNEL add_time(u64* total, u64 sign) { atomicAdd(total, sign * nanoseconds()); }
@@ -25,10 +35,13 @@ KERNEL add_time(u64* total, u64 sign) { atomicAdd(total, sign * nanoseconds()); 
 KERNEL verify(u8* actual, const u8* expected, u64 elements, u64 element_bytes, u64* wrong) {
   // `wrong` is in host memory, where an atomic for each thread would take seconds.
   __shared__ u64 in_block;
-  if (threadIdx.x == 0) in_block = 0;
+  if (threadIdx.x == 0) {
+    in_block = 0;
+  }
   __syncthreads();
   u64 found = 0;
-  for (u64 element = (u64)blockIdx.x * blockDim.x + threadIdx.x; element < elements; element += (u64)gridDim.x * blockDim.x) {
+  for (u64 element = (u64)blockIdx.x * blockDim.x + threadIdx.x; element < elements;
+       element += (u64)gridDim.x * blockDim.x) {
     bool differs = false;
     for (u64 at = element * element_bytes; at < (element + 1) * element_bytes; at++) {
       differs |= actual[at] != expected[at];
@@ -36,7 +49,11 @@ KERNEL verify(u8* actual, const u8* expected, u64 elements, u64 element_bytes, u
     }
     found += differs;
   }
-  if (found != 0) atomicAdd(&in_block, found);
+  if (found != 0) {
+    atomicAdd(&in_block, found);
+  }
   __syncthreads();
-  if (threadIdx.x == 0 && in_block != 0) atomicAdd(wrong, in_block);
+  if (threadIdx.x == 0 && in_block != 0) {
+    atomicAdd(wrong, in_block);
+  }
 }

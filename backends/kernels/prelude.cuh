@@ -16,7 +16,10 @@ typedef double f64;
 #define INLINE __device__ inline __attribute__((always_inline))
 #define OUTLINED __device__ __attribute__((noinline))
 
-template <class Real> INLINE Real quotient(Real a, f64 divisor) { return a / (Real)divisor; }
+template <class Real>
+INLINE Real quotient(Real a, f64 divisor) {
+  return a / (Real)divisor;
+}
 
 #ifdef __HIPCC_RTC__
 
@@ -30,19 +33,38 @@ typedef u32 Vector __attribute__((ext_vector_type(4)));
 // PCIe has no atomic `and` or `or`, and some GPUs silently drop them on host memory.
 INLINE u64 change_bits(u64* word, u64 kept, u64 set) {
   u64 old = 0;
-  for (u64 seen; (seen = atomicCAS(word, old, (old & kept) | set)) != old;) old = seen;
-  return old;
+  while (true) {
+    u64 seen = atomicCAS(word, old, (old & kept) | set);
+    if (seen == old) {
+      return old;
+    }
+    old = seen;
+  }
 }
 #define atomicOr(word, bits) change_bits(word, ~0ull, bits)
 #define atomicAnd(word, bits) change_bits(word, bits, 0)
 
-INLINE u64 load_relaxed(u64 at) { return __hip_atomic_load(GLOBAL(u64, at), __ATOMIC_RELAXED, SYSTEM); }
-INLINE u64 load_acquire(u64 at) { return __hip_atomic_load(GLOBAL(u64, at), __ATOMIC_ACQUIRE, SYSTEM); }
-INLINE void store_relaxed(u64 at, u64 word) { __hip_atomic_store(GLOBAL(u64, at), word, __ATOMIC_RELAXED, SYSTEM); }
-INLINE void store_release(u64 at, u64 word) { __hip_atomic_store(GLOBAL(u64, at), word, __ATOMIC_RELEASE, SYSTEM); }
+INLINE u64 load_relaxed(u64 at) {
+  return __hip_atomic_load(GLOBAL(u64, at), __ATOMIC_RELAXED, SYSTEM);
+}
+INLINE u64 load_acquire(u64 at) {
+  return __hip_atomic_load(GLOBAL(u64, at), __ATOMIC_ACQUIRE, SYSTEM);
+}
+INLINE void store_relaxed(u64 at, u64 word) {
+  __hip_atomic_store(GLOBAL(u64, at), word, __ATOMIC_RELAXED, SYSTEM);
+}
+INLINE void store_release(u64 at, u64 word) {
+  __hip_atomic_store(GLOBAL(u64, at), word, __ATOMIC_RELEASE, SYSTEM);
+}
 INLINE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
-INLINE void load_pair(u64 at, u64& first, u64& second) { first = load_relaxed(at), second = load_relaxed(at + 8); }
-INLINE void store_pair(u64 at, u64 first, u64 second) { store_relaxed(at, first), store_relaxed(at + 8, second); }
+INLINE void load_pair(u64 at, u64& first, u64& second) {
+  first = load_relaxed(at);
+  second = load_relaxed(at + 8);
+}
+INLINE void store_pair(u64 at, u64 first, u64 second) {
+  store_relaxed(at, first);
+  store_relaxed(at + 8, second);
+}
 INLINE Vector load_vector(u64 at) { return *GLOBAL(const Vector, at); }
 INLINE void store_vector(u64 at, Vector value) { *GLOBAL(Vector, at) = value; }
 INLINE float widen_half(u32 code) { return __builtin_bit_cast(_Float16, (u16)code); }
@@ -75,18 +97,25 @@ INLINE void store_release(u64 at, u64 word) {
 INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 // Each word of a pair is atomic; the pair is not.
 INLINE void load_pair(u64 at, u64& first, u64& second) {
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(at) : "memory");
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(first), "=l"(second)
+               : "l"(at)
+               : "memory");
 }
 INLINE void store_pair(u64 at, u64 first, u64 second) {
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second) : "memory");
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second)
+               : "memory");
 }
 INLINE Vector load_vector(u64 at) {
   Vector v;
-  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(at));
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(at));
   return v;
 }
 INLINE void store_vector(u64 at, Vector v) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w));
 }
 INLINE float widen_half(u32 code) {
   float value;
@@ -108,4 +137,7 @@ INLINE void back_off() { __nanosleep(200); }
 #endif
 #endif
 
-template <class T> INLINE constexpr T least_of(T a, T b) { return a < b ? a : b; }
+template <class T>
+INLINE constexpr T least_of(T a, T b) {
+  return a < b ? a : b;
+}

@@ -2,12 +2,14 @@
 //! This crate is internal to Ringwright; programs use `ringwright-runtime`.
 #![allow(unsafe_code)]
 
-mod declarations;
 pub mod gpu;
 pub mod host;
 mod host_driven;
+mod kernel_abi;
 pub mod level_zero;
 mod location;
 pub mod nccl_library;
 mod queues;
+mod raw;
 mod timed_executor;
+mod work_queue;

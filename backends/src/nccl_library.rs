@@ -154,7 +154,8 @@ impl NcclLibrary {
     pub fn unique_id(&self) -> Result<UniqueId> {
         let mut id = UniqueId([0; _]);
         // SAFETY: the pointer is to a local.
-        self.check("ncclGetUniqueId", unsafe { (self.get_unique_id)(&raw mut id) }).map(|()| id)
+        self.check("ncclGetUniqueId", unsafe { (self.get_unique_id)(&raw mut id) })?;
+        Ok(id)
     }
 
     /// Joins on the calling thread's GPU, and waits for the other ranks.
@@ -212,8 +213,9 @@ impl NcclCommunicator<'_> {
         self.library.check("ncclCommDestroy", unsafe { (self.library.destroy)(self.handle) })
     }
 
-    /// Like the devices, this trusts its addresses.
-    pub fn enqueue(&self, arguments: &CollArgs, stream: StreamId) -> Result<()> {
+    /// # Safety
+    /// The buffers stay live until the stream is idle.
+    pub unsafe fn enqueue(&self, arguments: &CollArgs, stream: StreamId) -> Result<()> {
         let Self { library, handle, .. } = *self;
         let CollArgs { operation, input, output, .. } = *arguments;
         let count = operation.count as usize;
@@ -242,7 +244,8 @@ impl NcclCommunicator<'_> {
         };
         match code {
             Some(code) => library.check(operation.collective.name(), code),
-            None => self.transfer(&self.as_transfers(arguments), stream),
+            // SAFETY: the transfers are within the same buffers.
+            None => unsafe { self.transfer(&self.as_transfers(arguments), stream) },
         }
     }
 
@@ -263,9 +266,9 @@ impl NcclCommunicator<'_> {
                 }
                 _ => (Some(input + block), Some(output + block)),
             };
-            for (outgoing, address) in [(true, sent), (false, received)] {
+            for (is_send, address) in [(true, sent), (false, received)] {
                 transfers.extend(address.map(|address| P2pArgs {
-                    is_send: outgoing,
+                    is_send,
                     peer,
                     address,
                     count: operation.count,
@@ -277,13 +280,16 @@ impl NcclCommunicator<'_> {
     }
 
     /// Enqueues sends and receives as one group.
-    pub fn transfer(&self, transfers: &[P2pArgs], stream: StreamId) -> Result<()> {
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    pub unsafe fn transfer(&self, transfers: &[P2pArgs], stream: StreamId) -> Result<()> {
         let Self { library, handle, .. } = *self;
         // SAFETY: as for `enqueue`.
         unsafe {
             library.check("ncclGroupStart", (library.group_start)())?;
-            for &P2pArgs { is_send: outgoing, peer, address, count, data_type } in transfers {
-                let call = if outgoing { library.send } else { library.receive };
+            for &P2pArgs { is_send, peer, address, count, data_type } in transfers {
+                let call = if is_send { library.send } else { library.receive };
                 let kind = type_number(data_type);
                 let code = call(address, count as usize, kind, peer as c_int, handle, stream.0);
                 library.check("a send or a receive", code)?;

@@ -12,28 +12,44 @@ use ringwright_engine::hal::{BenchOp, GraphId, StreamId};
 use ringwright_os::{Backoff, note_work};
 use ringwright_types::{Address, Error, Result, require};
 
-use crate::host;
+use crate::kernel_abi::VerifyArgs;
+use crate::raw;
 
 /// Commands that may be queued on a stream before a further one waits, as on a GPU.
 const QUEUE_DEPTH: u64 = 1024;
 /// Fruitless polls after which a thread helps the other streams.
 const POLLS_PER_HELP: u32 = 64;
 
-/// Does one stream's work on memory, a piece at a time. No method waits.
+/// A command that uses memory.
+pub enum Task<Launch> {
+    Launch(Launch),
+    Copy {
+        from: Address,
+        to: Address,
+        bytes: u64,
+    },
+    /// The count of wrong elements is added to the word at `wrong`.
+    Verify {
+        args: VerifyArgs,
+        wrong: Address,
+    },
+}
+
+/// Does one stream's tasks, a piece at a time. No method waits.
 pub trait Worker: Send {
     type Launch: Clone + Send + Sync;
 
-    fn launch(&mut self, launch: Self::Launch);
-    fn copy(&mut self, from: Address, to: Address, bytes: u64);
-    /// Takes the fields of [`Instrument::Verify`], in their order.
-    fn verify(&mut self, fields: [u64; 5]);
-    /// Goes on with the last of those, and returns its outcome once it is over.
-    fn proceed(&mut self) -> Option<Result<()>>;
+    /// # Safety
+    /// The memory that the task names stays live until [`Self::poll`] has returned its result.
+    unsafe fn start(&mut self, task: Task<Self::Launch>);
+
+    /// Goes on with the last task, and returns its result once it is over.
+    fn poll(&mut self) -> Option<Result<()>>;
 }
 
 enum Command<W: Worker> {
     Launch(W::Launch),
-    Instrument(BenchOp),
+    Bench(BenchOp),
     /// Waits until another stream has finished this many commands.
     After(Arc<Stream<W>>, u64),
 }
@@ -62,38 +78,39 @@ pub struct Queues<W: Worker> {
 }
 
 impl<W: Worker> Command<W> {
-    fn again(&self) -> Self {
+    fn duplicate(&self) -> Self {
         match self {
             Self::Launch(launch) => Self::Launch(launch.clone()),
-            Self::Instrument(instrument) => Self::Instrument(*instrument),
+            Self::Bench(op) => Self::Bench(*op),
             Self::After(stream, count) => Self::After(stream.clone(), *count),
         }
     }
 
-    fn start(self, worker: &mut W, epoch: Instant) -> Current<W> {
-        let clock = |total, sign: u64| {
+    /// # Safety
+    /// The memory that the command names is live.
+    unsafe fn start(self, worker: &mut W, epoch: Instant) -> Current<W> {
+        let add_clock = |total, sign: u64| {
             let now = epoch.elapsed().as_nanos() as u64;
-            host::word(total).fetch_add(now.wrapping_mul(sign), Ordering::Relaxed);
+            // SAFETY: as the caller promises.
+            unsafe { raw::word(total) }.fetch_add(now.wrapping_mul(sign), Ordering::Relaxed);
+            Current::Work
         };
-        match self {
-            Self::Launch(launch) => worker.launch(launch),
+        let task = match self {
             Self::After(stream, count) => return Current::After(stream, count),
-            Self::Instrument(BenchOp::Delay(time)) => {
-                return Current::Until(Instant::now() + time);
+            Self::Bench(BenchOp::Delay(time)) => return Current::Until(Instant::now() + time),
+            Self::Bench(BenchOp::StartClock(total)) => return add_clock(total, u64::MAX),
+            Self::Bench(BenchOp::StopClock(total)) => return add_clock(total, 1),
+            Self::Launch(launch) => Task::Launch(launch),
+            Self::Bench(BenchOp::Copy { from, to, bytes }) => Task::Copy { from, to, bytes },
+            Self::Bench(BenchOp::Verify { actual, expected, elements, element_bytes, wrong }) => {
+                Task::Verify {
+                    args: VerifyArgs { actual, expected, elements, element_bytes },
+                    wrong,
+                }
             }
-            Self::Instrument(BenchOp::Copy { from, to, bytes }) => worker.copy(from, to, bytes),
-            Self::Instrument(BenchOp::StartClock(total)) => clock(total, u64::MAX),
-            Self::Instrument(BenchOp::StopClock(total)) => clock(total, 1),
-            Self::Instrument(BenchOp::Verify {
-                actual,
-                expected,
-                elements,
-                element_bytes,
-                wrong,
-            }) => {
-                worker.verify([actual, expected, elements, element_bytes, wrong]);
-            }
-        }
+        };
+        // SAFETY: as the caller promises.
+        unsafe { worker.start(task) };
         Current::Work
     }
 }
@@ -119,7 +136,8 @@ impl<W: Worker> Stream<W> {
         loop {
             if current.is_none() {
                 let Some(command) = self.queue.lock().pop_front() else { return };
-                *current = Some(command.start(worker, epoch));
+                // SAFETY: whoever submitted the command has vouched for its memory.
+                *current = Some(unsafe { command.start(worker, epoch) });
             }
             match current {
                 Some(Current::Until(end)) if Instant::now() < *end => return,
@@ -128,7 +146,7 @@ impl<W: Worker> Stream<W> {
                 {
                     return;
                 }
-                Some(Current::Work) => match worker.proceed() {
+                Some(Current::Work) => match worker.poll() {
                     None => return,
                     Some(Ok(())) => {}
                     Some(Err(error)) => _ = self.failure.lock().get_or_insert(error),
@@ -144,8 +162,12 @@ impl<W: Worker> Stream<W> {
 
 impl<W: Worker> Queues<W> {
     pub fn new() -> Self {
-        let (next_id, streams, graphs) = Default::default();
-        Self { epoch: Instant::now(), next_id, streams, graphs }
+        Self {
+            epoch: Instant::now(),
+            next_id: AtomicU64::new(0),
+            streams: RwLock::default(),
+            graphs: Mutex::default(),
+        }
     }
 
     fn stream(&self, id: StreamId) -> Result<Arc<Stream<W>>> {
@@ -167,12 +189,15 @@ impl<W: Worker> Queues<W> {
     }
 
     fn submit(&self, id: StreamId, commands: impl IntoIterator<Item = Command<W>>) -> Result<()> {
-        let (stream, mut backoff) = (self.stream(id)?, Backoff::default());
+        let stream = self.stream(id)?;
+        let mut backoff = Backoff::default();
         while stream.backlog() >= QUEUE_DEPTH {
             self.drive(&stream);
             backoff.pause();
         }
-        commands.into_iter().for_each(|command| stream.submit(command));
+        for command in commands {
+            stream.submit(command);
+        }
         stream.advance(self.epoch);
         Ok(())
     }
@@ -181,19 +206,20 @@ impl<W: Worker> Queues<W> {
     pub fn advance_all(&self) -> bool {
         let streams: Vec<_> =
             self.streams.read().values().filter(|each| each.backlog() > 0).cloned().collect();
-        streams.iter().for_each(|stream| stream.advance(self.epoch));
+        for stream in streams.iter() {
+            stream.advance(self.epoch);
+        }
         !streams.is_empty()
     }
 
     pub fn create_stream(&self, worker: W) -> StreamId {
-        let (queue, submitted, finished, capture, failure) = Default::default();
         let stream = Stream {
-            queue,
+            queue: Mutex::default(),
             running: Mutex::new((worker, None)),
-            submitted,
-            finished,
-            capture,
-            failure,
+            submitted: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            capture: Mutex::default(),
+            failure: Mutex::default(),
         };
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         self.streams.write().insert(id, Arc::new(stream));
@@ -214,12 +240,16 @@ impl<W: Worker> Queues<W> {
             .is_some_and(|mut running| work(&mut running.0))
     }
 
-    pub fn launch(&self, stream: StreamId, launch: W::Launch) -> Result<()> {
+    /// # Safety
+    /// As for `Queue::launch`.
+    pub unsafe fn launch(&self, stream: StreamId, launch: W::Launch) -> Result<()> {
         self.submit(stream, [Command::Launch(launch)])
     }
 
-    pub fn enqueue_bench_op(&self, stream: StreamId, instrument: BenchOp) -> Result<()> {
-        self.submit(stream, [Command::Instrument(instrument)])
+    /// # Safety
+    /// As for `BenchOps::enqueue`.
+    pub unsafe fn enqueue_bench_op(&self, stream: StreamId, op: BenchOp) -> Result<()> {
+        self.submit(stream, [Command::Bench(op)])
     }
 
     pub fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()> {
@@ -258,10 +288,12 @@ impl<W: Worker> Queues<W> {
         Ok(GraphId(id))
     }
 
-    pub fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
+    /// # Safety
+    /// As for `Graphs::replay`.
+    pub unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
         let commands = self.graphs.lock().get(&graph.0).cloned();
         let commands = commands.ok_or_else(|| Error::Invalid("no such graph".into()))?;
-        self.submit(stream, commands.iter().map(Command::again))
+        self.submit(stream, commands.iter().map(Command::duplicate))
     }
 
     pub fn destroy_graph(&self, graph: GraphId) {

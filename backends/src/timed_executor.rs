@@ -1,65 +1,107 @@
-//! A lane that runs on the host, with a real clock for its deadline.
+//! A channel executor that runs on the host, with a real clock for its deadline.
 
 use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use ringwright_engine::protocol::executor::{ChannelExecutor, ExecutorEvent, Wait};
+use ringwright_engine::protocol::executor::{ChannelExecutor, ExecutorEvent, SyncMemory, Wait};
 use ringwright_engine::protocol::{DevComm, WorkBatch};
+use ringwright_types::{Address, Rank};
 
-use crate::host::Words;
+use crate::raw;
 
-/// Polls of one wait after which the lane looks for failures and the deadline.
-const POLLS_PER_WATCH: u32 = 16;
+/// Polls of one wait after which the executor looks for failures and the deadline.
+const POLLS_PER_CHECK: u32 = 16;
 
-pub struct Watched {
-    lane: ChannelExecutor,
-    /// The current wait, how often it was polled, and since when it has been watched.
-    blocked: Option<(Wait, u32, Option<Instant>)>,
+/// The words of a communicator's comm buffers, pools and status blocks. Only an executor is given
+/// this, and it names no other words.
+struct CommWords<'a>(&'a DevComm);
+
+impl SyncMemory for CommWords<'_> {
+    fn load(&mut self, address: Address) -> u64 {
+        // SAFETY: the `DevComm` keeps its words alive.
+        unsafe { raw::word(address) }.load(Ordering::SeqCst)
+    }
+
+    fn store(&mut self, address: Address, value: u64) {
+        // SAFETY: as for `load`.
+        unsafe { raw::word(address) }.store(value, Ordering::Release);
+    }
+
+    fn update(&mut self, address: Address, change: impl Fn(u64) -> u64) -> u64 {
+        // SAFETY: as for `load`.
+        let word: &AtomicU64 = unsafe { raw::word(address) };
+        let (Ok(old) | Err(old)) =
+            word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |old| Some(change(old)));
+        old
+    }
+
+    fn send(&mut self, peer: Rank, address: Address, words: &[u64]) {
+        match self.0.transport_to(peer) {
+            Some(transport) => transport.put_words(peer, address, words),
+            // SAFETY: as for `load`.
+            None => unsafe { raw::write_words(address, words) },
+        }
+    }
 }
 
-impl Deref for Watched {
+struct Blocked {
+    wait: Wait,
+    polls: u32,
+    /// The clock is first read at the first check, since most waits end before that.
+    since: Option<Instant>,
+}
+
+pub struct TimedExecutor {
+    executor: ChannelExecutor,
+    blocked: Option<Blocked>,
+}
+
+impl Deref for TimedExecutor {
     type Target = ChannelExecutor;
 
     fn deref(&self) -> &ChannelExecutor {
-        &self.lane
+        &self.executor
     }
 }
 
-impl Watched {
-    pub fn all(launch: &WorkBatch, lanes: u32) -> impl Iterator<Item = Self> + use<> {
-        ChannelExecutor::for_batch(launch, lanes)
-            .into_iter()
-            .map(|lane| Self { lane, blocked: None })
+impl TimedExecutor {
+    pub fn for_batch(batch: &WorkBatch, max_executors: u32) -> impl Iterator<Item = Self> + use<> {
+        let executors = ChannelExecutor::for_batch(batch, max_executors);
+        executors.into_iter().map(|executor| Self { executor, blocked: None })
     }
 
-    /// `seat` is the lane's own.
-    pub fn advance(&mut self, seat: &DevComm) -> ExecutorEvent {
-        if let Some((Wait { peer, .. }, ..)) = self.blocked {
-            seat.transport_to(peer).into_iter().for_each(|network| network.progress(peer));
+    /// `comm` is the executor's own.
+    pub fn poll(&mut self, comm: &DevComm) -> ExecutorEvent {
+        if let Some(Blocked { wait, .. }) = self.blocked
+            && let Some(transport) = comm.transport_to(wait.peer)
+        {
+            transport.progress(wait.peer);
         }
         loop {
-            match self.lane.poll(&mut Words(seat)) {
-                ExecutorEvent::Blocked(wait) if self.fails_in(wait, seat) => {}
-                turn => {
-                    self.blocked.take_if(|_| turn == ExecutorEvent::ReduceCopy);
-                    return turn;
-                }
+            let event = self.executor.poll(&mut CommWords(comm));
+            match event {
+                // The executor has failed, and now has a new state to poll.
+                ExecutorEvent::Blocked(wait) if self.fails_in(wait, comm) => continue,
+                ExecutorEvent::ReduceCopy => self.blocked = None,
+                _ => {}
             }
+            return event;
         }
     }
 
-    pub fn abandon(&mut self, seat: &DevComm) {
-        self.lane.abort(&mut Words(seat));
+    pub fn abort(&mut self, comm: &DevComm) {
+        self.executor.abort(&mut CommWords(comm));
     }
 
-    fn fails_in(&mut self, wait: Wait, seat: &DevComm) -> bool {
-        self.blocked.take_if(|blocked| blocked.0 != wait);
-        let (_, polls, since) = self.blocked.get_or_insert((wait, 0, None));
-        *polls = polls.wrapping_add(1);
-        if *polls % POLLS_PER_WATCH != 0 {
+    fn fails_in(&mut self, wait: Wait, comm: &DevComm) -> bool {
+        self.blocked.take_if(|blocked| blocked.wait != wait);
+        let blocked = self.blocked.get_or_insert(Blocked { wait, polls: 0, since: None });
+        blocked.polls = blocked.polls.wrapping_add(1);
+        if !blocked.polls.is_multiple_of(POLLS_PER_CHECK) {
             return false;
         }
-        let waited = since.get_or_insert_with(Instant::now).elapsed();
-        self.lane.handle_long_wait(&mut Words(seat), wait, waited)
+        let waited = blocked.since.get_or_insert_with(Instant::now).elapsed();
+        self.executor.handle_long_wait(&mut CommWords(comm), wait, waited)
     }
 }

@@ -2,8 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::algorithms::CHANNEL_GRAIN;
-use crate::plan::MAX_PEERS;
+use crate::plan::{CHANNEL_GRAIN, MAX_PEERS};
 
 /// Where a device is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -132,13 +131,13 @@ mod tests {
     use super::*;
 
     fn on_nodes(nodes: &[u64]) -> Topology {
-        let place = |(&node, device)| Location { node, process: 0, device };
-        let locations: Vec<_> = nodes.iter().zip(0..).map(place).collect();
+        let buffer = |(&node, device)| Location { node, process: 0, device };
+        let locations: Vec<_> = nodes.iter().zip(0..).map(buffer).collect();
         Topology::new(&locations, Links::uniform(1e-6, 1e9))
     }
 
     #[test]
-    fn teams_never_straddle_nodes() {
+    fn ranks_per_node_divides_every_run_of_a_node() {
         assert_eq!(on_nodes(&[0, 0, 0, 1, 1, 1]).ranks_per_node, 3);
         assert_eq!(on_nodes(&[0, 0, 0, 0, 1, 1]).ranks_per_node, 2);
         assert_eq!(on_nodes(&[0, 1, 0, 1]).ranks_per_node, 1);

@@ -17,8 +17,8 @@ fn topology(ranks: u32, per_node: u32) -> Topology {
     Topology::new(&(0..ranks).map(at).collect::<Vec<_>>(), Links::uniform(1e-6, 1e10))
 }
 
-fn resources(channels: u32, slab_bytes: u64) -> Resources {
-    Resources { channels, scratch_bytes: slab_bytes, ll_channels: 3, ll_bytes: 256 }
+fn resources(channels: u32, scratch_bytes: u64) -> Resources {
+    Resources { channels, scratch_bytes, ll_channels: 3, ll_bytes: 256 }
 }
 
 fn plans(
@@ -34,12 +34,12 @@ fn plans(
     (0..topology.ranks).map(|rank| algorithm.plan(&request(rank))).collect()
 }
 
-/// Checks every algorithm that applies, on every path and with each of `arenas`.
-/// Returns the algorithms, and asserts that neither path nor arena changes the order of reduction.
+/// Checks every algorithm that applies, on every path and with each of `all_resources`.
+/// Returns the algorithms, and asserts that neither path nor resources changes the order of reduction.
 fn check_all(
     operation: Operation,
     topology: &Topology,
-    arenas: &[Resources],
+    all_resources: &[Resources],
     in_place: bool,
     one_stream: bool,
     fits_network: bool,
@@ -50,8 +50,9 @@ fn check_all(
     for &algorithm in &applicable {
         let mut own_order = None;
         let order = if algorithm.rounds_partial_sums() { &mut own_order } else { &mut flat_order };
-        for (&path, &resources) in
-            Protocol::ALL.iter().flat_map(|path| arenas.iter().map(move |arena| (path, arena)))
+        for (&path, &resources) in Protocol::ALL
+            .iter()
+            .flat_map(|path| all_resources.iter().map(move |resources| (path, resources)))
         {
             // A rank that calls all-to-all in place does not expose its buffers.
             let refused = in_place
@@ -62,7 +63,7 @@ fn check_all(
             }
             let plans = plans(algorithm, operation, topology, path, resources, fits_network);
             let label = format!(
-                "{algorithm} {path} {operation}, {} ranks in teams of {}",
+                "{algorithm} {path} {operation}, {} ranks in nodes of {}",
                 topology.ranks, topology.ranks_per_node
             );
             let proof = check(&Case { operation, plans: &plans, resources, in_place, one_stream });
@@ -94,14 +95,16 @@ proptest! {
     ) {
         let count = if collective == Collective::Barrier { 0 } else { count / u64::from(collective.blocks(ranks)).isqrt() };
         let operation = Operation::new(collective, count, DataType::F16).with_root(root % ranks);
-        let arenas = [resources(channels, 16 << 10), resources(2, 64 << 10)];
-        prop_assert!(!check_all(operation, &topology(ranks, per_node), &arenas, in_place, one_stream, fits_network).is_empty());
+        let all_resources = [resources(channels, 16 << 10), resources(2, 64 << 10)];
+        prop_assert!(!check_all(operation, &topology(ranks, per_node), &all_resources, in_place, one_stream, fits_network).is_empty());
     }
 
     #[test]
     fn sends_are_proved(count in 0..100_000u64, channels in 2..=5u32, direct: bool, one_stream: bool) {
-        let (operation, topology) = (Operation::new(Collective::SendRecv, count, DataType::U8), &topology(2, 2));
-        let (protocol, resources) = (if direct { Protocol::Direct } else { Protocol::Staged }, resources(channels, 4096));
+        let operation = Operation::new(Collective::SendRecv, count, DataType::U8);
+        let topology = &topology(2, 2);
+        let protocol = if direct { Protocol::Direct } else { Protocol::Staged };
+        let resources = resources(channels, 4096);
         let plan = |rank, role| point_to_point::plan(&PlanRequest { operation, topology, rank, protocol, resources, fits_network: false }, role);
         let plans = [plan(0, Role::Send), plan(1, Role::Receive)];
         let proof = check(&Case { operation, plans: &plans, resources, in_place: false, one_stream });
@@ -122,11 +125,11 @@ fn every_rank_count_up_to_64_is_proved_for_every_algorithm() {
             };
             let operation =
                 Operation::new(collective, count, DataType::F32).with_root(ranks * 2 / 3);
-            let arenas = [resources(2, 8 << 10)];
+            let all_resources = [resources(2, 8 << 10)];
             covered.extend(check_all(
                 operation,
                 &topology(ranks, per_node),
-                &arenas,
+                &all_resources,
                 ranks % 2 == 0,
                 ranks % 3 == 0,
                 ranks % 5 != 0,
@@ -147,13 +150,13 @@ fn wide_trees_are_proved() {
             let [binary, wide] = [false, true].map(|fits| {
                 plans(Algorithm::Tree, operation, topology, Protocol::Staged, resources, fits)
             });
-            let greeted = |plans: &[Plan]| {
+            let peers_of = |plans: &[Plan]| {
                 plans
                     .iter()
                     .map(|plan| plan.programs[0].handshake_peers(plan.rank, 0).count())
                     .max()
             };
-            assert!(greeted(&wide) > greeted(&binary), "{operation} on {nodes} nodes");
+            assert!(peers_of(&wide) > peers_of(&binary), "{operation} on {nodes} nodes");
             let case =
                 Case { operation, plans: &wide, resources, in_place: true, one_stream: true };
             check(&case).unwrap_or_else(|fault| panic!("{operation} on {nodes} nodes: {fault}"));
@@ -164,8 +167,8 @@ fn wide_trees_are_proved() {
 #[test]
 fn a_plan_grows_with_neither_the_message_nor_the_ranks() {
     let steps = |algorithm: Algorithm, collective, ranks, count| {
-        let (operation, topology) =
-            (Operation::new(collective, count, DataType::F32), &topology(ranks, 8));
+        let operation = Operation::new(collective, count, DataType::F32);
+        let topology = &topology(ranks, 8);
         let plan = algorithm.plan(&PlanRequest {
             operation,
             topology,
@@ -198,15 +201,15 @@ fn fault_after(
     path: Protocol,
     sabotage: impl FnOnce(&mut Vec<Plan>),
 ) -> String {
-    let (operation, resources) =
-        (Operation::new(Collective::AllReduce, 20_000, DataType::F32), resources(2, 4096));
+    let operation = Operation::new(Collective::AllReduce, 20_000, DataType::F32);
+    let resources = resources(2, 4096);
     let mut plans = plans(algorithm, operation, &topology(4, 4), path, resources, false);
-    let verdict = |plans: &[Plan]| {
+    let verify = |plans: &[Plan]| {
         check(&Case { operation, plans, resources, in_place: true, one_stream: false })
     };
-    assert!(verdict(&plans).is_ok());
+    assert!(verify(&plans).is_ok());
     sabotage(&mut plans);
-    verdict(&plans).expect_err("the broken plans were accepted")
+    verify(&plans).expect_err("the broken plans were accepted")
 }
 
 fn steps(plan: &mut Plan) -> impl Iterator<Item = &mut Op> {
@@ -216,8 +219,8 @@ fn steps(plan: &mut Plan) -> impl Iterator<Item = &mut Op> {
         .flat_map(|body| &mut body.ops)
 }
 
-fn terms(plan: &mut Plan) -> impl Iterator<Item = (&mut Vec<Operand>, &mut Vec<Operand>)> {
-    steps(plan).filter_map(|step| match step {
+fn operands(plan: &mut Plan) -> impl Iterator<Item = (&mut Vec<Operand>, &mut Vec<Operand>)> {
+    steps(plan).filter_map(|op| match op {
         Op::Reduce { sources, destinations, .. } => Some((sources, destinations)),
         _ => None,
     })
@@ -226,12 +229,15 @@ fn terms(plan: &mut Plan) -> impl Iterator<Item = (&mut Vec<Operand>, &mut Vec<O
 #[test]
 fn a_lost_or_doubled_contribution_is_rejected() {
     let lost = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
-        terms(&mut plans[1]).for_each(|(from, _)| from[0].peers.count -= 1)
+        for (from, _) in operands(&mut plans[1]) {
+            from[0].peers.count -= 1;
+        }
     });
     assert!(lost.contains("wrong result"), "{lost}");
     let doubled = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
-        terms(&mut plans[1])
-            .for_each(|(from, _)| from.push(Operand { peers: Peers::one(2), ..from[0] }));
+        for (from, _) in operands(&mut plans[1]) {
+            from.push(Operand { peers: Peers::one(2), ..from[0] });
+        }
     });
     assert!(doubled.contains("wrong result"), "{doubled}");
 }
@@ -254,10 +260,10 @@ fn a_missing_round_is_a_deadlock() {
 #[test]
 fn a_slot_reused_without_credit_is_rejected() {
     let fault = fault_after(Algorithm::Ring, Protocol::Staged, |plans| {
-        for term in
-            plans.iter_mut().flat_map(terms).flat_map(|(from, to)| from.iter_mut().chain(to))
+        for operand in
+            plans.iter_mut().flat_map(operands).flat_map(|(from, to)| from.iter_mut().chain(to))
         {
-            if let Storage::Slot { flow_control: pace, .. } = &mut term.storage {
+            if let Storage::Slot { flow_control: pace, .. } = &mut operand.storage {
                 *pace = FlowControl::Implicit;
             }
         }
@@ -266,9 +272,11 @@ fn a_slot_reused_without_credit_is_rejected() {
 }
 
 #[test]
-fn two_writers_of_one_part_are_a_race() {
+fn two_writers_of_one_shard_are_a_race() {
     let fault = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
-        terms(&mut plans[1]).for_each(|(_, to)| to[0].at = Index::ZERO)
+        for (_, to) in operands(&mut plans[1]) {
+            to[0].at = Index::ZERO;
+        }
     });
     assert!(fault.contains("races"), "{fault}");
 }
@@ -276,7 +284,9 @@ fn two_writers_of_one_part_are_a_race() {
 #[test]
 fn finishing_under_a_peers_hands_is_rejected() {
     let fault = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
-        plans.iter_mut().for_each(|plan| plan.protocol = Protocol::Staged)
+        for plan in plans.iter_mut() {
+            plan.protocol = Protocol::Staged;
+        }
     });
     assert!(fault.contains("may finish while"), "{fault}");
 }
@@ -285,16 +295,20 @@ fn finishing_under_a_peers_hands_is_rejected() {
 fn ranks_that_fold_in_different_orders_are_rejected() {
     let fault = fault_after(Algorithm::OneShot, Protocol::Staged, |plans| {
         let backwards = Index { start: 3, per_member: -1, ..Index::ZERO };
-        terms(&mut plans[3])
-            .for_each(|(from, _)| (from[0].peers.rank, from[0].at) = (backwards, backwards));
+        for (from, _) in operands(&mut plans[3]) {
+            from[0].peers.rank = backwards;
+            from[0].at = backwards;
+        }
     });
     assert!(fault.contains("different orders"), "{fault}");
 }
 
 #[test]
-fn overrunning_a_slab_is_rejected() {
+fn overrunning_a_scratch_is_rejected() {
     let fault = fault_after(Algorithm::Ring, Protocol::Staged, |plans| {
-        plans.iter_mut().for_each(|plan| plan.chunking.chunk_bytes *= 2)
+        for plan in plans.iter_mut() {
+            plan.chunking.chunk_bytes *= 2;
+        }
     });
     assert!(fault.contains("past the end"), "{fault}");
 }

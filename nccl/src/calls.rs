@@ -2,23 +2,25 @@
 
 use std::ffi::c_int;
 
-use ringwright_engine::arithmetic::Factor;
-use ringwright_engine::comm::{CollArgs, P2pArgs};
-use ringwright_engine::hal::StreamId;
-use ringwright_types::Address;
-use ringwright_types::operation::{
-    Collective, DataType, NCCL_OPS, NCCL_TYPES, Operation, ReduceOp,
-};
+use ringwright_runtime::raw::{Call, Collective, DataType, ReduceOp, Scalar};
 
 use crate::comm::Comm;
 use crate::config::{CallSettings, Header};
 use crate::group;
-use crate::status::{Code, Handle, In, NcclResult, Out, bad_argument, entry_points};
+use crate::status::{Address, Code, Handle, In, NcclResult, Out, bad_argument, entry_points};
 
 /// A `cudaStream_t` or a `hipStream_t`.
 type Stream = u64;
 
+/// In the order of `ncclRedOp_t`.
+const NCCL_OPS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
 const SUM: c_int = 0;
+/// In the order of `ncclDataType_t`.
+const NCCL_TYPES: [DataType; 12] = {
+    use DataType::*;
+    [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2]
+};
 
 fn data_type(number: c_int) -> NcclResult<DataType> {
     NCCL_TYPES
@@ -35,9 +37,9 @@ fn factor_index(op: c_int) -> usize {
     (op as usize).wrapping_sub(NCCL_OPS.len())
 }
 
-fn reduction(comm: &Comm, op: c_int, data_type: DataType) -> NcclResult<(ReduceOp, Factor)> {
+fn with_reduction(call: Call, comm: &Comm, op: c_int, data_type: DataType) -> NcclResult<Call> {
     if let Some(&op) = NCCL_OPS.get(op as usize) {
-        return Ok((op, Factor::Bits(0)));
+        return Ok(call.with_op(op));
     }
     let known = comm.factors.lock().get(factor_index(op)).copied().flatten();
     let unknown = || bad_argument(format!("{op} is no reduction of this communicator"));
@@ -45,7 +47,7 @@ fn reduction(comm: &Comm, op: c_int, data_type: DataType) -> NcclResult<(ReduceO
     if made_for != data_type {
         return Err(bad_argument(format!("the reduction is for {made_for}, not {data_type}")));
     }
-    Ok((ReduceOp::PreMulSum, comm.device_context.factor(factor, data_type.bytes() as usize)?))
+    Ok(call.with_pre_mul_sum(factor))
 }
 
 /// A collective as C passes it.
@@ -66,45 +68,41 @@ impl CollectiveCall {
         group::add(|group| {
             let comm = Comm::of(comm)?;
             let data_type = data_type(kind)?;
-            let (op, factor) = reduction(&comm, op, data_type)?;
-            let root = rank("root", root)?;
-            let operation = Operation { collective, count: count as u64, data_type, op, root };
-            let mut arguments = CollArgs::new(operation, input, output, factor);
-            let (engine, health) = comm.ready()?.communicator.engine();
+            let call = Call::collective(collective, input, output, count as u64, data_type);
+            let call = with_reduction(call, &comm, op, data_type)?.with_root(rank("root", root)?);
+            let communicator = comm.ready()?;
             if group.is_started() {
-                engine.lock().check_group(&[arguments], &[])?;
+                communicator.check_call(&call)?;
             }
-            let settings =
-                CallSettings::read(config, &operation, &health.dev_comm.comm_topology.topology)?;
-            arguments.max_blocks = settings.max_ctas.unwrap_or(u32::MAX);
-            arguments.algorithm = settings.algorithm;
-            let batch = group.batch(comm, StreamId(stream));
-            batch.collectives.push(arguments);
-            batch.launch_events.extend(settings.launch_event);
+            let settings = CallSettings::read(config, collective, call, communicator)?;
+            let batch = group.batch(comm);
+            batch.push(settings.call, stream);
+            if let Some(event) = settings.launch_event {
+                batch.record_at_launch(event);
+            }
             Ok(())
         })
     }
 }
 
+/// [`Call::send`] or [`Call::recv`].
+type Direction = fn(Address, u64, DataType, u32) -> Call;
+
 fn transfer(
-    outgoing: bool,
+    direction: Direction,
     address: Address,
     count: usize,
-    [kind, peer]: [c_int; 2],
+    kind: c_int,
+    peer: c_int,
     comm: Handle,
     stream: Stream,
 ) -> NcclResult {
     group::add(|group| {
         let comm = Comm::of(comm)?;
-        let transfer = P2pArgs {
-            is_send: outgoing,
-            peer: rank("peer", peer)?,
-            address,
-            count: count as u64,
-            data_type: data_type(kind)?,
-        };
-        transfer.validate(comm.ready()?.communicator.ranks())?;
-        group.batch(comm, StreamId(stream)).transfers.push(transfer);
+        let peer = rank("peer", peer)?;
+        let call = direction(address, count as u64, data_type(kind)?, peer);
+        comm.ready()?.check_call(&call)?;
+        group.batch(comm).push(call, stream);
         Ok(())
     })
 }
@@ -157,11 +155,11 @@ entry_points! {
     }
 
     fn ncclSend(buffer: Address, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
-        transfer(true, buffer, count, [kind, peer], comm, stream)
+        transfer(Call::send, buffer, count, kind, peer, comm, stream)
     }
 
     fn ncclRecv(buffer: Address, count: usize, kind: c_int, peer: c_int, comm: Handle, stream: Stream) {
-        transfer(false, buffer, count, [kind, peer], comm, stream)
+        transfer(Call::recv, buffer, count, kind, peer, comm, stream)
     }
 
     /// RCCL's. Counts and offsets are in elements, one of each for every rank.
@@ -170,16 +168,19 @@ entry_points! {
         receive_offsets: In<usize>, kind: c_int, comm: Handle, stream: Stream
     ) {
         group::add(|group| {
-            let (comm, data_type) = (Comm::of(comm)?, data_type(kind)?);
-            let ranks = comm.ready()?.communicator.ranks();
-            let transfers = &mut group.batch(comm, StreamId(stream)).transfers;
-            for (is_send, start, lists) in [(true, input, [send_counts, send_offsets]), (false, output, [receive_counts, receive_offsets])] {
+            let comm = Comm::of(comm)?;
+            let data_type = data_type(kind)?;
+            let ranks = comm.ready()?.ranks();
+            let batch = group.batch(comm);
+            let sends = (Call::send as Direction, input, [send_counts, send_offsets]);
+            let receives = (Call::recv as Direction, output, [receive_counts, receive_offsets]);
+            for (direction, start, lists) in [sends, receives] {
                 for peer in 0..ranks {
                     let [Some(count), Some(offset)] = lists.map(|list| list.get(peer as usize)) else {
                         return Err(bad_argument("a list of counts or offsets is null"));
                     };
                     let address = start.wrapping_add((offset as u64).wrapping_mul(data_type.bytes()));
-                    transfers.push(P2pArgs { is_send, peer, address, count: count as u64, data_type });
+                    batch.push(direction(address, count as u64, data_type, peer), stream);
                 }
             }
             Ok(())
@@ -187,12 +188,13 @@ entry_points! {
     }
 
     fn ncclRedOpCreatePreMulSum(op: Out<c_int>, scalar: In<u8>, kind: c_int, residence: c_int, comm: Handle) {
-        let (comm, data_type) = (Comm::of(comm)?, data_type(kind)?);
+        let comm = Comm::of(comm)?;
+        let data_type = data_type(kind)?;
         let byte = |at: usize| scalar.get(at).unwrap_or(0);
         let factor = match residence {
             _ if scalar.address() == 0 => return Err(bad_argument("the scalar is null")),
-            0 => Factor::At(scalar.address()),
-            1 => Factor::Bits((0..data_type.bytes() as usize).rfold(0, |bits, at| bits << 8 | u64::from(byte(at)))),
+            0 => Scalar::At(scalar.address()),
+            1 => Scalar::Bits((0..data_type.bytes() as usize).rfold(0, |bits, at| bits << 8 | u64::from(byte(at)))),
             _ => return Err(bad_argument(format!("{residence} is no residence"))),
         };
         let mut factors = comm.factors.lock();

@@ -5,36 +5,23 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
-use ringwright_engine::arithmetic::Factor;
-use ringwright_engine::comm::CommInfo;
 use ringwright_os::Backoff;
-use ringwright_runtime::{Communicator, CommunicatorId, Error, PendingCommunicator};
-use ringwright_types::operation::DataType;
+use ringwright_runtime::raw::{Communicator, DataType, Rendezvous, Scalar};
+use ringwright_runtime::{CommunicatorId, Error, PendingCommunicator};
 
 use crate::config::Settings;
-use crate::device_context::{DeviceContext, StreamBinding};
+use crate::device_context::DeviceContext;
 use crate::status::{Code, Handle, NcclError, NcclResult, bad_argument, bad_usage};
 use crate::suspension::Suspension;
 use crate::variables;
 
 static LIVE: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
 /// Those without a handle whose memory a kernel or a graph may still use.
-static LINGERING: Mutex<Vec<Arc<Comm>>> = Mutex::new(Vec::new());
+static DESTROYED: Mutex<Vec<Arc<Comm>>> = Mutex::new(Vec::new());
 
-pub struct Ready {
-    pub communicator: Communicator,
-    pub streams: StreamBinding,
-}
-
-impl Ready {
-    /// Waits for the calls so far.
-    pub fn drain(&self) {
-        wait_until(|| self.streams.is_idle() != Ok(false));
-    }
-
-    pub fn is_revoked(&self) -> bool {
-        self.communicator.engine().1.is_revoked()
-    }
+/// Waits for the calls so far.
+pub fn drain(communicator: &Communicator) {
+    wait_until(|| communicator.is_idle() != Ok(false));
 }
 
 pub struct Comm {
@@ -42,10 +29,10 @@ pub struct Comm {
     pub settings: Settings,
     pending: PendingCommunicator,
     /// `None` for a rank that a split has left out.
-    outcome: OnceLock<NcclResult<Option<Ready>>>,
+    outcome: OnceLock<NcclResult<Option<Communicator>>>,
     /// The same without the communicator, for a parent to keep.
     result: Arc<OnceLock<NcclResult<()>>>,
-    settling: Mutex<()>,
+    polling: Mutex<()>,
     /// Splits, shrinks and grows that may not have ended. An abort ends them too.
     children: Mutex<Vec<Child>>,
     pub is_finalizing: AtomicBool,
@@ -55,7 +42,7 @@ pub struct Comm {
     /// An id that this rank has made for a grow, until it grows.
     pub grown_id: Mutex<Option<CommunicatorId>>,
     pub suspension: Mutex<Suspension>,
-    pub factors: Mutex<Vec<Option<(DataType, Factor)>>>,
+    pub factors: Mutex<Vec<Option<(DataType, Scalar)>>>,
 }
 
 struct Child {
@@ -67,18 +54,18 @@ struct Child {
 
 impl Comm {
     pub fn new(
-        place: &'static DeviceContext,
-        joining: PendingCommunicator,
+        device_context: &'static DeviceContext,
+        pending: PendingCommunicator,
         settings: Settings,
     ) -> Arc<Self> {
         collect();
         Arc::new(Self {
-            device_context: place,
+            device_context,
             settings,
-            pending: joining,
+            pending,
             outcome: OnceLock::new(),
             result: Arc::default(),
-            settling: Mutex::default(),
+            polling: Mutex::default(),
             children: Mutex::default(),
             is_finalizing: false.into(),
             is_closed: false.into(),
@@ -111,18 +98,20 @@ impl Comm {
         LIVE.read().get(&handle).is_some_and(|comm| comm.device_context.device.is_inherited())
     }
 
-    pub fn all() -> Vec<Arc<Self>> {
-        LIVE.read().values().cloned().collect()
+    /// Whether any set-up or call is in progress.
+    pub fn any_is_busy() -> bool {
+        let all: Vec<_> = LIVE.read().values().cloned().collect();
+        all.iter().any(|comm| comm.ready().map_or(true, |ready| ready.is_idle() == Ok(false)))
     }
 
     /// Takes the handle away. The memory goes once nothing can use it.
     pub fn unregister(handle: Handle) {
         let removed = LIVE.write().remove(&handle);
-        LINGERING.lock().extend(removed);
+        DESTROYED.lock().extend(removed);
         collect();
     }
 
-    pub fn adopt(&self, child: &Arc<Self>) {
+    pub fn add_child(&self, child: &Arc<Self>) {
         let result = (!self.settings.is_blocking).then(|| child.result.clone());
         let mut children = self.children.lock();
         children.retain(|earlier| earlier.result.is_some() || earlier.comm.strong_count() > 0);
@@ -130,8 +119,10 @@ impl Comm {
     }
 
     /// Advances the set-up, and says whether it has ended.
-    pub fn settle(&self) -> bool {
-        if let Some(_alone) = self.settling.try_lock().filter(|_| self.outcome.get().is_none()) {
+    pub fn poll_set_up(&self) -> bool {
+        if let Some(_alone) = self.polling.try_lock()
+            && self.outcome.get().is_none()
+        {
             let outcome = match self.pending.poll() {
                 Ok(false) => return false,
                 Ok(true) => self.pending.take().map(|made| self.make_ready(made)).transpose(),
@@ -143,23 +134,28 @@ impl Comm {
         self.outcome.get().is_some()
     }
 
-    fn make_ready(&self, communicator: Communicator) -> NcclResult<Ready> {
-        let health = communicator.engine().1;
-        let CommInfo { rank, ranks, name, world_rank, .. } = &health.info;
-        let device = self.device_context.device.name();
+    fn make_ready(
+        &self,
+        communicator: ringwright_runtime::Communicator,
+    ) -> NcclResult<Communicator> {
+        let communicator = Communicator::new(communicator)?;
         tracing::info!(
-            "rank {rank} of {ranks} in {name:?} is ready on {device}: {}",
-            health.transport()
+            "rank {} of {} in {:?} is ready on {}: {}",
+            communicator.rank(),
+            communicator.ranks(),
+            communicator.name(),
+            self.device_context.device.name(),
+            communicator.transport()
         );
-        // One rank speaks for the job.
-        if *world_rank == 0 {
+        // One rank reports for the job.
+        if communicator.world_rank() == 0 {
             variables::warn_of_ignored();
         }
-        Ok(Ready { streams: self.device_context.stream_binding()?, communicator })
+        Ok(communicator)
     }
 
     /// The end of a set-up that has ended.
-    pub fn joined(&self) -> NcclResult<Option<&Ready>> {
+    pub fn joined(&self) -> NcclResult<Option<&Communicator>> {
         let pending = || bad_usage("the communicator's set-up is still in progress");
         self.outcome
             .get()
@@ -169,7 +165,7 @@ impl Comm {
             .map_err(NcclError::clone)
     }
 
-    pub fn ready(&self) -> NcclResult<&Ready> {
+    pub fn ready(&self) -> NcclResult<&Communicator> {
         self.joined()?.ok_or_else(|| bad_usage("the split has left this rank out"))
     }
 
@@ -178,9 +174,9 @@ impl Comm {
     }
 
     /// Like [`Self::ready`], for a call that moves data.
-    pub fn usable(&self) -> NcclResult<&Ready> {
+    pub fn usable(&self) -> NcclResult<&Communicator> {
         let ready = self.ready()?;
-        if let Err(error) = ready.communicator.status() {
+        if let Err(error) = ready.status() {
             return Err(if ready.is_revoked() {
                 bad_usage("the communicator has been revoked")
             } else if self.is_finalizing.load(Ordering::Relaxed) {
@@ -208,9 +204,12 @@ impl Comm {
                 None => {}
             }
         }
-        match failure.filter(|_| !is_in_progress).and_then(|child| child.result.take()) {
+        if is_in_progress {
+            return Ok(true);
+        }
+        match failure.and_then(|child| child.result.take()) {
             Some(result) => result.get().cloned().unwrap_or(Ok(())).map(|()| false),
-            None => Ok(is_in_progress),
+            None => Ok(false),
         }
     }
 
@@ -224,12 +223,12 @@ impl Comm {
             return Ok(Code::InProgress);
         }
         let is_in_progress = if ready.is_revoked() || self.is_closed.load(Ordering::Relaxed) {
-            !ready.streams.is_idle()?
+            !ready.is_idle()?
         } else {
             let is_changing = self.suspension.lock().state()?;
             let is_finalizing = self.is_finalizing.load(Ordering::Relaxed);
-            let is_draining = is_finalizing && !ready.streams.is_idle()?;
-            ready.communicator.status()?;
+            let is_draining = is_finalizing && !ready.is_idle()?;
+            ready.status()?;
             if is_finalizing && !is_draining && !is_changing {
                 self.is_closed.store(true, Ordering::Relaxed);
                 self.leave();
@@ -241,13 +240,10 @@ impl Comm {
 
     /// Tells the other ranks, and any that wait to be added by a grow, that this one is gone.
     pub fn leave(&self) {
-        let Ok(Ready { communicator, .. }) = self.ready() else { return };
-        communicator.engine().1.leave();
-        if let Some(Ok((id, rendezvous))) = self.grown_id.lock().take().map(|id| id.resolve()) {
-            rendezvous.fail(
-                ringwright_engine::bootstrap::RoundId::first(id),
-                Error::Left { rank: communicator.rank() },
-            );
+        let Ok(communicator) = self.ready() else { return };
+        communicator.leave();
+        if let Some(Ok(rendezvous)) = self.grown_id.lock().take().map(Rendezvous::open) {
+            rendezvous.fail(Error::Left { rank: communicator.rank() });
         }
     }
 
@@ -262,9 +258,9 @@ impl Comm {
 
     pub fn abort(&self) {
         self.pending.abort();
-        wait_until(|| self.settle());
+        wait_until(|| self.poll_set_up());
         if let Ok(ready) = self.ready() {
-            ready.communicator.abort();
+            ready.abort();
         }
         self.abort_management_calls();
     }
@@ -281,8 +277,10 @@ pub fn wait_until(mut is_over: impl FnMut() -> bool) {
 fn collect() {
     let is_over = |comm: &mut Arc<Comm>| {
         !comm.device_context.device.is_inherited()
-            && comm.ready().map_or(true, |ready| ready.streams.is_over())
+            && comm
+                .ready()
+                .map_or(true, |ready| ready.is_idle() != Ok(false) && !ready.is_in_graphs())
     };
-    let over: Vec<_> = LINGERING.lock().extract_if(.., is_over).collect();
+    let over: Vec<_> = DESTROYED.lock().extract_if(.., is_over).collect();
     drop(over);
 }

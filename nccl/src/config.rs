@@ -2,10 +2,8 @@
 
 use std::ffi::{c_char, c_int};
 
-use ringwright_engine::algorithms::Algorithm;
-use ringwright_engine::config::CommOptions;
-use ringwright_engine::topology::Topology;
-use ringwright_types::operation::{Collective, Operation};
+use ringwright_runtime::Algorithm;
+use ringwright_runtime::raw::{Call, Collective, Communicator, Options};
 
 use crate::status::{In, NcclResult, bad_argument};
 use crate::variables;
@@ -54,8 +52,7 @@ impl Versioned {
 #[derive(Clone)]
 pub struct Settings {
     pub is_blocking: bool,
-    pub name: Option<String>,
-    pub options: CommOptions,
+    pub options: Options,
     max_ctas: Option<u32>,
 }
 
@@ -80,20 +77,16 @@ impl Settings {
                 name = config.field(Self::NAME).and_then(In::<c_char>::text);
             }
         }
-        Ok(Self {
-            is_blocking: variables::is_blocking().unwrap_or(is_blocking),
-            name,
-            options: variables::options(max_ctas)?,
-            max_ctas,
-        })
+        let mut options = variables::options(max_ctas)?;
+        options.name = name;
+        Ok(Self { is_blocking: variables::is_blocking().unwrap_or(is_blocking), options, max_ctas })
     }
 }
 
 /// What one collective's config asks for.
-#[derive(Default)]
 pub struct CallSettings {
-    pub max_ctas: Option<u32>,
-    pub algorithm: Option<Algorithm>,
+    /// The call, with the limit and the algorithm that the config gives.
+    pub call: Call,
     /// A `cudaEvent_t` to record at the launch.
     pub launch_event: Option<u64>,
 }
@@ -106,46 +99,51 @@ impl CallSettings {
 
     pub fn read(
         config: In<Header>,
-        operation: &Operation,
-        topology: &Topology,
+        collective: Collective,
+        mut call: Call,
+        communicator: &Communicator,
     ) -> NcclResult<Self> {
         let Some(config) = Versioned::read(config, "NCCL_COLLCONFIG_INITIALIZER")? else {
-            return Ok(Self::default());
+            return Ok(Self { call, launch_event: None });
         };
         // NCCL runs these as sends and receives, and so has no algorithms for them.
-        let has_algorithms = topology.ranks > 1
+        let has_algorithms = communicator.ranks() > 1
             && !matches!(
-                operation.collective,
+                collective,
                 Collective::AllToAll | Collective::Gather | Collective::Scatter
             );
         let selection = config.field(Self::SELECTION).and_then(In::<c_char>::text);
-        let mut algorithm = None;
+        if let Some(max_ctas) = config.limit(Self::MAX_CTAS) {
+            call = call.with_max_blocks(max_ctas);
+        }
         if let Some(selection) = selection.filter(|text| has_algorithms && !text.trim().is_empty())
         {
-            algorithm = select(&selection, operation, topology);
-            if algorithm.is_none() && config.field::<c_int>(Self::IS_SELECTION_FORCED) != Some(0) {
+            if let Some(algorithm) = communicator.fastest(&call, &allowed_by(&selection)) {
+                call = call.with_algorithm(algorithm);
+            } else if config.field::<c_int>(Self::IS_SELECTION_FORCED) != Some(0) {
                 return Err(bad_argument(format!(
-                    "no algorithm of {selection:?} can run {operation} here; there are {}",
+                    "no algorithm of {selection:?} can run {call} here; there are {}",
                     Vec::from_iter(Algorithm::ALL.iter().map(|each| each.name())).join(", ")
                 )));
             }
         }
         Ok(Self {
-            max_ctas: config.limit(Self::MAX_CTAS),
-            algorithm,
+            call,
             launch_event: config.field(Self::LAUNCH_EVENT).filter(|&event| event != 0),
         })
     }
 }
 
-/// The cheapest algorithm that a list such as `RING_LL,TREE` allows. A `^` before it excludes.
-fn select(selection: &str, operation: &Operation, topology: &Topology) -> Option<Algorithm> {
+/// The algorithms that a list such as `RING_LL,TREE` allows. A `^` before it excludes.
+fn allowed_by(selection: &str) -> Vec<Algorithm> {
     let excluded = selection.trim().strip_prefix('^');
     // What follows an underscore is a protocol of NCCL's.
     let names = excluded.unwrap_or(selection).split(',').filter_map(|name| name.split('_').next());
     let listed: Vec<Algorithm> =
         names.filter_map(|name| name.trim().to_lowercase().parse().ok()).collect();
-    let allowed = Algorithm::ALL.iter().filter(|each| listed.contains(each) == excluded.is_none());
-    let costs = allowed.filter_map(|&each| Some((each.cost(operation, topology)?, each)));
-    costs.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, cheapest)| cheapest)
+    Algorithm::ALL
+        .iter()
+        .copied()
+        .filter(|each| listed.contains(each) == excluded.is_none())
+        .collect()
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 
-use ringwright_runtime::internal::Label;
+use ringwright_runtime::raw::Rendezvous;
 use ringwright_runtime::{CommunicatorId, Error, PendingCommunicator, config_from_env};
 
 use crate::comm::Comm;
@@ -21,7 +21,7 @@ struct UniqueId([u8; 128]);
 
 /// The arguments with which a rank joins a new id.
 #[derive(Clone, Copy)]
-struct Joiner {
+struct InitRank {
     id: CommunicatorId,
     rank: c_int,
     ranks: c_int,
@@ -30,44 +30,44 @@ struct Joiner {
     device: Option<usize>,
 }
 
-impl Joiner {
+impl InitRank {
     /// If this rank cannot even start, the others' set-ups fail too.
     fn join(self, group: &mut Group, out: Out<Handle>) -> NcclResult<()> {
         let cleared = out.set(0);
-        let (number, rendezvous) = self.id.resolve()?;
+        let rendezvous = Rendezvous::open(self.id)?;
         let (Ok(rank), Ok(ranks)) = (u32::try_from(self.rank), u32::try_from(self.ranks)) else {
             let error = Error::Invalid(format!("there is no rank {} of {}", self.rank, self.ranks));
-            rendezvous.fail(ringwright_engine::bootstrap::RoundId::first(number), error.clone());
+            rendezvous.fail(error.clone());
             return Err(error.into());
         };
         // Opening a GPU takes seconds, and a death meanwhile must not go unnoticed.
-        rendezvous.reserve(number, ringwright_engine::bootstrap::RankAndSize { rank, ranks });
-        cleared.and_then(|_| self.start(group, rank, ranks, out)).inspect_err(|refusal| {
-            let cause = Box::new(Error::Unavailable(refusal.1.clone()));
-            rendezvous.fail(
-                ringwright_engine::bootstrap::RoundId::first(number),
-                Error::PeerFailed { rank, cause },
-            );
-        })
+        rendezvous.announce(rank, ranks);
+        cleared.and_then(|_| self.start(group, &rendezvous, rank, ranks, out)).inspect_err(
+            |error| {
+                let cause = Box::new(Error::Unavailable(error.1.clone()));
+                rendezvous.fail(Error::PeerFailed { rank, cause });
+            },
+        )
     }
 
-    fn start(self, group: &mut Group, rank: u32, ranks: u32, out: Out<Handle>) -> NcclResult<()> {
+    fn start(
+        self,
+        group: &mut Group,
+        rendezvous: &Rendezvous,
+        rank: u32,
+        ranks: u32,
+        out: Out<Handle>,
+    ) -> NcclResult<()> {
         let settings = Settings::read(self.config, None)?;
-        let place = self.device.map_or_else(DeviceContext::current, DeviceContext::numbered)?;
-        let (world_rank, is_world) = place.world_rank(rank, ranks);
-        let label = Label {
-            name: settings.name.clone().or_else(|| is_world.then(|| "world".into())),
-            origin: String::new(),
-            world_rank,
-        };
-        let joining = PendingCommunicator::create(
-            &place.device,
-            self.id,
-            (rank, ranks),
-            label,
-            settings.options,
-        )?;
-        let comm = Comm::new(place, joining, settings);
+        let device_context =
+            self.device.map_or_else(DeviceContext::current, DeviceContext::numbered)?;
+        let (world_rank, is_world) = device_context.world_rank(rank, ranks);
+        let mut options = settings.options.clone();
+        if is_world {
+            options.name.get_or_insert("world".into());
+        }
+        let pending = rendezvous.join(&device_context.device, rank, ranks, world_rank, &options)?;
+        let comm = Comm::new(device_context, pending, settings);
         let handle = comm.register();
         let is_blocking = comm.settings.is_blocking;
         group.set_ups.push(SetUp { comm, handle, out, is_blocking });
@@ -85,7 +85,7 @@ fn init(
     group::add(|group| {
         let id = id.ok_or_else(|| bad_argument("there is no unique id"))?;
         let id = CommunicatorId::from_bytes(id.0);
-        Joiner { id, rank, ranks, config, device: None }.join(group, out)
+        InitRank { id, rank, ranks, config, device: None }.join(group, out)
     })
 }
 
@@ -100,10 +100,10 @@ fn derive(
         out.set(0)?;
         let parent = Comm::of(parent)?;
         let settings = Settings::read(config, Some(&parent.settings))?;
-        let (joining, is_member) = begin(&parent, &settings)?;
-        let child = Comm::new(parent.device_context, joining, settings);
+        let (pending, is_member) = begin(&parent, &settings)?;
+        let child = Comm::new(parent.device_context, pending, settings);
         let handle = if is_member { child.register() } else { 0 };
-        parent.adopt(&child);
+        parent.add_child(&child);
         group.set_ups.push(SetUp {
             comm: child,
             handle,
@@ -148,7 +148,7 @@ entry_points! {
             for rank in 0..ranks {
                 let ordinal = usize::try_from(ordinals.get(rank as usize).unwrap_or(rank));
                 let device = Some(ordinal.map_err(|_| bad_argument("a device's number is negative"))?);
-                Joiner { id, rank, ranks, config: In::NULL, device }.join(group, comms.at(rank as usize))?;
+                InitRank { id, rank, ranks, config: In::NULL, device }.join(group, comms.at(rank as usize))?;
             }
             Ok(())
         })
@@ -159,10 +159,9 @@ entry_points! {
             if colour < -1 {
                 return Err(bad_argument(format!("{colour} is no colour")));
             }
-            let name = settings.name.as_deref().unwrap_or("split");
             let colour = u32::try_from(colour).ok();
-            let joining = parent.ready()?.communicator.begin_split(name, colour, key.into(), settings.options)?;
-            Ok((joining, colour.is_some()))
+            let pending = parent.ready()?.split(colour, key.into(), &settings.options)?;
+            Ok((pending, colour.is_some()))
         })
     }
 
@@ -172,21 +171,21 @@ entry_points! {
         derive(parent, child, config, |parent, settings| {
             let bad_list = || bad_argument("the list of excluded ranks is null, or has a negative number");
             let excluded = read_ranks(excluded, count).ok_or_else(bad_list)?;
-            let communicator = &parent.ready()?.communicator;
+            let communicator = parent.ready()?;
             if flags & SHRINK_ABORT != 0 {
                 communicator.abort();
             }
-            let joining = communicator.begin_shrink(&excluded, settings.options)?;
+            let pending = communicator.shrink(&excluded, &settings.options)?;
             if communicator.status().is_err() {
                 parent.is_closed.store(true, Ordering::Relaxed);
             }
-            Ok((joining, true))
+            Ok((pending, true))
         })
     }
 
     fn ncclCommGetUniqueId(comm: Handle, id: Out<UniqueId>) {
         let comm = Comm::of(comm)?;
-        let bytes = comm.ready()?.communicator.grown_id()?;
+        let bytes = comm.ready()?.grown_id()?;
         *comm.grown_id.lock() = Some(CommunicatorId::from_bytes(bytes));
         id.set(UniqueId(bytes))
     }
@@ -203,9 +202,9 @@ entry_points! {
                 return Err(bad_argument(format!("a rank of the parent passes -1 as its rank, not {rank}")));
             }
             let ranks = ranks.try_into().map_err(|_| bad_argument(format!("there cannot be {ranks} ranks")))?;
-            let joining = parent.ready()?.communicator.begin_grow(ranks, settings.options)?;
+            let pending = parent.ready()?.grow(ranks, &settings.options)?;
             *parent.grown_id.lock() = None;
-            Ok((joining, true))
+            Ok((pending, true))
         })
     }
 }

@@ -3,10 +3,8 @@
 
 use std::ffi::c_int;
 
-use ringwright_types::Address;
-
 use crate::comm::Comm;
-use crate::status::{Code, Handle, Out, bad_argument, bad_usage, entry_points, exports};
+use crate::status::{Address, Code, Handle, Out, bad_argument, bad_usage, entry_points, exports};
 
 /// An `ncclWindow_t`, which is always null.
 type Window = usize;
@@ -25,8 +23,8 @@ const ALONE: Team = Team { ranks: 1, rank: 0, stride: 1 };
 fn world(comm: Handle) -> Team {
     let Ok(comm) = Comm::of(comm) else { return Team::default() };
     comm.ready().map_or(Team::default(), |ready| Team {
-        ranks: ready.communicator.ranks() as c_int,
-        rank: ready.communicator.rank() as c_int,
+        ranks: ready.ranks() as c_int,
+        rank: ready.rank() as c_int,
         stride: 1,
     })
 }
@@ -37,29 +35,29 @@ fn distance(team: Team, rank: c_int) -> c_int {
 }
 
 /// Entry points that read no argument, and so need declare none.
-macro_rules! refusals {
-    ($refusal:expr => $($name:ident)+) => {entry_points! {$(
+macro_rules! unsupported {
+    ($error:expr => $($name:ident)+) => {entry_points! {$(
         fn $name() {
-            Err($refusal)
+            Err($error)
         }
     )+}};
 }
 
-refusals! {
+unsupported! {
     bad_usage("Ringwright has no device API; run this part of the program on NCCL") =>
     ncclDevCommCreate ncclDevCommDestroy ncclLsaBarrierCreateRequirement
     ncclGinBarrierCreateRequirement ncclCftBarrierCreateRequirement ncclLLA2ACreateRequirement
     ncclGinOutboxCreateRequirement ncclGinInboxA2ACreateRequirement
 }
 
-refusals! {
+unsupported! {
     bad_argument("Ringwright has no symmetric windows; run this part of the program on NCCL") =>
     ncclGetLsaDevicePointer ncclGetPeerDevicePointer ncclGetLsaMultimemDevicePointer
     ncclGetMultimemDevicePointer ncclGetMultimemDeviceLeInfo ncclGetCftDeviceLeInfo
     ncclGetPeerDeviceLeInfo ncclPutSignal ncclSignal ncclWaitSignal
 }
 
-refusals! {
+unsupported! {
     bad_usage("Ringwright has no all-reduce with a bias; run this part of the program on RCCL") =>
     ncclAllReduceWithBias
 }

@@ -3,26 +3,18 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use ringwright_engine::algorithms::Algorithm;
-use ringwright_engine::comm::{CollArgs, P2pArgs};
-use ringwright_engine::hal::StreamId;
-use ringwright_runtime::watch::call_log;
+use ringwright_runtime::raw::{self, Batch};
 
-use crate::comm::{Comm, Ready, wait_until};
+use crate::comm::{Comm, drain, wait_until};
 use crate::status::{
     Code, Handle, In, NcclError, NcclResult, Out, bad_argument, bad_usage, entry_points,
 };
 use crate::suspension::Direction;
-use crate::watchdog;
 
 /// What one communicator is to do.
-pub struct Batch {
+struct CommBatch {
     comm: Arc<Comm>,
-    streams: Vec<StreamId>,
-    pub collectives: Vec<CollArgs>,
-    pub transfers: Vec<P2pArgs>,
-    /// The program's events, to be recorded at the launch.
-    pub launch_events: Vec<u64>,
+    batch: Batch,
 }
 
 pub struct SetUp {
@@ -38,16 +30,16 @@ pub struct SetUp {
 #[derive(Default)]
 pub struct Group {
     depth: u32,
-    batches: Vec<Batch>,
+    batches: Vec<CommBatch>,
     pub set_ups: Vec<SetUp>,
     pool_changes: Vec<(Arc<Comm>, Direction)>,
     /// A group with a bad call does nothing.
-    refusal: Option<NcclError>,
+    error: Option<NcclError>,
 }
 
 thread_local!(static GROUP: RefCell<Group> = RefCell::default());
 
-/// Adds to the thread's group, and carries it out if none has been started.
+/// Adds to the thread's group, and executes it if none has been started.
 pub fn add(add: impl FnOnce(&mut Group) -> NcclResult<()>) -> NcclResult {
     let mut alone = Group::default();
     let mut add = Some(add);
@@ -55,12 +47,16 @@ pub fn add(add: impl FnOnce(&mut Group) -> NcclResult<()>) -> NcclResult {
     let grouped = |group: &RefCell<Group>| {
         let group = &mut *group.borrow_mut();
         (group.depth > 0).then(|| {
-            add_once(group).inspect_err(|refusal| _ = group.refusal.get_or_insert(refusal.clone()))
+            let added = add_once(group);
+            if let Err(error) = &added {
+                group.error.get_or_insert(error.clone());
+            }
+            added
         })
     };
     match GROUP.try_with(grouped).ok().flatten() {
         Some(added) => added.map(|()| Code::Success),
-        None => add_once(&mut alone).and_then(|()| alone.carry_out()),
+        None => add_once(&mut alone).and_then(|()| alone.execute()),
     }
 }
 
@@ -70,23 +66,13 @@ impl Group {
         self.depth > 0
     }
 
-    pub fn batch(&mut self, comm: Arc<Comm>, stream: StreamId) -> &mut Batch {
-        let known = self.batches.iter().position(|batch| Arc::ptr_eq(&batch.comm, &comm));
-        let at = known.unwrap_or_else(|| {
-            self.batches.push(Batch {
-                comm,
-                streams: Vec::new(),
-                collectives: Vec::new(),
-                transfers: Vec::new(),
-                launch_events: Vec::new(),
-            });
-            self.batches.len() - 1
-        });
-        let batch = &mut self.batches[at];
-        if !batch.streams.contains(&stream) {
-            batch.streams.push(stream);
+    pub fn batch(&mut self, comm: Arc<Comm>) -> &mut Batch {
+        let known = self.batches.iter().position(|each| Arc::ptr_eq(&each.comm, &comm));
+        let index = known.unwrap_or(self.batches.len());
+        if known.is_none() {
+            self.batches.push(CommBatch { comm, batch: Batch::default() });
         }
-        batch
+        &mut self.batches[index].batch
     }
 
     pub fn add_pool_change(&mut self, comm: Arc<Comm>, direction: Direction) -> NcclResult<()> {
@@ -99,28 +85,40 @@ impl Group {
         Ok(())
     }
 
-    fn carry_out(self) -> NcclResult {
-        let Self { batches, set_ups, pool_changes, refusal, .. } = self;
-        let launched = refusal.map_or_else(|| launch_all(&batches), Err);
-        launched.inspect_err(|_| set_ups.iter().for_each(give_up))?;
+    fn execute(self) -> NcclResult {
+        let Self { batches, set_ups, pool_changes, error, .. } = self;
+        let launched = error.map_or_else(|| launch_all(&batches), Err);
+        launched.inspect_err(|_| cancel_set_ups(&set_ups))?;
         let codes = [set_up(set_ups)?, change_pools(pool_changes)?];
         // Every batch is waited for, even after another has failed.
-        batches.iter().map(Batch::wait_if_synchronous).fold(Ok(()), NcclResult::<()>::and)?;
+        batches.iter().map(CommBatch::wait_if_synchronous).fold(Ok(()), NcclResult::<()>::and)?;
         Ok(if codes.contains(&Code::InProgress) { Code::InProgress } else { Code::Success })
     }
 }
 
 /// One thread may drive several ranks, so all are checked before any is launched.
-fn launch_all(batches: &[Batch]) -> NcclResult<()> {
-    batches.iter().try_for_each(Batch::check)?;
-    let launched = batches.iter().try_for_each(Batch::launch);
-    launched.inspect_err(|_| batches.iter().for_each(|batch| batch.comm.abort()))
+fn launch_all(batches: &[CommBatch]) -> NcclResult<()> {
+    for each in batches {
+        each.check()?;
+    }
+    for each in batches {
+        if let Err(error) = each.launch() {
+            // Ranks that have been launched would otherwise wait for this one.
+            for other in batches {
+                other.comm.abort();
+            }
+            return Err(error);
+        }
+    }
+    Ok(())
 }
 
-fn give_up(SetUp { comm, handle, out, .. }: &SetUp) {
-    let _ = out.set(0);
-    comm.abort();
-    Comm::unregister(*handle);
+fn cancel_set_ups(set_ups: &[SetUp]) {
+    for SetUp { comm, handle, out, .. } in set_ups {
+        let _ = out.set(0);
+        comm.abort();
+        Comm::unregister(*handle);
+    }
 }
 
 /// Calls `advance` on every communicator until all have ended: on this thread if the call is
@@ -140,16 +138,18 @@ fn set_up(all: Vec<SetUp>) -> NcclResult {
     if all.is_empty() {
         return Ok(Code::Success);
     }
-    watchdog::start();
+    raw::warn_of_stalls(Comm::any_is_busy);
     let comms = all.iter().map(|each| each.comm.clone()).collect();
     let is_blocking = all.iter().all(|each| each.is_blocking);
-    let outcome = advance_all(comms, is_blocking, Comm::settle).and_then(|code| {
+    let outcome = advance_all(comms, is_blocking, Comm::poll_set_up).and_then(|code| {
         if code == Code::Success {
-            all.iter().try_for_each(|each| each.comm.joined().map(drop))?;
+            for each in all.iter() {
+                each.comm.joined().map(drop)?;
+            }
         }
         Ok(code)
     });
-    outcome.inspect_err(|_| all.iter().for_each(give_up))
+    outcome.inspect_err(|_| cancel_set_ups(&all))
 }
 
 fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> NcclResult {
@@ -160,8 +160,8 @@ fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> NcclResult {
         comm.suspension.lock().begin(*direction);
     }
     let advance = |comm: &Comm| {
-        let Ok(Ready { communicator, streams: track }) = comm.ready() else { return true };
-        comm.suspension.lock().advance(communicator, || track.is_idle() != Ok(false))
+        let Ok(communicator) = comm.ready() else { return true };
+        comm.suspension.lock().advance(communicator)
     };
     let is_blocking = all.iter().all(|(comm, _)| comm.settings.is_blocking);
     let code =
@@ -172,51 +172,28 @@ fn change_pools(all: Vec<(Arc<Comm>, Direction)>) -> NcclResult {
     Ok(code)
 }
 
-impl Batch {
+impl CommBatch {
     fn check(&self) -> NcclResult<()> {
-        let communicator = &self.comm.usable()?.communicator;
-        Ok(communicator.engine().0.lock().check_group(&self.collectives, &self.transfers)?)
+        Ok(self.comm.usable()?.check(&self.batch)?)
     }
 
     fn wait_if_synchronous(&self) -> NcclResult<()> {
         let ready = self.comm.ready()?;
-        if ready.streams.is_synchronous() {
-            ready.drain();
-            ready.communicator.status()?;
+        if !ready.has_program_streams() {
+            drain(ready);
+            ready.status()?;
         }
         Ok(())
     }
 
     fn launch(&self) -> NcclResult<()> {
-        let Ready { communicator, streams: track } = self.comm.ready()?;
-        let mut engine = communicator.engine().0.lock();
-        tracing::trace!("rank {}: {:?} {:?}", engine.rank(), self.collectives, self.transfers);
-        Ok(track.run(&self.streams, |stream| {
-            for &event in &self.launch_events {
-                self.comm.device_context.record(event, stream)?;
-            }
-            engine.follow(stream);
-            call_log::called(&engine, &self.collectives, &self.transfers, stream);
-            unsafe { engine.enqueue_group(&self.collectives, &self.transfers, stream) }
-        })?)
+        // SAFETY: NCCL's interface has the program keep its streams and buffers alive. A destroyed
+        // communicator is kept until no call or graph can use it.
+        Ok(unsafe { self.comm.ready()?.enqueue(&self.batch) }?)
     }
 
-    /// By the cost model with which algorithms are ranked.
     fn seconds(&self) -> NcclResult<f64> {
-        let topology = &self.comm.ready()?.communicator.engine().1.dev_comm.comm_topology.topology;
-        let cheapest = |each: &CollArgs| {
-            Algorithm::ALL
-                .iter()
-                .filter_map(|algorithm| algorithm.cost(&each.operation, topology))
-                .reduce(f64::min)
-        };
-        let bytes = |each: &P2pArgs| each.operation().block_bytes() as f64;
-        let transfers = self
-            .transfers
-            .iter()
-            .map(|each| topology.far_latency() + bytes(each) / topology.far_rate());
-        Ok(self.collectives.iter().filter_map(cheapest).sum::<f64>()
-            + transfers.fold(0.0, f64::max))
+        Ok(self.comm.ready()?.estimate(&self.batch).as_secs_f64())
     }
 }
 
@@ -245,16 +222,18 @@ entry_points! {
     }
 
     fn ncclGroupEnd() {
-        end()?.map_or(Ok(Code::Success), Group::carry_out)
+        end()?.map_or(Ok(Code::Success), Group::execute)
     }
 
     fn ncclGroupSimulateEnd(estimate: In<Estimate>) {
         let Some(group) = end()? else { return Ok(Code::Success) };
-        group.set_ups.iter().for_each(give_up);
-        group.refusal.map_or(Ok(()), Err)?;
-        group.batches.iter().try_for_each(Batch::check)?;
+        cancel_set_ups(&group.set_ups);
+        group.error.map_or(Ok(()), Err)?;
+        for each in &group.batches {
+            each.check()?;
+        }
         let given = estimate.get(0).ok_or_else(|| bad_argument("the pointer for the estimate is null"))?;
-        let seconds = group.batches.iter().map(Batch::seconds).sum::<NcclResult<f64>>()?;
+        let seconds = group.batches.iter().map(CommBatch::seconds).sum::<NcclResult<f64>>()?;
         Out::from(estimate).set(Estimate { microseconds: (seconds * 1e6) as f32, ..given })
     }
 }

@@ -18,4 +18,3 @@ mod status;
 mod suspension;
 mod teardown;
 mod variables;
-mod watchdog;

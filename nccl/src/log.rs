@@ -30,13 +30,13 @@ fn asked_level() -> Option<LevelFilter> {
 
 fn install() -> SetLevel {
     let asked = asked_level();
-    let path = std::env::var("NCCL_DEBUG_FILE").ok().filter(|_| asked.is_some());
+    let path = if asked.is_some() { std::env::var("NCCL_DEBUG_FILE").ok() } else { None };
     let file = path.map(|path| {
         File::create(
             path.replace("%h", &host_name()).replace("%p", &std::process::id().to_string()),
         )
     });
-    let (writer, trouble) = match file {
+    let (writer, file_error) = match file {
         Some(Ok(file)) => (BoxMakeWriter::new(Arc::new(file)), None),
         _ if asked.is_none() => (BoxMakeWriter::new(std::io::stderr), None),
         other => (BoxMakeWriter::new(std::io::stdout), other.and_then(Result::err)),
@@ -50,7 +50,7 @@ fn install() -> SetLevel {
     let subscriber = format.with_writer(writer).with_max_level(LevelFilter::TRACE).finish();
     let (filter, handle) = reload::Layer::new(asked.unwrap_or(LevelFilter::WARN));
     let _ = tracing::subscriber::set_global_default(subscriber.with(filter));
-    if let Some(error) = trouble {
+    if let Some(error) = file_error {
         tracing::warn!("cannot create NCCL_DEBUG_FILE: {error}");
     }
     Box::new(move |level| _ = handle.reload(level))

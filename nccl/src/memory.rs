@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use parking_lot::Mutex;
-use ringwright_types::Address;
+use ringwright_runtime::raw::{self, Registration};
 
 use crate::comm::Comm;
 use crate::device_context::DeviceContext;
 use crate::group;
-use crate::status::{Code, Handle, NcclResult, Out, bad_argument, entry_points};
+use crate::status::{Address, Code, Handle, NcclResult, Out, bad_argument, entry_points};
 use crate::suspension::Direction;
 
 const SUSPEND_MEMORY: c_int = 1;
@@ -31,34 +31,36 @@ fn change_pool(comm: Handle, direction: Direction) -> NcclResult {
 entry_points! {
     fn ncclMemAlloc(address: Out<Address>, bytes: usize) {
         address.set(0)?;
-        let place = DeviceContext::current()?;
-        let allocated = place.allocate(bytes as u64)?;
-        ALLOCATED.lock().insert(allocated, place);
+        let device_context = DeviceContext::current()?;
+        let allocated = raw::allocate(&device_context.device, bytes as u64)?;
+        ALLOCATED.lock().insert(allocated, device_context);
         address.set(allocated)
     }
 
     fn ncclMemFree(address: Address) {
         if address != 0 {
-            let place = ALLOCATED.lock().remove(&address);
-            place.ok_or_else(|| bad_argument("the memory is not from ncclMemAlloc"))?.free(address)?;
+            let device_context = ALLOCATED.lock().remove(&address);
+            let owner = device_context.ok_or_else(|| bad_argument("the memory is not from ncclMemAlloc"))?;
+            // SAFETY: this device allocated it, and the program has finished with it.
+            unsafe { raw::free(&owner.device, address) }?;
         }
         Ok(Code::Success)
     }
 
-    /// Registering is a hint: a call works on any buffer. The handle of one that is not lent is its
-    /// address, which is no loan's number.
+    /// Registering is a hint: a call works on any buffer. The handle of one that is not taken is
+    /// its address, which is no registration's number.
     fn ncclCommRegister(comm: Handle, buffer: Address, _bytes: usize, handle: Out<Address>) {
         let comm = Comm::of(comm)?;
         handle.set(buffer)?;
-        let number = comm.ready().ok().and_then(|ready| ready.communicator.engine().0.lock().register(buffer));
-        handle.set(number.unwrap_or(buffer))
+        // SAFETY: NCCL's interface has the program deregister a buffer before it frees it.
+        let registration = comm.ready().ok().and_then(|ready| unsafe { ready.register(buffer) });
+        handle.set(registration.map_or(buffer, |registration| registration.0))
     }
 
     fn ncclCommDeregister(comm: Handle, handle: Address) {
         let comm = Comm::of(comm)?;
-        if let Some(ready) = comm.ready().ok().filter(|ready| ready.communicator.engine().0.lock().is_registered(handle)) {
-            ready.drain();
-            ready.communicator.engine().0.lock().deregister(handle);
+        if let Ok(communicator) = comm.ready() {
+            communicator.deregister(Registration(handle));
         }
         Ok(Code::Success)
     }
@@ -78,12 +80,12 @@ entry_points! {
     fn ncclCommMemStats(comm: Handle, which: c_int, value: Out<u64>) {
         let comm = Comm::of(comm)?;
         let is_suspended = comm.is_suspended();
-        let engine = comm.ready()?.communicator.engine().0.lock();
+        let communicator = comm.ready()?;
         value.set(match which {
-            statistic::SUSPENDABLE => engine.pool_bytes(),
+            statistic::SUSPENDABLE => communicator.pool_memory(),
             statistic::IS_SUSPENDED => is_suspended.into(),
-            statistic::PERSISTENT => engine.bytes(),
-            statistic::TOTAL => engine.pool_bytes() + engine.bytes(),
+            statistic::PERSISTENT => communicator.memory(),
+            statistic::TOTAL => communicator.pool_memory() + communicator.memory(),
             _ => return Err(bad_argument(format!("{which} is no statistic"))),
         })
     }

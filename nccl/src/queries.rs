@@ -29,15 +29,15 @@ entry_points! {
 
     fn ncclCommGetAsyncError(comm: Handle, state: Out<Code>) {
         let current = Comm::of(comm)?.state();
-        state.set(current.unwrap_or_else(|refusal| refusal.report("a communicator has failed")))
+        state.set(current.unwrap_or_else(|error| error.report("a communicator has failed")))
     }
 
     fn ncclCommCount(comm: Handle, ranks: Out<c_int>) {
-        ranks.set(Comm::of(comm)?.ready()?.communicator.ranks() as c_int)
+        ranks.set(Comm::of(comm)?.ready()?.ranks() as c_int)
     }
 
     fn ncclCommUserRank(comm: Handle, rank: Out<c_int>) {
-        rank.set(Comm::of(comm)?.ready()?.communicator.rank() as c_int)
+        rank.set(Comm::of(comm)?.ready()?.rank() as c_int)
     }
 
     fn ncclCommCuDevice(comm: Handle, ordinal: Out<c_int>) {
@@ -46,26 +46,26 @@ entry_points! {
 
     fn ncclCommQueryProperties(comm: Handle, start: In<Header>) {
         let comm = Comm::of(comm)?;
-        let identity = &comm.ready()?.communicator.engine().1.info;
+        let communicator = comm.ready()?;
         let given = Versioned::read(start, "NCCL_COMM_PROPERTIES_INITIALIZER");
-        let given = given.map_err(|refusal| bad_usage(refusal.1))?;
+        let given = given.map_err(|error| bad_usage(error.1))?;
         let size = given.ok_or_else(|| bad_argument("the pointer for the properties is null"))?.header.size;
         for offset in size_of::<Header>()..size {
             Out::from(start.field(offset)).set(0u8)?;
         }
         let numbers = [
-            (properties::RANK, identity.rank as c_int),
-            (properties::RANKS, identity.ranks as c_int),
+            (properties::RANK, communicator.rank() as c_int),
+            (properties::RANKS, communicator.ranks() as c_int),
             (properties::CUDA_DEVICE, comm.device_context.ordinal as c_int),
             // NVML is never loaded.
             (properties::NVML_DEVICE, -1),
-            (properties::LSA_TEAMS, identity.ranks as c_int),
+            (properties::LSA_TEAMS, communicator.ranks() as c_int),
         ];
         for (offset, number) in numbers.into_iter().filter(|(offset, _)| offset + 4 <= size) {
             Out::from(start.field(offset)).set(number)?;
         }
         if properties::HASH + 8 <= size {
-            Out::from(start.field(properties::HASH)).set(identity.id as u64)?;
+            Out::from(start.field(properties::HASH)).set(communicator.hash())?;
         }
         Ok(Code::Success)
     }
@@ -85,7 +85,7 @@ entry_points! {
 #[unsafe(no_mangle)]
 extern "C" fn ringwrightInternalTransport(comm: Handle) -> *const c_char {
     thread_local!(static STORAGE: std::cell::RefCell<std::ffi::CString> = Default::default());
-    let describe = |comm: &Comm| Some(comm.ready().ok()?.communicator.engine().1.transport());
+    let describe = |comm: &Comm| Some(comm.ready().ok()?.transport());
     let transport = Comm::of(comm).ok().and_then(|comm| describe(&comm));
     crate::status::store_text(&STORAGE, &transport.unwrap_or_default())
 }

@@ -8,6 +8,9 @@ use std::thread::LocalKey;
 use parking_lot::Mutex;
 use ringwright_runtime::Error;
 
+/// A pointer to a buffer on the device.
+pub type Address = u64;
+
 /// An `ncclComm_t`: a number that is never reused, so that a stale one is an error. 0 is null.
 pub type Handle = usize;
 
@@ -69,7 +72,8 @@ static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 impl NcclError {
     /// Makes it the last error, and logs it unless it already is.
     pub fn report(&self, function: &str) -> Code {
-        let (message, mut last) = (format!("{function}: {}", self.1), LAST_ERROR.lock());
+        let message = format!("{function}: {}", self.1);
+        let mut last = LAST_ERROR.lock();
         if *last != message {
             tracing::warn!("{message}");
             *last = message;
@@ -85,7 +89,7 @@ pub fn guard(function: &str, body: impl FnOnce() -> NcclResult) -> Code {
     }));
     let panicked =
         |_| Err(NcclError(Code::InternalError, "Ringwright has panicked; please report it".into()));
-    outcome.unwrap_or_else(panicked).unwrap_or_else(|refusal| refusal.report(function))
+    outcome.unwrap_or_else(panicked).unwrap_or_else(|error| error.report(function))
 }
 
 /// Exports each function under its name, and with a `p` before it, by which profilers reach it.
@@ -110,7 +114,7 @@ macro_rules! exports {
 }
 pub(crate) use exports;
 
-/// Exports guarded functions. Each body gives an [`Outcome`].
+/// Exports guarded functions. Each body gives an [`NcclResult`].
 macro_rules! entry_points {
     ($($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)+) => {
         $crate::status::exports! {$(

@@ -1,12 +1,14 @@
 //! Where a communicator is between `ncclCommSuspend` and `ncclCommResume`.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ringwright_engine::comm::PoolChange;
-use ringwright_runtime::internal::{LATE, now};
-use ringwright_runtime::{Communicator, Result};
+use ringwright_runtime::Result;
+use ringwright_runtime::raw::{Communicator, PoolChange};
 
 use crate::status::{NcclError, NcclResult, bad_usage};
+
+/// A change that takes this long is worth a warning.
+const LONG_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -39,7 +41,7 @@ impl Suspension {
     pub fn state(&self) -> NcclResult<bool> {
         match &self.stage {
             Stage::Idle => Ok(false),
-            Stage::Failed(refusal) => Err(refusal.clone()),
+            Stage::Failed(error) => Err(error.clone()),
             Stage::Draining | Stage::Changing(_) => Ok(true),
         }
     }
@@ -58,34 +60,28 @@ impl Suspension {
     pub fn begin(&mut self, direction: Direction) {
         self.is_suspended = true;
         self.is_resuming = direction == Direction::Resume;
-        self.late_at = Some(Instant::now() + LATE);
+        self.late_at = Some(Instant::now() + LONG_WAIT);
         self.stage = Stage::Draining;
     }
 
-    /// Returns whether the change has ended. `is_idle` says whether the rank's calls have.
-    pub fn advance(&mut self, communicator: &Communicator, is_idle: impl FnOnce() -> bool) -> bool {
-        self.try_to_advance(communicator, is_idle).unwrap_or_else(|error| {
+    /// Returns whether the change has ended.
+    pub fn advance(&mut self, communicator: &Communicator) -> bool {
+        self.try_to_advance(communicator).unwrap_or_else(|error| {
             self.stage = Stage::Failed(error.into());
             true
         })
     }
 
-    fn try_to_advance(
-        &mut self,
-        communicator: &Communicator,
-        is_idle: impl FnOnce() -> bool,
-    ) -> Result<bool> {
+    fn try_to_advance(&mut self, communicator: &Communicator) -> Result<bool> {
         match &mut self.stage {
             Stage::Idle | Stage::Failed(_) => return Ok(true),
-            Stage::Draining if !is_idle() => {}
+            Stage::Draining if communicator.is_idle() == Ok(false) => {}
             Stage::Draining if self.is_resuming => {
-                self.stage = Stage::Changing(Box::new(communicator.begin_resume()?));
+                self.stage = Stage::Changing(Box::new(communicator.resume()?));
             }
-            Stage::Draining => {
-                self.stage = Stage::Changing(Box::new(communicator.begin_suspend()?))
-            }
+            Stage::Draining => self.stage = Stage::Changing(Box::new(communicator.suspend()?)),
             Stage::Changing(change) => {
-                if change.poll(now())? {
+                if change.poll()? {
                     self.stage = Stage::Idle;
                     self.is_suspended = !self.is_resuming;
                 }
@@ -93,7 +89,7 @@ impl Suspension {
         }
         if self.late_at.take_if(|late_at| Instant::now() >= *late_at).is_some() {
             let call = if self.is_resuming { "resume" } else { "suspend" };
-            tracing::warn!("still waiting for all ranks to {call} after {} s", LATE.as_secs());
+            tracing::warn!("still waiting for all ranks to {call} after {} s", LONG_WAIT.as_secs());
         }
         Ok(false)
     }

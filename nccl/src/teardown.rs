@@ -4,15 +4,17 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crate::comm::{Comm, Ready, wait_until};
+use ringwright_runtime::raw::Communicator;
+
+use crate::comm::{Comm, drain, wait_until};
 use crate::status::{Code, Handle, NcclResult, bad_argument, bad_usage, entry_points};
 
 /// After this, an aborted communicator's kernels are queued behind something else, and are left to it.
 const ABORT_WAIT: Duration = Duration::from_secs(2);
 
-fn wait_for_aborted_calls(ready: &Ready) {
+fn wait_for_aborted_calls(ready: &Communicator) {
     let start = Instant::now();
-    wait_until(|| start.elapsed() >= ABORT_WAIT || ready.streams.is_idle() != Ok(false));
+    wait_until(|| start.elapsed() >= ABORT_WAIT || ready.is_idle() != Ok(false));
 }
 
 /// Takes the handle away after `stop_calls`. In a forked child the rank stays the parent's.
@@ -42,14 +44,14 @@ entry_points! {
             return Err(bad_usage("the communicator has already been finalized"));
         }
         if comm.settings.is_blocking {
-            ready.drain();
+            drain(ready);
         }
         comm.state()
     }
 
     fn ncclCommDestroy(handle: Handle) {
         end(handle, |comm| match comm.ready() {
-            Ok(ready) => ready.drain(),
+            Ok(ready) => drain(ready),
             Err(_) => comm.abort(),
         })
     }
@@ -75,7 +77,7 @@ entry_points! {
         if ready.is_revoked() || comm.is_finalizing.load(Ordering::Relaxed) {
             return Err(bad_argument("the communicator has already been revoked or finalized"));
         }
-        ready.communicator.engine().1.revoke();
+        ready.revoke();
         comm.abort_management_calls();
         if !comm.settings.is_blocking {
             return comm.state();

@@ -4,7 +4,7 @@
 
 use std::sync::Once;
 
-use ringwright_engine::config::CommOptions;
+use ringwright_runtime::raw::Options;
 
 use crate::status::{NcclResult, bad_argument};
 
@@ -53,7 +53,7 @@ pub fn is_blocking() -> Option<bool> {
 }
 
 /// `max_ctas` is the config's, which the environment overrides as it does in NCCL.
-pub fn options(max_ctas: Option<u32>) -> NcclResult<CommOptions> {
+pub fn options(max_ctas: Option<u32>) -> NcclResult<Options> {
     let as_limit = |value: i64| u32::try_from(value.max(1)).unwrap_or(u32::MAX);
     let max_ctas = number("NCCL_MAX_CTAS").filter(|&value| value > 0).map(as_limit).or(max_ctas);
     let max_channels = number("NCCL_MAX_NCHANNELS").map(as_limit);
@@ -65,11 +65,11 @@ pub fn options(max_ctas: Option<u32>) -> NcclResult<CommOptions> {
             return Err(bad_argument(format!("{SHARED_GPU} is {other:?}, and not {choices}")));
         }
     };
-    Ok(CommOptions {
-        max_blocks: max_ctas.into_iter().chain(max_channels).min().unwrap_or(u32::MAX),
-        allows_peer_access: number("NCCL_P2P_DISABLE") != Some(1),
-        is_time_sliced,
-    })
+    let mut options = Options::default();
+    options.max_blocks = max_ctas.into_iter().chain(max_channels).min().unwrap_or(u32::MAX);
+    options.allows_peer_access = number("NCCL_P2P_DISABLE") != Some(1);
+    options.is_time_sliced = is_time_sliced;
+    Ok(options)
 }
 
 fn has_no_effect(name: &str) -> bool {

@@ -20,11 +20,11 @@ use crate::transport::Transport;
 
 /// As NCCL's.
 pub const ID_BYTES: usize = 128;
-/// Changes whenever frames, set-up messages, plans or the layout of an arena do.
+/// Changes whenever frames, set-up messages, plans or the layout of a comm buffer do.
 const MAGIC: &[u8; 4] = b"RWv3";
 /// How often the root is asked who is absent.
 const ASK_INTERVAL: Duration = Duration::from_millis(100);
-/// A root that is silent for this long is itself the absentee.
+/// A root that is silent for this long is itself the missing rank.
 const SILENCE: Duration = Duration::from_secs(1);
 /// How long a call waits for a frame to leave that must outlast the process.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
@@ -44,7 +44,7 @@ pub fn id_at(number: u128, first_rank: Option<&[u8]>) -> Result<[u8; ID_BYTES]> 
     Ok(std::array::from_fn(|index| parts[index]))
 }
 
-/// The communicator's id for the engine, and the courier to its root.
+/// The communicator's id for the engine, and the bootstrap to its root.
 pub fn join(id: &[u8; ID_BYTES]) -> Result<(u128, Arc<dyn Bootstrap>)> {
     require!(id.starts_with(MAGIC), "the unique id was not made by this release of Ringwright");
     let number = u128::from_le_bytes(std::array::from_fn(|index| id[4 + index]));
@@ -122,30 +122,30 @@ impl Bootstrap for Client {
         if !is_asked_for && !ofi::is_likely() {
             return Ok(Vec::new());
         }
-        service.fabric.open(&service.connections.endpoint, service, position, is_asked_for)
+        service.ofi.open(&service.connections.endpoint, service, position, is_asked_for)
     }
 
     fn probe_ofi(&self, peers: &[(&[u8], &[u8])]) -> Completion {
-        let fabric = &self.service.fabric;
+        let ofi = &self.service.ofi;
         let send = |&(address, name): &(&[u8], &[u8])| {
             require!(!name.is_empty(), "another rank has no NIC for libfabric");
             let peer = Endpoint::from_bytes(address)?;
-            fabric.introduce(&peer, name)?;
-            fabric.test(peer.process);
+            ofi.introduce(&peer, name)?;
+            ofi.test(peer.process);
             Ok(self.service.connections.introduce(peer))
         };
         let sent: Result<Vec<_>> = peers.iter().map(send).collect();
         Box::new(move || {
             let mut have_arrived = true;
             for peer in sent.clone()? {
-                have_arrived &= fabric.has_delivered(peer)?;
+                have_arrived &= ofi.has_delivered(peer)?;
             }
             Ok(have_arrived)
         })
     }
 
-    fn connect(&self, terminal: EndpointConfig) -> Result<Arc<dyn NetTransport>> {
-        Ok(Arc::new(Transport::new(self.service, terminal)?))
+    fn connect(&self, endpoint_config: EndpointConfig) -> Result<Arc<dyn NetTransport>> {
+        Ok(Arc::new(Transport::new(self.service, endpoint_config)?))
     }
 }
 

@@ -44,7 +44,7 @@ pub trait ConnectionEvents: FrameSink {
 struct PeerProcess {
     endpoint: Option<Endpoint>,
     tx: Option<Arc<TxConnection>>,
-    /// The open connections. Lanes look at them often, so the list is replaced and never changed.
+    /// The open connections. Executors look at them often, so the list is replaced and never changed.
     rx: Arc<[Arc<RxConnection>]>,
     is_connecting: bool,
     /// Why it will be taken for dead, once nothing more can arrive from it.
@@ -217,12 +217,12 @@ impl ConnectionManager {
     pub fn serve(&self, socket: Socket, caller: Endpoint) {
         let process = self.introduce(caller);
         let added = self.add(process, &socket);
-        let verdict = match added {
+        let answer = match added {
             Some(_) => Ok(()),
             None => Err("has taken this one for dead".to_owned()),
         };
         // An error shows again when the connection is read.
-        let _ = (&**socket).write_all(&Frame::Accept(verdict).head(0));
+        let _ = (&**socket).write_all(&Frame::Accept(answer).head(0));
         if let Some((rx, tx)) = added {
             tx.attach(&socket);
             self.receive_until_end(process, &rx);
@@ -300,7 +300,7 @@ impl ConnectionManager {
         // The listener would take a caller that gave up now for dead, so there is no deadline.
         let _ = keep_alive(&socket);
         match Frame::read(&**socket)? {
-            Frame::Accept(verdict) => Ok(verdict.map(|()| socket)),
+            Frame::Accept(answer) => Ok(answer.map(|()| socket)),
             _ => Err(ErrorKind::InvalidData.into()),
         }
     }

@@ -78,7 +78,8 @@ impl Endpoint {
 
     /// The name of the likeliest interface.
     pub fn interface(&self) -> Option<String> {
-        let (all, ip) = (if_addrs::get_if_addrs().ok()?, self.addresses.first()?.ip());
+        let all = if_addrs::get_if_addrs().ok()?;
+        let ip = self.addresses.first()?.ip();
         all.into_iter().find(|each| each.ip() == ip).map(|each| each.name)
     }
 

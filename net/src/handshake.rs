@@ -13,7 +13,7 @@ use crate::endpoint::Secret;
 use crate::process::Unforked;
 
 /// For one attempt to connect, and for a caller to show the secret.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const IO_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an address has before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(20);
@@ -25,7 +25,7 @@ pub fn is_same(shown: &[u8; 16], half: &[u8]) -> bool {
 
 fn expect(mut stream: &TcpStream, half: &[u8]) -> io::Result<()> {
     let mut shown = [0; size_of::<Secret>() / 2];
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(IO_TIMEOUT))?;
     stream.read_exact(&mut shown)?;
     if is_same(&shown, half) {
         stream.set_read_timeout(None)
@@ -40,10 +40,11 @@ pub fn accept(mut stream: &TcpStream, secret: &Secret) -> io::Result<()> {
 }
 
 fn connect_to(address: SocketAddr, secret: &Secret) -> io::Result<Unforked<TcpStream>> {
-    let stream = Unforked::new(TcpStream::connect_timeout(&address, PATIENCE)?);
+    let stream = Unforked::new(TcpStream::connect_timeout(&address, IO_TIMEOUT)?);
     stream.set_nodelay(true)?;
     (&*stream).write_all(&secret[..16])?;
-    expect(&stream, &secret[16..]).map(|()| stream)
+    expect(&stream, &secret[16..])?;
+    Ok(stream)
 }
 
 /// Whether something listens at the address, but hung up or showed another secret.
@@ -88,7 +89,8 @@ pub fn offer_id(
 ) -> Result<()> {
     let fail =
         |error: io::Error| Error::Unavailable(format!("cannot listen on {address}: {error}"));
-    let (listener, (served, count)) = (TcpListener::bind(address).map_err(fail)?, mpsc::channel());
+    let listener = TcpListener::bind(address).map_err(fail)?;
+    let (served, count) = mpsc::channel();
     listener.set_nonblocking(true).map_err(fail)?;
     let serve = move || {
         let mut left = callers as usize;
@@ -116,14 +118,15 @@ pub fn fetch_id(
     secret: Secret,
     timeout: Option<Duration>,
 ) -> Result<[u8; ID_BYTES]> {
-    let (start, mut id) = (Instant::now(), [0; ID_BYTES]);
+    let start = Instant::now();
+    let mut id = [0; ID_BYTES];
     let fail = |error: io::Error| {
         Error::Unavailable(format!("cannot reach rank 0 at {address:?}: {error}"))
     };
     let addresses: Vec<_> = address.to_socket_addrs().map_err(fail)?.collect();
     loop {
         let asked = connect(&addresses, secret).and_then(|stream| {
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(IO_TIMEOUT))?;
             (&*stream).read_exact(&mut id)
         });
         match asked {

@@ -8,9 +8,7 @@
 
 mod bootstrap;
 mod connections;
-#[path = "../../backends/src/declarations.rs"]
-#[allow(unused)]
-mod declarations;
+
 mod endpoint;
 mod frame;
 mod handshake;

@@ -70,7 +70,7 @@ fn read_hello(
 ) -> io::Result<(Endpoint, Vec<RoundId>)> {
     socket.set_nodelay(true)?;
     handshake::accept(socket, &manager.endpoint.secret)?;
-    socket.set_read_timeout(Some(handshake::PATIENCE))?;
+    socket.set_read_timeout(Some(handshake::IO_TIMEOUT))?;
     match Frame::read(&***socket)? {
         Frame::Hello { endpoint, rounds } => Ok((endpoint, rounds)),
         _ => Err(io::ErrorKind::InvalidData.into()),

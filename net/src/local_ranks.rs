@@ -22,17 +22,17 @@ const ORPHAN_WAIT: Duration = Duration::from_secs(10);
 
 pub enum Route {
     Tcp(Arc<TxConnection>),
-    Fabric(ProcessId),
+    Ofi(ProcessId),
 }
 
-/// What remote peers may put data into, besides the arena.
+/// What remote peers may put data into, besides the comm buffer.
 struct Access {
     pool: Range<Address>,
     is_revoked: bool,
 }
 
 pub struct LocalRank {
-    pub terminal: EndpointConfig,
+    pub endpoint_config: EndpointConfig,
     /// Each rank's.
     pub processes: Arc<[ProcessId]>,
     /// To each rank that has been written to, or `None` if it could not be reached.
@@ -52,9 +52,9 @@ fn contains(outer: &Range<Address>, inner: &Range<Address>) -> bool {
 }
 
 impl LocalRank {
-    pub fn new(terminal: EndpointConfig, processes: Arc<[ProcessId]>) -> Self {
+    pub fn new(endpoint_config: EndpointConfig, processes: Arc<[ProcessId]>) -> Self {
         Self {
-            terminal,
+            endpoint_config,
             routes: processes.iter().map(|_| OnceLock::new()).collect(),
             monitor: Mutex::new(processes[0]),
             processes,
@@ -66,11 +66,11 @@ impl LocalRank {
     }
 
     pub fn key(&self) -> Key {
-        (self.terminal.id, self.terminal.attempt)
+        (self.endpoint_config.id, self.endpoint_config.attempt)
     }
 
     pub fn is_remote(&self, peer: Rank) -> bool {
-        let EndpointConfig { comm_topology: members, layout, rank, .. } = &self.terminal;
+        let EndpointConfig { comm_topology: members, layout, rank, .. } = &self.endpoint_config;
         peer < layout.ranks && members.is_remote(layout, *rank, peer)
     }
 
@@ -89,26 +89,26 @@ impl LocalRank {
     fn load(&self, rank: Rank, offset: u64) -> u64 {
         // SAFETY: the endpoint keeps the status blocks alive, and all accesses to them are atomic.
         unsafe {
-            self.terminal
+            self.endpoint_config
                 .device
                 .allocator()
-                .load_word(self.terminal.peers[rank as usize].status + offset)
+                .load_word(self.endpoint_config.peers[rank as usize].status + offset)
         }
     }
 
     fn store(&self, rank: Rank, offset: u64, word: u64) {
         // SAFETY: the endpoint keeps the status blocks alive, and all accesses to them are atomic.
         unsafe {
-            self.terminal
+            self.endpoint_config
                 .device
                 .allocator()
-                .store_word(self.terminal.peers[rank as usize].status + offset, word)
+                .store_word(self.endpoint_config.peers[rank as usize].status + offset, word)
         };
     }
 
     /// What this rank's status block says, if it says anything.
     pub fn status(&self) -> Option<StatusUpdate> {
-        let rank = self.terminal.rank;
+        let rank = self.endpoint_config.rank;
         // Each word is read before those that are written before it.
         let update = StatusUpdate {
             rank,
@@ -147,11 +147,11 @@ impl LocalRank {
         }
     }
 
-    /// Writes the word that lanes which wait for `rank` look at.
+    /// Writes the word that executors which wait for `rank` look at.
     fn declare(&self, rank: Rank, request: Failure) {
         let _writing = self.writing.lock();
         let earlier = Failure::from_word(self.load(rank, status::REQUEST));
-        // A rank that fails and then dies will never finish its lanes.
+        // A rank that fails and then dies will never finish its executors.
         if earlier
             .is_none_or(|earlier| request.cause == Cause::Died && earlier.cause != Cause::Left)
         {
@@ -173,7 +173,7 @@ impl LocalRank {
 
     /// Fails this rank, because it cannot exchange frames with `peer`.
     pub fn on_network_error(&self, peer: Rank, cause: &str) {
-        let rank = self.terminal.rank;
+        let rank = self.endpoint_config.rank;
         self.error.get_or_init(|| cause.into());
         self.declare(rank, Failure { cause: Cause::Network, culprit: peer, reporter: rank });
     }
@@ -195,7 +195,7 @@ pub struct LocalRanks {
 
 impl LocalRanks {
     pub fn add(&self, rank: Arc<LocalRank>) {
-        self.live.write().insert((rank.key(), rank.terminal.rank), rank);
+        self.live.write().insert((rank.key(), rank.endpoint_config.rank), rank);
     }
 
     /// With `is_in_use`, the rank's memory is kept until [`Self::release`].
@@ -203,7 +203,7 @@ impl LocalRanks {
         if is_in_use {
             self.retired.lock().push(Retired { rank: rank.clone(), drop_at: None });
         }
-        self.live.write().remove(&(rank.key(), rank.terminal.rank));
+        self.live.write().remove(&(rank.key(), rank.endpoint_config.rank));
     }
 
     pub fn for_each_live(&self, mut visit: impl FnMut(&LocalRank)) {
@@ -236,7 +236,7 @@ impl LocalRanks {
         if !is_words {
             self.fill(to, range, |place| place.copy_from_slice(bytes));
         } else if let Some(rank) = self.live.read_recursive().get(&to)
-            && contains(&rank.terminal.comm_buffer, &range)
+            && contains(&rank.endpoint_config.comm_buffer, &range)
             && address.is_multiple_of(8)
         {
             let words: Vec<_> =
@@ -257,9 +257,13 @@ impl LocalRanks {
         let rank = live.get(&to)?;
         let access = rank.access.read();
         let is_inside =
-            contains(&rank.terminal.comm_buffer, &range) || contains(&access.pool, &range);
-        (is_inside && !access.is_revoked)
-            .then(|| write(unsafe { raw::bytes_mut(range.start, range.end - range.start) }))
+            contains(&rank.endpoint_config.comm_buffer, &range) || contains(&access.pool, &range);
+        if !is_inside || access.is_revoked {
+            return None;
+        }
+        // SAFETY: the range is within memory that the rank keeps while these locks are held, and the
+        // sender holds its slot until it signals.
+        Some(write(unsafe { raw::bytes_mut(range.start, range.end - range.start) }))
     }
 
     /// Lets the next [`Self::collect`] drop a communicator's retired ranks.

@@ -1,7 +1,7 @@
 //! The receiving side of a connection, which is read by whoever waits for it.
 //!
-//! Waking a thread for each message would take longer than the message. So a lane that waits reads
-//! for itself, and the connection's own thread stands back for as long as lanes do.
+//! Waking a thread for each message would take longer than the message. So an executor that waits reads
+//! for itself, and the connection's own thread stands back for as long as executors do.
 
 use std::io;
 use std::io::ErrorKind;
@@ -23,7 +23,7 @@ use crate::tx::Socket;
 const STANDING_BACK: Duration = Duration::from_micros(500);
 /// Larger puts are mostly read straight into their place.
 const BUFFER_BYTES: usize = 8 << 10;
-/// Reads after which a lane goes back to its own work.
+/// Reads after which an executor goes back to its own work.
 const READS: u32 = 16;
 
 pub struct RxConnection {

@@ -18,7 +18,7 @@ use crate::endpoint::{Endpoint, ProcessId};
 use crate::frame::{Frame, FrameSink, Key, Outgoing};
 use crate::local_ranks::{LocalRank, LocalRanks, Route};
 use crate::monitor::Monitor;
-use crate::ofi::{Fabric, FabricEvents};
+use crate::ofi::{Ofi, OfiEvents};
 use crate::requests::PendingRequests;
 use crate::root::BootstrapRoot;
 use crate::{listener, process};
@@ -34,7 +34,7 @@ static SERVICE: AtomicPtr<NetService> = AtomicPtr::new(std::ptr::null_mut());
 pub struct NetService {
     owner: u32,
     pub connections: ConnectionManager,
-    pub fabric: Fabric,
+    pub ofi: Ofi,
     pub requests: PendingRequests,
     pub ranks: LocalRanks,
     root: Mutex<BootstrapRoot>,
@@ -51,7 +51,7 @@ pub fn wait_until(deadline: Instant, is_done: impl Fn() -> bool) {
 extern "C" fn flush_at_exit() {
     let Some(service) = NetService::running() else { return };
     let deadline = Instant::now() + EXIT_DEADLINE;
-    service.fabric.stop(deadline);
+    service.ofi.stop(deadline);
     // The root may be in the middle of answering a round.
     drop(service.root.try_lock_until(deadline));
     for tx in service.connections.all_existing() {
@@ -104,7 +104,7 @@ impl NetService {
         let service: &'static Self = Box::leak(Box::new(Self {
             owner: std::process::id(),
             connections: ConnectionManager::new(endpoint),
-            fabric: Fabric::default(),
+            ofi: Ofi::default(),
             requests: PendingRequests::default(),
             ranks: LocalRanks::default(),
             root: Mutex::default(),
@@ -164,28 +164,31 @@ impl NetService {
     /// Sends a rank's status straight to the processes that may have had data from it, so that it
     /// follows that data. Returns the frame that has the monitor tell the rest.
     pub fn broadcast_status(&self, rank: &LocalRank) -> Outgoing {
-        let terminal = &rank.terminal;
+        let endpoint_config = &rank.endpoint_config;
         let has_remote_peers =
-            terminal.layout.over_network || terminal.comm_topology.topology.nodes > 1;
-        let Some(update) = rank.status().filter(|_| has_remote_peers) else {
+            endpoint_config.layout.over_network || endpoint_config.comm_topology.topology.nodes > 1;
+        if !has_remote_peers {
             return Outgoing::new();
-        };
+        }
+        let Some(update) = rank.status() else { return Outgoing::new() };
         let key = rank.key();
         let frame = Frame::Status { key, update: update.clone() };
         let mut told = HashSet::new();
-        // After a network error, the fabric may be what has failed.
-        for route in rank.routes.iter().filter(|_| update.detail.is_none()) {
-            if let Some(Some(Route::Fabric(process))) = route.get()
-                && told.insert(*process)
-            {
-                self.fabric.send(*process, &frame, &[]);
+        // After a network error, the connections may be what has failed.
+        if update.detail.is_none() {
+            for route in rank.routes.iter() {
+                if let Some(Some(Route::Ofi(process))) = route.get()
+                    && told.insert(*process)
+                {
+                    self.ofi.send(*process, &frame, &[]);
+                }
             }
-        }
-        for &process in rank.processes.iter().filter(|_| update.detail.is_none()) {
-            if let Some(tx) = self.connections.existing(process)
-                && told.insert(process)
-            {
-                tx.send(&frame, &[]);
+            for &process in rank.processes.iter() {
+                if let Some(tx) = self.connections.existing(process)
+                    && told.insert(process)
+                {
+                    tx.send(&frame, &[]);
+                }
             }
         }
         let relay = Frame::Relay { key, update, told: told.into_iter().collect() };
@@ -213,7 +216,7 @@ impl NetService {
             *rank.monitor.lock() = monitor;
             let mut outgoing = self.broadcast_status(rank);
             if is_retired {
-                outgoing.push((monitor, Frame::Gone { key, rank: rank.terminal.rank }));
+                outgoing.push((monitor, Frame::Gone { key, rank: rank.endpoint_config.rank }));
             }
             outgoing
         });
@@ -304,7 +307,7 @@ impl FrameSink for NetService {
             Frame::Absent { round_id, rank } => self.requests.note_absent(round_id, rank),
             Frame::Aborted { id, rank: peer } => {
                 self.ranks.for_each_live(|rank| {
-                    if rank.terminal.id == id {
+                    if rank.endpoint_config.id == id {
                         rank.on_left(peer);
                     }
                 });
@@ -339,7 +342,7 @@ impl FrameSink for NetService {
 
 impl ConnectionEvents for NetService {
     fn on_death(&'static self, process: ProcessId, was_connected: bool) {
-        self.fabric.remove_peer(process);
+        self.ofi.remove_peer(process);
         self.ranks.for_each_live(|rank| rank.on_death(process));
         self.with(&self.root, |root| root.on_death(process));
         self.with(&self.monitor, |monitor| monitor.on_death(process));
@@ -368,17 +371,17 @@ impl ConnectionEvents for NetService {
     }
 }
 
-impl FabricEvents for NetService {
+impl OfiEvents for NetService {
     fn check_alive(&'static self, process: ProcessId) {
         self.send(process, &Frame::Ping);
     }
 
     fn on_error(&'static self, process: Option<ProcessId>, cause: &str) {
         self.fail_ranks(cause, |rank| {
-            rank.terminal.ofi_addresses.as_ref()?;
+            rank.endpoint_config.ofi_addresses.as_ref()?;
             match process {
                 Some(process) => rank.ranks_of(process).find(|&peer| rank.is_remote(peer)),
-                None => Some(rank.terminal.rank),
+                None => Some(rank.endpoint_config.rank),
             }
         });
     }

@@ -31,19 +31,19 @@ impl std::fmt::Debug for Transport {
 }
 
 impl Transport {
-    pub fn new(service: &'static NetService, terminal: EndpointConfig) -> Result<Self> {
+    pub fn new(service: &'static NetService, endpoint_config: EndpointConfig) -> Result<Self> {
         let connections = &service.connections;
         let introduce =
             |address: &Vec<u8>| Ok(connections.introduce(Endpoint::from_bytes(address)?));
         let processes =
-            terminal.comm_topology.addresses.iter().map(introduce).collect::<Result<_>>()?;
-        let rank = Arc::new(LocalRank::new(terminal, processes));
+            endpoint_config.comm_topology.addresses.iter().map(introduce).collect::<Result<_>>()?;
+        let rank = Arc::new(LocalRank::new(endpoint_config, processes));
         service.ranks.add(rank.clone());
         for &process in rank.processes.iter().filter(|&&process| connections.is_dead(process)) {
             rank.on_death(process);
         }
         // The monitor and each member both connect, since either may die before it has done so.
-        if rank.terminal.rank == 0 {
+        if rank.endpoint_config.rank == 0 {
             service.watch(rank.key(), &Frame::Ping);
         } else if service.has_lost_monitor(&rank) {
             service.replace_monitors();
@@ -55,22 +55,22 @@ impl Transport {
 
     fn route(&self, peer: Rank) -> Option<Route> {
         let connections = &self.service.connections;
-        let terminal = &self.rank.terminal;
+        let endpoint_config = &self.rank.endpoint_config;
         let process = self.rank.processes[peer as usize];
-        let Some(names) = &terminal.ofi_addresses else {
+        let Some(names) = &endpoint_config.ofi_addresses else {
             return connections.connect(process).map(Route::Tcp);
         };
         if connections.is_dead(process) {
             return None;
         }
-        let introduced = Endpoint::from_bytes(terminal.comm_topology.address_of(peer))
-            .and_then(|endpoint| self.service.fabric.introduce(&endpoint, &names[peer as usize]));
+        let introduced = Endpoint::from_bytes(endpoint_config.comm_topology.address_of(peer))
+            .and_then(|endpoint| self.service.ofi.introduce(&endpoint, &names[peer as usize]));
         if let Err(error) = introduced {
             self.rank.on_network_error(peer, &error.to_string());
             self.broadcast_status();
             return None;
         }
-        Some(Route::Fabric(process))
+        Some(Route::Ofi(process))
     }
 
     fn send(&self, peer: Rank, address: Address, bytes: &[u8], is_words: bool) {
@@ -78,10 +78,10 @@ impl Transport {
         match self.rank.routes[peer as usize].get_or_init(|| self.route(peer)) {
             Some(Route::Tcp(tx)) if is_words => tx.send(&put(address), bytes),
             Some(Route::Tcp(tx)) => tx.send_with_next(&put(address), bytes),
-            Some(Route::Fabric(process)) => {
+            Some(Route::Ofi(process)) => {
                 let addresses = (address..).step_by(MAX_PAYLOAD);
                 for (piece, address) in bytes.chunks(MAX_PAYLOAD).zip(addresses) {
-                    self.service.fabric.send(*process, &put(address), piece);
+                    self.service.ofi.send(*process, &put(address), piece);
                 }
             }
             None => {}
@@ -94,7 +94,7 @@ impl Transport {
         for route in self.rank.routes.iter().filter_map(|route| route.get()?.as_ref()) {
             wait_until(deadline, || match route {
                 Route::Tcp(tx) => tx.is_flushed(),
-                Route::Fabric(process) => self.service.fabric.has_delivered(*process) != Ok(false),
+                Route::Ofi(process) => self.service.ofi.has_delivered(*process) != Ok(false),
             });
         }
     }
@@ -109,7 +109,7 @@ impl Transport {
 
 impl NetTransport for Transport {
     fn name(&self) -> &'static str {
-        if self.rank.terminal.ofi_addresses.is_some() { "libfabric" } else { "TCP" }
+        if self.rank.endpoint_config.ofi_addresses.is_some() { "libfabric" } else { "TCP" }
     }
 
     fn put(&self, peer: Rank, address: Address, bytes: &[u8]) {
@@ -121,7 +121,7 @@ impl NetTransport for Transport {
     }
 
     fn progress(&self, peer: Rank) {
-        if self.rank.terminal.ofi_addresses.is_none() {
+        if self.rank.endpoint_config.ofi_addresses.is_none() {
             self.service.connections.progress(self.rank.processes[peer as usize]);
         }
     }
@@ -160,7 +160,7 @@ impl Drop for Transport {
         service.ranks.remove(&self.rank, is_established);
         service.ranks.orphan(|rank| rank.key() == key && service.has_lost_monitor(rank));
         let monitor = *self.rank.monitor.lock();
-        service.send(monitor, &Frame::Gone { key, rank: self.rank.terminal.rank });
+        service.send(monitor, &Frame::Gone { key, rank: self.rank.endpoint_config.rank });
         if !is_established && service.ranks.processes_of(key).is_none() {
             service.resign(key);
         }

@@ -20,19 +20,20 @@ pub const RUNTIMES: [(&str, Names); 4] = [
     ("libfabric", &["libfabric.so.1"]),
 ];
 
-fn open(path: &Path, flags: i32) -> Option<&'static Library> {
+/// Dropping the handle does not unload the library.
+fn open(path: &Path, flags: i32) -> Option<Library> {
+    let flags = RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE | flags;
     // SAFETY: loading runs the library's initialisers, which are the vendor's own.
-    let library = unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL | flags) };
-    Some(Box::leak(Box::new(library.ok()?)))
+    unsafe { Library::open(Some(path), flags) }.ok()
 }
 
-pub fn already_loaded(names: Names) -> Option<(&'static str, &'static Library)> {
+pub fn already_loaded(names: Names) -> Option<(&'static str, Library)> {
     names.iter().find_map(|&name| Some((name, open(name.as_ref(), libc::RTLD_NOLOAD)?)))
 }
 
 /// The program's own copy if it has one, since streams belong to it. Or else the first in `beside`,
 /// under `ROCM_PATH`, on the loader's path, or where ROCm installs itself.
-pub fn load(names: Names, beside: Option<&Path>) -> Option<(&'static str, &'static Library)> {
+pub fn load(names: Names, beside: Option<&Path>) -> Option<(&'static str, Library)> {
     let chosen = std::env::var_os("ROCM_PATH").map(|root| PathBuf::from(root).join("lib"));
     let usual = ["", "/opt/rocm/lib"].map(Path::new);
     let mut folders = beside.into_iter().chain(chosen.as_deref()).chain(usual);
@@ -41,12 +42,18 @@ pub fn load(names: Names, beside: Option<&Path>) -> Option<(&'static str, &'stat
     already_loaded(names).or_else(|| folders.find_map(in_folder))
 }
 
-/// Where the library that has this function lies.
-pub fn folder_of(function: *const c_void) -> Option<PathBuf> {
+/// The loader's own words for a failure.
+pub fn cause(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or(error.to_string(), ToString::to_string)
+}
+
+/// The folder of the library that has a function at this address.
+pub fn folder_of(function: usize) -> Option<PathBuf> {
     // SAFETY: all zeros is a valid `Dl_info`, and on success its name is a string of the loader's.
     let name = unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(function, &raw mut found) != 0).then(|| CStr::from_ptr(found.dli_fname))?
+        (libc::dladdr(function as *const c_void, &raw mut found) != 0)
+            .then(|| CStr::from_ptr(found.dli_fname))?
     };
     Path::new(OsStr::from_bytes(name.to_bytes())).parent().map(Path::to_owned)
 }

@@ -8,24 +8,27 @@ use std::sync::{Once, OnceLock};
 use std::{mem, ptr};
 
 /// The interrupted thread may hold a lock that the last words need.
-const PATIENCE_MS: u32 = 2000;
+const MAX_WAIT_MS: u32 = 2000;
 
 struct Installed {
     earlier: libc::sigaction,
     process: u32,
-    bell: c_int,
+    pipe_writer: c_int,
 }
 
 static INSTALLED: OnceLock<Installed> = OnceLock::new();
-static HAS_SPOKEN: AtomicBool = AtomicBool::new(false);
+static HAS_RUN: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn handle(signal: c_int) {
-    let Some(Installed { earlier, process, bell }) = INSTALLED.get() else { return };
+    let Some(Installed { earlier, process, pipe_writer }) = INSTALLED.get() else { return };
     // SAFETY: all of these may be called in a signal handler. A forked child has no speaker.
     unsafe {
-        if *process == std::process::id() && libc::write(*bell, c"".as_ptr().cast(), 1) == 1 {
-            let waiting = (0..PATIENCE_MS).take_while(|_| !HAS_SPOKEN.load(Ordering::Acquire));
-            waiting.for_each(|_| _ = libc::poll(ptr::null_mut(), 0, 1));
+        if *process == std::process::id() && libc::write(*pipe_writer, c"".as_ptr().cast(), 1) == 1
+        {
+            let waiting = (0..MAX_WAIT_MS).take_while(|_| !HAS_RUN.load(Ordering::Acquire));
+            for _ in waiting {
+                let _ = libc::poll(ptr::null_mut(), 0, 1);
+            }
         }
         libc::sigaction(signal, earlier, ptr::null_mut());
         libc::raise(signal);
@@ -55,19 +58,25 @@ pub fn at_exit(handler: extern "C" fn()) {
 
 /// Has `speak` run on a thread of its own at the first SIGTERM. Call it once.
 pub fn precede_with(speak: fn()) -> std::io::Result<()> {
-    let (mut ring, bell) = std::io::pipe()?;
+    let (mut pipe_reader, pipe_writer) = std::io::pipe()?;
     std::thread::Builder::new().name("ringwright-term".into()).spawn(move || {
-        ring.read_exact(&mut [0]).into_iter().for_each(|()| speak());
-        HAS_SPOKEN.store(true, Ordering::Release);
+        if let Ok(()) = pipe_reader.read_exact(&mut [0]) {
+            speak();
+        }
+        HAS_RUN.store(true, Ordering::Release);
     })?;
     // SAFETY: zeros are a valid action, and the handler is in a library that is never unloaded.
     unsafe {
         let (mut earlier, mut own) = mem::zeroed::<(libc::sigaction, libc::sigaction)>();
-        (own.sa_sigaction, own.sa_flags) =
-            (handle as extern "C" fn(c_int) as usize, libc::SA_RESTART);
+        own.sa_sigaction = handle as extern "C" fn(c_int) as usize;
+        own.sa_flags = libc::SA_RESTART;
         libc::sigaction(libc::SIGTERM, ptr::null(), &raw mut earlier);
         if INSTALLED
-            .set(Installed { earlier, process: std::process::id(), bell: bell.into_raw_fd() })
+            .set(Installed {
+                earlier,
+                process: std::process::id(),
+                pipe_writer: pipe_writer.into_raw_fd(),
+            })
             .is_ok()
         {
             libc::sigaction(libc::SIGTERM, &raw const own, ptr::null_mut());

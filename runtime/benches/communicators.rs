@@ -20,14 +20,19 @@ fn measure(device: &Device, ranks: usize) -> Result<()> {
         for ((communicator, stream), buffer) in communicators.iter().zip(&streams).zip(&buffers) {
             communicator.enqueue(stream, Call::all_reduce(buffer, buffer, Op::Sum))?;
         }
-        streams.iter().try_for_each(|stream| stream.synchronize()).map(|()| communicators)
+        for stream in &streams {
+            stream.synchronize()?;
+        }
+        Ok(communicators)
     };
 
     let before = free()?;
     let first = open_and_use(0)?;
-    let (with_first, start) = (free()?, Instant::now());
+    let with_first = free()?;
+    let start = Instant::now();
     let further = (0..COMMUNICATORS).map(open_and_use).collect::<Result<Vec<_>>>()?;
-    let (time, with_all) = (start.elapsed() / COMMUNICATORS, free()?);
+    let time = start.elapsed() / COMMUNICATORS;
+    let with_all = free()?;
     let listed = first[0].memory() as f64 / MIB;
     drop((first, further));
     let each = (with_first - with_all) / f64::from(COMMUNICATORS) / ranks as f64;
@@ -44,5 +49,8 @@ fn main() -> Result<()> {
     let device = Device::open(Backend::detect(), 0, Config::default())?;
     println!("{}; memory in MiB", device.name());
     println!("ranks     first  further a rank  ledger a rank  open + use  left behind");
-    [1, 2, 4, 8].into_iter().try_for_each(|ranks| measure(&device, ranks))
+    for ranks in [1, 2, 4, 8] {
+        measure(&device, ranks)?;
+    }
+    Ok(())
 }

@@ -30,16 +30,16 @@ fn measure<T: Element>(
     let pair = |_| Ok([device.zeros::<T>(elements + 3)?, device.zeros(elements + 3)?]);
     let buffers: Vec<[Buffer<T>; 2]> = ranks.iter().map(pair).collect::<Result<_>>()?;
     let is_odd = usize::from(matches!(shape, Shape::OddCount));
-    let (block, skew) =
-        (elements / ranks.len() - is_odd, usize::from(matches!(shape, Shape::Unaligned)));
+    let block = elements / ranks.len() - is_odd;
+    let skew = usize::from(matches!(shape, Shape::Unaligned));
     let all = block * ranks.len();
     let batch = |collective: &str| {
         let start = Instant::now();
         for ((communicator, stream), [input, output]) in
             ranks.iter().zip(&buffers).cycle().take(CALLS * ranks.len())
         {
-            let (from, to) =
-                (|len| input.slice(skew..skew + len), |len| output.slice(3 * skew..3 * skew + len));
+            let from = |len| input.slice(skew..skew + len);
+            let to = |len| output.slice(3 * skew..3 * skew + len);
             let call = match collective {
                 "all_reduce" => {
                     Call::all_reduce(from(elements - is_odd)?, to(elements - is_odd)?, Op::Sum)
@@ -50,7 +50,9 @@ fn measure<T: Element>(
             };
             communicator.enqueue(stream, call)?;
         }
-        ranks.iter().try_for_each(|(_, stream)| stream.synchronize())?;
+        for (_, stream) in ranks.iter() {
+            stream.synchronize()?;
+        }
         Ok(start.elapsed().as_secs_f64())
     };
     let median = |collective| {

@@ -15,7 +15,9 @@ fn gradient(weights: &[f32], shard: u32) -> Vec<f32> {
         let predict =
             |weights: &[f32]| weights.iter().zip(features).map(|(w, x)| w * x).sum::<f32>();
         let error = predict(weights) - predict(&TRUE_WEIGHTS);
-        gradient.iter_mut().zip(features).for_each(|(g, x)| *g += error * x / 64.0);
+        for (g, x) in gradient.iter_mut().zip(features) {
+            *g += error * x / 64.0;
+        }
     }
     gradient
 }
@@ -27,7 +29,9 @@ fn train(device: &Device, communicator: Communicator) -> Result<Vec<f32>> {
     for _ in 0..200 {
         gradients.write(&gradient(&weights, communicator.rank()))?;
         communicator.enqueue(&stream, Call::all_reduce(&gradients, &gradients, Op::Avg))?;
-        weights.iter_mut().zip(gradients.to_vec()?).for_each(|(w, g)| *w -= 0.5 * g);
+        for (w, g) in weights.iter_mut().zip(gradients.to_vec()?) {
+            *w -= 0.5 * g;
+        }
     }
     communicator.destroy()?;
     Ok(weights)

@@ -42,7 +42,8 @@ impl<T: Element> Buffer<T> {
         if bytes > MAX_BYTES {
             return Err(Error::OutOfMemory { requested: bytes });
         }
-        let allocation: Allocation = device.0.memory.allocate(Owner::User, "buffer", bytes)?;
+        let allocation: Allocation =
+            device.context.memory.allocate(Owner::User, "buffer", bytes)?;
         let address = allocation.address();
         fill(address, bytes)?;
         Ok(Self {
@@ -138,6 +139,7 @@ impl<T: Element> Slice<'_, T> {
             data.len(),
             self.len
         );
+        // SAFETY: the slice is within a live buffer that no stream is using.
         self.resource.when_idle(|device| unsafe {
             device.allocator().write(self.address, bytemuck::cast_slice(data))
         })
@@ -146,6 +148,7 @@ impl<T: Element> Slice<'_, T> {
     /// Waits for the buffer's stream, then copies the elements. Fails if a call on that stream has.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut data = vec![T::zeroed(); self.len];
+        // SAFETY: the slice is within a live buffer that no stream is using.
         self.resource.when_idle(|device| unsafe {
             device.allocator().read(self.address, bytemuck::cast_slice_mut(&mut data))
         })?;

@@ -47,7 +47,7 @@ impl<'a> Span<'a> {
 
 enum Kind<'a> {
     Collective { collective: Collective, op: ReduceOp, factor: u64, root: u32 },
-    Transfer { outgoing: bool, peer: u32 },
+    Transfer { is_send: bool, peer: u32 },
     Uneven { send_counts: &'a [usize], receive_counts: &'a [usize] },
 }
 
@@ -164,7 +164,7 @@ impl<'a> Call<'a> {
     /// Sends to `peer`, and waits for its receive. Ranks that send to each other group their calls.
     pub fn send<T: Element>(input: impl Into<Slice<'a, T>>, peer: u32) -> Self {
         Self {
-            kind: Kind::Transfer { outgoing: true, peer },
+            kind: Kind::Transfer { is_send: true, peer },
             data_type: T::TYPE,
             input: Some(Span::of(input)),
             output: None,
@@ -174,7 +174,7 @@ impl<'a> Call<'a> {
     /// Receives from `peer`, which sends as many elements of the same type.
     pub fn recv<T: Element>(output: impl Into<Slice<'a, T>>, peer: u32) -> Self {
         Self {
-            kind: Kind::Transfer { outgoing: false, peer },
+            kind: Kind::Transfer { is_send: false, peer },
             data_type: T::TYPE,
             input: None,
             output: Some(Span::of(output)),
@@ -197,12 +197,12 @@ impl<'a> Lowered<'a> {
         let [(input, reads), (output, writes)] =
             [input, output].map(|span| span.map_or((0, 0), |s| (s.address, s.len)));
         match kind {
-            Kind::Transfer { outgoing, peer } => {
-                let (address, count) = if outgoing { (input, reads) } else { (output, writes) };
-                self.transfers.push(P2pArgs { is_send: outgoing, peer, address, count, data_type });
+            Kind::Transfer { is_send, peer } => {
+                let (address, count) = if is_send { (input, reads) } else { (output, writes) };
+                self.transfers.push(P2pArgs { is_send, peer, address, count, data_type });
             }
             Kind::Uneven { send_counts, receive_counts } => {
-                for (outgoing, counts, mut address, len) in
+                for (is_send, counts, mut address, len) in
                     [(true, send_counts, input, reads), (false, receive_counts, output, writes)]
                 {
                     require!(
@@ -217,7 +217,7 @@ impl<'a> Lowered<'a> {
                     );
                     for (peer, &count) in (0..).zip(counts) {
                         self.transfers.push(P2pArgs {
-                            is_send: outgoing,
+                            is_send,
                             peer,
                             address,
                             count: count as u64,

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use ringwright_engine::bootstrap::RankAndSize;
 use ringwright_engine::comm as engine;
-use ringwright_engine::comm::{CommStatus, PoolChange};
+use ringwright_engine::comm::CommStatus;
 use ringwright_engine::config::CommOptions;
 
 use crate::call::Lowered;
@@ -27,25 +28,44 @@ pub struct Communicator {
 
 impl Communicator {
     pub(crate) fn wrap(device: &Device, communicator: engine::Communicator) -> Self {
-        for concession in
-            communicator.status().fallbacks.iter().filter(|_| communicator.rank() == 0)
-        {
-            tracing::warn!("a communicator of {} ranks {concession}", communicator.ranks());
+        if communicator.rank() == 0 {
+            for fallback in &communicator.status().fallbacks {
+                tracing::warn!("a communicator of {} ranks {fallback}", communicator.ranks());
+            }
         }
-        let (rank, ranks, health) =
-            (communicator.rank(), communicator.ranks(), communicator.status().clone());
+        let rank = communicator.rank();
+        let ranks = communicator.ranks();
+        let status = communicator.status().clone();
         call_log::joined(&communicator);
         dump::on_termination();
         let resource =
-            Resource::new(device, Held::Communicator(Box::new(Mutex::new(communicator)), health));
+            Resource::new(device, Held::Communicator(Box::new(Mutex::new(communicator)), status));
         Self { resource, device: device.clone(), rank, ranks }
     }
 
     fn parts(&self) -> (&Mutex<engine::Communicator>, &CommStatus) {
         match &self.resource.held {
-            Held::Communicator(communicator, health) => (communicator, health),
+            Held::Communicator(communicator, status) => (communicator, status),
             _ => unreachable!("`wrap` makes the resource"),
         }
+    }
+
+    #[doc(hidden)]
+    pub fn engine(&self) -> MutexGuard<'_, engine::Communicator> {
+        self.parts().0.lock()
+    }
+
+    #[doc(hidden)]
+    pub fn comm_status(&self) -> &CommStatus {
+        self.parts().1
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub(crate) fn wait_for_calls(&self) -> Result<()> {
+        self.resource.when_idle(|_| Ok(()))
     }
 
     /// Joins as `rank` of `ranks`, and waits for the others, which call this on other threads or in
@@ -64,7 +84,13 @@ impl Communicator {
         ranks: u32,
     ) -> Result<PendingCommunicator> {
         let label = Label::world(rank, std::panic::Location::caller());
-        PendingCommunicator::create(device, id, (rank, ranks), label, CommOptions::default())
+        PendingCommunicator::create(
+            device,
+            id.resolve()?,
+            RankAndSize { rank, ranks },
+            label,
+            CommOptions::default(),
+        )
     }
 
     /// The first name of [`Self::create_nonblocking`].
@@ -85,14 +111,14 @@ impl Communicator {
         let Some(first) = devices.first() else {
             return Err(Error::Invalid("a communicator needs at least one device".into()));
         };
-        let id = CommunicatorId::for_transport(first.0.config.transport)?;
+        let id = CommunicatorId::for_transport(first.context.config.transport)?;
         let ranks = devices.len().try_into().unwrap_or(u32::MAX);
         let caller = std::panic::Location::caller();
         let start = |(device, rank)| {
             PendingCommunicator::create(
                 device,
-                id,
-                (rank, ranks),
+                id.resolve()?,
+                RankAndSize { rank, ranks },
                 Label::world(rank, caller),
                 CommOptions::default(),
             )
@@ -103,19 +129,18 @@ impl Communicator {
     /// Makes a communicator for each colour, ranked by `key` and then by rank here. Every rank
     /// calls this, each on its own thread; one that gives no colour gets `None`.
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let joining = self.begin_split("split", colour, key, CommOptions::default())?;
-        Ok(pending::finish(&[joining])?.pop())
+        let pending = self.begin_split("split", colour, key, CommOptions::default())?;
+        Ok(pending::finish(&[pending])?.pop())
     }
 
-    #[doc(hidden)]
-    pub fn begin_split(
+    pub(crate) fn begin_split(
         &self,
         name: &str,
         colour: Option<u32>,
         key: i64,
         options: CommOptions,
     ) -> Result<PendingCommunicator> {
-        let setup = self.parts().0.lock().split(name, colour, key, options, now())?;
+        let setup = self.engine().split(name, colour, key, options, now())?;
         Ok(PendingCommunicator::new(&self.device, setup))
     }
 
@@ -125,48 +150,19 @@ impl Communicator {
         self.begin_shrink(excluded, CommOptions::default())?.wait()
     }
 
-    #[doc(hidden)]
-    pub fn begin_shrink(
+    pub(crate) fn begin_shrink(
         &self,
         excluded: &[u32],
         options: CommOptions,
     ) -> Result<PendingCommunicator> {
-        Ok(PendingCommunicator::new(
-            &self.device,
-            self.parts().0.lock().shrink(excluded, options, now())?,
-        ))
-    }
-
-    /// The id with which new ranks join the communicator that the next grow makes.
-    #[doc(hidden)]
-    pub fn grown_id(&self) -> Result<[u8; ringwright_net::ID_BYTES]> {
-        let (engine, health) = self.parts();
-        let root = health.dev_comm.comm_topology.addresses.first();
-        ringwright_net::id_at(engine.lock().grown_id(), root.map(Vec::as_slice))
-    }
-
-    #[doc(hidden)]
-    pub fn begin_grow(&self, ranks: u32, options: CommOptions) -> Result<PendingCommunicator> {
-        let (_, rendezvous) = CommunicatorId::from_bytes(self.grown_id()?).resolve()?;
-        let setup = self.parts().0.lock().grow(rendezvous, ranks, options, now())?;
-        Ok(PendingCommunicator::new(&self.device, setup))
-    }
-
-    /// This rank's calls must have finished.
-    #[doc(hidden)]
-    pub fn begin_suspend(&self) -> Result<PoolChange> {
-        self.parts().0.lock().suspend(now())
-    }
-
-    #[doc(hidden)]
-    pub fn begin_resume(&self) -> Result<PoolChange> {
-        self.parts().0.lock().resume(now())
+        Ok(PendingCommunicator::new(&self.device, self.engine().shrink(excluded, options, now())?))
     }
 
     /// Whether traffic goes through host memory, because that was asked for or the devices failed
     /// to reach each other.
     pub fn uses_host_memory(&self) -> bool {
-        self.parts().1.dev_comm.layout.memory_kind == ringwright_engine::protocol::MemoryKind::Host
+        self.comm_status().dev_comm.layout.memory_kind
+            == ringwright_engine::protocol::MemoryKind::Host
     }
 
     /// This rank's number.
@@ -181,7 +177,7 @@ impl Communicator {
 
     /// Device memory that is this rank's alone, in bytes.
     pub fn memory(&self) -> u64 {
-        self.parts().0.lock().bytes()
+        self.engine().bytes()
     }
 
     /// Enqueues a call. It runs after this rank's earlier calls, on whichever stream they were.
@@ -199,25 +195,23 @@ impl Communicator {
         // Before the stream hears of the call, or it would report the old failure as a new one.
         self.status()?;
         let mut lowered = Lowered { resources: vec![&self.resource], ..Lowered::default() };
-        calls.into_iter().try_for_each(|call| lowered.add(call, self.rank, self.ranks))?;
+        for call in calls {
+            lowered.add(call, self.rank, self.ranks)?;
+        }
         lowered.check_receives()?;
         stream.submit(lowered.resources, |stream| {
-            let mut communicator = self.parts().0.lock();
+            let mut communicator = self.engine();
             communicator.follow(stream);
             call_log::called(&communicator, &lowered.collectives, &lowered.transfers, stream);
+            // SAFETY: the stream holds the buffers and the communicator until it is idle.
             unsafe { communicator.enqueue_group(&lowered.collectives, &lowered.transfers, stream) }
         })
-    }
-
-    #[doc(hidden)]
-    pub fn engine(&self) -> (&Mutex<engine::Communicator>, &CommStatus) {
-        self.parts()
     }
 
     /// The communicator's first failure. After one, every call fails and outputs are undefined.
     pub fn status(&self) -> Result<()> {
         self.device.require_own()?;
-        self.parts().1.check().inspect_err(dump::on_failure)
+        self.comm_status().check().inspect_err(dump::on_failure)
     }
 
     /// Fails the communicator: this rank's calls stop waiting, and so do its peers'. Any thread
@@ -227,7 +221,7 @@ impl Communicator {
             return;
         }
         dump::on_failure(&Error::Aborted { rank: self.rank });
-        self.parts().1.abort();
+        self.comm_status().abort();
     }
 
     /// Waits for this rank's calls, destroys the communicator and returns its status.

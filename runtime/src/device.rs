@@ -49,7 +49,6 @@ impl_names!(Backend, "backend");
 
 impl Backend {
     /// The one that `RINGWRIGHT_BACKEND` names, if it is set.
-    #[doc(hidden)]
     pub fn from_env() -> Result<Option<Self>> {
         let name = std::env::var("RINGWRIGHT_BACKEND").ok().filter(|name| !name.is_empty());
         let invalid = |cause| Error::Invalid(format!("RINGWRIGHT_BACKEND: {cause}"));
@@ -72,6 +71,14 @@ impl Backend {
             Self::Cuda => Vendor::Nvidia.device_count(),
             Self::Hip => Vendor::Amd.device_count(),
             Self::LevelZero => level_zero::device_count(),
+        }
+    }
+
+    pub(crate) fn vendor(self) -> Option<Vendor> {
+        match self {
+            Self::Cuda => Some(Vendor::Nvidia),
+            Self::Hip => Some(Vendor::Amd),
+            Self::Host | Self::LevelZero => None,
         }
     }
 
@@ -103,12 +110,14 @@ pub fn config_from_env() -> Result<Config> {
 
 /// A GPU or the host, with its memory ledger and staging pool. Open it once and clone it.
 #[derive(Clone)]
-pub struct Device(
-    pub(crate) Arc<Context>,
-    #[expect(dead_code, reason = "it serves while it lives")] Option<Arc<Server>>,
-    /// The process that opened it.
-    u32,
-);
+pub struct Device {
+    pub(crate) context: Arc<Context>,
+    /// It is set if the device can use a program's own streams.
+    pub(crate) gpu: Option<Arc<Gpu>>,
+    /// It serves snapshots for as long as any device lives.
+    _server: Option<Arc<Server>>,
+    opened_by_process: u32,
+}
 
 /// A device's memory, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,40 +136,46 @@ pub struct MemoryUse {
 impl Device {
     /// Opens device number `index` of a backend.
     pub fn open(backend: Backend, index: usize, config: Config) -> Result<Self> {
-        Ok(Self::from_context(Context::new(backend.open(index)?, config)))
+        let Some(vendor) = backend.vendor() else {
+            return Ok(Self::from_context(Context::new(backend.open(index)?, config)));
+        };
+        let gpu = Arc::new(Gpu::open(vendor, index)?);
+        Ok(Self { gpu: Some(gpu.clone()), ..Self::from_context(Context::new(gpu, config)) })
     }
 
     /// The same device with other settings, and a ledger and a pool of its own.
     pub fn with_config(&self, config: Config) -> Self {
-        Self::from_context(ContextDesc { config, ..self.0.desc() }.build())
+        let context = ContextDesc { config, ..self.context.desc() }.build();
+        Self { gpu: self.gpu.clone(), ..Self::from_context(context) }
     }
 
     #[doc(hidden)]
     pub fn from_context(context: Arc<Context>) -> Self {
         sampler::register(&context);
-        Self(context, crate::watch::server::shared(), process_id())
+        Self { _server: crate::watch::server::shared(), ..Self::unwatched(context) }
     }
 
     /// A device that no snapshot shows.
     #[doc(hidden)]
     pub fn unwatched(context: Arc<Context>) -> Self {
-        Self(context, None, process_id())
+        Self { context, gpu: None, _server: None, opened_by_process: process_id() }
     }
 
     #[doc(hidden)]
     pub fn context(&self) -> &Arc<Context> {
-        &self.0
+        &self.context
     }
 
     /// The product's name.
     pub fn name(&self) -> &str {
-        &self.0.device.capabilities().name
+        &self.hal().capabilities().name
     }
 
     /// Who holds the device's memory.
     pub fn memory(&self) -> Result<MemoryUse> {
         ringwright_net::collect();
-        let (driver, totals) = (self.0.device.allocator().memory_info()?, self.0.memory.totals());
+        let driver = self.hal().allocator().memory_info()?;
+        let totals = self.context.memory.totals();
         Ok(MemoryUse {
             library: totals.library,
             buffers: totals.all - totals.library,
@@ -176,22 +191,27 @@ impl Device {
 
     /// A buffer of `len` zeros.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        // SAFETY: the range is the new buffer's.
         Buffer::new(self, len, |address, bytes| unsafe {
-            self.0.device.allocator().zero(address, bytes)
+            self.hal().allocator().zero(address, bytes)
         })
     }
 
     /// A buffer that holds a copy of `data`.
     pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
+        // SAFETY: the range is the new buffer's.
         Buffer::new(self, data.len(), |address, _| unsafe {
-            self.0.device.allocator().write(address, bytemuck::cast_slice(data))
+            self.hal().allocator().write(address, bytemuck::cast_slice(data))
         })
     }
 
     /// Whether this process is a forked child of the one that opened the device.
-    #[doc(hidden)]
     pub fn is_inherited(&self) -> bool {
-        self.2 != process_id()
+        self.opened_by_process != process_id()
+    }
+
+    pub(crate) fn hal(&self) -> &dyn hal::Device {
+        &*self.context.device
     }
 
     pub(crate) fn require_own(&self) -> Result<()> {
@@ -200,6 +220,6 @@ impl Device {
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0.device, &other.0.device)
+        Arc::ptr_eq(&self.context.device, &other.context.device)
     }
 }

@@ -34,7 +34,6 @@ impl CommunicatorId {
     }
 
     /// An id for threads of this process, with a network only if the transport needs one.
-    #[doc(hidden)]
     pub fn for_transport(transport: Transport) -> Result<Self> {
         match transport {
             Transport::Tcp | Transport::Fabric => Self::new_shared().map(Self::from_bytes),
@@ -59,9 +58,8 @@ impl CommunicatorId {
         static LOCAL: LazyLock<Arc<Rendezvous>> = LazyLock::new(Arc::default);
         match &self.0 {
             Name::Local(number) => Ok(((*number).into(), LOCAL.clone())),
-            Name::Shared(bytes) => {
-                ringwright_net::join(bytes).map(|(id, courier)| (id, Rendezvous::through(courier)))
-            }
+            Name::Shared(bytes) => ringwright_net::join(bytes)
+                .map(|(id, bootstrap)| (id, Rendezvous::through(bootstrap))),
         }
     }
 }

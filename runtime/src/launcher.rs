@@ -1,13 +1,12 @@
 //! What `torchrun`, `srun` and `mpirun` tell a process of its place in the job.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use crate::{CommunicatorId, Error, Result};
 
 /// Each launcher's variables for the rank, the number of ranks, and the rank within the machine.
-const PLACES: [[&str; 3]; 4] = [
+const RANK_VARIABLES: [[&str; 3]; 4] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
@@ -57,15 +56,14 @@ impl Launcher {
     }
 
     /// The rank and the number of ranks, also where nothing says how to reach the others.
-    #[doc(hidden)]
     pub fn rank_and_size() -> Option<(u32, u32)> {
         let number = |name: &str| std::env::var(name).ok()?.trim().parse().ok();
-        PLACES.iter().find_map(|names| number(names[0]).zip(number(names[1])))
+        RANK_VARIABLES.iter().find_map(|names| number(names[0]).zip(number(names[1])))
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let is_set = |name: &&str| variable(name).is_some();
-        let Some(names) = PLACES.iter().find(|names| names[..2].iter().all(is_set)) else {
+        let Some(names) = RANK_VARIABLES.iter().find(|names| names[..2].iter().all(is_set)) else {
             return Ok(None);
         };
         let number = |name: &str| {
@@ -76,29 +74,29 @@ impl Launcher {
             };
             variable(name).map(parse).transpose()
         };
-        let (rank, ranks) = (number(names[0])?.unwrap_or(0), number(names[1])?.unwrap_or(0));
+        let rank = number(names[0])?.unwrap_or(0);
+        let ranks = number(names[1])?.unwrap_or(0);
         if rank >= ranks {
             return Err(Error::Invalid(format!(
                 "{} is {rank}, but {} is {ranks}",
                 names[0], names[1]
             )));
         }
-        let word = |salt: usize| {
-            let mut hasher = DefaultHasher::new();
-            (salt, JOB_NAMES.map(&variable)).hash(&mut hasher);
-            hasher.finish()
-        };
+        // Every process of the job must work out the same secret and the same port.
+        let job = JOB_NAMES.map(|name| variable(name).unwrap_or_default()).join("\0");
+        let secret = blake3::derive_key("ringwright launcher secret", job.as_bytes());
+        let [low, high, ..] = blake3::derive_key("ringwright launcher port", job.as_bytes());
         // torchrun's own store has its port.
         let port = match number("MASTER_PORT")? {
-            None => FIRST_PORT + (word(4) % 10_000) as u16,
+            None => FIRST_PORT + u16::from_le_bytes([low, high]) % 10_000,
             Some(port) => u16::try_from(port.saturating_add(1)).map_err(|_| {
                 Error::Invalid(format!("MASTER_PORT is {port}, so there is no port after it"))
             })?,
         };
         let local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE")?.or(number("MPI_LOCALNRANKS")?);
-        let host = (variable("MASTER_ADDR")
-            .or(variable("SLURM_STEP_NODELIST").map(|list| first_host(&list))))
-        .or((local_size == Some(ranks) || ranks == 1).then(|| "127.0.0.1".into()));
+        let host = variable("MASTER_ADDR")
+            .or(variable("SLURM_STEP_NODELIST").map(|list| first_host(&list)))
+            .or((local_size == Some(ranks) || ranks == 1).then(|| "127.0.0.1".into()));
         let bracketed = |host: String| {
             if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
         };
@@ -112,7 +110,7 @@ impl Launcher {
             ranks,
             local_rank: number(names[2])?.unwrap_or(rank),
             address: variable(ADDRESS).or(host.map(bracketed)).ok_or_else(unknown)?,
-            secret: bytemuck::cast([0, 1, 2, 3].map(word)),
+            secret,
         }))
     }
 
@@ -136,8 +134,8 @@ impl Launcher {
             });
         }
         let id = CommunicatorId::new_shared()?;
-        ringwright_net::offer_id(own, self.secret, id, self.ranks - 1)
-            .map(|()| CommunicatorId::from_bytes(id))
+        ringwright_net::offer_id(own, self.secret, id, self.ranks - 1)?;
+        Ok(CommunicatorId::from_bytes(id))
     }
 }
 

@@ -14,8 +14,10 @@
 //!     rank.enqueue(stream, Call::all_reduce(buffer, buffer, Op::Sum))?;
 //! }
 //! assert_eq!(buffers[0].to_vec()?, [11.0, 22.0]);
-//! # Ok::<(), crate::Error>(())
+//! # Ok::<(), ringwright_runtime::Error>(())
 //! ```
+//!
+//! A program that has streams and buffers of its own uses the module [`raw`].
 #![warn(missing_docs)]
 #![allow(unsafe_code, reason = "this crate is what makes the engine's raw calls safe")]
 
@@ -28,6 +30,7 @@ mod element;
 mod id;
 mod launcher;
 mod pending;
+pub mod raw;
 mod stream;
 #[doc(hidden)]
 pub mod watch;
@@ -53,12 +56,10 @@ pub type Joining = PendingCommunicator;
 /// For Ringwright's own crates. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use ringwright_backends::gpu::{Gpu, LaunchOrder, Vendor, ask_for_all_queues};
+    pub use ringwright_backends::gpu::{Vendor, ask_for_all_queues};
     pub use ringwright_backends::host::Host;
     pub use ringwright_backends::nccl_library::{NcclCommunicator, NcclLibrary, UniqueId};
     pub use ringwright_os::Backoff;
 
     pub use crate::clock::now;
-    pub use crate::pending::Label;
-    pub use crate::stream::LATE;
 }

@@ -1,37 +1,21 @@
 //! Communicators that are being set up.
 
 use std::panic::Location;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use ringwright_engine::bootstrap::{RankAndSize, Rendezvous};
 use ringwright_engine::comm::{CommInit, InitArgs, InitProgress};
 use ringwright_engine::config::CommOptions;
 use ringwright_telemetry::snapshot;
 
 use crate::clock::now;
 use crate::stream::wait;
-use crate::{Communicator, CommunicatorId, Device, Error, Result};
-
-/// Set-ups of `world`s, whose ranks are world ranks.
-static CREATING: Mutex<Vec<Weak<Mutex<State>>>> = Mutex::new(Vec::new());
-
-/// Each rank that waits for another to create a communicator.
-pub(crate) fn waits() -> Vec<(u32, snapshot::HostState)> {
-    let all: Vec<_> = CREATING.lock().iter().filter_map(Weak::upgrade).collect();
-    let wait = |state: &Arc<Mutex<State>>| {
-        let State::Pending(setup) = &*state.try_lock()? else { return None };
-        let (group, absentee) = (setup.init_args().name.clone(), setup.missing_rank()?);
-        Some((
-            setup.init_args().world_rank,
-            snapshot::HostState::Initializing { group, missing_rank: absentee },
-        ))
-    };
-    all.iter().filter_map(wait).collect()
-}
+use crate::watch::initializing::{self, InitWait};
+use crate::{Communicator, Device, Error, Result};
 
 /// What people will know a communicator by.
-#[doc(hidden)]
-pub struct Label {
+pub(crate) struct Label {
     /// Without one, it is named after its id.
     pub name: Option<String>,
     pub origin: String,
@@ -55,6 +39,18 @@ enum State {
     Failed(Error),
 }
 
+impl InitWait for Mutex<State> {
+    fn waiting_rank(&self) -> Option<(u32, snapshot::HostState)> {
+        let State::Pending(setup) = &*self.try_lock()? else { return None };
+        let group = setup.init_args().name.clone();
+        let missing_rank = setup.missing_rank()?;
+        Some((
+            setup.init_args().world_rank,
+            snapshot::HostState::Initializing { group, missing_rank },
+        ))
+    }
+}
+
 /// A rank's set-up in progress. It advances when any thread polls it.
 ///
 /// Dropping it gives up, and frees all that it holds.
@@ -71,17 +67,15 @@ impl PendingCommunicator {
         }
     }
 
-    #[doc(hidden)]
-    pub fn create(
+    pub(crate) fn create(
         device: &Device,
-        id: CommunicatorId,
-        (rank, ranks): (u32, u32),
+        (id, rendezvous): (u128, Arc<Rendezvous>),
+        RankAndSize { rank, ranks }: RankAndSize,
         label: Label,
         options: CommOptions,
     ) -> Result<Self> {
-        let (id, rendezvous) = id.resolve()?;
-        let identity = InitArgs {
-            context: device.0.clone(),
+        let info = InitArgs {
+            context: device.context.clone(),
             rendezvous,
             id,
             name: label.name.unwrap_or_else(|| format!("comm-{:06x}", id as u32 >> 8)).into(),
@@ -91,17 +85,15 @@ impl PendingCommunicator {
             world_rank: label.world_rank,
             options,
         };
-        let (joining, mut all) =
-            (Self::new(device, CommInit::create(identity, now())?), CREATING.lock());
-        all.retain(|each| each.strong_count() > 0);
-        all.push(Arc::downgrade(&joining.state));
-        Ok(joining)
+        let pending = Self::new(device, CommInit::create(info, now())?);
+        initializing::register(Arc::<Mutex<State>>::downgrade(&pending.state));
+        Ok(pending)
     }
 
     /// Whether [`Self::wait`] would return a communicator at once. An error is final.
     pub fn poll(&self) -> Result<bool> {
         self.device.require_own()?;
-        self.device.0.device.queue().progress();
+        self.device.hal().queue().progress();
         let mut state = self.state.lock();
         if let State::Pending(setup) = &mut *state {
             *state = match setup.poll(now()) {
@@ -133,7 +125,6 @@ impl PendingCommunicator {
     }
 
     /// The communicator, once [`Self::poll`] says that it is ready and unless a split left it out.
-    #[doc(hidden)]
     pub fn take(&self) -> Option<Communicator> {
         if let State::Ready(communicator) = &mut *self.state.lock() {
             communicator.take()

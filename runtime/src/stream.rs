@@ -5,7 +5,6 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringwright_engine::comm::{CommStatus, Communicator};
@@ -16,10 +15,8 @@ use ringwright_os::Backoff;
 use ringwright_types::require;
 
 use crate::watch::dump;
+use crate::watch::watchdog::LONG_WAIT;
 use crate::{Device, Result};
-
-/// A peer that is this late is worth a warning, though it may only be writing a checkpoint.
-pub const LATE: Duration = Duration::from_secs(60);
 
 pub(crate) enum Held {
     Memory { _allocation: Allocation },
@@ -45,7 +42,7 @@ impl Resource {
         if let Some(queue) = pending(&last_use) {
             queue.synchronize()?;
         }
-        access(&*self.device.0.device)
+        access(self.device.hal())
     }
 
     /// Has the last stream let go of what it holds, if it is idle and has no failure to report.
@@ -60,7 +57,7 @@ impl Resource {
 
     fn status(&self) -> Result<()> {
         match &self.held {
-            Held::Communicator(_, health) => health.check().inspect_err(dump::on_failure),
+            Held::Communicator(_, status) => status.check().inspect_err(dump::on_failure),
             _ => Ok(()),
         }
     }
@@ -69,7 +66,7 @@ impl Resource {
 impl Drop for Resource {
     fn drop(&mut self) {
         if let Held::Graph(graph) = self.held {
-            self.device.0.device.graphs().destroy_graph(graph);
+            self.device.hal().graphs().destroy_graph(graph);
         }
     }
 }
@@ -107,13 +104,16 @@ impl Queue {
     fn is_idle(&self) -> Result<bool> {
         let mut lists = self.lists.lock();
         self.require_live()?;
-        if !self.device.0.device.queue().poll(self.id)? {
+        if !self.device.hal().queue().poll(self.id)? {
             return Ok(false);
         }
         self.epoch.fetch_add(1, Ordering::Release);
         let finished = std::mem::take(&mut lists.in_use);
         drop(lists);
-        finished.iter().try_for_each(|resource| resource.status()).map(|()| true)
+        for resource in finished.iter() {
+            resource.status()?;
+        }
+        Ok(true)
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -123,7 +123,7 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.device.0.device.queue().destroy_stream(self.id);
+        self.device.hal().queue().destroy_stream(self.id);
     }
 }
 
@@ -132,14 +132,15 @@ pub(crate) fn wait<T>(
     mut poll: impl FnMut() -> Result<Option<T>>,
     awaited: impl Fn() -> String,
 ) -> Result<T> {
-    let (mut backoff, mut warned) = (Backoff::default(), false);
+    let mut backoff = Backoff::default();
+    let mut warned = false;
     loop {
         if let Some(result) = poll()? {
             return Ok(result);
         }
         backoff.pause();
-        if !warned && backoff.waited() >= LATE {
-            tracing::warn!("still waiting for {} after {} s", awaited(), LATE.as_secs());
+        if !warned && backoff.waited() >= LONG_WAIT {
+            tracing::warn!("still waiting for {} after {} s", awaited(), LONG_WAIT.as_secs());
             warned = true;
         }
     }
@@ -150,8 +151,9 @@ pub struct Stream(Arc<Queue>);
 
 impl Stream {
     pub(crate) fn new(device: &Device) -> Result<Self> {
-        let id = device.0.device.queue().create_stream()?;
-        let (epoch, capturing) = (AtomicU64::new(1), AtomicBool::new(false));
+        let id = device.hal().queue().create_stream()?;
+        let epoch = AtomicU64::new(1);
+        let capturing = AtomicBool::new(false);
         Ok(Self(Arc::new(Queue {
             device: device.clone(),
             id,
@@ -180,7 +182,7 @@ impl Stream {
     pub fn capture(&self, record: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let lists = self.0.lists.lock();
         require!(!self.0.capturing.load(Ordering::Acquire), "the stream is already being captured");
-        self.0.device.0.device.graphs().begin_capture(self.0.id)?;
+        self.0.device.hal().graphs().begin_capture(self.0.id)?;
         self.0.capturing.store(true, Ordering::Release);
         drop(lists);
         let recorded = record();
@@ -190,10 +192,8 @@ impl Stream {
 
     fn end_capture(&self) -> Result<Graph> {
         let mut lists = self.0.lists.lock();
-        let (graph, mut resources) = (
-            self.0.device.0.device.graphs().end_capture(self.0.id),
-            std::mem::take(&mut lists.captured),
-        );
+        let graph = self.0.device.hal().graphs().end_capture(self.0.id);
+        let mut resources = std::mem::take(&mut lists.captured);
         self.0.capturing.store(false, Ordering::Release);
         let id = graph?;
         resources.push(Resource::new(&self.0.device, Held::Graph(id)));
@@ -224,7 +224,7 @@ impl Stream {
             match pending(last_use) {
                 Some(earlier) if Arc::ptr_eq(&earlier, queue) => continue,
                 Some(earlier) => earlier.require_live().and_then(|()| {
-                    queue.device.0.device.queue().stream_wait_stream(earlier.id, queue.id)
+                    queue.device.hal().queue().stream_wait_stream(earlier.id, queue.id)
                 })?,
                 None => {}
             }
@@ -247,8 +247,8 @@ impl Drop for Stream {
         // The peers of a thread that has panicked would otherwise be waited for until the deadline.
         if std::thread::panicking() {
             for resource in &self.0.lists.lock().in_use {
-                if let Held::Communicator(_, health) = &resource.held {
-                    health.abort();
+                if let Held::Communicator(_, status) = &resource.held {
+                    status.abort();
                 }
             }
         }
@@ -269,12 +269,13 @@ impl Graph {
         stream.submit(self.resources.iter().collect(), |id| {
             stream.0.require_live()?;
             for resource in &self.resources {
-                if let Held::Communicator(communicator, health) = &resource.held {
-                    health.check()?;
+                if let Held::Communicator(communicator, status) = &resource.held {
+                    status.check()?;
                     communicator.lock().follow(id);
                 }
             }
-            unsafe { stream.0.device.0.device.graphs().replay(self.id, id) }
+            // SAFETY: the stream holds the graph's buffers and communicators until it is idle.
+            unsafe { stream.0.device.hal().graphs().replay(self.id, id) }
         })
     }
 }

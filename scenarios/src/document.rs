@@ -3,24 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ringwright_text::{BadInput, Source, printable};
 use ringwright_types::names::same_name;
 use ringwright_types::{names, units};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
-
-use crate::source::{Source, printable};
-
-/// Input that cannot be used. The text names the place and the cause.
-#[derive(Debug, PartialEq)]
-pub struct BadInput(pub String);
-
-impl fmt::Display for BadInput {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for BadInput {}
 
 pub type Read<T> = Result<T, BadInput>;
 
@@ -147,11 +134,9 @@ impl Node {
                 Value::Map(entries) => {
                     let found = entries.iter().position(|(known, _)| known.is(key));
                     let index = found.unwrap_or(entries.len());
-                    entries.extend(
-                        found
-                            .is_none()
-                            .then(|| (given(Value::Text(key.into())), given(Value::Nothing))),
-                    );
+                    if found.is_none() {
+                        entries.push((given(Value::Text(key.into())), given(Value::Nothing)));
+                    }
                     &mut entries[index].1
                 }
                 Value::List(items) => {

@@ -1,5 +1,10 @@
 //! The scenarios that are built into the binary.
 
+use std::path::Path;
+
+use ringwright_text::{BadInput, Source};
+use ringwright_types::names;
+
 macro_rules! examples {
     ($($name:literal),+ $(,)?) => { &[$(($name, include_str!(concat!("../examples/", $name, ".yaml")))),+] };
 }
@@ -19,3 +24,13 @@ pub const ALL: &[(&str, &str)] = examples![
     "graph-capture-fifo",
     "ipc-export-fails"
 ];
+
+/// Reads a file, or else the built-in example of that name.
+pub fn file_or_example(path: &Path) -> Result<Source, BadInput> {
+    let name = path.to_string_lossy();
+    if path.exists() && !path.is_dir() || name.contains(['/', '\\', '.']) {
+        return Source::file(path);
+    }
+    let text = names::choose("file or example", &name, ALL).map_err(BadInput)?;
+    Ok(Source { name: name.into_owned(), text: text.to_owned() })
+}

@@ -6,14 +6,13 @@ use std::path::Path;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
 use ringwright_sim::quirks::Quirk;
+use ringwright_text::table::left;
+use ringwright_text::{SCHEMA, Table, printable};
 use ringwright_types::units::Bytes;
 use serde::Serialize;
 
 use crate::examples;
 use crate::read::{cluster, model};
-use crate::report::SCHEMA;
-use crate::report::table::Table;
-use crate::source::printable;
 
 #[derive(Serialize)]
 pub struct Item {
@@ -51,20 +50,24 @@ impl Listing {
                 ),
             )
         });
-        let networks = catalogue.networks.values().map(|kind| match kind.is_nvlink {
-            true => item(&kind.name, "the GPUs' own links"),
-            false => item(
-                &kind.name,
-                format_args!(
-                    "{} Gb/s unless stated, {:.1} µs",
-                    kind.speed * 8e-9,
-                    kind.latency * 1e6
-                ),
-            ),
+        let networks = catalogue.networks.values().map(|kind| {
+            if kind.is_nvlink {
+                item(&kind.name, "the GPUs' own links")
+            } else {
+                item(
+                    &kind.name,
+                    format_args!(
+                        "{} Gb/s unless stated, {:.1} µs",
+                        kind.speed * 8e-9,
+                        kind.latency * 1e6
+                    ),
+                )
+            }
         });
         let presets = cluster::presets().into_iter().filter_map(|(name, preset)| {
             let cluster = cluster::read(&preset, Path::new(""), &mut Vec::new()).ok()?;
-            let (kind, nics) = (&cluster.network.kind, cluster.nodes[0].0.nics);
+            let kind = &cluster.network.kind;
+            let nics = cluster.nodes[0].0.nics;
             let network = if kind.is_nvlink {
                 String::new()
             } else {
@@ -116,8 +119,10 @@ impl fmt::Display for Listing {
             ("Examples", examples),
         ];
         for (title, items) in sections {
-            let mut table = Table::new(["", ""]);
-            items.iter().for_each(|item| table.row(&[&item.name, &item.description]));
+            let mut table = Table::new([left(""), left("")]);
+            for item in items.iter() {
+                table.row(&[&item.name, &item.description]);
+            }
             writeln!(f, "{title}{table}")?;
         }
         Ok(())

@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 
 use crate::cluster::Cluster;
 use crate::faults::{Noise, Outage};
-use crate::flow::SharedRoutines;
+use crate::flow::SharedPlans;
 use crate::library::Library;
 use crate::network::SimNetwork;
 use crate::world::{Command, Event, FaultEvent, Fidelity, History, SimSettings, World};
@@ -52,25 +52,26 @@ impl Simulation {
         library: &Library,
         options: SimSettings,
     ) -> std::result::Result<Self, String> {
-        let mut fabric = SimNetwork::new(cluster)?;
-        let noise = Noise::new(&options.faults, options.seed, &mut fabric);
-        let fabric = Arc::new(fabric);
+        let mut network = SimNetwork::new(cluster)?;
+        let noise = Noise::new(&options.faults, options.seed, &mut network);
+        let network = Arc::new(network);
         let room = |gpu| {
-            let gpu = &fabric.node_type(gpu).gpu;
+            let gpu = &network.node_type(gpu).gpu;
             gpu.memory.saturating_sub(gpu.context * u64::from(options.processes))
         };
-        let (free, own) = ((0..cluster.gpus()).map(room).collect(), library.tuner(&fabric));
-        let policy = if options.fidelity == Fidelity::Flow {
-            Arc::new(SharedRoutines::new(own.clone()))
+        let free = (0..cluster.gpus()).map(room).collect();
+        let own = library.tuner(&network);
+        let tuner = if options.fidelity == Fidelity::Flow {
+            Arc::new(SharedPlans::new(own.clone()))
         } else {
             own.clone()
         };
-        let memory_model = library.memory_model(&fabric);
-        let world = Mutex::new(World::new(fabric.clone(), options, library, own, noise, free));
+        let memory_model = library.memory_model(&network);
+        let world = Mutex::new(World::new(network.clone(), options, library, own, noise, free));
         Ok(Self(Arc::new(Shared {
             world,
-            network: fabric,
-            tuner: policy,
+            network,
+            tuner,
             memory_model,
             graphs: Mutex::default(),
             idle_since: Mutex::new(None),
@@ -90,19 +91,20 @@ impl Simulation {
 
     /// What makes a context on each GPU of the cluster.
     pub fn devices(&self, config: &Config) -> Vec<ContextDesc> {
-        let fabric = self.network();
-        let (mut estimates, quirks) = (None, self.0.world.lock().options.quirks.clone());
+        let network = self.network();
+        let mut estimates = None;
+        let quirks = self.0.world.lock().options.quirks.clone();
         let device = |number: u32| {
-            let node = fabric.node_type(number);
+            let node = network.node_type(number);
             estimates.take_if(|(known, _)| !std::ptr::eq(*known, node));
             let info = Capabilities {
                 name: node.gpu.name.clone(),
                 location: Location {
-                    node: fabric.domain(number).into(),
-                    process: fabric.position(number).node.into(),
+                    node: network.domain(number).into(),
+                    process: network.position(number).node.into(),
                     device: number.into(),
                 },
-                links: estimates.get_or_insert_with(|| (node, fabric.estimates(number))).1,
+                links: estimates.get_or_insert_with(|| (node, network.estimates(number))).1,
                 channels: gpu_channels(node.gpu.multiprocessors, node.interconnect.is_fast()),
                 resident_channels: Some(node.gpu.multiprocessors),
                 queues: 31,
@@ -121,7 +123,7 @@ impl Simulation {
                 ..ContextDesc::new(quirks::wrap(gpu, &quirks), config.clone())
             }
         };
-        (0..fabric.cluster.gpus()).map(device).collect()
+        (0..network.cluster.gpus()).map(device).collect()
     }
 
     pub fn now(&self) -> Time {
@@ -134,7 +136,8 @@ impl Simulation {
 
     /// Wakes the driver when at most `backlog` of the stream's present commands are left.
     pub fn wake_when_drained(&self, stream: StreamId, backlog: u64, token: u64) {
-        let (mut world, id) = (self.0.world.lock(), stream.0 as usize);
+        let mut world = self.0.world.lock();
+        let id = stream.0 as usize;
         let count = world.streams[id].submitted.saturating_sub(backlog);
         world.after(id, count, Event::Host(token));
     }
@@ -158,7 +161,7 @@ impl Simulation {
             .map_or(0.0, |stream| stream.finished as f64 / stream.submitted.max(1) as f64)
     }
 
-    /// The token of a wake-up in the middle of a long gap between events, while a film is made.
+    /// The token of a wake-up in the middle of a long gap between events, while snapshots are recorded.
     pub const IDLE: u64 = u64::MAX - 1;
 
     /// Runs until the driver is due, for at most `events`, which it counts down. Returns the token;
@@ -179,7 +182,7 @@ impl Simulation {
         Some(Self::TICK)
     }
 
-    /// For how long each link has carried bytes, if a film is made.
+    /// For how long each link has carried bytes, if snapshots are recorded.
     pub fn link_use(&self) -> Vec<Time> {
         self.0.world.lock().link_use()
     }
@@ -291,7 +294,9 @@ impl Allocator for Gpu {
 
     unsafe fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
         let memory = &self.world().memory;
-        words.iter_mut().zip((address..).step_by(8)).for_each(|(word, at)| *word = memory.word(at));
+        for (word, at) in words.iter_mut().zip((address..).step_by(8)) {
+            *word = memory.word(at);
+        }
         Ok(())
     }
 
@@ -310,8 +315,8 @@ impl Allocator for Gpu {
 }
 
 impl Ipc for Gpu {
-    fn export(&self, address: Address, residence: MemoryKind) -> Result<IpcHandle> {
-        Ok(IpcHandle { owner: self.info.location, kind: residence, address, key: Vec::new() })
+    fn export(&self, address: Address, kind: MemoryKind) -> Result<IpcHandle> {
+        Ok(IpcHandle { owner: self.info.location, kind, address, key: Vec::new() })
     }
 
     fn close_export(&self, _: Address) {}
@@ -413,7 +418,10 @@ impl Graphs for Gpu {
     unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
         let commands = self.shared.graphs.lock().1.get(&graph.0).cloned();
         let commands = commands.ok_or_else(|| Error::Invalid("no such graph".into()))?;
-        commands.into_iter().try_for_each(|command| self.submit(stream, command))
+        for command in commands {
+            self.submit(stream, command)?;
+        }
+        Ok(())
     }
 
     fn destroy_graph(&self, graph: GraphId) {
@@ -422,8 +430,8 @@ impl Graphs for Gpu {
 }
 
 impl BenchOps for Gpu {
-    unsafe fn enqueue(&self, stream: StreamId, instrument: BenchOp) -> Result<()> {
-        self.submit(stream, Command::Instrument(instrument))
+    unsafe fn enqueue(&self, stream: StreamId, op: BenchOp) -> Result<()> {
+        self.submit(stream, Command::Bench(op))
     }
 }
 

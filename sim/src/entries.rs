@@ -6,7 +6,7 @@ use ringwright_types::names::same_name;
 use ringwright_types::{names, units};
 use serde::{Deserialize, Deserializer};
 
-use crate::catalogue::Interconnect;
+use crate::interconnect::Interconnect;
 
 /// Defines fields that are written as text, such as `80GiB`.
 macro_rules! spelled {

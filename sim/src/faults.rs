@@ -63,7 +63,7 @@ pub enum Fault {
     ComputeJitter(Distribution),
     /// Delays each launch by a fresh draw, in seconds.
     LaunchJitter(Distribution),
-    /// Likewise for each step of a lane, at exact fidelity.
+    /// Likewise for each step of an executor, at exact fidelity.
     StepJitter(Distribution),
     /// Ends a rank's process.
     Kill { rank: Pick, at: Distribution },
@@ -107,9 +107,10 @@ pub struct Noise {
 }
 
 impl Noise {
-    /// Draws the faults, and applies the slow links to `fabric`.
-    pub fn new(faults: &[Fault], seed: u64, fabric: &mut SimNetwork) -> Self {
-        let (cluster, rng) = (fabric.cluster.clone(), Pcg64Mcg::seed_from_u64(seed));
+    /// Draws the faults, and applies the slow links to `network`.
+    pub fn new(faults: &[Fault], seed: u64, network: &mut SimNetwork) -> Self {
+        let cluster = network.cluster.clone();
+        let rng = Pcg64Mcg::seed_from_u64(seed);
         let mut noise = Self {
             rng,
             compute_factors: vec![1.0; cluster.gpus() as usize],
@@ -127,7 +128,7 @@ impl Noise {
                         let kind = cluster.node(node);
                         for number in number.among(if is_nic { kind.nics } else { kind.gpus }, rng)
                         {
-                            fabric.slow_down(
+                            network.slow_down(
                                 node,
                                 is_nic,
                                 number,
@@ -152,11 +153,12 @@ impl Noise {
                 Fault::LinkFlap { node, nic, at, lasts } => {
                     for node in node.among(cluster.node_count(), rng) {
                         for nic in nic.among(cluster.node(node).nics, rng) {
-                            let (name, start) = (format!("node {node} nic{nic}"), at.draw(rng));
-                            let (links, end) =
-                                (fabric.links_of(node, true, nic), start + lasts.draw(rng));
+                            let name = format!("node {node} nic{nic}");
+                            let start = at.draw(rng);
+                            let links = network.links_of(node, true, nic);
+                            let end = start + lasts.draw(rng);
                             let kind = cluster.node(node);
-                            let gpu = fabric.first_gpu(node) + nic * kind.gpus / kind.nics;
+                            let gpu = network.first_gpu(node) + nic * kind.gpus / kind.nics;
                             noise.outages.push(Outage { name, gpu, links, start, end });
                         }
                     }

@@ -7,6 +7,7 @@ mod device;
 mod entries;
 pub mod faults;
 mod flow;
+mod interconnect;
 pub mod library;
 mod memory;
 pub mod network;

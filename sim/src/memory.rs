@@ -19,20 +19,27 @@ pub struct Memory {
     next: Address,
     pub free: Vec<u64>,
     pages: FxHashMap<u64, Box<[u8]>>,
-    /// Flags and counters, which are never read as bytes.
+    /// Semaphores and counters, which are never read as bytes.
     words: FxHashMap<Address, u64>,
     words_after_sweep: usize,
 }
 
 impl Memory {
     pub fn new(free: Vec<u64>) -> Self {
-        let (blocks, pages, words) = Default::default();
-        Self { blocks, next: PAGE, free, pages, words, words_after_sweep: 1024 }
+        Self {
+            blocks: BTreeMap::new(),
+            next: PAGE,
+            free,
+            pages: FxHashMap::default(),
+            words: FxHashMap::default(),
+            words_after_sweep: 1024,
+        }
     }
 
     pub fn allocate(&mut self, bytes: u64, charged_to: Option<u32>) -> Result<Address> {
         let full = Error::OutOfMemory { requested: bytes };
-        let (address, end) = (self.next, self.next + (bytes + 1).next_multiple_of(PAGE));
+        let address = self.next;
+        let end = self.next + (bytes + 1).next_multiple_of(PAGE);
         if end >> ringwright_engine::protocol::layout::TAG_SHIFT != 0 {
             return Err(Error::Driver("the simulation has used up its 64 PiB of addresses".into()));
         }
@@ -53,7 +60,8 @@ impl Memory {
         if self.words.len() > 2 * self.words_after_sweep {
             let mut words = std::mem::take(&mut self.words);
             words.retain(|&word, _| self.check(word, 8).is_ok());
-            (self.words_after_sweep, self.words) = (words.len().max(1024), words);
+            self.words_after_sweep = words.len().max(1024);
+            self.words = words;
         }
     }
 
@@ -61,7 +69,9 @@ impl Memory {
         if pages.end - pages.start > self.pages.len() as u64 {
             self.pages.retain(|page, _| !pages.contains(page));
         } else {
-            pages.for_each(|page| drop(self.pages.remove(&page)));
+            for page in pages {
+                drop(self.pages.remove(&page));
+            }
         }
     }
 
@@ -91,7 +101,8 @@ impl Memory {
     ) -> impl Iterator<Item = (u64, std::ops::Range<usize>, usize)> {
         let end = address + bytes as u64;
         (address / PAGE..end.div_ceil(PAGE)).map(move |page| {
-            let (from, to) = (address.max(page * PAGE), end.min((page + 1) * PAGE));
+            let from = address.max(page * PAGE);
+            let to = end.min((page + 1) * PAGE);
             (
                 page,
                 (from - page * PAGE) as usize..(to - page * PAGE) as usize,
@@ -114,7 +125,8 @@ impl Memory {
 
     pub fn bytes(&self, address: Address, bytes: u64) -> Result<Vec<u8>> {
         let mut data = vec![0; bytes as usize];
-        self.read(address, &mut data).map(|()| data)
+        self.read(address, &mut data)?;
+        Ok(data)
     }
 
     pub fn write(&mut self, address: Address, data: &[u8]) -> Result<()> {

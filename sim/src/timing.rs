@@ -8,10 +8,7 @@ use ringwright_engine::protocol::{DevComm, ExecutionPlan, MemoryKind};
 use ringwright_types::Rank;
 
 use crate::Time;
-use crate::network::{LinkId, Routing, SimNetwork};
-
-/// What a step of Ringwright's interpreter costs besides its bytes: operands, barriers, the fence.
-pub const STEP_TIME: Time = 2.0e-6;
+use crate::network::{LinkId, Routing, STEP_TIME, SimNetwork};
 
 /// From the end of a kernel to the start of Ringwright's next. A GPU starts its ranks' kernels in
 /// turn, and fetches the arguments of one that is not in a graph from the host.
@@ -20,7 +17,7 @@ pub fn launch_gap(ranks_per_gpu: u32, is_captured: bool) -> Time {
     0.25e-6 * ranks + if is_captured { 0.0 } else { 1.1e-6 + 0.9e-6 * ranks }
 }
 
-/// How a library's kernels treat the hardware. A profile keeps one with each routine.
+/// How a library's kernels treat the hardware. A profile keeps one with each plan.
 #[derive(Clone, Copy, Debug)]
 pub struct Wire {
     /// From the end of the previous kernel on the stream to the first step.
@@ -32,22 +29,22 @@ pub struct Wire {
     pub network_share: f64,
     /// Bytes on a node's own links, and on the network, for each byte of payload.
     pub inflation: [f64; 2],
-    /// The payload that a channel moves. Without it, the GPU's memory rates set the pace.
+    /// The payload that a channel moves. Without it, the GPU's memory rates are the limit.
     pub channel_rate: Option<f64>,
     /// The bytes of a chunk after which the receiver can start on it.
     pub slice: f64,
-    /// Whether greetings take time. Other libraries have none.
-    pub greets: bool,
+    /// Whether handshakes take time. Other libraries have none.
+    pub has_handshake: bool,
     pub routing: Routing,
 }
 
 impl Wire {
-    pub fn of(routine: &ExecutionPlan, seat: &DevComm) -> Self {
-        if let Some(wire) = routine.compiled.get().and_then(|kept| kept.downcast_ref()) {
+    pub fn of(execution_plan: &ExecutionPlan, comm: &DevComm) -> Self {
+        if let Some(wire) = execution_plan.compiled.get().and_then(|kept| kept.downcast_ref()) {
             return *wire;
         }
-        let is_packet = routine.plan.protocol == Protocol::Ll;
-        let (launch, step) = match (is_packet, routine.is_flat(seat.layout.ranks)) {
+        let is_ll = execution_plan.plan.protocol == Protocol::Ll;
+        let (launch, step) = match (is_ll, execution_plan.is_flat(comm.layout.ranks)) {
             (true, _) => (0.4e-6, 0.5e-6),
             (_, true) => (2.2e-6, 1.6e-6),
             _ => (5.5e-6, STEP_TIME),
@@ -57,12 +54,12 @@ impl Wire {
             step,
             network_step: 0.0,
             network_share: 1.0,
-            inflation: [if is_packet { 2.0 } else { 1.0 }; 2],
+            inflation: [if is_ll { 2.0 } else { 1.0 }; 2],
             channel_rate: None,
             slice: f64::INFINITY,
-            greets: true,
+            has_handshake: true,
             routing: Routing {
-                through_host: seat.layout.memory_kind == MemoryKind::Host,
+                through_host: comm.layout.memory_kind == MemoryKind::Host,
                 ..Routing::default()
             },
         }
@@ -75,8 +72,8 @@ pub fn on_grid(time: Time) -> Time {
     (time * TICKS).round() / TICKS
 }
 
-pub fn gpu_of(seat: &DevComm, rank: Rank) -> u32 {
-    seat.comm_topology.locations[rank as usize].device as u32
+pub fn gpu_of(comm: &DevComm, rank: Rank) -> u32 {
+    comm.comm_topology.locations[rank as usize].device as u32
 }
 
 /// A step's needs, apart from its links.
@@ -94,17 +91,17 @@ pub type Load = (LinkId, f32, f32);
 
 /// Prices the steps of one rank.
 pub struct Pricing<'a> {
-    pub fabric: &'a SimNetwork,
-    pub seat: &'a DevComm,
+    pub network: &'a SimNetwork,
+    pub comm: &'a DevComm,
     pub wire: Wire,
 }
 
 impl Pricing<'_> {
     /// From a signal to its arrival.
     pub fn latency(&self, from: Rank, to: Rank) -> Time {
-        let latency = match self.fabric.route(
-            gpu_of(self.seat, from),
-            gpu_of(self.seat, to),
+        let latency = match self.network.route(
+            gpu_of(self.comm, from),
+            gpu_of(self.comm, to),
             self.wire.routing,
             |_| {},
         ) {
@@ -116,33 +113,37 @@ impl Pricing<'_> {
 
     /// Appends the step's loads.
     pub fn price(&self, plan: &Plan, actions: &Actions, loads: &mut Vec<Load>) -> Cost {
-        let (fabric, wire, own) = (self.fabric, &self.wire, gpu_of(self.seat, plan.rank));
-        let (first, mut payload, mut handled, mut longest, mut read_latency) =
-            (loads.len(), 0.0, 0.0, 0.0_f64, 0.0_f64);
+        let network = self.network;
+        let wire = &self.wire;
+        let own = gpu_of(self.comm, plan.rank);
+        let first = loads.len();
+        let mut payload = 0.0;
+        let mut handled = 0.0;
+        let mut longest = 0.0_f64;
+        let mut read_latency = 0.0_f64;
         let mut leaves_node = false;
         for each in &actions.reduce_copies {
-            let (bytes, sources, destinations) =
-                (each.bytes as f64, actions.sources(each), actions.destinations(each));
+            let bytes = each.bytes as f64;
+            let sources = actions.sources(each);
+            let destinations = actions.destinations(each);
             for (place, incoming) in sources
                 .iter()
                 .map(|place| (place, true))
                 .chain(destinations.iter().map(|place| (place, false)))
             {
-                let other = gpu_of(self.seat, place.rank);
-                let is_remote = other != own && fabric.domain(other) != fabric.domain(own);
+                let other = gpu_of(self.comm, place.rank);
+                let is_remote = other != own && network.domain(other) != network.domain(own);
                 let carried = bytes
                     * if is_remote {
-                        wire.inflation[1] / fabric.network_efficiency(own, other)
+                        wire.inflation[1] / network.network_efficiency(own, other)
                     } else {
                         wire.inflation[0]
                     };
-                let (memory, least) = (
-                    fabric.memory_link(other),
-                    if is_remote { fabric.cluster.network.kind.message_time } else { 0.0 },
-                );
+                let memory = network.memory_link(other);
+                let least = if is_remote { network.cluster.network.kind.message_time } else { 0.0 };
                 leaves_node |= is_remote && !incoming;
                 let mut load = |link: LinkId| {
-                    let carrying = (carried / fabric.rate(link)) as f32;
+                    let carrying = (carried / network.rate(link)) as f32;
                     let seconds =
                         if link == memory { carrying } else { carrying.max(least as f32) };
                     match loads[first..].iter_mut().find(|known| known.0 == link) {
@@ -155,15 +156,16 @@ impl Pricing<'_> {
                 }
                 if other != own {
                     let (from, to) = if incoming { (other, own) } else { (own, other) };
-                    let (latency, _) = fabric.route(from, to, wire.routing, &mut load);
+                    let (latency, _) = network.route(from, to, wire.routing, &mut load);
                     read_latency = read_latency.max(if incoming { 2.0 * latency } else { 0.0 });
                 }
                 handled += bytes;
             }
-            (payload, longest) = (payload + bytes, longest.max(bytes));
+            payload += bytes;
+            longest = longest.max(bytes);
         }
         let channel = wire.channel_rate.map_or_else(
-            || handled / fabric.node_type(own).gpu.channel_rate,
+            || handled / network.node_type(own).gpu.channel_rate,
             |rate| payload / rate,
         );
         // A NIC starts on a chunk only when all of it is there.
@@ -177,7 +179,7 @@ impl Pricing<'_> {
 }
 
 /// Queues a step that is ready at `now`, and that stands for `copies` channels in a row. Returns
-/// when its signals go out and the lane goes on, and when its last byte has been moved.
+/// when its signals go out and the executor goes on, and when its last byte has been moved.
 pub fn serve(
     now: Time,
     busy_until: Time,
@@ -186,13 +188,17 @@ pub fn serve(
     copies: f64,
     free_at: &mut [Time],
 ) -> (Time, Time) {
-    let (begin, lead, channel) =
-        (now.max(busy_until), f64::from(cost.lead), f64::from(cost.channel));
-    let (mut release, mut end) = (begin + lead * channel, begin + channel);
+    let begin = now.max(busy_until);
+    let lead = f64::from(cost.lead);
+    let channel = f64::from(cost.channel);
+    let mut release = begin + lead * channel;
+    let mut end = begin + channel;
     for &(link, seconds, _) in loads {
-        let (start, seconds) = (free_at[link as usize].max(begin), f64::from(seconds));
+        let start = free_at[link as usize].max(begin);
+        let seconds = f64::from(seconds);
         free_at[link as usize] = start + copies * seconds;
-        (release, end) = (release.max(start + lead * seconds), end.max(start + seconds));
+        release = release.max(start + lead * seconds);
+        end = end.max(start + seconds);
     }
     (on_grid(release + f64::from(cost.overhead)), on_grid(end))
 }

@@ -3,10 +3,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::value_parser;
+use ringwright_runner::{LocalDevices, SimOptions};
 use ringwright_runtime::Backend;
-use ringwright_scenarios::bench::Sweep;
-use ringwright_scenarios::{BadInput, Machine, SimOptions, against, load, pairs};
+use ringwright_scenarios::load;
 use ringwright_sim::Fidelity;
+use ringwright_studies::bench::Sweep;
+use ringwright_studies::{against, pairs};
+use ringwright_text::BadInput;
 use ringwright_types::operation::{Collective, DataType, ReduceOp};
 use ringwright_types::units::{KIB, MIB, parse_size};
 
@@ -166,20 +169,21 @@ fn measure(arguments: &Arguments, sweep: &Sweep, backend: Backend) -> Result<boo
         against::check(sweep, backend)?;
         set_variables_for_libraries(backend)?;
     }
-    let machine = match role {
+    let devices = match role {
         Role::Parent(count) if !arguments.pairs => return processes::launch(count, ranks, backend),
-        Role::Parent(_) => Machine::open(backend, ranks, None, None)?,
-        Role::Player(launcher) => Machine::open(backend, ranks, None, launcher)?,
+        Role::Parent(_) => LocalDevices::open(backend, ranks, None, None)?,
+        Role::Worker(launcher) => LocalDevices::open(backend, ranks, None, launcher)?,
     };
     if let Some(other) = &arguments.against {
-        return compare(sweep, machine, other, arguments.json);
+        return compare(sweep, devices, other, arguments.json);
     }
     if arguments.pairs {
-        let Some(results) = pairs::run(sweep, &machine)? else { return Ok(machine.is_whole()) };
+        let Some(results) = pairs::run(sweep, &devices)? else { return Ok(devices.is_whole()) };
         return output::result(&results, arguments.json).map(|()| results.is_healthy());
     }
-    let Some(results) = sweep.run(&machine)? else { return Ok(machine.is_whole()) };
-    output::result(&results, arguments.json).map(|()| results.failure.is_none())
+    let Some(results) = sweep.run(&devices)? else { return Ok(devices.is_whole()) };
+    output::result(&results, arguments.json)?;
+    Ok(results.failure.is_none())
 }
 
 /// The libraries read these, and a process with threads can change them only by starting anew.
@@ -194,19 +198,24 @@ fn set_variables_for_libraries(backend: Backend) -> Result<(), BadInput> {
     Err(BadInput(format!("cannot start the benchmark: {error}")))
 }
 
-fn compare(sweep: &Sweep, machine: Machine, other: &Path, json: bool) -> Result<bool, BadInput> {
+fn compare(
+    sweep: &Sweep,
+    devices: LocalDevices,
+    other: &Path,
+    json: bool,
+) -> Result<bool, BadInput> {
     let other = match other.to_str() {
         Some("nccl") => PathBuf::from("libnccl.so.2"),
         Some("rccl") => PathBuf::from("librccl.so.1"),
         // The loader would not look for a bare name in this folder.
         _ => std::path::absolute(other).ok().filter(|path| path.exists()).unwrap_or(other.into()),
     };
-    let speaks = machine.speaks();
+    let is_reporter = devices.is_reporter();
     let (folder, own) = library::unpack()?;
     // The folder goes at once, so that not even a killed process leaves it behind.
-    let results = against::run(sweep, machine, &own, &other, || drop(folder))?;
+    let results = against::run(sweep, devices, &own, &other, || drop(folder))?;
     let Some(results) = results else { return Ok(true) };
-    if speaks {
+    if is_reporter {
         output::result(&results, json)?;
     } else if let Some(failure) = &results.failure {
         output::note(format_args!("error: failed while {failure}"));

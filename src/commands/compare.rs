@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use ringwright_scenarios::BadInput;
-use ringwright_scenarios::compare::Study;
+use ringwright_studies::compare::LogComparison;
+use ringwright_text::BadInput;
 use ringwright_types::operation::Collective;
 
 use crate::output;
@@ -35,12 +35,15 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
     let Arguments { log, scenario, set, collective, calibrate, json } = arguments;
     output::check_paths(&[log, scenario], [calibrate])?;
-    let study = Study::new(log, scenario, set, *collective)?;
+    let comparison = LogComparison::new(log, scenario, set, *collective)?;
     if let Some(path) = calibrate {
-        let (cluster, notes) = study.calibrate()?;
+        let (cluster, notes) = comparison.calibrate()?;
         output::file(path, cluster.as_bytes())?;
-        notes.iter().for_each(output::note);
+        for each in notes.iter() {
+            output::note(each);
+        }
     }
-    let verdict = study.verdict()?;
-    output::result(&verdict, *json).map(|()| verdict.healthy || calibrate.is_some())
+    let verdict = comparison.verdict()?;
+    output::result(&verdict, *json)?;
+    Ok(verdict.healthy || calibrate.is_some())
 }

@@ -1,5 +1,5 @@
 use clap_complete::Shell;
-use ringwright_scenarios::BadInput;
+use ringwright_text::BadInput;
 
 use crate::output;
 
@@ -14,5 +14,6 @@ pub fn main(arguments: &Arguments, mut command: clap::Command) -> Result<bool, B
     // Written to a pipe that has closed, the generator would panic.
     let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut command, "ringwright", &mut script);
-    output::result(&String::from_utf8_lossy(&script), false).map(|()| true)
+    output::result(&String::from_utf8_lossy(&script), false)?;
+    Ok(true)
 }

@@ -1,4 +1,4 @@
-use ringwright_scenarios::BadInput;
+use ringwright_text::BadInput;
 
 use crate::doctor::{Examination, probes};
 use crate::output;
@@ -20,5 +20,6 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         return Ok(probes::serve(&arguments.probe));
     }
     let examination = Examination::of_this_machine();
-    output::result(&examination, arguments.json).map(|()| examination.is_healthy())
+    output::result(&examination, arguments.json)?;
+    Ok(examination.is_healthy())
 }

@@ -3,9 +3,9 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+use ringwright_importers::{CallLogs, Imported};
 use ringwright_runtime::watch::call_log;
-use ringwright_scenarios::BadInput;
-use ringwright_scenarios::transcript::Transcript;
+use ringwright_text::BadInput;
 
 use crate::children::Children;
 use crate::{library, output};
@@ -39,38 +39,44 @@ fn put_first(command: &mut Command, variable: &str, path: &Path) {
     command.env(variable, list);
 }
 
-fn write_outputs(arguments: &Arguments, journals: &Path) -> Result<(), BadInput> {
-    let transcript = Transcript::read(journals)
+fn write_outputs(arguments: &Arguments, log_folder: &Path) -> Result<(), BadInput> {
+    let call_logs = CallLogs::read(log_folder)
         .map_err(|error| BadInput(format!("cannot read what the job did: {error}")))?;
-    if transcript.is_empty() {
+    if call_logs.is_empty() {
         output::note(
             "warning: no call reached Ringwright to make a communicator. The program may not use \
              NCCL, or may have it linked in statically.",
         );
     }
     if let Some(path) = &arguments.report
-        && let Some(report) = transcript.memory()
+        && let Some(report) = call_logs.memory()
     {
         let is_json = path.extension().is_some_and(|extension| extension == "json");
         output::file(path, output::text(&report, is_json)?.as_bytes())?;
     }
     if let Some(path) = &arguments.emit_scenario
-        && let Some((scenario, warnings)) = transcript.scenario()
+        && let Some(Imported { scenario, notes }) = call_logs.scenario()
     {
-        warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+        for warning in notes {
+            output::note(format_args!("warning: {warning}"));
+        }
         output::file(path, scenario.as_bytes())?;
     }
     Ok(())
 }
 
+fn prepare_folder(folder: &Path, library: &Path, log_folder: &Path) -> std::io::Result<()> {
+    for name in OTHER_NAMES {
+        symlink(library, folder.join(name))?;
+    }
+    std::fs::create_dir(log_folder)
+}
+
 pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
     output::check_paths(&arguments.command, [&arguments.report, &arguments.emit_scenario])?;
     let (folder, library) = library::unpack()?;
-    let journals = folder.path().join("journals");
-    std::fs::create_dir(&journals)
-        .and_then(|()| {
-            OTHER_NAMES.iter().try_for_each(|name| symlink(&library, folder.path().join(name)))
-        })
+    let log_folder = folder.path().join("calls");
+    prepare_folder(folder.path(), &library, &log_folder)
         .map_err(|error| BadInput(format!("cannot write in {:?}: {error}", folder.path())))?;
 
     let mut command = Command::new(&arguments.command[0]);
@@ -78,10 +84,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
     put_first(&mut command, "LD_PRELOAD", &library);
     put_first(&mut command, "LD_LIBRARY_PATH", folder.path());
     command.envs(PATH_VARIABLES.map(|variable| (variable, &library)));
-    command.env(call_log::FOLDER_VARIABLE, &journals);
+    command.env(call_log::FOLDER_VARIABLE, &log_folder);
     command.envs(arguments.emit_scenario.as_ref().map(|_| (call_log::CALLS_VARIABLE, "1")));
     let code = Children::start([command])?.wait()?;
-    match write_outputs(arguments, &journals) {
+    match write_outputs(arguments, &log_folder) {
         Err(error) if code != 0 => output::note(format_args!("error: {error}")),
         written => written?,
     }

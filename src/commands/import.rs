@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use ringwright_scenarios::BadInput;
-use ringwright_scenarios::import::{Imported, import};
+use ringwright_importers::{Imported, import};
+use ringwright_text::BadInput;
 
 use crate::output;
 
@@ -24,7 +24,9 @@ pub fn main(Arguments { files, output: path }: &Arguments) -> Result<bool, BadIn
     let in_folders = files.iter().map(|folder| folder.join(name));
     output::check_paths(&files.iter().cloned().chain(in_folders).collect::<Vec<_>>(), [path])?;
     let Imported { scenario, notes } = import(files)?;
-    notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
+    for note in notes.iter() {
+        output::note(format_args!("note: {note}"));
+    }
     match path {
         Some(path) => output::file(path, scenario.as_bytes()).map(|()| true),
         None => output::result(&scenario, false).map(|()| true),

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 
-use ringwright_scenarios::{BadInput, Listing, catalogue};
+use ringwright_scenarios::{Listing, catalogue};
 use ringwright_sim::catalogue::Catalogue;
+use ringwright_text::BadInput;
 
 use crate::output;
 
@@ -22,6 +23,6 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
     output::result(
         &Listing::new(extended.as_ref().unwrap_or(Catalogue::built_in())),
         arguments.json,
-    )
-    .map(|()| true)
+    )?;
+    Ok(true)
 }

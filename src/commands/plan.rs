@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
-use ringwright_scenarios::{BadInput, planning};
+use ringwright_studies::planning;
+use ringwright_text::BadInput;
 
 use crate::output;
 use crate::output::Progress;
@@ -24,5 +25,6 @@ pub fn main(Arguments { scenario, set, json }: &Arguments) -> Result<bool, BadIn
     let progress = Progress::new();
     let plan = planning::plan(scenario, set, &progress.setter())?;
     drop(progress);
-    output::result(&plan, *json).map(|()| !plan.layouts.is_empty())
+    output::result(&plan, *json)?;
+    Ok(!plan.layouts.is_empty())
 }

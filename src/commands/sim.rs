@@ -1,9 +1,12 @@
 use std::path::PathBuf;
 
-use ringwright_scenarios::bench::Sweep;
-use ringwright_scenarios::report::{Comparison, Report, html, trace};
-use ringwright_scenarios::{BadInput, Scenario, SimOptions, load, seeds, simulate, sweep};
+use ringwright_reports::{Comparison, Report, html, trace};
+use ringwright_runner::SimOptions;
+use ringwright_scenarios::{Scenario, load};
 use ringwright_sim::Fidelity;
+use ringwright_studies::bench::Sweep;
+use ringwright_studies::{seeds, simulate, sweep};
+use ringwright_text::BadInput;
 use ringwright_tui::App;
 
 use crate::output::Progress;
@@ -63,24 +66,25 @@ impl Arguments {
         let under = |library: &String| {
             load(&self.scenario, &[&self.set[..], &[format!("library={library}")]].concat())
         };
-        match self.library.is_empty() {
-            true => Ok(vec![load(&self.scenario, &self.set)?]),
-            false => self.library.iter().map(under).collect(),
+        if self.library.is_empty() {
+            Ok(vec![load(&self.scenario, &self.set)?])
+        } else {
+            self.library.iter().map(under).collect()
         }
     }
 }
 
 pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
     let &Arguments { fidelity, seed, check, json, .. } = arguments;
-    let (progress, records) =
-        (Progress::new(), arguments.trace.is_some() || arguments.html.is_some());
+    let progress = Progress::new();
+    let records = arguments.trace.is_some() || arguments.html.is_some();
     let options = SimOptions {
         fidelity,
         seed,
         check,
         records,
-        plays_out: false,
-        films: arguments.viewing.is_wanted(),
+        runs_to_end: false,
+        takes_snapshots: arguments.viewing.is_wanted(),
         progress: Some(progress.callback()),
     };
     if !arguments.sweep.is_empty() {
@@ -101,7 +105,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         drop(progress);
         match &summaries[..] {
             [summary] => output::result(summary, json)?,
-            several => output::result(&Comparison::new(several), json)?,
+            several => output::result(&seeds::Summaries::new(several), json)?,
         }
         return Ok(summaries.iter().all(|summary| summary.first_failing_seed.is_none()));
     }
@@ -111,8 +115,13 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         .iter()
         .map(|scenario| simulate(scenario, &options))
         .collect::<Result<Vec<_>, _>>()?;
-    let quick =
-        SimOptions { fidelity: None, check: false, records: false, films: false, ..options };
+    let quick = SimOptions {
+        fidelity: None,
+        check: false,
+        records: false,
+        takes_snapshots: false,
+        ..options
+    };
     let sweep = |scenario| Sweep::typical_of(scenario).simulate(scenario, &quick);
     let sweeps = scenarios
         .iter()
@@ -121,7 +130,9 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         .collect::<Result<Vec<_>, _>>()?;
     drop(progress);
     let frames = std::mem::take(&mut reports[0].frames);
-    frames.iter().try_for_each(|frame| recorder.add(frame))?;
+    for frame in frames.iter() {
+        recorder.add(frame)?;
+    }
     if arguments.viewing.tui {
         viewing::show(App::playing(frames), None)?;
     }
@@ -133,7 +144,11 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         output::file(path, &trace::perfetto(&scenarios[0], &reports[0]))?;
     }
     if let Some(path) = &arguments.html {
-        output::file(path, html::page(&reports, &sweeps).as_bytes())?;
+        output::file(
+            path,
+            html::page(&reports, &Vec::from_iter(sweeps.iter().map(|sweep| sweep.bandwidths())))
+                .as_bytes(),
+        )?;
     }
     Ok(reports.iter().all(Report::is_success))
 }

@@ -3,9 +3,8 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::mpsc;
 
-use ringwright_scenarios::BadInput;
-use ringwright_scenarios::report::SCHEMA;
 use ringwright_telemetry::snapshot::{HostState, Snapshot};
+use ringwright_text::{BadInput, SCHEMA};
 use ringwright_tui::App;
 use serde::Serialize;
 
@@ -52,7 +51,7 @@ fn may_be_stuck(snapshot: &Snapshot) -> bool {
             || snapshot
                 .ranks
                 .iter()
-                .any(|worker| matches!(worker.state, HostState::Initializing { .. })))
+                .any(|rank_state| matches!(rank_state.state, HostState::Initializing { .. })))
 }
 
 pub fn main(Arguments { source, json }: &Arguments) -> Result<bool, BadInput> {
@@ -63,7 +62,8 @@ pub fn main(Arguments { source, json }: &Arguments) -> Result<bool, BadInput> {
         Some(path) if path.is_dir() => files::dumps(path)?,
         Some(path) => files::recording(path)?,
         None if is_interactive => {
-            let (mut job, (screen, feed)) = (Job::attach(process)?, mpsc::sync_channel(1));
+            let mut job = Job::attach(process)?;
+            let (screen, feed) = mpsc::sync_channel(1);
             std::thread::spawn(move || job.try_for_each(|frame| screen.send(frame).map_err(drop)));
             return viewing::show(App::live(), Some(feed)).map(|()| true);
         }
@@ -85,6 +85,6 @@ pub fn main(Arguments { source, json }: &Arguments) -> Result<bool, BadInput> {
     }
     let text = app.summary();
     let Some(snapshot) = app.last_mut() else { return Ok(true) };
-    output::result(&Printed { schema: SCHEMA, snapshot, text }, *json)
-        .map(|()| snapshot.diagnosis.is_none())
+    output::result(&Printed { schema: SCHEMA, snapshot, text }, *json)?;
+    Ok(snapshot.diagnosis.is_none())
 }

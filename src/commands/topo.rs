@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use ringwright_scenarios::BadInput;
-use ringwright_scenarios::topology::Topology;
+use ringwright_text::BadInput;
+use ringwright_topology::Topology;
 
 use crate::doctor::child;
 use crate::output;
@@ -41,5 +41,6 @@ fn this_machine() -> Topology {
 
 pub fn main(Arguments { file, json }: &Arguments) -> Result<bool, BadInput> {
     let topology = file.as_deref().map_or_else(|| Ok(this_machine()), Topology::read)?;
-    output::result(&topology, *json).map(|()| true)
+    output::result(&topology, *json)?;
+    Ok(true)
 }

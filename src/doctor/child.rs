@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, PartialEq)]
-pub enum Trouble {
+pub enum ProbeError {
     Failed(String),
     Hung(Duration),
 }
 
-impl std::fmt::Display for Trouble {
+impl std::fmt::Display for ProbeError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Failed(cause) => f.write_str(cause),
@@ -24,20 +24,23 @@ impl std::fmt::Display for Trouble {
 }
 
 /// What the probe has printed.
-pub fn probe(arguments: &[&str], deadline: Duration) -> Result<String, Trouble> {
-    let program = std::env::current_exe().map_err(|error| Trouble::Failed(error.to_string()))?;
+pub fn probe(arguments: &[&str], deadline: Duration) -> Result<String, ProbeError> {
+    let program = std::env::current_exe().map_err(|error| ProbeError::Failed(error.to_string()))?;
     run(Command::new(program).args(["doctor", "--probe"]).args(arguments), deadline)
 }
 
-pub fn run(command: &mut Command, deadline: Duration) -> Result<String, Trouble> {
+pub fn run(command: &mut Command, deadline: Duration) -> Result<String, ProbeError> {
     let spawned = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
     let mut child =
-        spawned.map_err(|error| Trouble::Failed(format!("cannot start a process: {error}")))?;
-    let ((sender, receiver), stdout, start) =
-        (mpsc::channel(), child.stdout.take(), Instant::now());
+        spawned.map_err(|error| ProbeError::Failed(format!("cannot start a process: {error}")))?;
+    let (sender, receiver) = mpsc::channel();
+    let stdout = child.stdout.take();
+    let start = Instant::now();
     std::thread::spawn(move || {
         let mut bytes = Vec::new();
-        stdout.into_iter().for_each(|stdout| _ = stdout.take(1 << 16).read_to_end(&mut bytes));
+        if let Some(stdout) = stdout {
+            let _ = stdout.take(1 << 16).read_to_end(&mut bytes);
+        }
         sender.send(String::from_utf8_lossy(&bytes).trim().to_owned())
     });
     let text = receiver.recv_timeout(deadline).unwrap_or_default();
@@ -45,15 +48,15 @@ pub fn run(command: &mut Command, deadline: Duration) -> Result<String, Trouble>
         match child.try_wait() {
             Ok(Some(status)) if status.success() => return Ok(text),
             Ok(Some(status)) if text.is_empty() => {
-                return Err(Trouble::Failed(format!("it ended with {status}")));
+                return Err(ProbeError::Failed(format!("it ended with {status}")));
             }
-            Ok(Some(_)) | Err(_) => return Err(Trouble::Failed(text)),
+            Ok(Some(_)) | Err(_) => return Err(ProbeError::Failed(text)),
             Ok(None) => std::thread::sleep(Duration::from_millis(2)),
         }
     }
     // One that is stuck in the driver may not even die, so it is not waited for.
     let _ = child.kill();
-    Err(Trouble::Hung(deadline))
+    Err(ProbeError::Hung(deadline))
 }
 
 #[cfg(test)]
@@ -64,9 +67,12 @@ mod tests {
     fn a_child_that_hangs_or_crashes_is_reported() {
         let shell = |script, deadline| run(Command::new("sh").args(["-c", script]), deadline);
         assert_eq!(shell("echo fine", DEADLINE), Ok("fine".into()));
-        assert_eq!(shell("echo broken; exit 1", DEADLINE), Err(Trouble::Failed("broken".into())));
+        assert_eq!(
+            shell("echo broken; exit 1", DEADLINE),
+            Err(ProbeError::Failed("broken".into()))
+        );
         assert!(shell("kill -9 $$", DEADLINE).unwrap_err().to_string().contains("SIGKILL"));
         let short = Duration::from_millis(100);
-        assert_eq!(shell("exec sleep 60", short), Err(Trouble::Hung(short)));
+        assert_eq!(shell("exec sleep 60", short), Err(ProbeError::Hung(short)));
     }
 }

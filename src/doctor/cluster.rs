@@ -30,7 +30,9 @@ pub fn describe(
             .min()
             .map(|least| format!("memory: {least}MiB")),
     );
-    lines.extend((!p2p).then(|| "p2p: false".into()));
+    if !p2p {
+        lines.push("p2p: false".into());
+    }
     if let Some(fastest @ Nic { kind, gigabits }) = nics.first() {
         let count = nics.iter().filter(|nic| *nic == fastest).count();
         lines.push(format!(

@@ -8,13 +8,12 @@ mod system;
 use std::fmt;
 use std::path::Path;
 
-use child::{DEADLINE, Trouble};
+use child::{DEADLINE, ProbeError};
 use probes::Gpu;
 use ringwright_os::libraries::RUNTIMES;
-use ringwright_scenarios::printable;
-use ringwright_scenarios::report::SCHEMA;
-use ringwright_scenarios::report::table::Table;
 use ringwright_sim::quirks::Quirk;
+use ringwright_text::table::left;
+use ringwright_text::{SCHEMA, Table, printable};
 use ringwright_types::units::Bytes;
 use serde::Serialize;
 use system::System;
@@ -48,10 +47,10 @@ impl Check {
         Self { remedy: Some(remedy), ..self }
     }
 
-    fn of(name: &'static str, answer: &Result<String, Trouble>, remedy: &'static str) -> Self {
+    fn of(name: &'static str, answer: &Result<String, ProbeError>, remedy: &'static str) -> Self {
         match answer {
             Ok(detail) => Self::new(name, Status::Ok, detail),
-            Err(trouble) => Self::new(name, Status::Fault, trouble).remedy(remedy),
+            Err(error) => Self::new(name, Status::Fault, error).remedy(remedy),
         }
     }
 }
@@ -66,7 +65,7 @@ pub struct Examination {
     scenario: String,
 }
 
-fn ask(arguments: &[&str]) -> Result<String, Trouble> {
+fn ask(arguments: &[&str]) -> Result<String, ProbeError> {
     child::probe(arguments, DEADLINE)
 }
 
@@ -87,7 +86,8 @@ impl Examination {
             "Let a user's processes open each other's files under /proc; until then they use TCP.";
         found.checks.push(Check::of("shared memory", &ask(&["shared-memory"]), remedy));
 
-        let (system, limits) = (System(Path::new("/")), system::limits());
+        let limits = system::limits();
+        let system = System(Path::new("/"));
         let nics = system.nics();
         found.checks.extend([system.iommu(), system.kernel_options()]);
         found.checks.extend(system::judge_limits(&limits, !nics.is_empty()));
@@ -105,7 +105,7 @@ impl Examination {
                 Status::Absent,
                 "none; the host backend and the simulator need none",
             ),
-            Some(Err(Trouble::Failed(cause))) if cause.contains("is not available") => {
+            Some(Err(ProbeError::Failed(cause))) if cause.contains("is not available") => {
                 Check::new("GPUs", Status::Absent, cause)
             }
             Some(answer) => {
@@ -132,7 +132,8 @@ impl Examination {
 
     /// Returns whether the GPUs have peer access, and the quirks that have shown.
     fn try_gpus(&mut self) -> (bool, Vec<Quirk>) {
-        let (mut p2p, mut quirks) = (true, Vec::new());
+        let mut p2p = true;
+        let mut quirks = Vec::new();
         if self.gpus.is_empty() {
             return (p2p, quirks);
         }
@@ -150,8 +151,8 @@ impl Examination {
             }
             Some(answer) => {
                 quirks.extend(match &answer {
-                    Err(Trouble::Hung(_)) => Some(Quirk::AcsHang),
-                    Err(Trouble::Failed(cause)) if cause.starts_with(probes::WRONG_BYTES) => {
+                    Err(ProbeError::Hung(_)) => Some(Quirk::AcsHang),
+                    Err(ProbeError::Failed(cause)) if cause.starts_with(probes::WRONG_BYTES) => {
                         Some(Quirk::PeerWritesDropped)
                     }
                     _ => None,
@@ -163,7 +164,9 @@ impl Examination {
             }
         });
         let ipc = ask(&["ipc"]);
-        quirks.extend(ipc.is_err().then_some(Quirk::IpcExportFails));
+        if ipc.is_err() {
+            quirks.push(Quirk::IpcExportFails);
+        }
         self.checks.push(Check::of(
             "IPC export and import",
             &ipc,
@@ -179,13 +182,15 @@ impl Examination {
 
 impl fmt::Display for Examination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut table = Table::new(["check", "status", "finding"]);
+        let mut table = Table::new([left("check"), left("status"), left("finding")]);
         for Check { name, status, detail, .. } in &self.checks {
             table.row(&[name, &format!("{status:?}").to_lowercase(), detail]);
         }
         writeln!(f, "{table}")?;
         for check in &self.checks {
-            check.remedy.iter().try_for_each(|remedy| writeln!(f, "{}: {remedy}\n", check.name))?;
+            for remedy in check.remedy.iter() {
+                writeln!(f, "{}: {remedy}\n", check.name)?;
+            }
         }
         write!(f, "# This machine, as the start of a scenario\n{}", self.scenario)
     }

@@ -66,11 +66,14 @@ fn filled(gpu: &dyn Device, salt: usize) -> Answer<Address> {
         kind: MemoryKind::Device,
         sharing: Sharing::Devices,
     })?;
-    Ok(unsafe { gpu.allocator().write(address, &pattern(salt)) }.map(|()| address)?)
+    // SAFETY: the allocation has the pattern's size.
+    unsafe { gpu.allocator().write(address, &pattern(salt)) }?;
+    Ok(address)
 }
 
 fn check(device: &dyn Device, address: Address, salt: usize) -> Answer {
     let mut bytes = vec![0; BYTES as usize];
+    // SAFETY: every address in this module is that of a live allocation of `BYTES`.
     unsafe { device.allocator().read(address, &mut bytes) }?;
     compare(&bytes, salt)
 }
@@ -125,13 +128,17 @@ fn peer_copies() -> Answer {
     let gpus = open_all()?;
     let pairs = (0..gpus.len()).flat_map(|from| (0..gpus.len()).map(move |to| (from, to)));
     for (salt, (from, to)) in pairs.filter(|(from, to)| from != to).enumerate() {
-        let (sender, receiver) = (&*gpus[from], &*gpus[to]);
-        let (source, target) = (filled(sender, salt)?, filled(receiver, salt + 1)?);
+        let sender = &*gpus[from];
+        let receiver = &*gpus[to];
+        let source = filled(sender, salt)?;
+        let target = filled(receiver, salt + 1)?;
         let Ok(imported) = sender.ipc().import(&receiver.ipc().export(target, MemoryKind::Device)?)
         else {
             return Ok(format!("{NO_PEER_ACCESS} from GPU {from} to GPU {to}"));
         };
-        let (stream, mut backoff) = (sender.queue().create_stream()?, Backoff::default());
+        let stream = sender.queue().create_stream()?;
+        let mut backoff = Backoff::default();
+        // SAFETY: both allocations outlive the wait below.
         unsafe {
             sender
                 .bench_ops()
@@ -143,15 +150,18 @@ fn peer_copies() -> Answer {
         check(receiver, target, salt)
             .map_err(|error| format!("{error} from GPU {from} to GPU {to}"))?;
         sender.queue().destroy_stream(stream);
-        unsafe { sender.allocator().free(source) };
-        unsafe { receiver.allocator().free(target) };
+        // SAFETY: the copy has ended, and neither is used again.
+        unsafe {
+            sender.allocator().free(source);
+            receiver.allocator().free(target);
+        }
     }
     Ok(format!("{} checked between every pair", Bytes(BYTES)))
 }
 
 fn second_process(arguments: &[&str]) -> Answer {
     Ok(child::probe(arguments, DEADLINE / 2)
-        .map_err(|trouble| format!("in a second process: {trouble}"))?)
+        .map_err(|error| format!("in a second process: {error}"))?)
 }
 
 fn ipc_export() -> Answer {
@@ -161,6 +171,7 @@ fn ipc_export() -> Answer {
         kind: MemoryKind::Device,
         sharing: Sharing::Processes,
     })?;
+    // SAFETY: the allocation has the pattern's size.
     unsafe { gpu.allocator().write(address, &pattern(0)) }?;
     second_process(&[
         "ipc",
@@ -180,6 +191,7 @@ fn shared_memory() -> Answer {
         kind: MemoryKind::Host,
         sharing: Sharing::Processes,
     })?;
+    // SAFETY: the allocation has the pattern's size.
     unsafe { host.allocator().write(address, &pattern(0)) }?;
     second_process(&[
         "shared-memory",

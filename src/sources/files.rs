@@ -5,22 +5,22 @@ use std::io::BufReader;
 use std::path::Path;
 
 use ringwright_runtime::watch::dump;
-use ringwright_scenarios::{BadInput, refusal};
 use ringwright_telemetry::recording::Reader;
 use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
+use ringwright_text::{BadInput, file_error};
 use ringwright_tui::App;
 
 /// What comes before a cut or a damaged line is kept.
 pub fn recording(path: &Path) -> Result<App, BadInput> {
     let reader = File::open(path).and_then(|file| Reader::new(BufReader::new(file)));
-    let mut trouble = None;
+    let mut error = None;
     let frames = reader
-        .map_err(|error| refusal(path, error))?
-        .map_while(|frame| frame.map_err(|error| trouble = Some(error)).ok());
+        .map_err(|error| file_error(path, error))?
+        .map_while(|frame| frame.map_err(|cause| error = Some(cause)).ok());
     let mut app = App::playing(frames);
-    match (app.last_mut(), trouble) {
-        (None, Some(error)) => return Err(refusal(path, error)),
-        (None, None) => return Err(refusal(path, "it holds no snapshot")),
+    match (app.last_mut(), error) {
+        (None, Some(error)) => return Err(file_error(path, error)),
+        (None, None) => return Err(file_error(path, "it holds no snapshot")),
         (Some(last), Some(error)) => {
             last.warnings.push(format!("the recording ends early: {error}"))
         }
@@ -31,14 +31,15 @@ pub fn recording(path: &Path) -> Result<App, BadInput> {
 
 /// The dumps of the job that has written the newest one, as one snapshot.
 pub fn dumps(folder: &Path) -> Result<App, BadInput> {
-    let entries = std::fs::read_dir(folder).map_err(|error| refusal(folder, error))?.flatten();
+    let entries = std::fs::read_dir(folder).map_err(|error| file_error(folder, error))?.flatten();
     let dated =
         entries.filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, entry.path())));
     let is_dump =
         |path: &Path| path.is_file() && path.extension().is_some_and(|own| own == dump::EXTENSION);
     let mut paths: Vec<_> = dated.filter(|(_, path)| is_dump(path)).collect();
     paths.sort();
-    let (mut all, mut warnings) = (Vec::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut warnings = Vec::new();
     for (_, path) in paths.iter().rev() {
         match recording(path) {
             Ok(mut app) => all.extend(app.last_mut().map(std::mem::take)),
@@ -46,20 +47,22 @@ pub fn dumps(folder: &Path) -> Result<App, BadInput> {
         }
     }
     let (mut own, others) = Snapshot::job_of_the_first(all, |dump| dump);
-    own.sort_by_key(|dump| dump.ranks.first().map(|worker| worker.rank));
+    own.sort_by_key(|dump| dump.ranks.first().map(|rank_state| rank_state.rank));
     let empty = format!("it holds no dump; a job writes them if {} is set", dump::VARIABLE);
-    let mut whole =
-        Snapshot::merged(own).ok_or_else(|| refusal(folder, warnings.first().unwrap_or(&empty)))?;
-    warnings.extend(
-        (!others.is_empty()).then(|| format!("left out dumps of other jobs: {}", others.len())),
-    );
+    let mut whole = Snapshot::merged(own)
+        .ok_or_else(|| file_error(folder, warnings.first().unwrap_or(&empty)))?;
+    if !others.is_empty() {
+        warnings.push(format!("left out dumps of other jobs: {}", others.len()));
+    }
     let ranks = whole.groups.iter().map(|group| group.ranks).max().unwrap_or(0);
     let missing: Vec<_> =
         (0..ranks).filter(|&rank| whole.state_of(rank).is_none()).take(16).collect();
-    warnings
-        .extend((!missing.is_empty()).then(|| format!("ranks without a dump include {missing:?}")));
+    if !missing.is_empty() {
+        warnings.push(format!("ranks without a dump include {missing:?}"));
+    }
     whole.warnings.extend(warnings);
-    (whole.title, whole.diagnosis) = (folder.display().to_string(), diagnose(&whole));
+    whole.title = folder.display().to_string();
+    whole.diagnosis = diagnose(&whole);
     Ok(App::playing([whole]))
 }
 

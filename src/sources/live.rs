@@ -6,12 +6,12 @@ use std::sync::mpsc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use ringwright_scenarios::{BadInput, printable};
 use ringwright_telemetry::snapshot::Snapshot;
 use ringwright_telemetry::socket;
+use ringwright_text::{BadInput, printable};
 
 /// A process that is silent for this long does not hold the others' snapshots up.
-const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_WAIT: Duration = Duration::from_secs(3);
 
 struct Feed {
     process: u32,
@@ -67,8 +67,9 @@ impl Job {
             .map_err(|error| BadInput(format!("cannot look for processes: {error}")))?;
         let processes =
             wanted.into_iter().chain(all.into_iter().filter(|&each| Some(each) != wanted));
-        let (mut feeds, mut warnings, deadline) =
-            (Vec::new(), Vec::new(), Instant::now() + PATIENCE);
+        let mut feeds = Vec::new();
+        let mut warnings = Vec::new();
+        let deadline = Instant::now() + MAX_WAIT;
         for mut feed in processes.map(listen).collect::<Vec<_>>() {
             match feed.refresh(deadline) {
                 Ok(()) => feeds.push(feed),
@@ -93,7 +94,7 @@ impl Job {
                 "several jobs use Ringwright; name one of the processes {all:?}"
             )));
         }
-        feeds.sort_by_key(|feed| feed.latest.ranks.first().map(|worker| worker.rank));
+        feeds.sort_by_key(|feed| feed.latest.ranks.first().map(|rank_state| rank_state.rank));
         Ok(Self { feeds, warnings, has_yielded: false })
     }
 }
@@ -102,7 +103,8 @@ impl Iterator for Job {
     type Item = Snapshot;
 
     fn next(&mut self) -> Option<Snapshot> {
-        let (deadline, mut silent) = (Instant::now() + PATIENCE, Vec::new());
+        let deadline = Instant::now() + MAX_WAIT;
+        let mut silent = Vec::new();
         if std::mem::replace(&mut self.has_yielded, true) {
             self.feeds.retain_mut(|feed| {
                 let Err(error) = feed.refresh(deadline) else { return true };
@@ -114,9 +116,9 @@ impl Iterator for Job {
         }
         let mut whole = Snapshot::merged(self.feeds.iter().map(|feed| feed.latest.clone()))?;
         whole.warnings.extend(self.warnings.iter().cloned().chain(silent));
-        whole
-            .title
-            .extend((self.feeds.len() > 1).then(|| format!(", {} processes", self.feeds.len())));
+        if self.feeds.len() > 1 {
+            whole.title += &format!(", {} processes", self.feeds.len());
+        }
         Some(whole)
     }
 }

@@ -56,7 +56,7 @@ impl Group {
 
 impl Snapshot {
     pub fn state_of(&self, rank: Rank) -> Option<&HostState> {
-        let position = self.ranks.binary_search_by_key(&rank, |worker| worker.rank).ok()?;
+        let position = self.ranks.binary_search_by_key(&rank, |rank_state| rank_state.rank).ok()?;
         Some(&self.ranks[position].state)
     }
 
@@ -66,16 +66,18 @@ impl Snapshot {
             let members = group.members.iter();
             let channels = members.flat_map(|each| each.channels.iter().map(|c| (each.rank, c)));
             channels.filter_map(move |(waiter, channel)| {
-                let ((awaited, peer), call) = (channel.wait?, Some(self.calls.get(channel.call)?));
+                let (awaited, peer) = channel.wait?;
+                let call = Some(self.calls.get(channel.call)?);
                 Some(Edge { waiter, awaited, peer, group: &group.name, call })
             })
         });
-        let joining = self.ranks.iter().filter_map(|worker| {
-            let HostState::Initializing { group, missing_rank: absentee } = &worker.state else {
+        let joining = self.ranks.iter().filter_map(|rank_state| {
+            let HostState::Initializing { group, missing_rank } = &rank_state.state else {
                 return None;
             };
-            let (waiter, awaited) = (worker.rank, WaitKind::Handshake);
-            Some(Edge { waiter, awaited, peer: *absentee, group, call: None })
+            let waiter = rank_state.rank;
+            let awaited = WaitKind::Handshake;
+            Some(Edge { waiter, awaited, peer: *missing_rank, group, call: None })
         });
         let is_root =
             |rank| matches!(self.state_of(rank), Some(HostState::Dead | HostState::Stuck { .. }));
@@ -94,10 +96,13 @@ impl Snapshot {
     /// they will ever end is for the caller to know.
     pub fn explain_waits(&self, start: Option<Rank>) -> Option<Diagnosis> {
         let mut edges = self.edges();
-        let stuck =
-            self.ranks.iter().find(|worker| matches!(worker.state, HostState::Stuck { .. }));
+        let stuck = self
+            .ranks
+            .iter()
+            .find(|rank_state| matches!(rank_state.state, HostState::Stuck { .. }));
         let first = start.filter(|rank| edges.contains_key(rank)).or(edges.keys().next().copied());
-        let (mut rank, mut chain) = (first.or(stuck.map(|worker| worker.rank))?, Vec::new());
+        let mut rank = first.or(stuck.map(|rank_state| rank_state.rank))?;
+        let mut chain = Vec::new();
         while let Some(edge) = edges.remove(&rank) {
             rank = edge.peer;
             chain.push(edge);
@@ -157,7 +162,8 @@ fn explain_cycle(cycle: &[Edge]) -> (String, Vec<String>) {
     } else if all_in("recv") {
         (format!("{who} each receive first, so nobody sends"), batch)
     } else if let Some(other) = other_group {
-        let (first, second) = (cycle[0].group, other.group);
+        let first = cycle[0].group;
+        let second = other.group;
         (
             format!("{who} use the groups `{first}` and `{second}` in opposite orders"),
             "Issue calls on different groups in one order on all ranks.",

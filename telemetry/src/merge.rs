@@ -8,7 +8,8 @@ impl Snapshot {
     /// If a process has found itself stuck, its waits are followed through all of them.
     pub fn merged(all: impl IntoIterator<Item = Self>) -> Option<Self> {
         let mut all = all.into_iter();
-        let (mut whole, mut stuck) = (all.next()?, None);
+        let mut whole = all.next()?;
+        let mut stuck = None;
         for other in all {
             stuck = stuck.or(whole.stuck_rank()).or(other.stuck_rank());
             whole.merge(other);
@@ -24,33 +25,33 @@ impl Snapshot {
 
     fn stuck_rank(&self) -> Option<Rank> {
         let waiter = self.groups.iter().find_map(Group::first_waiter);
-        self.diagnosis.as_ref().and(waiter.or(self.ranks.first().map(|worker| worker.rank)))
+        self.diagnosis.as_ref().and(waiter.or(self.ranks.first().map(|rank_state| rank_state.rank)))
     }
 
     fn merge(&mut self, other: Self) {
         let first_call = self.calls.len();
         let mut numbers = Vec::new();
         for mut device in other.devices {
-            let holdings = other.ledgers.get(device.ledger).cloned().unwrap_or_default();
-            let on_device = |holdings: &[crate::snapshot::MemoryEntry]| -> u64 {
-                holdings.iter().filter(|each| !each.on_host).map(|each| each.bytes).sum()
+            let entries = other.ledgers.get(device.ledger).cloned().unwrap_or_default();
+            let on_device = |entries: &[crate::snapshot::MemoryEntry]| -> u64 {
+                entries.iter().filter(|each| !each.on_host).map(|each| each.bytes).sum()
             };
             let same =
                 self.devices.iter().position(|known| known.id.is_some() && known.id == device.id);
             numbers.push(same.unwrap_or(self.devices.len()) as u32);
             if let Some(known) = same.map(|at| &mut self.devices[at]) {
                 // Each process has taken the other's memory for a stranger's.
-                known.context_bytes = known.context_bytes.saturating_sub(on_device(&holdings));
+                known.context_bytes = known.context_bytes.saturating_sub(on_device(&entries));
                 let mut both = self.ledgers.get(known.ledger).cloned().unwrap_or_default();
                 let taken = both
                     .iter()
                     .filter(|each| each.holder == Holder::Communicator)
                     .map(|each| each.number + 1)
                     .max();
-                for mut holding in holdings {
-                    holding.number +=
-                        taken.filter(|_| holding.holder == Holder::Communicator).unwrap_or(0);
-                    both.push(holding);
+                for mut entry in entries {
+                    entry.number +=
+                        taken.filter(|_| entry.holder == Holder::Communicator).unwrap_or(0);
+                    both.push(entry);
                 }
                 known.ledger = self.ledgers.len();
                 self.ledgers.push(both);
@@ -64,18 +65,20 @@ impl Snapshot {
                 |known| known.node,
             );
             device.ledger = self.ledgers.len();
-            self.ledgers.push(holdings);
+            self.ledgers.push(entries);
             self.devices.push(device);
         }
-        for mut worker in other.ranks {
-            worker.device = numbers.get(worker.device as usize).copied().unwrap_or(0);
-            self.ranks.push(worker);
+        for mut rank_state in other.ranks {
+            rank_state.device = numbers.get(rank_state.device as usize).copied().unwrap_or(0);
+            self.ranks.push(rank_state);
         }
-        self.ranks.sort_by_key(|worker| worker.rank);
-        self.ranks.dedup_by_key(|worker| worker.rank);
+        self.ranks.sort_by_key(|rank_state| rank_state.rank);
+        self.ranks.dedup_by_key(|rank_state| rank_state.rank);
         for mut group in other.groups {
             let channels = group.members.iter_mut().flat_map(|member| &mut member.channels);
-            channels.for_each(|channel| channel.call = channel.call.saturating_add(first_call));
+            for channel in channels {
+                channel.call = channel.call.saturating_add(first_call);
+            }
             match self.groups.iter_mut().find(|known| known.id.is_some() && known.id == group.id) {
                 Some(known) => {
                     known.members.append(&mut group.members);
@@ -103,11 +106,12 @@ impl Snapshot {
         mut all: Vec<T>,
         snapshot: impl Fn(&T) -> &Self,
     ) -> (Vec<T>, Vec<T>) {
-        let (mut own, mut done) = (Vec::from_iter(all.drain(..all.len().min(1))), 0);
+        let mut own = Vec::from_iter(all.drain(..all.len().min(1)));
+        let mut done = 0;
         while let Some(known) = own.get(done).map(&snapshot) {
-            let mates: Vec<_> =
+            let peers: Vec<_> =
                 all.extract_if(.., |other| known.is_linked_to(snapshot(other))).collect();
-            own.extend(mates);
+            own.extend(peers);
             done += 1;
         }
         (own, all)

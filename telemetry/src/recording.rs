@@ -22,7 +22,8 @@ pub struct Writer<W: Write>(W);
 impl<W: Write> Writer<W> {
     pub fn new(to: W) -> io::Result<Self> {
         let mut writer = Self(to);
-        writer.line(&Header { ringwright_recording: VERSION }).map(|()| writer)
+        writer.line(&Header { ringwright_recording: VERSION })?;
+        Ok(writer)
     }
 
     pub fn add(&mut self, snapshot: &Snapshot) -> io::Result<()> {

@@ -34,7 +34,7 @@ pub struct Joined {
     pub ranks_per_device: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Called {
     pub operation: Operation,
     /// For a send or a receive: whether it is a send, and the peer.

@@ -184,9 +184,9 @@ fn bench_times_another_library_through_the_same_interface() {
         assert!((row["eager_ratio"].as_f64().unwrap() * own / other - 1.0).abs() < 1e-9);
         assert!(results["ringwright"]["transport"].as_str().unwrap().contains("device memory"));
     }
-    let refusal = bench("all_reduce", &["libc.so.6", "--ranks", "2"]).refusal();
-    assert!(refusal.contains("ncclGetVersion"), "{refusal}");
-    assert!(bench("barrier", &["other.so", "--ranks", "2"]).refusal().contains("no barrier"));
+    let error_text = bench("all_reduce", &["libc.so.6", "--ranks", "2"]).error_text();
+    assert!(error_text.contains("ncclGetVersion"), "{error_text}");
+    assert!(bench("barrier", &["other.so", "--ranks", "2"]).error_text().contains("no barrier"));
 }
 
 #[test]
@@ -202,8 +202,8 @@ fn a_job_becomes_a_short_scenario_and_a_memory_report() {
         serde_json::from_slice(&std::fs::read(job.path("memory.json")).unwrap()).unwrap();
     let [world, pair] = [0, 1].map(|index| &report["communicators"][index]);
     assert_eq!([&world["leaked"], &pair["leaked"]], [false, true]);
-    let arenas = world["bytes"].as_u64().unwrap() + pair["bytes"].as_u64().unwrap();
-    assert_eq!(report["memory"]["library_peak_bytes"], arenas + (64 << 20));
+    let comm_buffers = world["bytes"].as_u64().unwrap() + pair["bytes"].as_u64().unwrap();
+    assert_eq!(report["memory"]["library_peak_bytes"], comm_buffers + (64 << 20));
 }
 
 #[test]
@@ -241,12 +241,14 @@ fn dumps_at_a_deadline_and_on_sigterm_merge_into_one_diagnosis() {
     let variables = [("RINGWRIGHT_DUMP_DIR", "dumps"), ("RINGWRIGHT_TIMEOUT", "3s")];
     let (mut child, mut lines, ranks) = job.withhold(&variables);
     let errors: Vec<_> = lines.by_ref().take(2).map(Result::unwrap).collect();
-    let without_the_absentee = job.top(&["dumps"]);
+    let without_the_missing_rank = job.top(&["dumps"]);
     kill_process(ranks[2], Signal::TERM).unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(1));
     assert!(errors.iter().all(|error| error.contains("gave up on rank 2 after 3 s")), "{errors:?}");
-    assert_eq!(without_the_absentee["diagnosis"]["rank"], 2);
-    assert!(without_the_absentee["warnings"].to_string().contains("without a dump include [2]"));
+    assert_eq!(without_the_missing_rank["diagnosis"]["rank"], 2);
+    assert!(
+        without_the_missing_rank["warnings"].to_string().contains("without a dump include [2]")
+    );
 
     std::fs::write(job.path("dumps/damaged.rec"), "junk").unwrap();
     let text = run(&mut job.command(&["top", "dumps"]))
@@ -262,7 +264,7 @@ fn dumps_at_a_deadline_and_on_sigterm_merge_into_one_diagnosis() {
     ] {
         assert!(text.contains(words), "no {words:?} in {text}");
     }
-    assert!(ringwright(&["top", &job.path("")]).refusal().contains("holds no dump"));
+    assert!(ringwright(&["top", &job.path("")]).error_text().contains("holds no dump"));
 }
 
 #[test]
@@ -285,7 +287,7 @@ fn exec_refuses_what_cannot_work_before_the_job_starts() {
         (&["--report", "/no/such/folder/report", "sh", &script], "cannot write"),
         (&["--report", &script, "sh", &script], "would overwrite"),
     ] {
-        let refusal = ringwright(&[&["exec"], arguments].concat()).refusal();
-        assert!(refusal.contains(cause), "{refusal}");
+        let error_text = ringwright(&[&["exec"], arguments].concat()).error_text();
+        assert!(error_text.contains(cause), "{error_text}");
     }
 }

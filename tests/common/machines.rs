@@ -123,7 +123,8 @@ impl Machines {
 
     /// Starts `program` for each rank, as `torchrun` would, with consecutive ranks on a machine.
     pub fn launch(&self, program: &Command, ranks: u32) -> Processes {
-        let (machines, (sender, lines)) = (self.0.len().saturating_sub(1), mpsc::channel());
+        let machines = self.0.len().saturating_sub(1);
+        let (sender, lines) = mpsc::channel();
         let address = match machines {
             0 => TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string(),
             _ => "10.9.0.1:29501".into(),
@@ -151,7 +152,8 @@ impl Machines {
                 .stdout(Stdio::piped())
                 .spawn()
                 .unwrap();
-            let (output, sender) = (BufReader::new(child.stdout.take().unwrap()), sender.clone());
+            let output = BufReader::new(child.stdout.take().unwrap());
+            let sender = sender.clone();
             std::thread::spawn(move || {
                 output
                     .lines()
@@ -166,7 +168,9 @@ impl Machines {
 
 impl Drop for Machines {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|holder| _ = holder.wait());
+        for holder in self.0.iter_mut() {
+            let _ = holder.wait();
+        }
     }
 }
 
@@ -211,6 +215,8 @@ impl Processes {
 
 impl Drop for Processes {
     fn drop(&mut self) {
-        self.children.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+        for child in self.children.iter_mut() {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
     }
 }

@@ -23,7 +23,7 @@ impl From<Output> for Finished {
 impl Finished {
     /// The message with which bad input was refused.
     #[track_caller]
-    pub fn refusal(self) -> String {
+    pub fn error_text(self) -> String {
         assert_eq!((self.status, &*self.stdout), (Some(2), ""), "{self:?}");
         self.stderr
     }

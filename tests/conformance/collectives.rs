@@ -3,8 +3,8 @@
 use ringwright_runtime::{Algorithm, Call, Op, Transport, bf16};
 use ringwright_types::operation::Collective;
 
+use crate::fixture::{Fixture, Member, config};
 use crate::reference::{Sample, random, same_bits};
-use crate::rig::{Member, Rig, config};
 
 /// Elements on either side of the buffers, which no call may touch.
 const GUARD: usize = 16;
@@ -43,17 +43,19 @@ impl<T: Sample> Case<T> {
     /// Runs the case, checks this rank's result and returns it.
     pub fn run(&self, member: &Member) -> Vec<T> {
         let Member { rank, ranks, .. } = *member;
-        let (collective, count, root) =
-            (self.collective, self.count, (self.seed % u64::from(ranks)) as u32);
+        let collective = self.collective;
+        let count = self.count;
+        let root = (self.seed % u64::from(ranks)) as u32;
         let blocks = |blocked: bool| if blocked { count * ranks as usize } else { count };
-        let (reads, writes) =
-            (blocks(collective.splits_input()), blocks(collective.joins_output()));
+        let reads = blocks(collective.splits_input());
+        let writes = blocks(collective.joins_output());
         let own = if self.seed % 5 < 2 { 0 } else { rank };
         let skew = |by: u32| GUARD + if self.unaligned { ((own + by) % 4) as usize } else { 0 };
         let own_block = |smaller: bool| if smaller { rank as usize * count } else { 0 };
-        let (input_at, output_at) = match self.in_place {
-            true => (skew(1) + own_block(reads < writes), skew(1) + own_block(writes < reads)),
-            false => (skew(1), (reads + 2 * GUARD).next_multiple_of(16) + skew(2)),
+        let (input_at, output_at) = if self.in_place {
+            (skew(1) + own_block(reads < writes), skew(1) + own_block(writes < reads))
+        } else {
+            (skew(1), (reads + 2 * GUARD).next_multiple_of(16) + skew(2))
         };
         // Whatever the call should not write, and the output before it does, holds noise.
         let mut before: Vec<T> =
@@ -62,10 +64,8 @@ impl<T: Sample> Case<T> {
         before[input_at..][..reads].copy_from_slice(&inputs[rank as usize]);
 
         let buffer = member.device.upload(&before).unwrap();
-        let (input, output) = (
-            buffer.slice(input_at..input_at + reads).unwrap(),
-            buffer.slice(output_at..output_at + writes).unwrap(),
-        );
+        let input = buffer.slice(input_at..input_at + reads).unwrap();
+        let output = buffer.slice(output_at..output_at + writes).unwrap();
         let op = if let Op::PreMulSum(_) = self.op {
             Op::PreMulSum(Self::factor(rank))
         } else {
@@ -101,7 +101,8 @@ impl<T: Sample> Case<T> {
     }
 
     fn check(&self, result: &[T], inputs: &[Vec<T>], rank: u32, root: u32) {
-        let (collective, count) = (self.collective, self.count);
+        let collective = self.collective;
+        let count = self.count;
         let factors: Vec<T> = (0..inputs.len() as u32).map(Self::factor).collect();
         let origin = if collective.splits_input() { rank as usize * count } else { 0 };
         let mut column = Vec::new();
@@ -140,7 +141,8 @@ fn sweep(member: &Member, counts: &[usize], exact: bool) -> Vec<u8> {
         seed: u64,
         exact: bool,
     ) -> Vec<u8> {
-        let (in_place, unaligned) = (seed % 2 == 1, seed / 2 % 2 == 1);
+        let in_place = seed % 2 == 1;
+        let unaligned = seed / 2 % 2 == 1;
         let result = Case::<T> { in_place, unaligned, exact, ..Case::new(collective, count, seed) }
             .run(member);
         if collective == Collective::AllReduce {
@@ -149,7 +151,8 @@ fn sweep(member: &Member, counts: &[usize], exact: bool) -> Vec<u8> {
             Vec::new()
         }
     }
-    let (mut seed, mut results) = (0, Vec::new());
+    let mut seed = 0;
+    let mut results = Vec::new();
     for collective in with_blocks() {
         for count in counts.iter().flat_map(|&count| [count; 4]) {
             let count = if count > 10_000 {
@@ -173,7 +176,7 @@ fn sweep(member: &Member, counts: &[usize], exact: bool) -> Vec<u8> {
 
 const COUNTS: &[usize] = &[0, 1, 3, 256, 1031, 5003, 65_536, 200_003];
 
-pub fn every_collective_on_the_chosen_path(rig: &Rig) {
+pub fn every_collective_on_the_chosen_path(fixture: &Fixture) {
     let body = |member: Member| {
         // These start direct and fall back, at sizes that leave some channels unused.
         for collective in with_blocks().filter(|each| each.reduces()) {
@@ -183,46 +186,46 @@ pub fn every_collective_on_the_chosen_path(rig: &Rig) {
         }
         sweep(&member, COUNTS, true)
     };
-    rig.assert_all_equal(&rig.run(&config(|_| {}), body));
+    fixture.assert_all_equal(&fixture.run(&config(|_| {}), body));
 }
 
-pub fn every_collective_staged(rig: &Rig) {
+pub fn every_collective_staged(fixture: &Fixture) {
     let staged =
         config(|config| (config.transport, config.max_channels) = (Transport::Staged, Some(3)));
-    rig.assert_all_equal(&rig.run(&staged, |member| sweep(&member, COUNTS, true)));
+    fixture.assert_all_equal(&fixture.run(&staged, |member| sweep(&member, COUNTS, true)));
 }
 
-fn algorithms(rig: &Rig, algorithms: &[Algorithm]) {
+fn algorithms(fixture: &Fixture, algorithms: &[Algorithm]) {
     for &algorithm in algorithms {
         // A small budget makes small chunks, so that every loop goes round several times.
         let forced =
             config(|config| (config.algorithm, config.max_channels) = (Some(algorithm), Some(4)));
         let mut small = forced.clone();
-        small.budget = Some(u64::from(rig.sharing()) * 150_000);
+        small.budget = Some(u64::from(fixture.sharing()) * 150_000);
         for (config, counts) in [(forced, &[0, 1, 777][..]), (small, &[60_001])] {
-            rig.assert_all_equal(&rig.run(&config, |member| sweep(&member, counts, false)));
+            fixture.assert_all_equal(&fixture.run(&config, |member| sweep(&member, counts, false)));
         }
     }
 }
 
-pub fn every_algorithm(rig: &Rig) {
+pub fn every_algorithm(fixture: &Fixture) {
     use Algorithm::{HalvingDoubling, OneShot, Pairwise, Ring, Tree, TwoShot};
-    algorithms(rig, &[OneShot, TwoShot, Ring, Tree, HalvingDoubling, Pairwise]);
+    algorithms(fixture, &[OneShot, TwoShot, Ring, Tree, HalvingDoubling, Pairwise]);
 }
 
-pub fn every_algorithm_across_nodes(rig: &Rig) {
-    let nodes = rig.in_nodes_of(if rig.ranks == 12 { 3 } else { 2 });
+pub fn every_algorithm_across_nodes(fixture: &Fixture) {
+    let nodes = fixture.in_nodes_of(if fixture.ranks == 12 { 3 } else { 2 });
     algorithms(&nodes, &[Algorithm::Hierarchical, Algorithm::Tree]);
     nodes.assert_all_equal(
         &nodes.run(&config(|_| {}), |member| sweep(&member, &[5, 100_000], false)),
     );
 }
 
-pub fn grouped_sends_and_receives(rig: &Rig) {
+pub fn grouped_sends_and_receives(fixture: &Fixture) {
     for (transport, pool_bytes) in
         [(Transport::Auto, 64 << 20), (Transport::Staged, 64 << 20), (Transport::Staged, 0)]
     {
-        rig.run(
+        fixture.run(
             &config(|config| (config.transport, config.pool_bytes) = (transport, pool_bytes)),
             |member| {
                 let Member { rank, ranks, ref device, .. } = member;
@@ -261,19 +264,18 @@ pub fn grouped_sends_and_receives(rig: &Rig) {
                     (rank > 0).then(|| Call::recv(&baton, rank - 1)),
                     (rank + 1 < ranks).then(|| Call::send(&baton, rank + 1)),
                 ];
-                calls
-                    .into_iter()
-                    .flatten()
-                    .for_each(|call| member.communicator.enqueue(&member.stream, call).unwrap());
+                for call in calls.into_iter().flatten() {
+                    member.communicator.enqueue(&member.stream, call).unwrap();
+                }
                 assert_eq!(baton.to_vec().unwrap(), message(0, 0, 1000));
             },
         );
     }
 }
 
-pub fn uneven_all_to_all(rig: &Rig) {
+pub fn uneven_all_to_all(fixture: &Fixture) {
     for transport in [Transport::Auto, Transport::Staged] {
-        rig.run(&config(|config| config.transport = transport), |member| {
+        fixture.run(&config(|config| config.transport = transport), |member| {
             let Member { rank, ranks, ref device, .. } = member;
             let block = |from: u32, to: u32| {
                 random::<u8>(
@@ -289,10 +291,8 @@ pub fn uneven_all_to_all(rig: &Rig) {
             });
             let [send_counts, receive_counts] =
                 [&sent, &expected].map(|blocks| blocks.iter().map(Vec::len).collect::<Vec<_>>());
-            let (input, output) = (
-                device.upload(&sent.concat()).unwrap(),
-                device.zeros::<u8>(expected.concat().len()).unwrap(),
-            );
+            let input = device.upload(&sent.concat()).unwrap();
+            let output = device.zeros::<u8>(expected.concat().len()).unwrap();
             member.settle();
             let call = Call::all_to_all_v(&input, &send_counts, &output, &receive_counts);
             member.communicator.enqueue(&member.stream, call).unwrap();
@@ -301,7 +301,7 @@ pub fn uneven_all_to_all(rig: &Rig) {
     }
 }
 
-pub fn more_than_2_to_the_31_elements(rig: &Rig) {
+pub fn more_than_2_to_the_31_elements(fixture: &Fixture) {
     const LEN: usize = (1 << 31) + 4099;
     // An odd length, so that a piece read at an offset that has wrapped is not the right piece.
     const PIECE: usize = (1 << 24) + 1;
@@ -309,7 +309,7 @@ pub fn more_than_2_to_the_31_elements(rig: &Rig) {
     let inputs = [random::<u8>(1, 0, PIECE), random(1, 1, PIECE)];
     let sums: Vec<u8> = inputs[0].iter().zip(&inputs[1]).map(|(a, b)| a.wrapping_add(*b)).collect();
     for transport in [Transport::Auto, Transport::Staged] {
-        rig.run(
+        fixture.run(
             &config(|config| (config.transport, config.timeout) = (transport, None)),
             |member| {
                 let buffer = member.device.zeros::<u8>(LEN).unwrap();

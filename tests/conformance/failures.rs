@@ -6,7 +6,7 @@ use ringwright_runtime::{Algorithm, Call, Communicator, Config, Error, Op, Trans
 use ringwright_types::operation::Collective;
 
 use crate::collectives::Case;
-use crate::rig::{Member, Rig, config};
+use crate::fixture::{Fixture, Member, config};
 
 /// Sizes and settings that wait on the packet, direct and staged paths.
 fn paths() -> [(usize, Config); 3] {
@@ -38,11 +38,11 @@ fn spare(member: &Member) -> Communicator {
     member.communicator.split(Some(0), 0).unwrap().unwrap()
 }
 
-pub fn a_mismatch_is_an_error_on_every_rank(rig: &Rig) {
+pub fn a_mismatch_is_an_error_on_every_rank(fixture: &Fixture) {
     let tree = config(|config| config.algorithm = Some(Algorithm::Tree));
     for (len, config) in paths().into_iter().chain([(100_000, tree)]) {
         for odd_len in [len - 2, 100_004 - len] {
-            rig.run(&config, |member| {
+            fixture.run(&config, |member| {
                 let spare = spare(&member);
                 let error =
                     all_reduce(&member, if member.rank == 1 { odd_len } else { len }).unwrap_err();
@@ -64,11 +64,12 @@ pub fn a_mismatch_is_an_error_on_every_rank(rig: &Rig) {
     }
 }
 
-pub fn abort_ends_every_wait(rig: &Rig) {
+pub fn abort_ends_every_wait(fixture: &Fixture) {
     for (len, mut config) in paths() {
         config.timeout = None;
-        rig.run(&config, |member| {
-            let (spare, buffer) = (spare(&member), member.device.zeros::<f32>(len).unwrap());
+        fixture.run(&config, |member| {
+            let spare = spare(&member);
+            let buffer = member.device.zeros::<f32>(len).unwrap();
             // Rank 1 never calls, and rank 0 gives up on it with several calls queued.
             for _ in 0..if member.rank == 1 { 0 } else { 3 } {
                 member
@@ -93,11 +94,11 @@ pub fn abort_ends_every_wait(rig: &Rig) {
     }
 }
 
-pub fn an_absent_rank_is_named_at_the_deadline(rig: &Rig) {
+pub fn an_absent_rank_is_named_at_the_deadline(fixture: &Fixture) {
     let after = Duration::from_millis(500);
     for (len, mut config) in paths() {
         config.timeout = Some(after);
-        rig.run(&config, |member| {
+        fixture.run(&config, |member| {
             let result = (member.rank != 1).then(|| all_reduce(&member, len));
             member.threads.wait();
             assert!(
@@ -106,16 +107,16 @@ pub fn an_absent_rank_is_named_at_the_deadline(rig: &Rig) {
             );
         });
     }
-    let device = &rig.devices(&config(|config| config.timeout = Some(after)))[0];
-    let alone = Communicator::create(device, rig.new_id(), 0, 2);
+    let device = &fixture.devices(&config(|config| config.timeout = Some(after)))[0];
+    let alone = Communicator::create(device, fixture.new_id(), 0, 2);
     assert_eq!(alone.err(), Some(Error::Timeout { rank: 1, waiter: 0, after }));
 }
 
-pub fn a_departed_rank_fails_its_peers_at_once(rig: &Rig) {
+pub fn a_departed_rank_fails_its_peers_at_once(fixture: &Fixture) {
     for ((len, config), leaves_first) in
         paths().into_iter().flat_map(|path| [(path.clone(), true), (path, false)])
     {
-        rig.run(&config, |member| {
+        fixture.run(&config, |member| {
             Case::<f32>::new(Collective::AllReduce, len, 1).run(&member);
             let threads = member.threads;
             // Leaving must not fail that call on a slower rank. The failure of the next one may,
@@ -129,13 +130,13 @@ pub fn a_departed_rank_fails_its_peers_at_once(rig: &Rig) {
     }
 }
 
-pub fn invalid_calls_enqueue_nothing(rig: &Rig) {
-    rig.run(&config(|_| {}), |member| {
+pub fn invalid_calls_enqueue_nothing(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
         let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
-        let (buffer, other) =
-            (device.upload(&[1i32; 100]).unwrap(), device.zeros::<i32>(100).unwrap());
+        let buffer = device.upload(&[1i32; 100]).unwrap();
+        let other = device.zeros::<i32>(100).unwrap();
         let part = |range| buffer.slice(range).unwrap();
-        let refusals = [
+        let bad_calls = [
             (
                 vec![Call::all_reduce(&buffer, other.slice(..99).unwrap(), Op::Sum)],
                 "output of 100 elements, not 99",
@@ -147,9 +148,12 @@ pub fn invalid_calls_enqueue_nothing(rig: &Rig) {
             (vec![Call::send(part(0..50), 0), Call::recv(part(49..99), 0)], "overlaps"),
             (vec![Call::all_to_all_v(&buffer, &[], &other, &[])], "0 counts"),
         ];
-        for (calls, cause) in refusals {
-            let refusal = communicator.enqueue_group(stream, calls).unwrap_err();
-            assert!(matches!(&refusal, Error::Invalid(text) if text.contains(cause)), "{refusal}");
+        for (calls, cause) in bad_calls {
+            let error_text = communicator.enqueue_group(stream, calls).unwrap_err();
+            assert!(
+                matches!(&error_text, Error::Invalid(text) if text.contains(cause)),
+                "{error_text}"
+            );
         }
         assert!(buffer.slice(50..101).is_err() && buffer.write(&[0]).is_err());
         assert!(matches!(device.zeros::<u64>(1 << 45), Err(Error::OutOfMemory { .. })));

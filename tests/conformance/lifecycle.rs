@@ -5,10 +5,10 @@ use ringwright_sim::quirks::Quirk;
 use ringwright_types::operation::Collective;
 
 use crate::collectives::Case;
-use crate::rig::{Member, Rig, config};
+use crate::fixture::{Fixture, Member, config};
 
-pub fn split_by_colour_and_key(rig: &Rig) {
-    rig.run(&config(|_| {}), |member| {
+pub fn split_by_colour_and_key(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
         // Rank 2 stays out; the others split into even and odd, in reverse order.
         let colour = |rank: u32| (rank != 2).then_some(rank % 2);
         let child =
@@ -23,17 +23,15 @@ pub fn split_by_colour_and_key(rig: &Rig) {
             (child.ranks() as usize, expected[child.rank() as usize]),
             (expected.len(), member.rank)
         );
-        let (own, all) = (
-            member.device.upload(&[member.rank]).unwrap(),
-            member.device.zeros(expected.len()).unwrap(),
-        );
+        let own = member.device.upload(&[member.rank]).unwrap();
+        let all = member.device.zeros(expected.len()).unwrap();
         child.enqueue(&member.stream, Call::all_gather(&own, &all)).unwrap();
         assert_eq!(all.to_vec().unwrap(), expected);
     });
 }
 
-pub fn memory_is_small_and_all_returned(rig: &Rig) {
-    let devices = rig.devices(&config(|_| {}));
+pub fn memory_is_small_and_all_returned(fixture: &Fixture) {
+    let devices = fixture.devices(&config(|_| {}));
     let library = || devices[0].memory().unwrap().library;
     let alone = Communicator::create_all(&devices[..1]).unwrap();
     assert_eq!((alone[0].memory(), library()), (0, 0));
@@ -41,26 +39,29 @@ pub fn memory_is_small_and_all_returned(rig: &Rig) {
     let id = CommunicatorId::unique();
     let first = std::thread::scope(|scope| {
         let join = |(rank, device)| {
-            scope.spawn(move || Communicator::create(device, id, rank, rig.ranks).unwrap())
+            scope.spawn(move || Communicator::create(device, id, rank, fixture.ranks).unwrap())
         };
         let threads: Vec<_> = (0..).zip(&devices).map(join).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
     });
-    let (arena, with_one) = (first[0].memory(), library());
-    let arenas = arena * u64::from(rig.sharing());
-    assert!(arena <= if rig.ranks <= 8 { 1 << 20 } else { 3 << 20 });
-    assert_eq!(with_one - arenas, if rig.ranks > 1 { 64 << 20 } else { 0 });
+    let comm_buffer = first[0].memory();
+    let with_one = library();
+    let comm_buffers = comm_buffer * u64::from(fixture.sharing());
+    assert!(comm_buffer <= if fixture.ranks <= 8 { 1 << 20 } else { 3 << 20 });
+    assert_eq!(with_one - comm_buffers, if fixture.ranks > 1 { 64 << 20 } else { 0 });
     let second = Communicator::create_all(&devices).unwrap();
-    assert_eq!(library(), with_one + arenas);
+    assert_eq!(library(), with_one + comm_buffers);
     drop(first);
     assert_eq!(library(), with_one);
-    second.into_iter().for_each(|communicator| communicator.destroy().unwrap());
+    for communicator in second {
+        communicator.destroy().unwrap();
+    }
     assert_eq!(library(), 0);
 }
 
-pub fn a_tight_budget_degrades(rig: &Rig) {
-    let budget = u64::from(rig.sharing()) * 100_000;
-    rig.run(
+pub fn a_tight_budget_degrades(fixture: &Fixture) {
+    let budget = u64::from(fixture.sharing()) * 100_000;
+    fixture.run(
         &config(|config| (config.budget, config.transport) = (Some(budget), Transport::Staged)),
         |member| {
             Case::<f32>::new(Collective::AllReduce, 100_000, 1).run(&member);
@@ -69,21 +70,21 @@ pub fn a_tight_budget_degrades(rig: &Rig) {
     );
 }
 
-pub fn too_small_a_budget_is_refused(rig: &Rig) {
-    let devices = rig.devices(&config(|config| config.budget = Some(1000)));
-    let refusal = Communicator::create_all(&devices).err().unwrap();
-    assert!(matches!(refusal, Error::OverBudget { budget: 1000, .. }), "{refusal}");
+pub fn too_small_a_budget_is_refused(fixture: &Fixture) {
+    let devices = fixture.devices(&config(|config| config.budget = Some(1000)));
+    let error_text = Communicator::create_all(&devices).err().unwrap();
+    assert!(matches!(error_text, Error::OverBudget { budget: 1000, .. }), "{error_text}");
     assert_eq!(devices[0].memory().unwrap().library, 0);
 }
 
-pub fn survivors_shrink_around_a_dead_rank(rig: &Rig) {
-    rig.run(&config(|config| config.timeout = None), |member| {
+pub fn survivors_shrink_around_a_dead_rank(fixture: &Fixture) {
+    fixture.run(&config(|config| config.timeout = None), |member| {
         let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
         let buffer = device.upload(&vec![rank; 100_000]).unwrap();
         if rank == 1 {
-            let health =
+            let status =
                 device.context().communicators().into_iter().find(|each| each.dev_comm.rank == 1);
-            return health.unwrap().declare_dead();
+            return status.unwrap().declare_dead();
         }
         let call = || Call::all_reduce(&buffer, &buffer, Op::Sum);
         let failed = communicator.enqueue(stream, call()).and_then(|()| stream.synchronize());
@@ -98,32 +99,37 @@ pub fn survivors_shrink_around_a_dead_rank(rig: &Rig) {
     });
 }
 
-pub fn set_up_is_polled_from_any_thread_and_can_be_given_up(rig: &Rig) {
-    let devices = rig.devices(&config(|config| config.timeout = None));
+pub fn set_up_is_polled_from_any_thread_and_can_be_given_up(fixture: &Fixture) {
+    let devices = fixture.devices(&config(|config| config.timeout = None));
     let begin = || {
         let id = CommunicatorId::unique();
-        let one =
-            |(rank, device)| Communicator::create_nonblocking(device, id, rank, rig.ranks).unwrap();
+        let one = |(rank, device)| {
+            Communicator::create_nonblocking(device, id, rank, fixture.ranks).unwrap()
+        };
         (0..).zip(&devices).map(one).collect::<Vec<_>>()
     };
     let joining = begin();
     std::thread::scope(|scope| {
         let poll_all = || while joining.iter().filter(|each| !each.poll().unwrap()).count() > 0 {};
-        (0..3).for_each(|_| _ = scope.spawn(poll_all));
+        for _ in 0..3 {
+            let _ = scope.spawn(poll_all);
+        }
     });
     let ranks: Vec<_> = joining.into_iter().map(|each| each.wait().unwrap().rank()).collect();
-    assert_eq!(ranks, Vec::from_iter(0..rig.ranks));
+    assert_eq!(ranks, Vec::from_iter(0..fixture.ranks));
 
     let joining = begin();
     assert!(!joining[0].poll().unwrap());
     joining[1].abort();
-    joining.iter().for_each(|each| assert_eq!(each.poll(), Err(Error::Aborted { rank: 1 })));
+    for each in joining.iter() {
+        assert_eq!(each.poll(), Err(Error::Aborted { rank: 1 }));
+    }
     assert_eq!(devices[0].memory().unwrap().library, 0);
 }
 
-pub fn a_failed_probe_moves_every_rank_to_host_memory(rig: &Rig) {
+pub fn a_failed_probe_moves_every_rank_to_host_memory(fixture: &Fixture) {
     for &quirk in Quirk::ALL {
-        rig.with_quirk_on_last_rank(quirk).run(&config(|_| {}), |member| {
+        fixture.with_quirk_on_last_rank(quirk).run(&config(|_| {}), |member| {
             assert!(member.communicator.uses_host_memory());
             assert_eq!(member.device.memory().unwrap().library, 0);
             member.threads.wait();

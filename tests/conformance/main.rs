@@ -1,30 +1,35 @@
 //! One suite of test bodies, run on every device. Tests are named `target::ranks::body`, and those
 //! whose hardware is missing are reported as ignored.
+//!
+//! The whole matrix takes long, so a run without a filter takes a covering set: each body runs once
+//! on each target, with rank counts in rotation. `CONFORMANCE_MATRIX=full` or a filter gives all.
 
 mod collectives;
 mod failures;
+mod fixture;
+mod job;
 mod lifecycle;
 #[path = "../common/machines.rs"]
 mod machines;
-mod meeting;
 mod numbers;
 mod reference;
 mod registration;
-mod rig;
 mod streams;
 mod target;
 
+use std::collections::{BTreeMap, HashSet};
+
+use fixture::Fixture;
+use job::Job;
 use libtest_mimic::{Arguments, Trial};
 use machines::{FABRIC, Machines};
-use meeting::Job;
-use rig::Rig;
 use ringwright_runtime::Backend;
 use target::{Hardware, TARGETS, Target};
 
-type Body = (&'static str, fn(&Rig));
+type Body = (&'static str, fn(&Fixture));
 
 macro_rules! bodies {
-    ($($module:ident::$body:ident),+ $(,)?) => { &[$((stringify!($body), $module::$body as fn(&Rig))),+] };
+    ($($module:ident::$body:ident),+ $(,)?) => { &[$((stringify!($body), $module::$body as fn(&Fixture))),+] };
 }
 
 const ANY_RANKS: &[Body] = bodies![
@@ -60,27 +65,27 @@ const SEVERAL_RANKS: &[Body] = bodies![
 
 const TWO_RANKS: &[Body] = bodies![collectives::more_than_2_to_the_31_elements];
 
-/// These drive all ranks from one place, or count on arenas in a device's memory.
+/// These drive all ranks from one place, or count on comm buffers in a device's memory.
 const ONE_PROCESS: &[Body] =
     bodies![streams::one_thread_drives_every_rank, lifecycle::memory_is_small_and_all_returned];
 const ONE_PROCESS_SEVERAL_RANKS: &[Body] =
     bodies![lifecycle::set_up_is_polled_from_any_thread_and_can_be_given_up];
-/// Stepped plans have their arenas in host memory, which no budget covers.
+/// Host-driven plans have their comm buffers in host memory, which no budget covers.
 const WHOLE_PLANS: &[Body] = bodies![lifecycle::too_small_a_budget_is_refused];
 
 const SHARED_MEMORY: &[Body] = bodies![lifecycle::a_failed_probe_moves_every_rank_to_host_memory];
 
-const LENDING: &[Body] = bodies![
+const REGISTRATION: &[Body] = bodies![
     registration::registered_buffers_go_direct_whoever_else_has_registered,
-    registration::loans_are_bounded_and_end_with_their_memory,
+    registration::registrations_are_bounded_and_end_with_their_memory,
 ];
 
 /// Tells a process of a job which test it is part of.
 const TEST_VARIABLE: &str = "CONFORMANCE_TEST";
 
 fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
-    let is_plain = target.machines.is_none() && target.hardware != Hardware::SteppedHost;
-    let has_mates = target.machines.is_none_or(|machines| machines < ranks);
+    let is_plain = target.machines.is_none() && target.hardware != Hardware::HostDrivenHost;
+    let has_local_peers = target.machines.is_none_or(|machines| machines < ranks);
     let sets = [
         (ANY_RANKS, true),
         (SEVERAL_RANKS, ranks > 1),
@@ -91,10 +96,36 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
             WHOLE_PLANS,
             is_plain && ranks > 1 && target.hardware != Hardware::Real(Backend::LevelZero),
         ),
-        (LENDING, target.name == "cuda_processes"),
-        (SHARED_MEMORY, ranks > 1 && has_mates && target.transport.is_none()),
+        (REGISTRATION, target.name == "cuda_processes"),
+        (SHARED_MEMORY, ranks > 1 && has_local_peers && target.transport.is_none()),
     ];
     sets.into_iter().filter(|set| set.1).flat_map(|set| set.0.iter().copied())
+}
+
+/// The names of the tests in the covering set.
+fn covering_set() -> HashSet<String> {
+    let mut choices = BTreeMap::<(&str, &str), Vec<String>>::new();
+    for &target in TARGETS {
+        for &ranks in target.rank_counts {
+            for (body, _) in bodies(target, ranks) {
+                // The targets with several machines differ only in their networks.
+                let kind = if target.machines > Some(1) { "machines" } else { target.name };
+                let is_repeated = body == TWO_RANKS[0].0
+                    && !["host", "cuda", "hip", "level_zero"].contains(&kind);
+                if !is_repeated {
+                    choices
+                        .entry((kind, body))
+                        .or_default()
+                        .push(format!("{}::{ranks}::{body}", target.name));
+                }
+            }
+        }
+    }
+    choices
+        .into_values()
+        .enumerate()
+        .map(|(index, names)| names[index % names.len()].clone())
+        .collect()
 }
 
 fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
@@ -108,13 +139,17 @@ fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
 
 /// So that a driver's leak checker can tell what is left.
 fn close_gpus() {
-    rig::GPUS.lock().iter_mut().for_each(|gpus| gpus.clear());
+    for gpus in fixture::GPUS.lock().iter_mut() {
+        gpus.clear();
+    }
     ringwright_net::drain();
 }
 
 fn main() {
     ringwright_runtime::internal::ask_for_all_queues();
-    let (mut trials, own_test) = (Vec::new(), std::env::var(TEST_VARIABLE).ok());
+    let mut arguments = Arguments::from_args();
+    let mut trials = Vec::new();
+    let own_test = std::env::var(TEST_VARIABLE).ok();
     for &target in TARGETS {
         let is_missing = own_test.is_none() && !target.is_present();
         for &ranks in target.rank_counts {
@@ -122,14 +157,14 @@ fn main() {
                 let name = format!("{}::{ranks}::{name}", target.name);
                 if own_test.as_ref() == Some(&name) {
                     let job = Box::leak(Box::new(Job::join()));
-                    body(&Rig::new(target, ranks, Some(job)));
+                    body(&Fixture::new(target, ranks, Some(job)));
                     job.wait();
                     return close_gpus();
                 }
                 let trial = Trial::test(name.clone(), move || {
                     match target.machines {
                         Some(machines) => run_processes(&name, target, machines, ranks),
-                        None => body(&Rig::new(target, ranks, None)),
+                        None => body(&Fixture::new(target, ranks, None)),
                     }
                     Ok(())
                 });
@@ -137,7 +172,11 @@ fn main() {
             }
         }
     }
-    let mut arguments = Arguments::from_args();
+    let is_full = std::env::var("CONFORMANCE_MATRIX").is_ok_and(|matrix| matrix == "full");
+    if !is_full && arguments.filter.is_none() {
+        let covering = covering_set();
+        trials.retain(|trial| covering.contains(trial.name()));
+    }
     // Each test has the device to itself, as its memory checks and its resident kernels need.
     arguments.test_threads = Some(1);
     let conclusion = libtest_mimic::run(&arguments, trials);

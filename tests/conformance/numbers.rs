@@ -8,8 +8,8 @@ use ringwright_runtime::{Algorithm, Call, Config, F8E4M3, F8E5M2, Op, Transport,
 use ringwright_types::operation::Collective;
 
 use crate::collectives::Case;
+use crate::fixture::{Fixture, Member, config};
 use crate::reference::{Sample, same_bits};
-use crate::rig::{Member, Rig, config};
 
 /// Settings for each way of reducing, and whether it folds in rank order.
 fn ways() -> [(Config, bool); 3] {
@@ -20,7 +20,7 @@ fn ways() -> [(Config, bool); 3] {
     ]
 }
 
-pub fn every_type_and_reduction(rig: &Rig) {
+pub fn every_type_and_reduction(fixture: &Fixture) {
     fn of_type<T: Sample>(member: &Member, exact: bool) -> Vec<u8> {
         let mut results = Vec::new();
         for (seed, op) in
@@ -57,8 +57,8 @@ pub fn every_type_and_reduction(rig: &Rig) {
         of_type::<F8E5M2>,
     ];
     for (config, exact) in ways() {
-        rig.assert_all_equal(
-            &rig.run(&config, |member| types.map(|run| run(&member, exact)).concat()),
+        fixture.assert_all_equal(
+            &fixture.run(&config, |member| types.map(|run| run(&member, exact)).concat()),
         );
     }
 }
@@ -82,7 +82,7 @@ fn expect<T: Sample>(member: &Member, op: Op<T>, [first, second, others]: [T; 3]
     }
 }
 
-pub fn special_values(rig: &Rig) {
+pub fn special_values(fixture: &Fixture) {
     const INFINITY: f64 = f64::INFINITY;
     fn float<T: Sample>(member: &Member, largest: f64, saturates: bool, has_infinity: bool) {
         let expect =
@@ -104,7 +104,7 @@ pub fn special_values(rig: &Rig) {
         }
     }
     for (config, _) in ways() {
-        rig.run(&config, |member| {
+        fixture.run(&config, |member| {
             float::<f64>(&member, f64::MAX, false, true);
             float::<f32>(&member, f32::MAX.into(), false, true);
             float::<f16>(&member, 65_504.0, false, true);
@@ -124,12 +124,13 @@ pub fn special_values(rig: &Rig) {
 }
 
 /// Subnormals, ties, cancellation and overflow, for devices that do some arithmetic in integers.
-pub fn arbitrary_bits_round_as_on_the_processor(rig: &Rig) {
+pub fn arbitrary_bits_round_as_on_the_processor(fixture: &Fixture) {
     const LEN: usize = 30_000;
     fn of_type<T: Sample + PartialEq + Add<Output = T> + Mul<Output = T> + Div<Output = T>>(
         member: &Member,
     ) {
-        let (mut random, bits) = (Pcg64Mcg::seed_from_u64(7), 8 * size_of::<T>());
+        let mut random = Pcg64Mcg::seed_from_u64(7);
+        let bits = 8 * size_of::<T>();
         let mut column = |at: usize| -> Vec<T> {
             // The ranks' values share some of their high bits, and end in some zeros.
             let common = random.random::<u64>() >> [0, 0, 9][at % 3];
@@ -162,13 +163,13 @@ pub fn arbitrary_bits_round_as_on_the_processor(rig: &Rig) {
             }
         }
     }
-    rig.run(&config(|config| config.algorithm = Some(Algorithm::TwoShot)), |member| {
+    fixture.run(&config(|config| config.algorithm = Some(Algorithm::TwoShot)), |member| {
         of_type::<f32>(&member);
         of_type::<f64>(&member);
     });
 }
 
-pub fn the_same_bits_on_every_path_and_run(rig: &Rig) {
+pub fn the_same_bits_on_every_path_and_run(fixture: &Fixture) {
     for algorithm in
         [None, Some(Algorithm::Ring), Some(Algorithm::Tree), Some(Algorithm::HalvingDoubling)]
     {
@@ -178,13 +179,13 @@ pub fn the_same_bits_on_every_path_and_run(rig: &Rig) {
             &|config| (config.transport, config.max_channels) = (Transport::Staged, Some(2)),
             &|config| {
                 (config.transport, config.pool_bytes, config.budget) =
-                    (Transport::Staged, 0, Some(u64::from(rig.sharing()) * 150_000))
+                    (Transport::Staged, 0, Some(u64::from(fixture.sharing()) * 150_000))
             },
         ];
         let results = changes.map(|change| {
             let mut config = config(change);
             config.algorithm = algorithm;
-            rig.run(&config, |member| {
+            fixture.run(&config, |member| {
                 let case = |count| Case::<bf16> {
                     exact: false,
                     ..Case::new(Collective::AllReduce, count, 7)
@@ -195,14 +196,14 @@ pub fn the_same_bits_on_every_path_and_run(rig: &Rig) {
                 .to_vec()
             })
         });
-        rig.assert_all_equal(&results.concat());
+        fixture.assert_all_equal(&results.concat());
     }
 }
 
-/// A greeting's tag is one byte, so these calls take it round more than twice. Their sizes vary,
-/// which leaves parts of the inboxes unused for more than a whole turn.
-pub fn payloads_like_flags_while_counters_wrap(rig: &Rig) {
-    rig.run(&config(|_| {}), |member| {
+/// A handshake's tag is one byte, so these calls take it round more than twice. Their sizes vary,
+/// which leaves parts of the LL buffers unused for more than a whole turn.
+pub fn payloads_like_flags_while_counters_wrap(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
         let flags = |call: u64| [0, 1, 1 << 32, 1 << 32 | 1, call << 56, u64::MAX];
         let mut outputs = Vec::new();
         for call in 0..700 {

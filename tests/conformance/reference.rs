@@ -58,9 +58,10 @@ integers!(i8, u8, i32, u32, i64, u64);
 
 /// The value of an 8-bit float, from its definition.
 fn fp8_value(code: u8, mantissa_bits: u8) -> f32 {
-    let (magnitude, steps) = (code & 0x7f, 1u8 << mantissa_bits);
-    let (exponent, fraction) =
-        (i32::from(magnitude / steps), f32::from(magnitude % steps) / f32::from(steps));
+    let magnitude = code & 0x7f;
+    let steps = 1u8 << mantissa_bits;
+    let exponent = i32::from(magnitude / steps);
+    let fraction = f32::from(magnitude % steps) / f32::from(steps);
     let bias = (1 << (6 - mantissa_bits)) - 1;
     let value = match (mantissa_bits, magnitude) {
         (2, 0x7c) => f32::INFINITY,
@@ -74,7 +75,8 @@ fn fp8_value(code: u8, mantissa_bits: u8) -> f32 {
 /// The nearest finite code, the even one of two; an infinity only for an infinity.
 fn fp8_code(value: f32, mantissa_bits: u8) -> u8 {
     const CODES: [u8; 0x7f] = {
-        let (mut codes, mut code) = ([0; 0x7f], 0);
+        let mut codes = [0; 0x7f];
+        let mut code = 0;
         while code < 0x7f {
             codes[code as usize] = code;
             code += 1;

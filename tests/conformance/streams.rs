@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use ringwright_runtime::{Call, Communicator, Op, Transport};
 
+use crate::fixture::{Fixture, Member, config};
 use crate::reference::{Sample, random};
-use crate::rig::{Member, Rig, config};
 
 fn sum<T: Sample>(seed: u64, ranks: u32, len: usize) -> Vec<T> {
     let inputs: Vec<Vec<T>> = (0..ranks).map(|rank| random(seed, rank, len)).collect();
@@ -14,9 +14,9 @@ fn sum<T: Sample>(seed: u64, ranks: u32, len: usize) -> Vec<T> {
         .collect()
 }
 
-pub fn a_first_collective_inside_a_capture(rig: &Rig) {
+pub fn a_first_collective_inside_a_capture(fixture: &Fixture) {
     for transport in [Transport::Auto, Transport::Staged] {
-        rig.run(&rig.in_rank_order(|config| config.transport = transport), |member| {
+        fixture.run(&fixture.in_rank_order(|config| config.transport = transport), |member| {
             let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
             let [small, large, shifted] =
                 [100, 40_000, 40_000].map(|len| device.zeros::<f32>(len).unwrap());
@@ -54,19 +54,19 @@ pub fn a_first_collective_inside_a_capture(rig: &Rig) {
     }
 }
 
-/// The pool has fewer slabs than one communicator has channels. Half of the ranks start with the
-/// graph and half with the plain call, so neither communicator can wait for the other's slabs.
-pub fn two_communicators_contend_for_the_pool(rig: &Rig) {
+/// The pool has fewer scratch buffers than one communicator has channels. Half of the ranks start with the
+/// graph and half with the plain call, so neither communicator can wait for the other's scratch buffers.
+pub fn two_communicators_contend_for_the_pool(fixture: &Fixture) {
     const LEN: usize = 300_007;
-    let expected = [0, 1].map(|seed| sum::<f32>(seed, rig.ranks, LEN));
+    let expected = [0, 1].map(|seed| sum::<f32>(seed, fixture.ranks, LEN));
     for pool_bytes in [64 << 20, 1 << 20] {
-        let scarce = rig.in_rank_order(|config| {
+        let scarce = fixture.in_rank_order(|config| {
             (config.transport, config.pool_bytes) = (Transport::Staged, pool_bytes)
         });
-        let results = rig.run(&scarce, |member| {
+        let results = fixture.run(&scarce, |member| {
             let Member { rank, ref device, ref stream, ref communicator, .. } = member;
-            let (other, other_stream) =
-                (communicator.split(Some(0), 0).unwrap().unwrap(), device.stream().unwrap());
+            let other = communicator.split(Some(0), 0).unwrap().unwrap();
+            let other_stream = device.stream().unwrap();
             let inputs = [0, 1].map(|seed| device.upload(&random::<f32>(seed, rank, LEN)).unwrap());
             let outputs = [(); 2].map(|()| device.zeros::<f32>(LEN).unwrap());
             member.threads.wait();
@@ -76,7 +76,9 @@ pub fn two_communicators_contend_for_the_pool(rig: &Rig) {
                 })
                 .unwrap();
             let round = |_| {
-                outputs.iter().for_each(|output| output.write(&vec![f32::NAN; LEN]).unwrap());
+                for output in outputs.iter() {
+                    output.write(&vec![f32::NAN; LEN]).unwrap();
+                }
                 for turn in rank..rank + 6 {
                     match turn % 2 {
                         0 => graph.replay(stream).unwrap(),
@@ -96,8 +98,8 @@ pub fn two_communicators_contend_for_the_pool(rig: &Rig) {
     }
 }
 
-pub fn one_thread_drives_every_rank(rig: &Rig) {
-    let devices = rig.devices(&config(|_| {}));
+pub fn one_thread_drives_every_rank(fixture: &Fixture) {
+    let devices = fixture.devices(&config(|_| {}));
     let communicators = Communicator::create_all(&devices).unwrap();
     let streams: Vec<_> = devices.iter().map(|device| device.stream().unwrap()).collect();
     for len in [10, 100_000] {
@@ -108,15 +110,15 @@ pub fn one_thread_drives_every_rank(rig: &Rig) {
         for ((communicator, stream), buffer) in communicators.iter().zip(&streams).zip(&buffers) {
             communicator.enqueue(stream, Call::all_reduce(buffer, buffer, Op::Sum)).unwrap();
         }
-        let expected = sum::<i64>(3, rig.ranks, len);
+        let expected = sum::<i64>(3, fixture.ranks, len);
         assert!(buffers.iter().all(|buffer| buffer.to_vec().unwrap() == expected));
     }
 }
 
-pub fn calls_follow_a_communicator_across_streams(rig: &Rig) {
-    rig.run(&config(|_| {}), |member| {
-        let (second, buffer) =
-            (member.device.stream().unwrap(), member.device.upload(&vec![1u32; 30_000]).unwrap());
+pub fn calls_follow_a_communicator_across_streams(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
+        let second = member.device.stream().unwrap();
+        let buffer = member.device.upload(&vec![1u32; 30_000]).unwrap();
         member.threads.wait();
         for stream in [&member.stream, &second].repeat(3) {
             member
@@ -135,8 +137,8 @@ pub fn calls_follow_a_communicator_across_streams(rig: &Rig) {
     });
 }
 
-pub fn a_barrier_waits_for_everyone(rig: &Rig) {
-    rig.run(&config(|_| {}), |member| {
+pub fn a_barrier_waits_for_everyone(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
         let is_late = member.rank == member.ranks - 1;
         if !is_late {
             member.communicator.enqueue(&member.stream, Call::barrier()).unwrap();
@@ -152,8 +154,8 @@ pub fn a_barrier_waits_for_everyone(rig: &Rig) {
     });
 }
 
-pub fn a_graph_made_while_a_call_waits_replays(rig: &Rig) {
-    rig.run(&config(|_| {}), |member| {
+pub fn a_graph_made_while_a_call_waits_replays(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
         let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
         let buffer = device.upload(&vec![1u32; 100_000]).unwrap();
         let call = || communicator.enqueue(stream, Call::all_reduce(&buffer, &buffer, Op::Sum));
@@ -162,14 +164,16 @@ pub fn a_graph_made_while_a_call_waits_replays(rig: &Rig) {
         let early = (rank == 0).then(call_and_capture);
         member.threads.wait();
         let graph = early.unwrap_or_else(call_and_capture);
-        (0..2).for_each(|_| graph.replay(stream).unwrap());
+        for _ in 0..2 {
+            graph.replay(stream).unwrap();
+        }
         assert!(buffer.to_vec().unwrap() == vec![ranks.pow(3); 100_000]);
     });
 }
 
 /// Rank 0's call waits for peers that still have to copy, while rank 0 makes and drops graphs.
-pub fn graphs_come_and_go_while_a_call_waits(rig: &Rig) {
-    rig.run(&config(|_| {}), |member| {
+pub fn graphs_come_and_go_while_a_call_waits(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
         let Member { rank, ranks, ref device, ref stream, ref communicator, .. } = member;
         let buffer = device.upload(&vec![1u32; 100_000]).unwrap();
         let call = || communicator.enqueue(stream, Call::all_reduce(&buffer, &buffer, Op::Max));
@@ -180,7 +184,9 @@ pub fn graphs_come_and_go_while_a_call_waits(rig: &Rig) {
         }
         member.threads.wait();
         if rank != 0 {
-            (0..20).for_each(|_| buffer.write(&vec![rank + 1; 100_000]).unwrap());
+            for _ in 0..20 {
+                buffer.write(&vec![rank + 1; 100_000]).unwrap();
+            }
             call().unwrap();
         }
         assert!(buffer.to_vec().unwrap() == vec![ranks; 100_000]);

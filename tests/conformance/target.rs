@@ -9,7 +9,7 @@ use crate::machines::Machines;
 pub enum Hardware {
     Sim,
     Real(Backend),
-    SteppedHost,
+    HostDrivenHost,
 }
 
 #[derive(Clone, Copy)]
@@ -36,13 +36,13 @@ pub const TARGETS: &[Target] = &[
     threads("cuda", CUDA, &[1, 2, 3, 4, 8, 12]),
     threads("hip", HIP, &[1, 2, 3, 4, 8]),
     threads("level_zero", LEVEL_ZERO, &[1, 2, 3, 4, 8]),
-    threads("host_steps", Hardware::SteppedHost, &[3]),
+    threads("host_driven", Hardware::HostDrivenHost, &[3]),
     processes("host_processes", HOST, &[2, 3], 1, ""),
     processes("host_2_machines_tcp", HOST, &[4], 2, "TCP"),
     processes("host_4_machines_tcp", HOST, &[4], 4, "TCP"),
     processes("host_2_machines_fabric", HOST, &[4], 2, "libfabric"),
     processes("host_4_machines_fabric", HOST, &[4], 4, "libfabric"),
-    processes("host_steps_2_machines_tcp", Hardware::SteppedHost, &[3], 2, "TCP, in steps"),
+    processes("host_driven_2_machines_tcp", Hardware::HostDrivenHost, &[3], 2, "TCP, in steps"),
     processes("cuda_processes", CUDA, &[2, 4], 1, ""),
     Target {
         transport: Some(Transport::Tcp),

@@ -37,7 +37,9 @@ struct Thread {
   void add(Work work) {
     std::lock_guard held(lock);
     queue.push_back(work), changed.notify_all();
-    if (!std::exchange(has_started, true)) std::thread([this] { serve(); }).detach();
+    if (!std::exchange(has_started, true)) {
+      std::thread([this] { serve(); }).detach();
+    }
   }
   void serve() {
     for (std::unique_lock held(lock);; queue.pop_front(), changed.notify_all()) {
@@ -59,18 +61,35 @@ struct Stream : Thread {
   Graph* capture = nullptr;
   std::deque<Thread> blocks;
 };
-struct Event { std::shared_ptr<std::atomic<bool>> passed = std::make_shared<std::atomic<bool>>(true); };
-struct Block { size_t bytes; int file, kind; char* start; unsigned serial; };
-struct IpcHandle { long process, file, bytes, unused[5]; };
+struct Event {
+  std::shared_ptr<std::atomic<bool>> passed = std::make_shared<std::atomic<bool>>(true);
+};
+struct Block {
+  size_t bytes;
+  int file, kind;
+  char* start;
+  unsigned serial;
+};
+struct IpcHandle {
+  long process, file, bytes, unused[5];
+};
 
 std::mutex lock;
 auto& blocks = *new std::map<char*, Block>;
 thread_local std::vector<long> contexts = {0};
 
 // Frozen into a graph, or done now.
-int command(Stream* stream, Graph::value_type enqueue) { return stream->capture ? stream->capture->push_back(enqueue) : enqueue(stream), OK; }
-int work(Stream* stream, Work work) { return command(stream, [=](Stream* on) { on->add(work); }); }
-void await(std::function<bool()> is_so) { while (!is_so()) std::this_thread::yield(); }
+int command(Stream* stream, Graph::value_type enqueue) {
+  return stream->capture ? stream->capture->push_back(enqueue) : enqueue(stream), OK;
+}
+int work(Stream* stream, Work work) {
+  return command(stream, [=](Stream* on) { on->add(work); });
+}
+void await(std::function<bool()> is_so) {
+  while (!is_so()) {
+    std::this_thread::yield();
+  }
+}
 
 int note(void* address, Block block) {
   static std::atomic<unsigned> serials;
@@ -91,18 +110,26 @@ int allocate(void** address, size_t bytes, int kind) {
 int release(void* address) {
   std::lock_guard held(lock);
   auto found = blocks.extract((char*)address);
-  if (!found) abort();
-  if (found.mapped().file >= 0) munmap(address, found.mapped().bytes), close(found.mapped().file);
+  if (!found) {
+    abort();
+  }
+  if (found.mapped().file >= 0) {
+    munmap(address, found.mapped().bytes), close(found.mapped().file);
+  }
   return ledger.live--, OK;
 }
 
 Block block_of(void* address) {
   std::lock_guard held(lock);
   auto found = blocks.upper_bound((char*)address);
-  return found != blocks.begin() && (--found, address < found->first + found->second.bytes) ? found->second : Block{};
+  return found != blocks.begin() && (--found, address < found->first + found->second.bytes)
+             ? found->second
+             : Block{};
 }
 
-int copy(void* to, const void* from, size_t bytes, Stream* stream) { return work(stream, [=] { memcpy(to, from, bytes); }); }
+int copy(void* to, const void* from, size_t bytes, Stream* stream) {
+  return work(stream, [=] { memcpy(to, from, bytes); });
+}
 
 }  // namespace
 
@@ -110,13 +137,19 @@ int copy(void* to, const void* from, size_t bytes, Stream* stream) { return work
 
 API cuInit(unsigned) { return OK; }
 API cuDriverGetVersion(int* version) { return *version = 12000, OK; }
-API cuGetErrorString(int code, const char** text) { return *text = code == FULL ? "out of memory" : "invalid argument", OK; }
+API cuGetErrorString(int code, const char** text) {
+  return *text = code == FULL ? "out of memory" : "invalid argument", OK;
+}
 API cuDeviceGetCount(int* count) { return *count = GPUS, OK; }
 API cuDeviceGet(int* device, int ordinal) { return *device = ordinal, OK; }
 API cuDeviceGetName(char* name, int, int) { return strcpy(name, "CUDA on a CPU"), OK; }
 API cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, 1 + device, 16), OK; }
-API cuDeviceGetPCIBusId(char* text, int room, int device) { return snprintf(text, room, "0000:%02x:00.0", device), OK; }
-API cuDeviceGetAttribute(int* value, int name, int) { return *value = name == 16 ? MULTIPROCESSORS : 9, OK; }
+API cuDeviceGetPCIBusId(char* text, int room, int device) {
+  return snprintf(text, room, "0000:%02x:00.0", device), OK;
+}
+API cuDeviceGetAttribute(int* value, int name, int) {
+  return *value = name == 16 ? MULTIPROCESSORS : 9, OK;
+}
 API cuDeviceGetP2PAttribute(int* value, int, int, int) { return *value = 1, OK; }
 API cuDeviceCanAccessPeer(int* can, int, int) { return *can = 1, OK; }
 
@@ -125,8 +158,12 @@ API cuDevicePrimaryCtxRelease_v2(int) { return OK; }
 API cuCtxGetCurrent(long* context) { return *context = contexts.empty() ? 0 : contexts.back(), OK; }
 API cuCtxSetCurrent(long) { return OK; }
 API cuCtxPushCurrent_v2(long context) { return contexts.push_back(context), OK; }
-API cuCtxPopCurrent_v2(long* context) { return *context = contexts.back(), contexts.pop_back(), OK; }
-API cuCtxGetDevice(int* device) { return *device = contexts.back() - 1, *device < 0 ? INVALID : OK; }
+API cuCtxPopCurrent_v2(long* context) {
+  return *context = contexts.back(), contexts.pop_back(), OK;
+}
+API cuCtxGetDevice(int* device) {
+  return *device = contexts.back() - 1, *device < 0 ? INVALID : OK;
+}
 API cuCtxEnablePeerAccess(long, unsigned) { return OK; }
 
 API cuModuleLoadData(const char** module, const char* image) { return *module = image, OK; }
@@ -134,38 +171,60 @@ API cuModuleUnload(const char*) { return OK; }
 API cuModuleGetFunction(const Kernel** kernel, const char* ptx, const char* name) {
   return *kernel = find_kernel(name), *kernel && strstr(ptx, name) ? OK : INVALID;
 }
-API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, Kernel*, int, size_t) { return *count = 1, OK; }
-API cuLaunchKernel(Kernel* kernel, unsigned count, unsigned, unsigned, unsigned x, unsigned y, unsigned, unsigned, Stream* stream, char** parameters, void*) {
-  if (count == 0 || x * y > 1024) return INVALID;
+API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* count, Kernel*, int, size_t) {
+  return *count = 1, OK;
+}
+API cuLaunchKernel(Kernel* kernel, unsigned count, unsigned, unsigned, unsigned x, unsigned y,
+                   unsigned, unsigned, Stream* stream, char** parameters, void*) {
+  if (count == 0 || x * y > 1024) {
+    return INVALID;
+  }
   std::string arguments;
-  for (unsigned i = 0; i < kernel->parameters; i++) arguments.append(parameters[i], kernel->parameter_bytes);
+  for (unsigned i = 0; i < kernel->parameters; i++) {
+    arguments.append(parameters[i], kernel->parameter_bytes);
+  }
   return command(stream, [=](Stream* on) {
     on->add([=] {
       unsigned resident = std::min<unsigned>(count, MULTIPROCESSORS);
       auto share = [&](unsigned first) {
-        for (unsigned number = first; number < count; number += resident) run_block(*kernel, arguments.data(), number, count, {x, y});
+        for (unsigned number = first; number < count; number += resident) {
+          run_block(*kernel, arguments.data(), number, count, {x, y});
+        }
       };
       on->blocks.resize(MULTIPROCESSORS);
-      for (unsigned i = 1; i < resident; i++) on->blocks[i].add([&, i] { share(i); });
+      for (unsigned i = 1; i < resident; i++) {
+        on->blocks[i].add([&, i] { share(i); });
+      }
       share(0);
-      for (Thread& each : on->blocks) each.finish();
+      for (Thread& each : on->blocks) {
+        each.finish();
+      }
     });
   });
 }
 
 API cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = CAPACITY, OK; }
 API cuMemAlloc_v2(void** address, size_t bytes) { return allocate(address, bytes, DEVICE); }
-API cuMemHostAlloc(void** address, size_t bytes, unsigned) { return allocate(address, bytes, HOST); }
-API cuMemHostRegister_v2(void* address, size_t bytes, unsigned) { return note(address, {bytes, -1, HOST}); }
+API cuMemHostAlloc(void** address, size_t bytes, unsigned) {
+  return allocate(address, bytes, HOST);
+}
+API cuMemHostRegister_v2(void* address, size_t bytes, unsigned) {
+  return note(address, {bytes, -1, HOST});
+}
 API cuMemFree_v2(void* address) { return release(address); }
 API cuMemFreeHost(void* address) { return release(address); }
 API cuMemHostUnregister(void* address) { return release(address); }
 API cuIpcCloseMemHandle(void* address) { return release(address); }
-API cuMemHostGetDevicePointer_v2(void** seen, void* address, unsigned) { return *seen = address, OK; }
+API cuMemHostGetDevicePointer_v2(void** seen, void* address, unsigned) {
+  return *seen = address, OK;
+}
 API cuPointerGetAttribute(unsigned* value, int name, void* address) {
   enum { MEMORY_TYPE = 2, BUFFER_ID = 7 };
   Block block = block_of(address);
-  return *value = name == MEMORY_TYPE ? block.kind : name == BUFFER_ID ? block.serial : block.kind == DEVICE, block.kind ? OK : INVALID;
+  return *value = name == MEMORY_TYPE ? block.kind
+                  : name == BUFFER_ID ? block.serial
+                                      : block.kind == DEVICE,
+         block.kind ? OK : INVALID;
 }
 API cuMemGetAddressRange_v2(void** start, size_t* bytes, void* address) {
   Block block = block_of(address);
@@ -177,17 +236,28 @@ API cuIpcGetMemHandle(IpcHandle* handle, void* address) {
   return *handle = {getpid(), block.file, (long)block.bytes, {exports++}}, OK;
 }
 API cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned) {
-  std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
+  std::string path =
+      "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
   return map(address, handle.bytes, open(path.c_str(), O_RDWR | O_CLOEXEC), DEVICE);
 }
-API cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes, Stream* stream) { return copy(to, from, bytes, stream); }
-API cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes, Stream* stream) { return copy(to, from, bytes, stream); }
-API cuMemcpyDtoDAsync_v2(void* to, void* from, size_t bytes, Stream* stream) { return copy(to, from, bytes, stream); }
+API cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes, Stream* stream) {
+  return copy(to, from, bytes, stream);
+}
+API cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes, Stream* stream) {
+  return copy(to, from, bytes, stream);
+}
+API cuMemcpyDtoDAsync_v2(void* to, void* from, size_t bytes, Stream* stream) {
+  return copy(to, from, bytes, stream);
+}
 
 API cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, ledger.live++, OK; }
 API cuStreamDestroy_v2(Stream*) { return ledger.live--, OK; }
-API cuStreamGetId(Stream* stream, Stream** id) { return *id = stream, OK; }  // streams are never freed
-API cuStreamQuery(Stream* stream) { return stream->capture ? INVALID : stream->is_idle() ? OK : NOT_READY; }
+API cuStreamGetId(Stream* stream, Stream** id) {
+  return *id = stream, OK;
+}  // streams are never freed
+API cuStreamQuery(Stream* stream) {
+  return stream->capture ? INVALID : stream->is_idle() ? OK : NOT_READY;
+}
 API cuStreamSynchronize(Stream* stream) { return stream->finish(), OK; }
 API cuStreamWaitValue32_v2(Stream* stream, std::atomic<unsigned>* word, unsigned least, unsigned) {
   return work(stream, [=] { await([=] { return *word >= least; }); });
@@ -200,7 +270,9 @@ static void record(Event* event, Stream* on) {
   std::atomic_store(&event->passed, passed), on->add([=] { *passed = true; });
 }
 // Captures have one stream, in which only external events mean anything.
-API cuEventRecord(Event* event, Stream* stream) { return stream->capture ? void() : record(event, stream), OK; }
+API cuEventRecord(Event* event, Stream* stream) {
+  return stream->capture ? void() : record(event, stream), OK;
+}
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned is_external) {
   return stream->capture && !is_external ? OK : command(stream, [=](Stream* on) {
     on->add([passed = std::atomic_load(&event->passed)] { await([&] { return passed->load(); }); });
@@ -208,26 +280,42 @@ API cuStreamWaitEvent(Stream* stream, Event* event, unsigned is_external) {
 }
 
 API cuThreadExchangeStreamCaptureMode(int*) { return OK; }
-API cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Graph, ledger.live++, OK; }
-API cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = std::exchange(stream->capture, nullptr), OK; }
-API cuStreamIsCapturing(Stream* stream, int* status) { return *status = stream->capture != nullptr, OK; }
-API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, Graph** id, Graph** graph, Graph*** nodes, size_t* count) {
+API cuStreamBeginCapture_v2(Stream* stream, int) {
+  return stream->capture = new Graph, ledger.live++, OK;
+}
+API cuStreamEndCapture(Stream* stream, Graph** graph) {
+  return *graph = std::exchange(stream->capture, nullptr), OK;
+}
+API cuStreamIsCapturing(Stream* stream, int* status) {
+  return *status = stream->capture != nullptr, OK;
+}
+API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, Graph** id, Graph** graph,
+                              Graph*** nodes, size_t* count) {
   *nodes = &stream->capture, *count = stream->capture != nullptr;
   return *id = *graph = stream->capture, cuStreamIsCapturing(stream, status);
 }
 // The node is its event, and each edge to it records that at the graph's present end.
-API cuGraphAddEventRecordNode(Event** node, Graph*, void*, size_t, Event* event) { return *node = event, OK; }
-API cuGraphAddDependencies(Graph* graph, void*, Event** to, size_t) { return graph->push_back([event = *to](Stream* on) { record(event, on); }), OK; }
+API cuGraphAddEventRecordNode(Event** node, Graph*, void*, size_t, Event* event) {
+  return *node = event, OK;
+}
+API cuGraphAddDependencies(Graph* graph, void*, Event** to, size_t) {
+  return graph->push_back([event = *to](Stream* on) { record(event, on); }), OK;
+}
 API cuGraphRemoveDependencies(Graph*, void*, void*, size_t) { return OK; }
-API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, long) { return *executable = new Graph(*graph), ledger.live++, OK; }
+API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, long) {
+  return *executable = new Graph(*graph), ledger.live++, OK;
+}
 API cuGraphUpload(Graph*, Stream*) { return OK; }
 API cuGraphLaunch(Graph* graph, Stream* stream) {
-  for (auto& enqueue : *graph) command(stream, enqueue);
+  for (auto& enqueue : *graph) {
+    command(stream, enqueue);
+  }
   return OK;
 }
 API cuGraphDestroy(Graph* graph) { return delete graph, ledger.live--, OK; }
 API cuGraphExecDestroy(Graph* graph) { return cuGraphDestroy(graph); }
-API cuUserObjectCreate(std::shared_ptr<void>** object, void* argument, void (*destroy)(void*), unsigned, unsigned) {
+API cuUserObjectCreate(std::shared_ptr<void>** object, void* argument, void (*destroy)(void*),
+                       unsigned, unsigned) {
   return *object = new std::shared_ptr<void>(argument, destroy), OK;
 }
 API cuGraphRetainUserObject(Graph* graph, std::shared_ptr<void>* object, unsigned, unsigned) {

@@ -11,7 +11,10 @@ inline bool fails(const char* kind) {
   static const char* fault = getenv("TEST_DRIVER_FAULT");
   char chosen[32];
   long first, count;
-  if (!fault || sscanf(fault, "%31s %ld %ld", chosen, &first, &count) != 3 || strcmp(chosen, kind) != 0) return false;
+  if (!fault || sscanf(fault, "%31s %ld %ld", chosen, &first, &count) != 3 ||
+      strcmp(chosen, kind) != 0) {
+    return false;
+  }
   long number = calls++;
   return number >= first && number - first < count;
 }
@@ -19,6 +22,8 @@ inline bool fails(const char* kind) {
 inline struct Ledger {
   std::atomic<long> live;
   ~Ledger() {
-    if (live != 0) fprintf(stderr, "test driver: LEAK = %ld\n", live.load());
+    if (live != 0) {
+      fprintf(stderr, "test driver: LEAK = %ld\n", live.load());
+    }
   }
 } ledger;

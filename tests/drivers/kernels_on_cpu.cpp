@@ -23,25 +23,28 @@ struct Block {
   Fiber fibers[1024];
   void* scheduler;
   unsigned running, polls;
-  bool votes, verdict;
+  bool votes, vote_result;
 };
 
 thread_local Block* block;
 thread_local Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
 extern "C" void change_stack(void** saved, void* next);
-asm("change_stack: push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi); mov %rsi, %rsp;"
+asm("change_stack: push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, "
+    "(%rdi); mov %rsi, %rsp;"
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 
 void give_way() { change_stack(&block->fibers[block->running].stack, block->scheduler); }
 
 void poll() {
-  if (++block->polls % 8 == 0) give_way();
+  if (++block->polls % 8 == 0) {
+    give_way();
+  }
 }
 
 bool __syncthreads_or(bool vote) {
   block->votes |= vote, block->fibers[block->running].waits = true;
-  return give_way(), block->verdict;
+  return give_way(), block->vote_result;
 }
 
 unsigned long long wall_clock64() {
@@ -50,9 +53,13 @@ unsigned long long wall_clock64() {
 }
 
 using Word = unsigned long long;
-Word atomicCAS(Word* word, Word expected, Word value) { return __sync_val_compare_and_swap(word, expected, value); }
+Word atomicCAS(Word* word, Word expected, Word value) {
+  return __sync_val_compare_and_swap(word, expected, value);
+}
 Word atomicAdd(Word* word, Word value) { return __sync_fetch_and_add(word, value); }
-Word atomicExch(Word* word, Word value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
+Word atomicExch(Word* word, Word value) {
+  return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST);
+}
 
 }  // namespace
 
@@ -77,16 +84,21 @@ Word atomicExch(Word* word, Word value) { return __atomic_exchange_n(word, value
 
 const Kernel* find_kernel(const char* name) {
   static const Kernel ALL[] = {
-      {"run_plans", 1, sizeof(Launch), [](const u64* all) { run_plans(*(Launch*)all); }},
-      {"run_packets", 1, sizeof(Packets), [](const u64* all) { run_packets(*(Packets*)all); }},
-      {"run_step_orders", 1, sizeof(Shift), [](const u64* all) { run_step_orders(*(Shift*)all); }},
-      {"post_ticket", 2, 8, [](const u64* all) { post_ticket(all[0], all[1]); }},
+      {"run_plans", 1, sizeof(PlanArgs), [](const u64* all) { run_plans(*(PlanArgs*)all); }},
+      {"run_ll", 1, sizeof(LlArgs), [](const u64* all) { run_ll(*(LlArgs*)all); }},
+      {"run_work_items", 1, sizeof(WorkerArgs),
+       [](const u64* all) { run_work_items(*(WorkerArgs*)all); }},
+      {"post_launch_id", 2, 8, [](const u64* all) { post_launch_id(all[0], all[1]); }},
       {"delay", 1, 8, [](const u64* all) { delay(all[0]); }},
       {"add_time", 2, 8, [](const u64* all) { add_time((u64*)all[0], all[1]); }},
-      {"verify", 5, 8, [](const u64* all) { verify((u8*)all[0], (u8*)all[1], all[2], all[3], (u64*)all[4]); }},
+      {"verify", 5, 8,
+       [](const u64* all) { verify((u8*)all[0], (u8*)all[1], all[2], all[3], (u64*)all[4]); }},
   };
-  for (const Kernel& kernel : ALL)
-    if (strcmp(kernel.name, name) == 0) return &kernel;
+  for (const Kernel& kernel : ALL) {
+    if (strcmp(kernel.name, name) == 0) {
+      return &kernel;
+    }
+  }
   return nullptr;
 }
 
@@ -96,7 +108,8 @@ static void start_fiber() {
   give_way();
 }
 
-void run_block(const Kernel& kernel, const char* arguments, unsigned number, unsigned blocks, Dimensions size) {
+void run_block(const Kernel& kernel, const char* arguments, unsigned number, unsigned blocks,
+               Dimensions size) {
   static thread_local std::unique_ptr<char[]> stacks(new char[1024 * STACK_BYTES]);
   Block own = {&kernel, arguments};
   unsigned count = size.x * size.y, live = count;
@@ -109,15 +122,22 @@ void run_block(const Kernel& kernel, const char* arguments, unsigned number, uns
     unsigned waiting = 0;
     for (own.running = 0; own.running < count; own.running++) {
       Fiber& fiber = own.fibers[own.running];
-      if (fiber.is_over) continue;
-      if (!fiber.waits) threadIdx = {own.running % size.x, own.running / size.x}, change_stack(&own.scheduler, fiber.stack);
+      if (fiber.is_over) {
+        continue;
+      }
+      if (!fiber.waits) {
+        threadIdx = {own.running % size.x, own.running / size.x},
+        change_stack(&own.scheduler, fiber.stack);
+      }
       live -= fiber.is_over, waiting += fiber.waits;
     }
     if (waiting < live) {
       sched_yield();
       continue;
     }
-    own.verdict = own.votes, own.votes = false;
-    for (unsigned i = 0; i < count; i++) own.fibers[i].waits = false;
+    own.vote_result = own.votes, own.votes = false;
+    for (unsigned i = 0; i < count; i++) {
+      own.fibers[i].waits = false;
+    }
   }
 }

@@ -11,4 +11,5 @@ struct Kernel {
 };
 
 const Kernel* find_kernel(const char* name);
-void run_block(const Kernel& kernel, const char* arguments, unsigned number, unsigned blocks, Dimensions size);
+void run_block(const Kernel& kernel, const char* arguments, unsigned number, unsigned blocks,
+               Dimensions size);

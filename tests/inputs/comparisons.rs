@@ -92,7 +92,8 @@ fn a_fault_is_among_the_causes_of_its_curve() {
 const SLOW: &str = "cluster.network.speed=50Gb/s";
 
 fn calibrated(log: &str) -> (File, String) {
-    let (out, cluster) = (scenario(""), scenario(CLUSTER));
+    let out = scenario("");
+    let cluster = scenario(CLUSTER);
     let finished =
         ringwright(&["compare", log, "--scenario", &cluster, "--set", SLOW, "--calibrate", &out]);
     assert_eq!(finished.status, Some(0), "{finished:?}");
@@ -108,8 +109,8 @@ fn a_calibration_on_two_nodes_holds_on_sixteen() {
     ] {
         let changes = [SLOW, truth, "cluster.network.latency=5us", "cluster.nodes=16"];
         let (cluster, notes) = calibrated(&log_with(&changes[..3]));
-        let (predicted, real) =
-            (bench(&cluster, &changes[3..]), bench(&scenario(CLUSTER), &changes));
+        let predicted = bench(&cluster, &changes[3..]);
+        let real = bench(&scenario(CLUSTER), &changes);
         for at in [0, real.len() - 2, real.len() - 1] {
             let ratio =
                 predicted[at]["time_us"].as_f64().unwrap() / real[at]["time_us"].as_f64().unwrap();
@@ -133,7 +134,8 @@ fn a_log_that_does_not_settle_the_rate_leaves_it() {
 
 #[test]
 fn a_damaged_or_foreign_log_calibrates_nothing() {
-    let (out, cluster) = (scenario("kept"), scenario(CLUSTER));
+    let out = scenario("kept");
+    let cluster = scenario(CLUSTER);
     for (log, cause) in [
         (LOG[..LOG.find("# Out").unwrap()].into(), "is truncated"),
         (LOG.replace("17.64      0", "17.64     96"), "has wrong elements"),
@@ -142,8 +144,8 @@ fn a_damaged_or_foreign_log_calibrates_nothing() {
         (CLUSTER.into(), "no row of nccl-tests"),
     ] {
         let arguments = ["compare", &scenario(&log), "--scenario", &cluster, "--calibrate", &out];
-        let refusal = ringwright(&arguments).refusal();
-        assert!(refusal.contains(cause), "{refusal}");
+        let error_text = ringwright(&arguments).error_text();
+        assert!(error_text.contains(cause), "{error_text}");
         assert_eq!(std::fs::read_to_string(&*out).unwrap(), "kept");
     }
 }

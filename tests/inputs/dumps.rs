@@ -71,7 +71,7 @@ fn replay(dumps: &[Value], status: i32) -> (String, Value) {
 fn a_healthy_job_folds_and_completes() {
     let (text, report) = replay(&vec![dump(); 4], 0);
     assert!(
-        text.ends_with("times: 6, steps: [{ all_reduce: { size: 512, dtype: bf16 } }] }\n"),
+        text.ends_with("times: 6, steps: [{all_reduce: {size: 512, dtype: bf16}}]}\n"),
         "{text}"
     );
     assert_eq!(report["library"], "nccl-2.27");
@@ -80,7 +80,8 @@ fn a_healthy_job_folds_and_completes() {
 #[test]
 fn the_rank_that_diverged_is_named() {
     for culprit in 0..4 {
-        let (mut absent, mut other) = (stopped(), stopped());
+        let mut absent = stopped();
+        let mut other = stopped();
         entries(&mut absent[culprit]).pop();
         entries(&mut other[culprit])[CALLS as usize - 1]["profiling_name"] =
             json!("nccl:broadcast");
@@ -111,7 +112,8 @@ fn a_wrapped_buffer_or_a_missing_dump_is_no_divergence() {
 fn a_receive_without_its_send_is_named() {
     let mut dumps = vec![dump(); 4];
     let mut receive = entries(&mut dumps[0])[0].clone();
-    (receive["profiling_name"], receive["state"]) = (json!("nccl:recv 1<-2"), json!("started"));
+    receive["profiling_name"] = json!("nccl:recv 1<-2");
+    receive["state"] = json!("started");
     entries(&mut dumps[1]).push(receive);
     let (text, report) = replay(&dumps, 1);
     assert!(text.contains("rank 2 never sent what rank 1 waits for"), "{text}");
@@ -128,7 +130,7 @@ fn a_pickle_is_only_ever_data() {
         (b"{\"traceEvents\": []}".into(), "profiler"),
     ];
     for (bytes, cause) in cases {
-        let refusal = ringwright(&["import", &file(&bytes)]).refusal();
-        assert!(refusal.contains(cause), "{refusal}");
+        let error_text = ringwright(&["import", &file(&bytes)]).error_text();
+        assert!(error_text.contains(cause), "{error_text}");
     }
 }

@@ -6,8 +6,9 @@ pub fn log(steps: usize) -> String {
     let mut text = String::new();
     let mut each = |message: &dyn Fn(u32) -> String| {
         for rank in 0..4 {
-            let (host, process, device) =
-                (["north", "south"][rank as usize / 2], 700 + rank, rank % 2);
+            let host = ["north", "south"][rank as usize / 2];
+            let process = 700 + rank;
+            let device = rank % 2;
             text += &format!("{host}:{process}:{process} [{device}] NCCL INFO {}\n", message(rank));
         }
     };
@@ -55,7 +56,8 @@ fn a_log_folds_into_a_scenario_with_its_version_channels_and_groups() {
 
 #[test]
 fn encodings_prefixes_and_other_output_change_nothing() {
-    let (text, expected) = (log(3), imported(log(3).as_bytes()));
+    let text = log(3);
+    let expected = imported(log(3).as_bytes());
     let prefixes =
         ["3: ", "[1,0]<stdout>:", "\x1b[36m(Worker pid=9, ip=192.0.2.9)\x1b[0m ", "loss 0.5 | "];
     let others = prefixes.map(|prefix| prefixed(prefix, &text).into_bytes());
@@ -77,9 +79,11 @@ fn a_torn_count_is_left_out_and_not_misread() {
 fn what_a_log_lacks_is_said() {
     assert!(imported(log(0).as_bytes()).contains("add COLL to NCCL_DEBUG_SUBSYS"));
     assert!(
-        ringwright(&["import", &scenario("step 1\n")]).refusal().contains("names no communicator")
+        ringwright(&["import", &scenario("step 1\n")])
+            .error_text()
+            .contains("names no communicator")
     );
     let own = scenario(&log(1));
-    ringwright(&["import", &own, "-o", &own]).refusal();
+    ringwright(&["import", &own, "-o", &own]).error_text();
     assert_eq!(std::fs::read_to_string(&*own).unwrap(), log(1));
 }

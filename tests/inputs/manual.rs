@@ -46,7 +46,9 @@ fn folder() -> TempDir {
 
 #[test]
 fn the_commands_run() {
-    let (folder, text, mut count) = (folder(), blocks("sh\n").concat().replace("\\\n", ""), 0);
+    let folder = folder();
+    let text = blocks("sh\n").concat().replace("\\\n", "");
+    let mut count = 0;
     let binaries = Path::new(env!("CARGO_BIN_EXE_ringwright")).parent().unwrap();
     let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
     for line in
@@ -68,7 +70,8 @@ fn the_commands_run() {
 
 #[test]
 fn the_scenarios_simulate() {
-    let (folder, blocks) = (folder(), blocks("yaml\n"));
+    let folder = folder();
+    let blocks = blocks("yaml\n");
     let scenarios: Vec<_> = blocks.iter().filter(|block| block.starts_with("cluster:")).collect();
     assert!(scenarios.len() >= 4);
     for text in scenarios {
@@ -81,8 +84,8 @@ fn the_scenarios_simulate() {
 
 #[test]
 fn every_command_has_an_example_and_is_completed() {
-    let (help, script) =
-        (ringwright(&["--help"]).stdout, ringwright(&["completions", "bash"]).stdout);
+    let help = ringwright(&["--help"]).stdout;
+    let script = ringwright(&["completions", "bash"]).stdout;
     let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let names =
         listed.map_while(|line| line.split_whitespace().next()).filter(|name| *name != "help");

@@ -28,7 +28,8 @@ fn job(model: &str, keys: &str) -> File {
 /// Compares the bytes of a step's calls, by group and operation.
 #[track_caller]
 fn assert_bytes(model: &str, keys: &str, expected: &[(&str, u64)]) {
-    let (report, mut bytes) = (json(&["sim", &job(model, keys)], 0), BTreeMap::new());
+    let report = json(&["sim", &job(model, keys)], 0);
+    let mut bytes = BTreeMap::new();
     for row in report["collectives"].as_array().unwrap() {
         let name = format!("{} {}", row["group"], row["operation"]).replace('"', "");
         *bytes.entry(name).or_insert(0) +=
@@ -123,7 +124,7 @@ fn a_pipeline_has_its_bubble() {
 }
 
 #[test]
-fn a_composed_step_agrees_with_one_played_in_full() {
+fn a_composed_step_agrees_with_one_simulated_in_full() {
     for layout in ["training.pp=8", "training.pp=1"] {
         let mut arguments = vec!["sim", "llama-training", "--set", layout];
         for change in ["training.model=llama-3-8b", "training.tp=4", "training.global_batch=256"] {
@@ -176,10 +177,10 @@ fn a_sweep_rescales_the_job_with_the_cluster() {
     );
     let reports = swept["reports"].as_array().unwrap().iter();
     assert!(reports.map(|each| each["training"]["dp"].as_u64().unwrap()).eq([2, 2, 4, 4, 8, 8]));
-    let refusal = ringwright(&["sim", &job, "--sweep", "cluster.nodes=1,3"]).refusal();
+    let error_text = ringwright(&["sim", &job, "--sweep", "cluster.nodes=1,3"]).error_text();
     assert!(
-        refusal.contains("with cluster.nodes=3")
-            && refusal.contains("does not divide global_batch")
+        error_text.contains("with cluster.nodes=3")
+            && error_text.contains("does not divide global_batch")
     );
 }
 
@@ -193,7 +194,7 @@ fn an_impossible_job_is_refused_with_its_cause() {
         (CONFIG, "efficiency: 55", "is not a share"),
         ("{ hidden_size: 64 }", "tp: 1", "has no `num_attention_heads`"),
     ] {
-        let refusal = ringwright(&["sim", &job(model, keys)]).refusal();
-        assert!(refusal.contains(cause), "{refusal}");
+        let error_text = ringwright(&["sim", &job(model, keys)]).error_text();
+        assert!(error_text.contains(cause), "{error_text}");
     }
 }

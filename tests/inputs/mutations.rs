@@ -4,10 +4,11 @@ use std::path::Path;
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
-use ringwright_scenarios::compare::Study;
-use ringwright_scenarios::import::import;
-use ringwright_scenarios::topology::Topology;
-use ringwright_scenarios::{BadInput, examples, load};
+use ringwright_importers::import;
+use ringwright_scenarios::{examples, load};
+use ringwright_studies::compare::LogComparison;
+use ringwright_text::BadInput;
+use ringwright_topology::Topology;
 
 use crate::common::{file, scenario};
 use crate::{comparisons, dumps, logs, models, topologies};
@@ -24,7 +25,11 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Pcg64) {
         1 | 2 => drop(bytes.drain(at..end)),
         3 => drop(bytes.splice(other..other, bytes[at..end].to_vec())),
         4 => drop(bytes.splice(at..at, "é\x1b\0".bytes())),
-        5 => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte = random.random()),
+        5 => {
+            for byte in bytes.iter_mut().skip(at).take(1) {
+                *byte = random.random();
+            }
+        }
         _ => {
             let start = at + bytes[at..].iter().take_while(|byte| !byte.is_ascii_digit()).count();
             let digits = bytes[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
@@ -37,11 +42,14 @@ fn mutate(bytes: &mut Vec<u8>, random: &mut Pcg64) {
 }
 
 fn survives<T: AsRef<[u8]>>(samples: &[T], read: impl Fn(&Path) -> Result<(), BadInput>) {
-    let (path, mut accepted) = (file(b""), 0);
+    let path = file(b"");
+    let mut accepted = 0;
     for seed in 0..CASES {
         let mut random = Pcg64::seed_from_u64(seed);
         let mut bytes = samples[seed as usize % samples.len()].as_ref().to_vec();
-        (0..=seed % 4).for_each(|_| mutate(&mut bytes, &mut random));
+        for _ in 0..=seed % 4 {
+            mutate(&mut bytes, &mut random);
+        }
         std::fs::write(&*path, &bytes).unwrap();
         let outcome =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| read(Path::new(&*path))));
@@ -105,6 +113,6 @@ fn flight_recorder_dumps() {
 fn benchmark_logs() {
     let cluster = scenario("cluster: { gpu: t4, gpus_per_node: 8 }");
     survives(&[comparisons::LOG.into(), comparisons::json_log()], |path| {
-        Study::new(path, Path::new(&*cluster), &[], None).map(drop)
+        LogComparison::new(path, Path::new(&*cluster), &[], None).map(drop)
     });
 }

@@ -146,10 +146,10 @@ fn look_alikes_and_damage_are_refused_by_name() {
         ("nothing of the kind".into(), "is not NCCL's topology XML"),
     ];
     for (text, cause) in cases {
-        let refusal = ringwright(&["topo", &scenario(&text)]).refusal();
-        assert!(refusal.contains(cause), "{refusal}");
+        let error_text = ringwright(&["topo", &scenario(&text)]).error_text();
+        assert!(error_text.contains(cause), "{error_text}");
     }
     let bare = scenario("<system><cpu><pci busid=\"0000:00:01.0\"/></cpu></system>");
     let cluster = scenario(&format!("cluster: {{ from: {} }}", &*bare));
-    assert!(ringwright(&["sim", &cluster]).refusal().contains("the file names no GPU"));
+    assert!(ringwright(&["sim", &cluster]).error_text().contains("the file names no GPU"));
 }

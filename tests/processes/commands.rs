@@ -31,8 +31,9 @@ pub fn the_flag_divides_ranks_among_processes(_: u32, _: &[(&str, &str)]) {
         );
         assert_eq!((calls(&report), &report["checked"]), (vec![1, 1, 3], &true.into()));
     }
-    let refusal = ringwright(&["run", &file, "--backend", "host", "--processes", "3"]).refusal();
-    assert!(refusal.contains("4 ranks do not divide among 3 processes"), "{refusal}");
+    let error_text =
+        ringwright(&["run", &file, "--backend", "host", "--processes", "3"]).error_text();
+    assert!(error_text.contains("4 ranks do not divide among 3 processes"), "{error_text}");
     let flags = ["--backend", "host", "--processes", "2", "--sizes", "8,1M", "-n", "5"];
     let results = json(&[&["bench", "all_reduce"], &flags[..]].concat(), 0);
     assert_eq!([&results["ranks"], &results["rows"][1]["wrong"]], [2, 0]);
@@ -81,7 +82,8 @@ pub fn bench_uses_and_names_the_transport_that_is_asked_for(_: u32, _: &[(&str, 
 }
 
 pub fn a_launchers_processes_give_one_report(machines: u32, variables: &[(&str, &str)]) {
-    let (file, machines) = (scenario(SMALL), Machines::new(machines));
+    let file = scenario(SMALL);
+    let machines = Machines::new(machines);
     let mut program = command(&["run", &file, "--backend", "host", "--json"]);
     let printed = machines.launch(program.envs(variables.iter().copied()), 4).finish();
     let report: Value = serde_json::from_str(&printed).unwrap();
@@ -91,7 +93,8 @@ pub fn a_launchers_processes_give_one_report(machines: u32, variables: &[(&str, 
 
 pub fn the_report_names_a_killed_process(machines: u32, _: &[(&str, &str)]) {
     let endless = "workload: [ { repeat: { times: 1000000000, steps: [barrier, sync] } } ]";
-    let (file, machines) = (scenario(&[CLUSTER, endless].concat()), Machines::new(machines));
+    let file = scenario(&[CLUSTER, endless].concat());
+    let machines = Machines::new(machines);
     let mut program = Command::new("sh");
     program.args(["-c", r#"exec "$@" 2>&1"#, "sh", env!("CARGO_BIN_EXE_ringwright")]);
     let mut job = machines.launch(program.args(["run", &file, "--backend", "host"]), 4);
@@ -105,10 +108,9 @@ pub fn the_report_names_a_killed_process(machines: u32, _: &[(&str, &str)]) {
 pub fn pairs_name_the_slow_machine(machines: u32, _: &[(&str, &str)]) {
     let machines = Machines::new(machines);
     // The links are slow enough for the processors' load not to count.
-    ["40mbit", "40mbit", "8mbit", "40mbit"]
-        .iter()
-        .enumerate()
-        .for_each(|(at, rate)| machines.limit(at, rate));
+    for (at, rate) in ["40mbit", "40mbit", "8mbit", "40mbit"].iter().enumerate() {
+        machines.limit(at, rate);
+    }
     let flags = ["--backend", "host", "--pairs", "--sizes", "256K", "-n", "2", "-w", "0", "--json"];
     let (codes, printed) = machines.launch(command(&["bench", "all_reduce"]).args(flags), 4).end();
     let results: Value = serde_json::from_str(&printed).unwrap();

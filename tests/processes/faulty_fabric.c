@@ -11,51 +11,63 @@ static struct fi_ops_fabric real_fabric, faulty_fabric;
 static struct fi_ops_domain real_domain, faulty_domain;
 static struct fi_ops_msg real_messages, faulty_messages;
 
-static int exceeds(size_t amount, const char *variable) {
-    return getenv(variable) && amount > strtoul(getenv(variable), NULL, 10);
+static int exceeds(size_t amount, const char* variable) {
+  return getenv(variable) && amount > strtoul(getenv(variable), NULL, 10);
 }
 
-static ssize_t send_message(struct fid_ep *endpoint, const struct fi_msg *message, uint64_t flags) {
-    static size_t sent;
-    if (exceeds(message->msg_iov->iov_len, "FAULTY_FABRIC_MAX_BYTES")) return -FI_EMSGSIZE;
-    if (exceeds(sent, "FAULTY_FABRIC_SENDS")) return -FI_EIO;
-    ssize_t status = real_messages.sendmsg(endpoint, message, flags);
-    sent += status == 0;
+static ssize_t send_message(struct fid_ep* endpoint, const struct fi_msg* message, uint64_t flags) {
+  static size_t sent;
+  if (exceeds(message->msg_iov->iov_len, "FAULTY_FABRIC_MAX_BYTES")) {
+    return -FI_EMSGSIZE;
+  }
+  if (exceeds(sent, "FAULTY_FABRIC_SENDS")) {
+    return -FI_EIO;
+  }
+  ssize_t status = real_messages.sendmsg(endpoint, message, flags);
+  sent += status == 0;
+  return status;
+}
+
+static int open_endpoint(struct fid_domain* domain, struct fi_info* info, struct fid_ep** made,
+                         void* context) {
+  int status = real_domain.endpoint(domain, info, made, context);
+  if (status != 0) {
     return status;
+  }
+  faulty_messages = real_messages = *(*made)->msg;
+  faulty_messages.sendmsg = send_message;
+  (*made)->msg = &faulty_messages;
+  return 0;
 }
 
-static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **made, void *context) {
-    int status = real_domain.endpoint(domain, info, made, context);
-    if (status != 0) return status;
-    faulty_messages = real_messages = *(*made)->msg;
-    faulty_messages.sendmsg = send_message;
-    (*made)->msg = &faulty_messages;
-    return 0;
+static int open_domain(struct fid_fabric* fabric, struct fi_info* info, struct fid_domain** made,
+                       void* context) {
+  int status = real_fabric.domain(fabric, info, made, context);
+  if (status != 0) {
+    return status;
+  }
+  faulty_domain = real_domain = *(*made)->ops;
+  faulty_domain.endpoint = open_endpoint;
+  (*made)->ops = &faulty_domain;
+  return 0;
 }
 
-static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **made, void *context) {
-    int status = real_fabric.domain(fabric, info, made, context);
-    if (status != 0) return status;
-    faulty_domain = real_domain = *(*made)->ops;
-    faulty_domain.endpoint = open_endpoint;
-    (*made)->ops = &faulty_domain;
-    return 0;
+int fi_fabric(struct fi_fabric_attr* attributes, struct fid_fabric** made, void* context) {
+  int status = CALL(fi_fabric)(attributes, made, context);
+  if (status != 0) {
+    return status;
+  }
+  faulty_fabric = real_fabric = *(*made)->ops;
+  faulty_fabric.domain = open_domain;
+  (*made)->ops = &faulty_fabric;
+  return 0;
 }
 
-int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **made, void *context) {
-    int status = CALL(fi_fabric)(attributes, made, context);
-    if (status != 0) return status;
-    faulty_fabric = real_fabric = *(*made)->ops;
-    faulty_fabric.domain = open_domain;
-    (*made)->ops = &faulty_fabric;
-    return 0;
+int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t flags,
+               const struct fi_info* hints, struct fi_info** list) {
+  return CALL(fi_getinfo)(version, node, service, flags, hints, list);
 }
 
-int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
-               const struct fi_info *hints, struct fi_info **list) {
-    return CALL(fi_getinfo)(version, node, service, flags, hints, list);
-}
-
-struct fi_info *fi_dupinfo(const struct fi_info *info) { return CALL(fi_dupinfo)(info); }
-void fi_freeinfo(struct fi_info *info) { CALL(fi_freeinfo)(info); }
-const char *fi_strerror(int number) { return CALL(fi_strerror)(number); }
+struct fi_info* fi_dupinfo(const struct fi_info* info) { return CALL(fi_dupinfo)(info); }
+void fi_freeinfo(struct fi_info* info) { CALL(fi_freeinfo)(info); }
+const char* fi_strerror(int number) { return CALL(fi_strerror)(number); }

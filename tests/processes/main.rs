@@ -32,7 +32,9 @@ fn program(role: &str, variables: &[(&str, &str)]) -> Command {
 }
 
 fn go_on(job: &mut Processes) {
-    job.children.iter_mut().for_each(|child| drop(child.stdin.take()));
+    for child in job.children.iter_mut() {
+        drop(child.stdin.take());
+    }
 }
 
 fn survivors_name_a_killed_rank_and_shrink(machines: u32, variables: &[(&str, &str)]) {
@@ -43,7 +45,8 @@ fn survivors_name_a_killed_rank_and_shrink(machines: u32, variables: &[(&str, &s
             machines.launch(program("fail", variables).env("RINGWRIGHT_TIMEOUT", "none"), 4);
         assert_eq!(job.lines(4)[0].1.contains("libfabric"), variables == FABRIC);
         job.children[victim].kill().unwrap();
-        let (start, errors) = (Instant::now(), job.lines(3));
+        let start = Instant::now();
+        let errors = job.lines(3);
         eprintln!("all survivors knew after {:?}", start.elapsed());
         assert!(
             errors.iter().all(|error| error.1 == format!("rank {victim} has died")),
@@ -175,7 +178,8 @@ fn main() {
     if let Ok(role) = std::env::var(ROLE_VARIABLE) {
         return ROLES.iter().find(|known| known.0 == role).unwrap().1();
     }
-    let (mut trials, has_fabric) = (Vec::new(), libraries::find(&["libfabric.so.1"]).is_some());
+    let mut trials = Vec::new();
+    let has_fabric = libraries::find(&["libfabric.so.1"]).is_some();
     macro_rules! add {
         ($setting:literal, $machines:literal, $variables:expr, $is_present:expr, [$($test:ident),+]) => {$(
             let trial = Trial::test(concat!($setting, "::", stringify!($test)), || {

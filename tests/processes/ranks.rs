@@ -38,7 +38,7 @@ impl Rank {
 pub fn reduce_until_failure() {
     let rank = Rank::join();
     let expected = rank.sum(&rank.world, LEN).unwrap();
-    println!("{}", rank.world.engine().1.transport());
+    println!("{}", rank.world.comm_status().transport());
     let error = loop {
         match rank.sum(&rank.world, LEN) {
             Ok(sum) => assert_eq!(sum, expected),
@@ -59,14 +59,14 @@ fn wait_for_test() {
 /// Joins, lets the test at its sockets, and then needs new connections and old ones.
 pub fn reduce_after_a_pause() {
     let rank = Rank::join();
-    println!("{:?}", rank.world.engine().1.fallbacks);
+    println!("{:?}", rank.world.comm_status().fallbacks);
     wait_for_test();
     let reversed = rank.world.split(Some(0), -i64::from(rank.world.rank())).unwrap().unwrap();
     println!("{}", rank.sum(&reversed, LEN).unwrap());
 }
 
 /// Descriptors, threads, mappings, and KiB of resident memory that is the process's own.
-fn holdings() -> [usize; 4] {
+fn resources_held() -> [usize; 4] {
     let entries = |folder| std::fs::read_dir(format!("/proc/self/{folder}")).unwrap().count();
     let [status, maps] = ["status", "maps"]
         .map(|file| std::fs::read_to_string(format!("/proc/self/{file}")).unwrap());
@@ -81,7 +81,8 @@ fn holdings() -> [usize; 4] {
 
 pub fn create_and_destroy() {
     let rank = Rank::join();
-    let (own, ranks) = (rank.world.rank(), rank.world.ranks());
+    let own = rank.world.rank();
+    let ranks = rank.world.ranks();
     let cycle = |number: u32| {
         let id = rank.device.upload(&CommunicatorId::new_shared().unwrap()).unwrap();
         rank.world.enqueue(&rank.stream, Call::broadcast(&id, &id, number % ranks)).unwrap();
@@ -90,16 +91,20 @@ pub fn create_and_destroy() {
         assert_eq!(rank.sum(&communicator, 3), Ok((0..ranks).sum()));
     };
     let settled = |cycles| {
-        (0..cycles).for_each(cycle);
-        // An arena goes when word has come that all ranks have left it.
-        let (start, only_world) = (Instant::now(), rank.world.memory() + (64 << 20));
+        for each in 0..cycles {
+            cycle(each);
+        }
+        // A comm buffer goes when word has come that all ranks have left it.
+        let start = Instant::now();
+        let only_world = rank.world.memory() + (64 << 20);
         while rank.device.memory().unwrap().library > only_world {
             assert!(start.elapsed() < Duration::from_secs(20), "arenas are still held");
         }
-        let held = holdings();
+        let held = resources_held();
         rank.sum(&rank.world, 1).map(|_| held).unwrap()
     };
-    let (early, late) = (settled(200), settled(10_000));
+    let early = settled(200);
+    let late = settled(10_000);
     eprintln!(
         "descriptors, threads, mappings and KiB: {early:?} after 200 cycles, {late:?} after 10,000 more"
     );

@@ -8,7 +8,7 @@ mod common;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use common::{json, ringwright};
+use common::json;
 use ringwright_telemetry::recording::Reader;
 use serde_json::Value;
 
@@ -64,7 +64,9 @@ fn top_shows_recordings_and_dumps_as_it_did() {
     let recordings = RECORDINGS.map(|name| format!("recordings/{name}.rec"));
     for name in recordings.iter().map(String::as_str).chain(["dumps"]) {
         let stored = stored_json(&format!("{}.json", name.trim_end_matches(".rec")));
-        let finished = ringwright(&["top", &path_of(name), "--json"]);
+        // A folder's title is its path as it was given.
+        let mut top = common::command(&["top", name, "--json"]);
+        let finished = common::Finished::from(top.current_dir(path_of("")).output().unwrap());
         assert_contains(&serde_json::from_str(&finished.stdout).unwrap(), &stored, name);
     }
 }

@@ -66,7 +66,9 @@ impl App {
     /// It opens at the failure if there is one, and otherwise plays from the start.
     pub fn playing(frames: impl IntoIterator<Item = Snapshot>) -> Self {
         let mut app = Self { source: Source::Recorded, ..Self::live() };
-        frames.into_iter().for_each(|frame| _ = app.history.push(frame, 0));
+        for frame in frames {
+            let _ = app.history.push(frame, 0);
+        }
         if app.history.frames.last().is_some_and(|last| last.diagnosis.is_some()) {
             app.go_to_failure();
         }
@@ -95,13 +97,15 @@ impl App {
     }
 
     pub(crate) fn go_to_failure(&mut self) {
-        self.failure().into_iter().for_each(|position| self.seek(position as f64));
+        if let Some(position) = self.failure() {
+            self.seek(position as f64);
+        }
         self.view = View::Diagnosis;
     }
 
     pub(crate) fn seek(&mut self, position: f64) {
-        (self.position, self.is_playing) =
-            (position.floor().clamp(0.0, self.last_position()), false);
+        self.position = position.floor().clamp(0.0, self.last_position());
+        self.is_playing = false;
     }
 
     pub(crate) fn toggle_playing(&mut self) {
@@ -118,8 +122,8 @@ impl App {
         if !self.is_playing || self.source == Source::Live {
             return false;
         }
-        let (before, frames) =
-            (self.position as usize, time.as_secs_f64() * FRAMES_A_SECOND * 2f64.powi(self.speed));
+        let before = self.position as usize;
+        let frames = time.as_secs_f64() * FRAMES_A_SECOND * 2f64.powi(self.speed);
         self.position = (self.position + frames).min(self.last_position());
         self.is_playing = self.position < self.last_position();
         self.position as usize != before || !self.is_playing

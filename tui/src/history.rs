@@ -13,7 +13,7 @@ pub struct History {
 
 /// One frame, with those before it.
 #[derive(Clone, Copy)]
-pub struct Moment<'a> {
+pub struct Frame<'a> {
     pub now: &'a Snapshot,
     pub earlier: &'a [Snapshot],
 }
@@ -21,11 +21,14 @@ pub struct Moment<'a> {
 impl History {
     /// Returns where the frame at `position` has gone.
     pub fn push(&mut self, mut frame: Snapshot, mut position: usize) -> usize {
-        if let Some(previous) = self.frames.last().filter(|_| !frame.is_simulated) {
+        if let Some(previous) = self.frames.last()
+            && !frame.is_simulated
+        {
             frame.spans = sampled_spans(previous, &frame);
         }
         if self.frames.len() >= (RANK_FRAMES / frame.ranks.len().max(1)).clamp(16, MAX_FRAMES) {
-            let (half, mut number) = (self.frames.len() / 2, 0);
+            let half = self.frames.len() / 2;
+            let mut number = 0;
             self.frames.retain(|_| (number >= half || number % 2 == 0, number += 1).0);
             position -= position.min(half).div_ceil(2).min(half / 2);
         }
@@ -33,8 +36,8 @@ impl History {
         position
     }
 
-    pub fn moment(&self, position: usize) -> Option<Moment<'_>> {
-        Some(Moment { now: self.frames.get(position)?, earlier: &self.frames[..position] })
+    pub fn frame(&self, position: usize) -> Option<Frame<'_>> {
+        Some(Frame { now: self.frames.get(position)?, earlier: &self.frames[..position] })
     }
 }
 
@@ -78,17 +81,21 @@ pub fn ledger_of(snapshot: &Snapshot, device: usize) -> &[MemoryEntry] {
 /// The device of the rank at the root of the failure.
 pub fn root_device(snapshot: &Snapshot) -> Option<usize> {
     let rank = snapshot.diagnosis.as_ref()?.rank;
-    snapshot.ranks.iter().find(|worker| worker.rank == rank).map(|worker| worker.device as usize)
+    snapshot
+        .ranks
+        .iter()
+        .find(|rank_state| rank_state.rank == rank)
+        .map(|rank_state| rank_state.device as usize)
 }
 
-pub fn device_bytes<'a>(holdings: impl IntoIterator<Item = &'a MemoryEntry>) -> u64 {
-    holdings
+pub fn device_bytes<'a>(entries: impl IntoIterator<Item = &'a MemoryEntry>) -> u64 {
+    entries
         .into_iter()
         .filter(|each| !each.on_host)
         .fold(0, |sum, each| sum.saturating_add(each.bytes))
 }
 
-impl<'a> Moment<'a> {
+impl<'a> Frame<'a> {
     pub fn all(self) -> impl DoubleEndedIterator<Item = &'a Snapshot> {
         self.earlier.iter().chain([self.now])
     }

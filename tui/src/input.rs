@@ -81,7 +81,8 @@ impl App {
         use KeyCode::{
             BackTab, Char, Down, End, Enter, Esc, Home, Left, PageDown, PageUp, Right, Tab, Up,
         };
-        let (views, view) = (View::ALL.len(), self.view as usize);
+        let views = View::ALL.len();
+        let view = self.view as usize;
         match key {
             Char(digit @ '1'..='5') => self.view = View::ALL[digit as usize - '1' as usize],
             Tab => self.view = View::ALL[(view + 1) % views],

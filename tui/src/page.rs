@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ratatui::text::Line;
 
 use crate::heat_map::HeatMap;
-use crate::history::Moment;
+use crate::history::Frame;
 
 /// Names a row from one frame to the next: a number at each depth.
 pub type Key = Vec<u64>;
@@ -40,7 +40,7 @@ pub struct Settings {
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
-    pub moment: Moment<'a>,
+    pub frame: Frame<'a>,
     pub settings: &'a Settings,
     pub width: usize,
 }

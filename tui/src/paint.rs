@@ -27,11 +27,10 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 
 /// Exactly `width` characters.
 pub fn fit(text: &str, width: usize) -> String {
-    match text.chars().count() > width {
-        true => {
-            text.chars().take(width.saturating_sub(1)).chain((width > 0).then_some('…')).collect()
-        }
-        false => format!("{text:width$}"),
+    if text.chars().count() > width {
+        text.chars().take(width.saturating_sub(1)).chain((width > 0).then_some('…')).collect()
+    } else {
+        format!("{text:width$}")
     }
 }
 

@@ -134,9 +134,9 @@ impl App {
     }
 
     fn draw_body(&mut self, area: Rect, buffer: &mut Buffer) {
-        let Some(moment) = self.history.moment(self.position as usize) else { return };
+        let Some(frame) = self.history.frame(self.position as usize) else { return };
         let settings = &self.settings[self.view as usize];
-        let page = self.view.page(Request { moment, settings, width: area.width.into() });
+        let page = self.view.page(Request { frame, settings, width: area.width.into() });
         let chart_lines =
             if self.view == View::Memory && area.height >= 12 { area.height * 2 / 7 } else { 0 };
         let lines =
@@ -153,7 +153,8 @@ impl App {
         }
         Paragraph::new(page.heading.clone()).render(heading, buffer);
 
-        let (height, is_prose) = (usize::from(list.height), self.view == View::Diagnosis);
+        let height = usize::from(list.height);
+        let is_prose = self.view == View::Diagnosis;
         let last = page.rows.len().saturating_sub(if is_prose { height } else { 1 });
         let selected = settings.selected.min(last);
         let first = if is_prose {
@@ -181,20 +182,24 @@ impl App {
                 .render(line, buffer);
         }
         self.selected = page.rows.get(selected).map(|row| (row.key.clone(), row.is_open));
-        if let Some((key, _)) = self.selected.as_ref().filter(|_| chart_lines > 0) {
-            growth::draw(moment, key[0] as usize, chart, buffer);
+        if let Some((key, _)) = self.selected.as_ref()
+            && chart_lines > 0
+        {
+            growth::draw(frame, key[0] as usize, chart, buffer);
         }
         drop(page);
         let settings = &mut self.settings[self.view as usize];
-        (settings.selected, settings.first_shown) = (selected, first);
+        settings.selected = selected;
+        settings.first_shown = first;
     }
 
     /// The last frame as plain text, for where there is no terminal.
     pub fn summary(&self) -> String {
-        let Some(moment) = self.history.moment(self.last_position() as usize) else {
+        let Some(frame) = self.history.frame(self.last_position() as usize) else {
             return String::new();
         };
-        let (now, settings) = (moment.now, &Settings::default());
+        let now = frame.now;
+        let settings = &Settings::default();
         let title = format!(
             "{}: {}, {}, at {}",
             now.title,
@@ -204,17 +209,16 @@ impl App {
         );
         let mut lines = vec![Line::raw(title)];
         for view in [View::Memory, View::Channels, View::Diagnosis] {
-            let page = view.page(Request { moment, settings, width: SUMMARY_WIDTH.into() });
+            let page = view.page(Request { frame, settings, width: SUMMARY_WIDTH.into() });
             let shown =
                 if view == View::Diagnosis { page.rows.len().min(1000) } else { SUMMARY_ROWS };
             lines.extend([Line::default(), Line::raw(view.name())]);
             lines.extend(
                 page.rows.iter().take(shown).map(|row| row_line(row, SUMMARY_WIDTH.into())),
             );
-            lines.extend(
-                (page.rows.len() > shown)
-                    .then(|| format!("  and {} more", page.rows.len() - shown).into()),
-            );
+            if page.rows.len() > shown {
+                lines.push(format!("  and {} more", page.rows.len() - shown).into());
+            }
         }
         let mut buffer = Buffer::empty(Rect::new(0, 0, SUMMARY_WIDTH, lines.len() as u16));
         Paragraph::new(lines).render(buffer.area, &mut buffer);

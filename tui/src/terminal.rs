@@ -28,7 +28,8 @@ fn restore() {
 /// Shows the app, with the frames that come from `feed`, until the user quits. A signal that would
 /// end the process still does, once the terminal is as it was.
 pub fn show(app: App, feed: Option<Receiver<Snapshot>>) -> io::Result<()> {
-    let (caught, is_restored) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
+    let caught = Arc::new(AtomicUsize::new(0));
+    let is_restored = Arc::new(AtomicBool::new(false));
     for signal in [SIGTERM, SIGINT, SIGHUP, SIGQUIT] {
         flag::register_conditional_default(signal, is_restored.clone())?;
         flag::register_usize(signal, caught.clone(), signal as usize)?;
@@ -67,9 +68,12 @@ fn interact(
     let mut terminal = ratatui::try_init()?;
     execute!(stdout(), EnableMouseCapture)?;
     let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let (mut is_stale, mut then) = (true, Instant::now());
+    let mut is_stale = true;
+    let mut then = Instant::now();
     while caught.load(Ordering::SeqCst) == 0 {
-        while let Some(feed) = feed.as_ref().filter(|_| app.source == Source::Live) {
+        while let Some(feed) = feed.as_ref()
+            && app.source == Source::Live
+        {
             match feed.try_recv() {
                 Ok(frame) => app.push(frame),
                 Err(TryRecvError::Disconnected) => {

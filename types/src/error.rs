@@ -135,7 +135,8 @@ impl Error {
             Self::Mismatch { rank, peer: other, .. }
             | Self::Network { rank, peer: other, .. }
             | Self::Timeout { rank, waiter: other, .. } => {
-                (*rank, *other) = (number(*rank), number(*other));
+                *rank = number(*rank);
+                *other = number(*other);
             }
             Self::Aborted { rank }
             | Self::Left { rank }

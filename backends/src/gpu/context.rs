@@ -1,7 +1,7 @@
 //! Making a GPU the calling thread's own for a while.
 
 use cudarc::driver::sys;
-use cudarc::driver::sys::CUdevice;
+use cudarc::driver::sys::{CUdevice, CUresult};
 use ringwright_types::Result;
 
 use super::cuda;
@@ -34,11 +34,24 @@ impl Context {
     /// While any thread captures a graph, the driver would refuse to allocate, query or wait, and
     /// would spoil that capture. None of those touches a captured stream here.
     pub fn enter(&self) -> Result<Entered> {
-        let (mut entered, mut mode) =
-            (self.enter_to_enqueue()?, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        let mut entered = self.enter_to_enqueue()?;
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         call!(self.driver, cuThreadExchangeStreamCaptureMode(&raw mut mode))?;
         entered.capture_mode = Some(mode);
         Ok(entered)
+    }
+
+    /// Lets the current GPU reach this one's memory.
+    pub fn enable_access_from_current(&self) -> Result<()> {
+        let status = match self.driver {
+            Driver::Cuda => cuda::attempt!(cuCtxEnablePeerAccess(self.primary.0, 0)),
+            Driver::Hip(hip) => hip.enable_access(self.device),
+        };
+        if status.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
+            Ok(())
+        } else {
+            status.check()
+        }
     }
 
     pub fn enter_to_enqueue(&self) -> Result<Entered> {

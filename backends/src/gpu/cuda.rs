@@ -7,9 +7,8 @@ use cudarc::driver::sys;
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 use ringwright_types::{Address, Error, Result};
 
-use super::driver;
-use super::driver::{Driver, Status};
-use super::vendor::Facts;
+use super::facts::DeviceFacts;
+use super::status::{Status, with_result};
 
 /// CUDA 12.0, the oldest driver that accepts the embedded PTX.
 const OLDEST_DRIVER: c_int = 12_000;
@@ -28,7 +27,7 @@ macro_rules! call {
 }
 macro_rules! fetch {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::gpu::driver::with_result(|result| $crate::gpu::cuda::call!($function(result $(, $argument)*)))
+        $crate::gpu::status::with_result(|result| $crate::gpu::cuda::call!($function(result $(, $argument)*)))
     };
 }
 pub(super) use attempt;
@@ -36,10 +35,11 @@ pub(super) use call;
 pub(super) use fetch;
 
 pub fn status(function: &'static str, code: CUresult) -> Status {
-    Status { driver: Driver::Cuda, function, code: code as c_int }
+    let describe = |code| format!("{} (CUDA error {code})", reason(code));
+    Status { function, code: code as c_int, describe }
 }
 
-pub fn reason(code: c_int) -> String {
+fn reason(code: c_int) -> String {
     let mut text = ptr::null();
     // SAFETY: the code has been a `CUresult`. The driver leaves `text` null or points it at a
     // static string.
@@ -50,22 +50,23 @@ pub fn reason(code: c_int) -> String {
     }
 }
 
-pub fn load() -> Result<Driver, String> {
+pub fn load() -> Result<(), String> {
     // SAFETY: this only tries to load NVIDIA's library. Without the check, cudarc would panic.
     if !unsafe { sys::is_culib_present() } {
         return Err("the NVIDIA driver (libcuda.so.1) is not installed".into());
     }
     let version = fetch!(cuDriverGetVersion()).map_err(|error| error.to_string())?;
     if version < OLDEST_DRIVER {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
         return Err(format!(
             "the driver is for CUDA {major}.{minor}; 12.0 (driver 525) is the oldest"
         ));
     }
-    Ok(Driver::Cuda)
+    Ok(())
 }
 
-pub(super) fn examine(device: CUdevice, name: &str) -> Result<Facts> {
+pub(super) fn examine(device: CUdevice, name: &str) -> Result<DeviceFacts> {
     let attribute =
         |attribute| fetch!(cuDeviceGetAttribute(attribute, device)).map(|value| value as u32);
     let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -76,7 +77,7 @@ pub(super) fn examine(device: CUdevice, name: &str) -> Result<Facts> {
         )));
     }
     let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    Ok(Facts { image: PTX.as_bytes(), multiprocessors, can_publish: true })
+    Ok(DeviceFacts { image: PTX.as_bytes(), multiprocessors, can_publish: true })
 }
 
 /// Native atomics between two GPUs mean NVLink.
@@ -93,10 +94,10 @@ pub fn is_plain(address: Address) -> bool {
 }
 
 pub fn stream_id(stream: sys::CUstream) -> Result<u64> {
-    driver::with_result(|id| call!(cuStreamGetId(stream, id)))
+    with_result(|id| call!(cuStreamGetId(stream, id)))
 }
 
-pub fn serial_of(address: Address) -> Option<u64> {
+pub fn buffer_id(address: Address) -> Option<u64> {
     pointer_attribute(sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, address)
 }
 
@@ -110,7 +111,6 @@ pub fn allocation_of(address: Address) -> Option<(Address, u64)> {
 /// One that is a number of up to 8 bytes.
 fn pointer_attribute(attribute: sys::CUpointer_attribute, address: Address) -> Option<u64> {
     let mut value = 0u64;
-    driver::call!(Driver::Cuda, cuPointerGetAttribute((&raw mut value).cast(), attribute, address))
-        .ok()?;
+    call!(cuPointerGetAttribute((&raw mut value).cast(), attribute, address)).ok()?;
     Some(value)
 }

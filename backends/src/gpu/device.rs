@@ -17,9 +17,9 @@ use ringwright_types::{Address, Error, Result};
 
 use super::driver::{Driver, Shared, call, fetch};
 use super::memory::Kind;
-use super::pace::Pace;
-use super::{Gpu, WINDOW_WORDS, cuda, new_stream, raw, sharing};
-use crate::{host, host_driven};
+use super::throttle::LaunchThrottle;
+use super::{BOUNCE_WORDS, Gpu, cuda, new_stream, raw, sharing};
+use crate::host_driven;
 
 /// How long a peer's memory may take to accept a word.
 const PROBE_DEADLINE: Duration = Duration::from_secs(5);
@@ -53,7 +53,8 @@ impl Device for Gpu {
 impl Allocator for Gpu {
     fn memory_info(&self) -> Result<MemoryInfo> {
         self.flush_if_idle();
-        let (_entered, mut total) = (self.context.enter()?, 0);
+        let _entered = self.context.enter()?;
+        let mut total = 0;
         let free = fetch!(self.driver, cuMemGetInfo_v2(&raw mut total))?;
         Ok(MemoryInfo { free: free as u64, total: total as u64 })
     }
@@ -62,7 +63,7 @@ impl Allocator for Gpu {
         let AllocDesc { bytes, kind, sharing } = *desc;
         match (kind, sharing) {
             (MemoryKind::Device, Sharing::Private) => self.obtain(bytes, Kind::Plain),
-            (MemoryKind::Device, Sharing::Devices) => self.obtain(bytes, Kind::ForLanes),
+            (MemoryKind::Device, Sharing::Devices) => self.obtain(bytes, Kind::Uncached),
             (MemoryKind::Device, Sharing::Processes) => {
                 self.obtain(bytes.next_multiple_of(sharing::GRANULE), Kind::Shared)
             }
@@ -82,19 +83,20 @@ impl Allocator for Gpu {
     }
 
     unsafe fn zero(&self, address: Address, bytes: u64) -> Result<()> {
-        unsafe {
-            // A memset is a kernel, which may find every multiprocessor taken; a copy needs none.
-            static ZEROS: [u8; 1 << 22] = [0; _];
-            let mut pieces = (0..bytes).step_by(ZEROS.len());
-            pieces.try_for_each(|at| {
-                self.write(address + at, &ZEROS[..ZEROS.len().min((bytes - at) as usize)])
-            })
+        // A memset is a kernel, which may find every multiprocessor taken. A copy needs none.
+        static ZEROS: [u8; 1 << 22] = [0; _];
+        for offset in (0..bytes).step_by(ZEROS.len()) {
+            let length = ZEROS.len().min((bytes - offset) as usize);
+            // SAFETY: the piece is within the caller's range.
+            unsafe { self.write(address + offset, &ZEROS[..length]) }?;
         }
+        Ok(())
     }
 
     unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
         if self.is_on_host(address) {
-            host::write(address, data);
+            // SAFETY: as the caller promises.
+            unsafe { crate::raw::write(address, data) };
             return Ok(());
         }
         self.service(|stream| {
@@ -115,48 +117,56 @@ impl Allocator for Gpu {
     }
 
     unsafe fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
-        let (is_on_host, window) = (self.is_on_host(address), self.window.lock());
+        let is_on_host = self.is_on_host(address);
+        let bounce_buffer = self.bounce_buffer.lock();
         for (words, mut from) in
-            words.chunks_mut(WINDOW_WORDS).zip((address..).step_by(8 * WINDOW_WORDS))
+            words.chunks_mut(BOUNCE_WORDS).zip((address..).step_by(8 * BOUNCE_WORDS))
         {
             if !is_on_host {
-                let to = ptr::with_exposed_provenance_mut(*window as usize);
+                let to = ptr::with_exposed_provenance_mut(*bounce_buffer as usize);
                 self.service(|stream| {
                     call!(self.driver, cuMemcpyDtoHAsync_v2(to, from, size_of_val(words), stream))
                 })?;
-                from = *window;
+                from = *bounce_buffer;
             }
-            host::read_words(from, words);
+            // SAFETY: it is the caller's host memory, or the locked bounce buffer.
+            unsafe { crate::raw::read_words(from, words) };
         }
         Ok(())
     }
 
     unsafe fn load_word(&self, address: Address) -> u64 {
-        host::word(address).load(Ordering::Acquire)
+        // SAFETY: as the caller promises.
+        unsafe { crate::raw::word(address) }.load(Ordering::Acquire)
     }
 
     unsafe fn store_word(&self, address: Address, value: u64) {
-        host::word(address).store(value, Ordering::Release);
+        // SAFETY: as the caller promises.
+        unsafe { crate::raw::word(address) }.store(value, Ordering::Release);
     }
 }
 
 impl Ipc for Gpu {
-    fn export(&self, address: Address, residence: MemoryKind) -> Result<IpcHandle> {
-        let (mut blocks, _entered) = (self.blocks.lock(), self.context.enter()?);
-        let key = match blocks.is_shared(address) {
-            true => sharing::export(self.driver, address)?,
-            false => blocks
+    fn export(&self, address: Address, kind: MemoryKind) -> Result<IpcHandle> {
+        let mut blocks = self.blocks.lock();
+        let _entered = self.context.enter()?;
+        let key = if blocks.is_shared(address) {
+            sharing::export(self.driver, address)?
+        } else {
+            blocks
                 .regions
                 .mapping(address)
                 .map(|mapping| mapping.key())
                 .transpose()?
-                .unwrap_or_default(),
+                .unwrap_or_default()
         };
-        Ok(IpcHandle { owner: self.info.location, kind: residence, address, key })
+        Ok(IpcHandle { owner: self.info.location, kind, address, key })
     }
 
     fn close_export(&self, address: Address) {
-        self.blocks.lock().regions.mapping(address).into_iter().for_each(Mapping::seal);
+        if let Some(mapping) = self.blocks.lock().regions.mapping(address) {
+            mapping.seal();
+        }
     }
 
     fn import(&self, handle: &IpcHandle) -> Result<Address> {
@@ -171,24 +181,24 @@ impl Ipc for Gpu {
     }
 
     unsafe fn close_import(&self, address: Address) {
-        unsafe {
-            self.free(address);
-        }
+        // SAFETY: as the caller promises.
+        unsafe { self.free(address) }
     }
 
     fn register(&self, address: Address) -> Option<RegisteredMemory> {
-        let (serial, _entered) = (self.buffer_id(address)?, self.context.enter().ok()?);
+        let buffer_id = self.buffer_id(address)?;
+        let _entered = self.context.enter().ok()?;
         let (address, bytes) =
             cuda::allocation_of(address).filter(|found| found.1 >= sharing::GRANULE)?;
         let key = sharing::export(self.driver, address).ok()?;
         let handle =
             IpcHandle { owner: self.info.location, kind: MemoryKind::Device, address, key };
-        Some(RegisteredMemory { handle, bytes, buffer_id: serial })
+        Some(RegisteredMemory { handle, bytes, buffer_id })
     }
 
     fn buffer_id(&self, address: Address) -> Option<u64> {
         let Driver::Cuda = self.driver else { return None };
-        self.context.enter_to_enqueue().ok().and_then(|_entered| cuda::serial_of(address))
+        self.context.enter_to_enqueue().ok().and_then(|_entered| cuda::buffer_id(address))
     }
 
     fn is_peer_accessible(&self, address: Address) -> bool {
@@ -197,16 +207,15 @@ impl Ipc for Gpu {
                 self.context.enter_to_enqueue().is_ok_and(|_entered| cuda::is_plain(address))
             }
             // HIP does not tell a program's plain allocations from its pools.
-            Driver::Hip(_) => {
-                self.can_publish && self.blocks.lock().residence_of(address).is_some()
-            }
+            Driver::Hip(_) => self.can_publish && self.blocks.lock().kind_of(address).is_some(),
         }
     }
 
-    unsafe fn probe(&self, from: Address, to: Address, residence: MemoryKind) -> Result<()> {
+    unsafe fn probe(&self, from: Address, to: Address, kind: MemoryKind) -> Result<()> {
+        // SAFETY: as the caller promises.
         unsafe {
             // No link leads to this GPU's own memory, and a copy within it may need a multiprocessor.
-            if residence == MemoryKind::Host || self.blocks.lock().residence_of(to).is_some() {
+            if kind == MemoryKind::Host || self.blocks.lock().kind_of(to).is_some() {
                 let mut word = [0];
                 return self
                     .read_words(from, &mut word)
@@ -230,13 +239,14 @@ impl Ipc for Gpu {
 
 impl Queue for Gpu {
     fn create_stream(&self) -> Result<StreamId> {
-        let (mut streams, _entered) = (self.streams.lock(), self.context.enter()?);
+        let mut streams = self.streams.lock();
+        let _entered = self.context.enter()?;
         let stream = streams.spare.pop().map_or_else(|| new_stream(self.driver), Ok)?;
         streams.live.push(stream);
-        self.paces
+        self.throttles
             .write()
             .entry(stream)
-            .or_insert_with(|| Arc::new(Mutex::new(Pace::new(self.driver))));
+            .or_insert_with(|| Arc::new(Mutex::new(LaunchThrottle::new(self.driver))));
         self.stream_count.fetch_add(1, Ordering::Relaxed);
         Ok(stream)
     }
@@ -251,14 +261,17 @@ impl Queue for Gpu {
     }
 
     unsafe fn launch(&self, stream: StreamId, launch: &WorkBatch) -> Result<()> {
-        match launch.dev_comm.layout.work_queue {
-            Some(desk) => self.launch_steps(stream, launch, desk),
-            None => self.launch_fused(stream, launch),
+        // SAFETY: as the caller promises.
+        unsafe {
+            match launch.dev_comm.layout.work_queue {
+                Some(layout) => self.launch_host_driven(stream, launch, layout),
+                None => self.launch_in_kernel(stream, launch),
+            }
         }
     }
 
-    fn release_comm(&self, seat: &DevComm) {
-        host_driven::retire(seat);
+    fn release_comm(&self, comm: &DevComm) {
+        host_driven::release(comm);
     }
 
     fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()> {
@@ -303,9 +316,9 @@ impl Graphs for Gpu {
 }
 
 impl BenchOps for Gpu {
-    unsafe fn enqueue(&self, stream: StreamId, instrument: BenchOp) -> Result<()> {
+    unsafe fn enqueue(&self, stream: StreamId, op: BenchOp) -> Result<()> {
         let kernels = &self.kernels;
-        self.enqueue(stream, 1, |stream| match instrument {
+        self.enqueue(stream, 1, |stream| match op {
             BenchOp::Delay(time) => {
                 kernels.delay.launch((1, 1, 1), stream, [&(time.as_nanos() as u64)])
             }

@@ -1,14 +1,14 @@
-//! The calls in which CUDA's driver and HIP differ only by name, with errors in words.
+//! The calls in which CUDA's driver and HIP differ only by name.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::mem::MaybeUninit;
 
 use cudarc::driver::sys;
 use cudarc::driver::sys::*;
-use ringwright_types::{Error, Result};
+use ringwright_types::Result;
 
+use super::hip::IntoHip;
+use super::status::Status;
 use super::{cuda, hip};
-use crate::declarations::functions;
 
 #[derive(Clone, Copy)]
 pub enum Driver {
@@ -16,18 +16,9 @@ pub enum Driver {
     Hip(&'static hip::Runtime),
 }
 
-/// What a function has returned.
-#[derive(Clone, Copy)]
-#[must_use]
-pub struct Status {
-    pub driver: Driver,
-    pub function: &'static str,
-    pub code: c_int,
-}
-
 macro_rules! renamed {
     ($($cuda:ident = $hip:ident($($argument:ident: $type:ty),*);)+) => {
-        functions!(Renamed { $($cuda as $hip($($type),*);)+ });
+
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
         impl Driver {$(
@@ -36,7 +27,7 @@ macro_rules! renamed {
                 unsafe {
                     match self {
                         Self::Cuda => cuda::status(stringify!($cuda), sys::$cuda($($argument),*)),
-                        Self::Hip(hip) => hip.status(stringify!($hip), (hip.renamed.$cuda)($($argument),*)),
+                        Self::Hip(hip) => hip.status(stringify!($hip), (hip.functions.$hip)($($argument.into_hip()),*) as c_int),
                     }
                 }
             }
@@ -125,42 +116,10 @@ pub(super) use call;
 /// Calls a function whose first parameter is its result.
 macro_rules! fetch {
     ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $crate::gpu::driver::with_result(|result| $crate::gpu::driver::call!($driver, $function(result $(, $argument)*)))
+        $crate::gpu::status::with_result(|result| $crate::gpu::driver::call!($driver, $function(result $(, $argument)*)))
     };
 }
 pub(super) use fetch;
-
-pub fn with_result<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
-    let mut result = MaybeUninit::zeroed();
-    call(result.as_mut_ptr())?;
-    // SAFETY: the driver has succeeded, so it has written the result.
-    Ok(unsafe { result.assume_init() })
-}
-
-impl Status {
-    /// Both vendors give the codes that are asked for here the same numbers.
-    pub fn is(self, code: CUresult) -> bool {
-        self.code == code as c_int
-    }
-
-    pub fn check(self) -> Result<()> {
-        let Self { driver, function, code } = self;
-        let (vendor, reason) = match driver {
-            _ if code == 0 => return Ok(()),
-            Driver::Cuda => ("CUDA", cuda::reason(code)),
-            Driver::Hip(hip) => ("HIP", hip.reason(code)),
-        };
-        Err(Error::Driver(format!("{function} failed: {reason} ({vendor} error {code})")))
-    }
-
-    /// The answer to a query of a stream or an event.
-    pub fn is_ready(self) -> Result<bool> {
-        match self.is(CUresult::CUDA_ERROR_NOT_READY) {
-            true => Ok(false),
-            false => Self { function: "a kernel", ..self }.check().map(|()| true),
-        }
-    }
-}
 
 /// A driver object that threads may share.
 #[derive(Debug)]
@@ -193,14 +152,4 @@ impl Driver {
         let known = call!(self, cuStreamIsCapturing(stream, &raw mut status)).is_ok();
         known && status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
     }
-}
-
-#[cfg(test)]
-mod shapes {
-    use super::*;
-    use crate::declarations::Shape;
-
-    impl Shape for CUipcMemHandle {}
-    impl Shape for CUpointer_attribute {}
-    impl Shape for CUstreamCaptureMode {}
 }

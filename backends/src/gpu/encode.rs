@@ -1,319 +1,316 @@
-//! Turns a launch into kernel arguments. Plans are encoded once and kept with their routine.
+//! Turns a batch into kernel arguments. A plan is encoded once, and kept with its `ExecutionPlan`.
+
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
-use ringwright_engine::arithmetic::Reduction;
 use ringwright_engine::plan::{
-    Chunking, FlowControl, Form, Index, Op, Operand, Peers, Plan, Program, Protocol, Storage,
+    FlowControl, Form, Index, Op, Operand, Peers, Plan, Program, Protocol, Storage,
 };
 use ringwright_engine::protocol::layout::PEER_ACCESSIBLE;
 use ringwright_engine::protocol::{DevComm, ExecutionPlan, PadSet, Work, WorkBatch};
 use ringwright_types::{Result, require};
 
-use super::abi::{Kind, Mark};
-use super::{abi, flatten};
+use super::flatten;
+use crate::kernel_abi::{self as abi, IndexForm, OpFlag, OpKind};
 
-const DIRECT_TILE: u64 = 32 << 10;
-const JOB_WORDS: usize = size_of::<abi::Job>() / 8;
+const DIRECT_CHUNK_BYTES: u64 = 32 << 10;
+const WORK_WORDS: usize = size_of::<abi::Work>() / 8;
 
 enum Compiled {
-    Packets(Box<abi::Packets>),
-    Flat(Box<abi::Flat>),
-    /// The programs of the plan and of its fallback.
+    Ll(Box<abi::LlArgs>),
+    Flat(Box<abi::FlatPlans>),
+    /// The words of each program, for the plan and for its fallback.
     Programs([Vec<Vec<u64>>; 2]),
 }
 
-fn compiled<'a>(routine: &'a ExecutionPlan, seat: &DevComm) -> &'a Compiled {
-    let compile = || {
-        if routine.plan.protocol == Protocol::Ll {
-            return Compiled::Packets(Box::new(flatten::packets(&routine.plan)));
+fn compiled<'a>(execution_plan: &'a ExecutionPlan, comm: &DevComm) -> &'a Compiled {
+    execution_plan.compiled_with(|| {
+        if execution_plan.plan.protocol == Protocol::Ll {
+            return Compiled::Ll(Box::new(flatten::ll_args(&execution_plan.plan)));
         }
-        match flatten::flat(routine, seat.layout.ranks) {
-            Some(flat) => Compiled::Flat(Box::new(flat)),
-            None => Compiled::Programs(
-                [Some(&routine.plan), routine.fallback.as_ref()]
-                    .map(|plan| plan.iter().flat_map(|plan| &plan.programs).map(program).collect()),
-            ),
+        if let Some(flat) = flatten::flat(execution_plan, comm.layout.ranks) {
+            return Compiled::Flat(Box::new(flat));
         }
-    };
-    let compiled = routine.compiled.get_or_init(|| Box::new(compile()));
-    compiled.downcast_ref().expect("a routine belongs to one device")
+        let programs = |plan: &Plan| plan.programs.iter().map(encode_program).collect();
+        let fallback = execution_plan.fallback.as_ref().map(programs);
+        Compiled::Programs([programs(&execution_plan.plan), fallback.unwrap_or_default()])
+    })
 }
 
-fn index(index: Index) -> abi::Index {
+fn encode_index(index: Index) -> abi::Index {
     let Index { form, base, start, per_round, per_member, modulus } = index;
-    let forms = [Form::Linear, Form::Power, Form::Flip, Form::Half, Form::OtherHalf, Form::Partner];
-    let form = forms.iter().position(|&known| known == form).expect("real plans rotate nothing");
+    let form = match form {
+        Form::Linear => IndexForm::Linear,
+        Form::Power => IndexForm::Power,
+        Form::Flip => IndexForm::Flip,
+        Form::Half => IndexForm::Half,
+        Form::OtherHalf => IndexForm::OtherHalf,
+        Form::Partner => IndexForm::Partner,
+        Form::Rotated { .. } => unreachable!("only the simulator's models of NCCL rotate shards"),
+    };
     abi::Index { base, start, modulus, per_round, per_member, form: form as u32 }
 }
 
-fn peers(peers: Peers) -> abi::Peers {
-    abi::Peers { rank: index(peers.rank), count: peers.count }
+fn encode_peers(peers: Peers) -> abi::Peers {
+    abi::Peers { rank: encode_index(peers.rank), count: peers.count }
 }
 
-fn term(term: &Operand) -> abi::Term {
-    let (storage, flag, first, per_tile) = match term.storage {
-        Storage::Input => (abi::Storage::Input, 0, 0, 0),
-        Storage::Output => (abi::Storage::Output, 0, 0, 0),
-        Storage::Slot { phase: flow, flow_control: FlowControl::Implicit } => {
-            (abi::Storage::SingleSlot, flow.data_ready(0), 0, 0)
-        }
-        Storage::Slot {
-            phase: flow,
-            flow_control: FlowControl::Credits { first, per_chunk: per_tile },
-        } => (abi::Storage::WindowSlot, flow.data_ready(0), first, per_tile),
-        Storage::LlBuffer => unreachable!("packet plans are flattened"),
+fn encode_operand(operand: &Operand) -> abi::Operand {
+    let mut encoded = abi::Operand {
+        peers: encode_peers(operand.peers),
+        at: encode_index(operand.at),
+        ..Zeroable::zeroed()
     };
-    abi::Term {
-        peers: peers(term.peers),
-        at: index(term.at),
-        first,
-        per_tile,
-        storage: storage as u16,
-        flag: flag.into(),
+    let storage = match operand.storage {
+        Storage::Input => abi::Storage::Input,
+        Storage::Output => abi::Storage::Output,
+        Storage::Slot { phase, flow_control } => {
+            encoded.semaphore = phase.data_ready(0).into();
+            if let FlowControl::Credits { first, per_chunk } = flow_control {
+                encoded.first_message = first;
+                encoded.messages_per_chunk = per_chunk;
+                abi::Storage::CreditSlot
+            } else {
+                abi::Storage::SingleSlot
+            }
+        }
+        Storage::LlBuffer => unreachable!("LL plans are flattened"),
+    };
+    abi::Operand { storage: storage as u16, ..encoded }
+}
+
+fn encode_semaphore(peers: Peers, semaphore: u8) -> abi::Operand {
+    abi::Operand {
+        peers: encode_peers(peers),
+        storage: abi::Storage::Semaphore as u16,
+        semaphore: semaphore.into(),
+        ..Zeroable::zeroed()
     }
 }
 
-fn step(step: &Op) -> (abi::Step, Vec<abi::Term>) {
-    let one = Index::constant(1);
-    let flags = |set: &Peers, flag: &u8| {
-        vec![abi::Term {
-            peers: peers(*set),
-            storage: abi::Storage::Flag as u16,
-            flag: (*flag).into(),
-            ..Zeroable::zeroed()
-        }]
-    };
-    let (kind, part, span, from, to) = match step {
-        Op::Reduce { shard: part, span, sources, destinations, .. } => (
-            Kind::Reduce,
-            *part,
-            *span,
-            sources.iter().map(term).collect(),
-            destinations.iter().map(term).collect(),
-        ),
-        Op::Copy { shard: part, source, destination } => {
-            (Kind::Copy, *part, one, vec![term(source)], vec![term(destination)])
-        }
-        Op::Wait { peers, semaphore: flag } => {
-            (Kind::Flags, Index::ZERO, one, flags(peers, flag), Vec::new())
-        }
-        Op::Signal { peers, semaphore: flag } => {
-            (Kind::Flags, Index::ZERO, one, Vec::new(), flags(peers, flag))
-        }
-    };
-    let head = abi::Step {
-        part: index(part),
-        span: index(span),
+/// The op, and its sources followed by its destinations.
+fn encode_op(op: &Op) -> (abi::Op, Vec<abi::Operand>) {
+    let mut encoded = abi::Op {
+        shard: encode_index(Index::ZERO),
+        span: encode_index(Index::constant(1)),
         rounds: 1,
-        kind: kind as u8,
-        marks: if matches!(step, Op::Reduce { is_last_reduction: true, .. }) {
-            Mark::Completes as u8
-        } else {
-            0
-        },
-        sources: from.len() as u8,
-        destinations: to.len() as u8,
+        kind: OpKind::WaitOrSignal as u8,
+        ..Zeroable::zeroed()
     };
-    (head, [from, to].concat())
+    let mut from = Vec::new();
+    let mut to = Vec::new();
+    match op {
+        Op::Reduce { shard, span, sources, destinations, is_last_reduction } => {
+            encoded.kind = OpKind::Reduce as u8;
+            encoded.shard = encode_index(*shard);
+            encoded.span = encode_index(*span);
+            if *is_last_reduction {
+                encoded.flags = OpFlag::LastReduction as u8;
+            }
+            from.extend(sources.iter().map(encode_operand));
+            to.extend(destinations.iter().map(encode_operand));
+        }
+        Op::Copy { shard, source, destination } => {
+            encoded.kind = OpKind::Copy as u8;
+            encoded.shard = encode_index(*shard);
+            from.push(encode_operand(source));
+            to.push(encode_operand(destination));
+        }
+        Op::Wait { peers, semaphore } => from.push(encode_semaphore(*peers, *semaphore)),
+        Op::Signal { peers, semaphore } => to.push(encode_semaphore(*peers, *semaphore)),
+    }
+    encoded.num_sources = from.len() as u8;
+    encoded.num_destinations = to.len() as u8;
+    (encoded, [from, to].concat())
 }
 
-fn program(program: &Program) -> Vec<u64> {
+fn encode_program(program: &Program) -> Vec<u64> {
     fn append(bytes: &mut Vec<u8>, value: impl Pod) {
         bytes.extend_from_slice(bytemuck::bytes_of(&value));
     }
-    let steps = program.stages.iter().flatten().map(|body| body.ops.len() as u16).sum();
+    let header = abi::Program {
+        num_peer_sets: program.handshake_sets.len() as u16,
+        num_ops: program.stages.iter().flatten().map(|body| body.ops.len() as u16).sum(),
+        needs_scratch: program.needs_scratch.into(),
+    };
     let mut bytes = Vec::new();
-    append(
-        &mut bytes,
-        abi::Program {
-            greets: program.handshake_sets.len() as u16,
-            steps,
-            needs_slab: program.needs_scratch.into(),
-        },
-    );
-    program.handshake_sets.iter().for_each(|&set| append(&mut bytes, peers(set)));
-    for phase in &program.stages {
-        for (loops_left, body) in (0..phase.len()).rev().zip(phase) {
-            for (steps_left, each) in (0..body.ops.len()).rev().zip(&body.ops) {
-                let (mut head, terms) = step(each);
-                if steps_left == 0 {
-                    head.rounds = body.rounds;
-                    head.marks |= Mark::EndsLoop as u8
-                        | if loops_left == 0 { Mark::EndsPhase as u8 } else { 0 };
+    append(&mut bytes, header);
+    for &set in &program.handshake_sets {
+        append(&mut bytes, encode_peers(set));
+    }
+    for stage in &program.stages {
+        for (loop_index, body) in stage.iter().enumerate() {
+            for (op_index, op) in body.ops.iter().enumerate() {
+                let (mut encoded, operands) = encode_op(op);
+                if op_index + 1 == body.ops.len() {
+                    encoded.rounds = body.rounds;
+                    encoded.flags |= OpFlag::EndsLoop as u8;
+                    if loop_index + 1 == stage.len() {
+                        encoded.flags |= OpFlag::EndsStage as u8;
+                    }
                 }
-                append(&mut bytes, head);
-                terms.into_iter().for_each(|term| append(&mut bytes, term));
+                append(&mut bytes, encoded);
+                for operand in operands {
+                    append(&mut bytes, operand);
+                }
             }
         }
     }
     bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect()
 }
 
-fn reduction(reduction: Reduction) -> abi::Reduction {
-    let scaling = match reduction.scale {
-        None => abi::Scaling::Unscaled,
-        Some(_) if reduction.is_scale_in_memory => abi::Scaling::InMemory,
-        Some(_) => abi::Scaling::Given,
-    };
-    abi::Reduction {
-        scale: reduction.scale.unwrap_or(0),
-        divisor: reduction.divisor.unwrap_or(0.0),
-        data_type: reduction.data_type as u16,
-        fold: reduction.op as u16,
-        scales: scaling as u32,
-    }
+/// Kernels take the largest number for no timeout.
+pub fn timeout_ns(timeout: Option<Duration>) -> u64 {
+    timeout.and_then(|limit| limit.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
 }
 
-fn seat(launch: &WorkBatch) -> abi::Seat {
-    let (seat, layout, own) = (launch.dev_comm, &launch.dev_comm.layout, launch.dev_comm.own());
-    abi::Seat {
-        arena: own.comm_buffer,
-        status: own.status,
-        timeout: seat
-            .timeout
-            .and_then(|limit| limit.as_nanos().try_into().ok())
-            .unwrap_or(u64::MAX),
-        tag: launch.tag,
+fn encode_comm(batch: &WorkBatch) -> abi::DevComm {
+    let comm = batch.dev_comm;
+    let layout = &comm.layout;
+    abi::DevComm {
+        buffer: comm.own().comm_buffer,
+        status: comm.own().status,
+        timeout_ns: timeout_ns(comm.timeout),
+        tag: batch.tag,
         sequences: layout.sequence(0),
-        mailboxes: layout.signal_pad(0),
-        inboxes: layout.ll_buffer(0, 0, 0, 0),
-        slab: layout.scratch(),
-        rank: seat.rank,
+        signal_pads: layout.signal_pad(0),
+        ll_buffers: layout.ll_buffer(0, 0, 0, 0),
+        scratch: layout.scratch(),
+        rank: comm.rank,
         ranks: layout.ranks,
-        slab_units: layout.scratch_units(),
+        scratch_units: layout.scratch_units(),
         channels: layout.resources.channels,
-        words: 0,
-        one_device: seat.one_device.into(),
+        interpreted_words: 0,
+        one_device: comm.one_device.into(),
     }
 }
 
-/// The packet kernel's arguments, if the launch is a packet plan.
-pub fn packets(launch: &WorkBatch) -> Option<abi::Packets> {
-    let job = &launch.works[0];
-    let Compiled::Packets(flattened) = compiled(&job.execution_plan, launch.dev_comm) else {
+/// The LL kernel's arguments, if the batch is an LL plan.
+pub fn ll_args(batch: &WorkBatch) -> Option<abi::LlArgs> {
+    let work = &batch.works[0];
+    let Compiled::Ll(flattened) = compiled(&work.execution_plan, batch.dev_comm) else {
         return None;
     };
-    Some(abi::Packets {
-        seat: seat(launch),
-        input: job.input,
-        output: job.output,
-        signature: job.execution_plan.operation.signature(),
-        reduction: reduction(job.reduction),
-        peers: std::array::from_fn(|rank| abi::PacketPeer {
-            arena: launch.dev_comm.peers.get(rank).map_or(0, |peer| peer.comm_buffer),
+    Some(abi::LlArgs {
+        comm: encode_comm(batch),
+        input: work.input,
+        output: work.output,
+        signature: work.execution_plan.operation.signature(),
+        reduction: work.reduction.into(),
+        peers: std::array::from_fn(|rank| abi::LlPeer {
+            comm_buffer: batch.dev_comm.peers.get(rank).map_or(0, |peer| peer.comm_buffer),
             ..flattened.peers[rank]
         }),
         ..**flattened
     })
 }
 
-/// Fills in the plan kernel's arguments for about `lanes` blocks, and returns the exact number.
-pub fn plans(launch: &WorkBatch, lanes: u32, arguments: &mut abi::Launch) -> Result<u32> {
-    if let [job] = launch.works
-        && let Compiled::Flat(flat) = compiled(&job.execution_plan, launch.dev_comm)
+/// Fills in the plan kernel's arguments for about `max_blocks` blocks, and returns the exact number.
+pub fn plan_args(batch: &WorkBatch, max_blocks: u32, args: &mut abi::PlanArgs) -> Result<u32> {
+    if let [work] = batch.works
+        && let Compiled::Flat(flat) = compiled(&work.execution_plan, batch.dev_comm)
     {
-        return Ok(flat_plans(launch, **flat, lanes, arguments));
+        return Ok(flat_plan_args(batch, **flat, max_blocks, args));
     }
-    let (mut used, mut blocks) = (launch.works.len() * JOB_WORDS, 0);
-    let first_program = used;
-    for (number, job) in launch.works.iter().enumerate() {
-        let mut encoded = job_without_programs(launch, job, blocks, lanes);
-        let Compiled::Programs(programs) = compiled(&job.execution_plan, launch.dev_comm) else {
-            unreachable!("packets and flat plans go alone")
+    let first_program = batch.works.len() * WORK_WORDS;
+    let mut used = first_program;
+    let mut blocks = 0;
+    for (number, work) in batch.works.iter().enumerate() {
+        let mut encoded = encode_work(batch, work, blocks, max_blocks);
+        let Compiled::Programs(programs) = compiled(&work.execution_plan, batch.dev_comm) else {
+            unreachable!("an LL or flat plan is alone in its batch")
         };
-        let may_lend = job.remote_addrs.is_some() || job.starts_with_fallback(launch.dev_comm);
-        require!(!may_lend, "a plan for registered buffers is not flat");
+        let is_registered =
+            work.remote_addrs.is_some() || work.starts_with_fallback(batch.dev_comm);
+        require!(!is_registered, "a plan for registered buffers is not flat");
         for (plan, programs) in encoded.plans.iter_mut().zip(programs) {
             for (parity, words) in programs.iter().enumerate() {
                 // A group's sends all have one program, and so have its receives.
-                let earlier = (number > 0).then(|| {
-                    arguments.words[first_program..used]
-                        .windows(words.len())
-                        .position(|w| w == words)
-                });
-                let at = earlier.flatten().map_or(used, |found| first_program + found);
-                used = used.max(at + words.len());
+                let mut earlier = args.words[first_program..used].windows(words.len());
+                let shared = if number > 0 { earlier.position(|each| each == words) } else { None };
+                let start = shared.map_or(used, |offset| first_program + offset);
+                used = used.max(start + words.len());
                 require!(
-                    used <= abi::LAUNCH_WORDS && parity < 2,
+                    used <= abi::PLAN_WORDS && parity < 2,
                     "the plan does not fit in a kernel's arguments"
                 );
-                arguments.words[at..][..words.len()].copy_from_slice(words);
-                plan.programs[parity..].fill(at as u16);
+                args.words[start..][..words.len()].copy_from_slice(words);
+                plan.programs[parity..].fill(start as u16);
             }
         }
-        arguments.words[number * JOB_WORDS..][..JOB_WORDS]
+        args.words[number * WORK_WORDS..][..WORK_WORDS]
             .copy_from_slice(bytemuck::cast_slice(&[encoded]));
         blocks += u32::from(encoded.blocks);
     }
-    arguments.seat = abi::Seat { words: used as u32, ..seat(launch) };
+    args.comm = abi::DevComm { interpreted_words: used as u32, ..encode_comm(batch) };
     Ok(blocks)
 }
 
-fn flat_plans(
-    launch: &WorkBatch,
-    mut flat: abi::Flat,
-    lanes: u32,
-    arguments: &mut abi::Launch,
+fn flat_plan_args(
+    batch: &WorkBatch,
+    mut flat: abi::FlatPlans,
+    max_blocks: u32,
+    args: &mut abi::PlanArgs,
 ) -> u32 {
-    let job = &launch.works[0];
-    for ((row, peer), rank) in flat.peers.iter_mut().zip(&*launch.dev_comm.peers).zip(0..) {
-        row.arena = peer.comm_buffer;
-        row.views = job.buffers_for(rank);
+    let work = &batch.works[0];
+    for ((encoded, peer), rank) in flat.peers.iter_mut().zip(&*batch.dev_comm.peers).zip(0..) {
+        encoded.comm_buffer = peer.comm_buffer;
+        encoded.remote_addrs = work.buffers_for(rank);
     }
-    flat.starts_with_fallback = job.starts_with_fallback(launch.dev_comm).into();
-    let (encoded, (head, rest)) =
-        (job_without_programs(launch, job, 0, lanes), arguments.words.split_at_mut(JOB_WORDS));
+    flat.starts_with_fallback = work.starts_with_fallback(batch.dev_comm).into();
+    let encoded = encode_work(batch, work, 0, max_blocks);
+    let (head, rest) = args.words.split_at_mut(WORK_WORDS);
     head.copy_from_slice(bytemuck::cast_slice(&[encoded]));
     rest[..size_of_val(&flat) / 8].copy_from_slice(bytemuck::cast_slice(&[flat]));
-    arguments.seat = seat(launch);
+    args.comm = encode_comm(batch);
     encoded.blocks.into()
 }
 
-/// A direct plan has no flags between its tiles, so the kernel sweeps all of a channel's at once.
-/// Small ones keep the channels close together in memory, which is 3% faster on an H200.
-fn plan(plan: &Plan) -> abi::Plan {
-    let Chunking {
-        chunk_bytes: mut chunk,
-        chunks: mut tiles,
-        shard_stride: part_stride,
-        chunk_stride: mut tile_stride,
-        shard_end: part_end,
-        end,
-    } = plan.chunking;
-    if plan.protocol == Protocol::Direct && chunk > DIRECT_TILE {
-        (chunk, tile_stride, tiles) = (DIRECT_TILE, DIRECT_TILE, part_end.div_ceil(DIRECT_TILE));
-    }
-    let (channels_per_stripe, direct) =
-        (plan.channels_per_group as u16, (plan.protocol == Protocol::Direct).into());
-    abi::Plan {
-        chunk,
-        tiles,
-        part_stride,
-        tile_stride,
-        part_end,
-        end,
+/// Its programs are filled in later.
+fn encode_plan(plan: &Plan) -> abi::Plan {
+    let chunking = plan.chunking;
+    let is_direct = plan.protocol == Protocol::Direct;
+    let mut encoded = abi::Plan {
+        chunk_bytes: chunking.chunk_bytes,
+        chunks: chunking.chunks,
+        shard_stride: chunking.shard_stride,
+        chunk_stride: chunking.chunk_stride,
+        shard_end: chunking.shard_end,
+        end: chunking.end,
         programs: [0; 2],
-        channels_per_stripe,
-        direct,
+        channels_per_group: plan.channels_per_group as u16,
+        is_direct: is_direct.into(),
+    };
+    // A direct plan has no semaphores between its chunks, so any size will do. Small ones keep the
+    // channels close together in memory, which is 3% faster on an H200.
+    if is_direct && chunking.chunk_bytes > DIRECT_CHUNK_BYTES {
+        encoded.chunk_bytes = DIRECT_CHUNK_BYTES;
+        encoded.chunk_stride = DIRECT_CHUNK_BYTES;
+        encoded.chunks = chunking.shard_end.div_ceil(DIRECT_CHUNK_BYTES);
     }
+    encoded
 }
 
-fn job_without_programs(launch: &WorkBatch, job: &Work, first_block: u32, lanes: u32) -> abi::Job {
-    let (routine, layout) = (&job.execution_plan, &launch.dev_comm.layout);
-    let [kind, count] = routine.operation.signature();
-    abi::Job {
-        input: job.input,
-        output: job.output,
-        signature: [if job.peer_accessible { kind | PEER_ACCESSIBLE } else { kind }, count],
-        reduction: reduction(job.reduction),
-        plans: [plan(&routine.plan), routine.fallback.as_ref().map_or(Zeroable::zeroed(), plan)],
-        partner: job.partner,
-        own_set: layout.first_row(routine.pad_set) as u16,
-        peer_set: layout.first_row(routine.pad_set.opposite()) as u16,
+fn encode_work(batch: &WorkBatch, work: &Work, first_block: u32, max_blocks: u32) -> abi::Work {
+    let ExecutionPlan { operation, plan, fallback, pad_set, .. } = &*work.execution_plan;
+    let layout = &batch.dev_comm.layout;
+    let mut signature = operation.signature();
+    if work.peer_accessible {
+        signature[0] |= PEER_ACCESSIBLE;
+    }
+    abi::Work {
+        input: work.input,
+        output: work.output,
+        signature,
+        reduction: work.reduction.into(),
+        plans: [encode_plan(plan), fallback.as_ref().map_or(Zeroable::zeroed(), encode_plan)],
+        partner: work.partner,
+        own_first_row: layout.first_row(*pad_set) as u16,
+        peer_first_row: layout.first_row(pad_set.opposite()) as u16,
         first_block: first_block as u16,
-        blocks: launch.blocks_for(job, lanes) as u16,
-        channels: routine.plan.channels as u16,
-        has_fallback: routine.fallback.is_some().into(),
-        is_collective: (routine.pad_set == PadSet::Collective).into(),
+        blocks: batch.blocks_for(work, max_blocks) as u16,
+        channels: plan.channels as u16,
+        has_fallback: fallback.is_some().into(),
+        is_collective: (*pad_set == PadSet::Collective).into(),
     }
 }

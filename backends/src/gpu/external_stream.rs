@@ -20,12 +20,16 @@ impl Gpu {
         memory::allocate(self.driver, bytes, Kind::Plain)
     }
 
-    pub fn free_for_program(&self, address: Address) -> Result<()> {
+    /// # Safety
+    /// The address is from [`Self::allocate_for_program`], and is not used again.
+    pub unsafe fn free_for_program(&self, address: Address) -> Result<()> {
         let _entered = self.context.enter()?;
         call!(self.driver, cuMemFree_v2(address))
     }
 
-    pub fn record_for_program(&self, event: u64, stream: StreamId) -> Result<()> {
+    /// # Safety
+    /// The event and the stream are live ones of this GPU's driver.
+    pub unsafe fn record_for_program(&self, event: u64, stream: StreamId) -> Result<()> {
         let _entered = self.context.enter_to_enqueue()?;
         let event = ptr::with_exposed_provenance_mut(event as usize);
         call!(self.driver, cuEventRecord(event, raw(stream)))
@@ -65,8 +69,11 @@ fn capture_of(
     stream: sys::CUstream,
 ) -> Result<Option<(u64, sys::CUgraph, Vec<Node>)>> {
     let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let (mut status, mut id, mut graph, mut nodes, mut count) =
-        (none, 0, ptr::null_mut(), ptr::null(), 0);
+    let mut status = none;
+    let mut id = 0;
+    let mut graph = ptr::null_mut();
+    let mut nodes = ptr::null();
+    let mut count = 0;
     call!(
         driver,
         cuStreamGetCaptureInfo_v2(
@@ -91,8 +98,9 @@ unsafe extern "C" fn release_graph(count: *mut c_void) {
 impl LaunchOrder {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let _entered = gpu.context.enter()?;
-        let (end, captured_end) = (gpu.driver.new_event()?, gpu.driver.new_event()?);
-        gpu.foreign_ends.lock().push(end);
+        let end = gpu.driver.new_event()?;
+        let captured_end = gpu.driver.new_event()?;
+        gpu.external_ends.lock().push(end);
         Ok(Self {
             gpu: gpu.clone(),
             end,
@@ -114,8 +122,9 @@ impl LaunchOrder {
 
     /// `launch` enqueues on `stream`.
     pub fn run(&self, stream: StreamId, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (_entered, stream, mut latest) =
-            (self.gpu.context.enter_to_enqueue()?, raw(stream), self.latest.lock());
+        let _entered = self.gpu.context.enter_to_enqueue()?;
+        let stream = raw(stream);
+        let mut latest = self.latest.lock();
         let driver = self.gpu.driver;
         let previous = latest.stream.take();
         let Some((id, graph, _)) = capture_of(driver, stream)? else {
@@ -177,8 +186,8 @@ impl LaunchOrder {
     }
 
     fn join_capture(&self, stream: sys::CUstream, graph: sys::CUgraph) -> Result<()> {
-        let (driver, external) =
-            (self.gpu.driver, sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32);
+        let driver = self.gpu.driver;
+        let external = sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32;
         if let Driver::Cuda = driver {
             call!(driver, cuStreamWaitEvent(stream, self.end.0, external))?;
         }
@@ -200,10 +209,10 @@ impl LaunchOrder {
 
 impl Drop for LaunchOrder {
     fn drop(&mut self) {
-        self.gpu.foreign_ends.lock().retain(|end| end.0 != self.end.0);
+        self.gpu.external_ends.lock().retain(|end| end.0 != self.end.0);
         let Ok(_entered) = self.gpu.context.enter() else { return };
-        [self.end, self.captured_end]
-            .iter()
-            .for_each(|event| _ = call!(self.gpu.driver, cuEventDestroy_v2(event.0)));
+        for event in [self.end, self.captured_end] {
+            let _ = call!(self.gpu.driver, cuEventDestroy_v2(event.0));
+        }
     }
 }

@@ -7,147 +7,163 @@ use ringwright_engine::plan::{
 use ringwright_engine::protocol::ExecutionPlan;
 use ringwright_types::Rank;
 
-use super::abi;
-use super::abi::{FlatStorage, Kind, NO_OPERAND, NOWHERE};
+use crate::kernel_abi::{self as abi, FlatStorage, NONE, OpKind};
 
-/// A packet plan is one exchange: pushes from the input, then pulls that are stored or folded.
-pub fn packets(plan: &Plan) -> abi::Packets {
-    let mut packets = abi::Packets {
-        chunk: plan.chunking.chunk_bytes as u32,
+/// An LL plan is one exchange. It sends from the input, and stores or reduces what it receives.
+pub fn ll_args(plan: &Plan) -> abi::LlArgs {
+    let mut ll_args = abi::LlArgs {
+        chunk_bytes: plan.chunking.chunk_bytes as u32,
         bytes: plan.chunking.shard_end as u32,
         channels: plan.channels,
-        peers: [abi::PacketPeer { arena: 0, push: NOWHERE, pull: NOWHERE }; _],
+        peers: [abi::LlPeer { comm_buffer: 0, send_offset: NONE, receive_offset: NONE }; _],
         ..Zeroable::zeroed()
     };
-    let (mut cursor, mut actions) = (Cursor::new(plan, 0, 0), Actions::default());
+    let mut cursor = Cursor::new(plan, 0, 0);
+    let mut actions = Actions::default();
     while cursor.next(plan, &mut actions) {
         for each in &actions.reduce_copies {
-            let (sources, destinations) = (actions.sources(each), actions.destinations(each));
+            let sources = actions.sources(each);
+            let destinations = actions.destinations(each);
             for (source, destination) in
                 sources.iter().flat_map(|s| destinations.iter().map(move |d| (s, d)))
             {
                 let sender = match source.kind {
                     BufferKind::LlBuffer { sender } => sender,
                     _ => {
-                        packets.peers[destination.rank as usize].push = source.offset as u32;
+                        ll_args.peers[destination.rank as usize].send_offset = source.offset as u32;
                         plan.rank
                     }
                 };
                 if destination.kind == BufferKind::Output {
-                    packets.peers[sender as usize].pull = destination.offset as u32;
+                    ll_args.peers[sender as usize].receive_offset = destination.offset as u32;
                 }
             }
-            packets.folds |= u32::from(sources.len() > 1);
+            ll_args.reduces |= u32::from(sources.len() > 1);
         }
     }
-    packets
+    ll_args
 }
 
-/// `None` unless the routine is flat, and its steps fit in the lists.
-pub fn flat(routine: &ExecutionPlan, ranks: u32) -> Option<abi::Flat> {
-    routine.is_flat(ranks).then_some(())?;
-    let (mut flat, mut number) = (abi::Flat::zeroed(), 0);
-    for (attempt, plan) in [&routine.plan].into_iter().chain(&routine.fallback).enumerate() {
+/// `None` unless the plans are flat, and their ops fit in the kernel's arguments.
+pub fn flat(execution_plan: &ExecutionPlan, ranks: u32) -> Option<abi::FlatPlans> {
+    if !execution_plan.is_flat(ranks) {
+        return None;
+    }
+    let mut flat = abi::FlatPlans::zeroed();
+    let mut number = 0;
+    for (plan_index, plan) in
+        [&execution_plan.plan].into_iter().chain(&execution_plan.fallback).enumerate()
+    {
         let program = plan.program(0);
-        for step in program.stages.iter().flatten().flat_map(|body| &body.ops) {
-            let (listing, sides) = operands(step, plan.rank)?;
-            *flat.listings.get_mut(number)? = listing;
-            for (operands, column) in sides.iter().zip(2 * number..) {
-                deal_out(operands, &mut flat.peers[..ranks as usize], column)?;
+        for op in program.stages.iter().flatten().flat_map(|body| &body.ops) {
+            let (header, sides) = operands(op, plan.rank)?;
+            *flat.headers.get_mut(number)? = header;
+            for (side, operands) in sides.iter().enumerate() {
+                assign_threads(operands, &mut flat.peers[..ranks as usize], number, side)?;
             }
-            flat.steps[attempt] += 1;
+            flat.num_ops[plan_index] += 1;
             number += 1;
         }
-        (flat.needs_slab[attempt], flat.turns) = (program.needs_scratch.into(), plan.iterations(0));
+        flat.needs_scratch[plan_index] = program.needs_scratch.into();
+        flat.iterations = plan.iterations(0);
     }
     Some(flat)
 }
 
-/// With the peer that it involves.
+/// An operand, and the peer that it involves.
 type Resolved = (Option<Rank>, abi::FlatOperand);
 
 /// Gives each operand to its peer's thread, and then this rank's own to those that are left.
-fn deal_out(operands: &[Resolved], rows: &mut [abi::FlatPeer], column: usize) -> Option<()> {
-    let is_free = |row: &abi::FlatPeer| row.operands[column].storage == FlatStorage::Unused as u8;
+fn assign_threads(
+    operands: &[Resolved],
+    rows: &mut [abi::FlatPeer],
+    op: usize,
+    side: usize,
+) -> Option<()> {
+    let is_free = |row: &abi::FlatPeer| row.operands[op][side].storage == FlatStorage::Unused as u8;
     let mut numbered: Vec<_> = operands.iter().zip(0..).collect();
     numbered.sort_by_key(|((peer, _), _)| peer.is_none());
     for (&(peer, operand), position) in numbered {
         let row = peer.map(|peer| peer as usize).or_else(|| rows.iter().position(is_free))?;
-        rows.get_mut(row).filter(|row| is_free(row))?.operands[column] =
+        rows.get_mut(row).filter(|row| is_free(row))?.operands[op][side] =
             abi::FlatOperand { position, ..operand };
     }
     Some(())
 }
 
-/// A step's sources and destinations.
-fn operands(step: &Op, rank: Rank) -> Option<(abi::Listing, [Vec<Resolved>; 2])> {
-    let all = |terms: &[Operand], part: Index, incoming| {
-        let members = terms.iter().flat_map(|term| (0..term.peers.count).map(move |at| (term, at)));
+/// An op's sources and destinations.
+fn operands(op: &Op, rank: Rank) -> Option<(abi::OpHeader, [Vec<Resolved>; 2])> {
+    let all = |operands: &[Operand], shard: Index, is_source| {
+        let members = operands
+            .iter()
+            .flat_map(|operand| (0..operand.peers.count).map(move |at| (operand, at)));
         members
-            .map(|member| operand(member, part.at(0, 0, 0), rank, incoming))
+            .map(|member| resolve(member, shard.at(0, 0, 0), rank, is_source))
             .collect::<Option<Vec<_>>>()
     };
-    let (kind, completes, sides) = match step {
-        Op::Reduce { shard: part, span, sources, destinations, is_last_reduction: completes }
+    let (kind, is_last_reduction, sides) = match op {
+        Op::Reduce { shard, span, sources, destinations, is_last_reduction }
             if *span == Index::constant(1) =>
         {
             (
-                Kind::Reduce,
-                *completes,
-                [all(sources, *part, true)?, all(destinations, *part, false)?],
+                OpKind::Reduce,
+                *is_last_reduction,
+                [all(sources, *shard, true)?, all(destinations, *shard, false)?],
             )
         }
-        Op::Copy { shard: part, source, destination } => {
-            let is_to_itself = |term: &Operand, member| {
-                matches!(term.storage, Storage::Slot { .. })
-                    && term.peers.rank.at(0, member, 0) == rank
+        Op::Copy { shard, source, destination } => {
+            let is_to_itself = |operand: &Operand, member| {
+                matches!(operand.storage, Storage::Slot { .. })
+                    && operand.peers.rank.at(0, member, 0) == rank
             };
             let members = (0..source.peers.count.max(destination.peers.count)).filter(|&member| {
                 !is_to_itself(source, member) && !is_to_itself(destination, member)
             });
-            let side = |term, incoming| {
-                let of = |member| operand((term, member), part.at(0, member, 0), rank, incoming);
+            let side = |operand, is_source| {
+                let of =
+                    |member| resolve((operand, member), shard.at(0, member, 0), rank, is_source);
                 members.clone().map(of).collect::<Option<Vec<_>>>()
             };
-            (Kind::Copy, false, [side(source, true)?, side(destination, false)?])
+            (OpKind::Copy, false, [side(source, true)?, side(destination, false)?])
         }
         _ => return None,
     };
     let own_input = sides[0].iter().position(|each| each.1.storage == FlatStorage::OwnInput as u8);
-    let listing = abi::Listing {
+    let header = abi::OpHeader {
         kind: kind as u8,
-        completes: completes.into(),
-        sources: sides[0].len() as u8,
-        destinations: sides[1].len() as u8,
-        own_input: own_input.map_or(NO_OPERAND, |position| position as u32),
+        is_last_reduction: is_last_reduction.into(),
+        num_sources: sides[0].len() as u8,
+        num_destinations: sides[1].len() as u8,
+        own_input: own_input.map_or(NONE, |position| position as u32),
     };
-    Some((listing, sides))
+    Some((header, sides))
 }
 
-fn operand(
-    (term, member): (&Operand, u32),
-    part: u32,
+fn resolve(
+    (operand, member): (&Operand, u32),
+    shard: u32,
     rank: Rank,
-    incoming: bool,
+    is_source: bool,
 ) -> Option<Resolved> {
-    const ONE_A_TILE: FlowControl = FlowControl::Credits { first: 0, per_chunk: 1 };
-    let peer = Some(term.peers.rank.at(0, member, 0)).filter(|&peer| peer != rank);
-    let at = term.at.at(0, member, 0);
-    let (storage, at) = match (term.storage, peer) {
+    const ONE_PER_CHUNK: FlowControl = FlowControl::Credits { first: 0, per_chunk: 1 };
+    let peer = Some(operand.peers.rank.at(0, member, 0)).filter(|&peer| peer != rank);
+    let at = operand.at.at(0, member, 0);
+    let (storage, at) = match (operand.storage, peer) {
         (Storage::Input, None) => (FlatStorage::OwnInput, at),
         (Storage::Output, None) => (FlatStorage::OwnOutput, at),
         (Storage::Input, _) => (FlatStorage::PeerInput, at),
         (Storage::Output, _) => (FlatStorage::PeerOutput, at),
-        (_, None) if incoming => (FlatStorage::OwnInput, part),
-        (_, None) => (FlatStorage::OwnOutput, part),
-        (Storage::Slot { phase: Phase::Reduce, flow_control: ONE_A_TILE }, _) => {
-            (FlatStorage::InwardSlot, at)
+        (_, None) if is_source => (FlatStorage::OwnInput, shard),
+        (_, None) => (FlatStorage::OwnOutput, shard),
+        (Storage::Slot { phase: Phase::Reduce, flow_control: ONE_PER_CHUNK }, _) => {
+            (FlatStorage::ReduceSlot, at)
         }
-        (Storage::Slot { phase: Phase::Broadcast, flow_control: ONE_A_TILE }, _) => {
-            (FlatStorage::OutwardSlot, at)
+        (Storage::Slot { phase: Phase::Broadcast, flow_control: ONE_PER_CHUNK }, _) => {
+            (FlatStorage::BroadcastSlot, at)
         }
         _ => return None,
     };
-    let (at, part) = (at.try_into().ok()?, part.try_into().ok()?);
-    Some((peer, abi::FlatOperand { storage: storage as u8, position: 0, at, part }))
+    let at = at.try_into().ok()?;
+    let shard = shard.try_into().ok()?;
+    Some((peer, abi::FlatOperand { storage: storage as u8, position: 0, at, shard }))
 }

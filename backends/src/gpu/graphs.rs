@@ -14,7 +14,7 @@ use ringwright_engine::hal::{GraphId, StreamId};
 use ringwright_types::{Error, Result};
 
 use super::driver::{Shared, call, fetch};
-use super::{Activity, Gpu, driver, pace, raw};
+use super::{Gpu, StreamActivity, raw, throttle};
 
 #[derive(Clone, Copy)]
 enum Graph {
@@ -38,11 +38,11 @@ impl Graphs {
 impl Gpu {
     pub(super) fn keep_capture(&self, stream: StreamId) -> Result<GraphId> {
         let end = |graph| call!(self.driver, cuStreamEndCapture(raw(stream), graph));
-        let graph = Graph::Captured(Shared(self.submit(|| driver::with_result(end))?));
+        let graph = Graph::Captured(Shared(self.submit(|| super::status::with_result(end))?));
         let id = GraphId(self.graphs.next_id.fetch_add(1, Ordering::Relaxed));
         self.graphs.live.lock().insert(id.0, Arc::new(Mutex::new(graph)));
         let can_block = self.graphs.waits_for_processes.load(Ordering::Relaxed)
-            && self.with_activity(|activity| activity) == Some(Activity::Running);
+            && self.with_activity(|activity| activity) == Some(StreamActivity::Running);
         if !can_block {
             self.executable(id).inspect_err(|_| self.discard_graph(id))?;
         }
@@ -51,7 +51,7 @@ impl Gpu {
 
     pub(super) fn launch_graph(&self, id: GraphId, stream: StreamId) -> Result<()> {
         let executable = self.executable(id)?;
-        self.enqueue(stream, pace::GRAPH, |stream| {
+        self.enqueue(stream, throttle::GRAPH, |stream| {
             call!(self.driver, cuGraphLaunch(executable, stream))
         })
     }

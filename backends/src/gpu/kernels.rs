@@ -14,9 +14,9 @@ pub struct Kernel(Driver, Shared<sys::CUfunc_st>);
 pub struct Kernels {
     pub module: Shared<sys::CUmod_st>,
     pub plans: Kernel,
-    pub packets: Kernel,
-    pub step: Kernel,
-    pub post: Kernel,
+    pub ll: Kernel,
+    pub work_items: Kernel,
+    pub post_launch_id: Kernel,
     pub delay: Kernel,
     pub add_time: Kernel,
     pub verify: Kernel,
@@ -33,9 +33,9 @@ impl Kernels {
         Ok(Self {
             module: Shared(module),
             plans: kernel(c"run_plans")?,
-            packets: kernel(c"run_packets")?,
-            step: kernel(c"run_step_orders")?,
-            post: kernel(c"post_ticket")?,
+            ll: kernel(c"run_ll")?,
+            work_items: kernel(c"run_work_items")?,
+            post_launch_id: kernel(c"post_launch_id")?,
             delay: kernel(c"delay")?,
             add_time: kernel(c"add_time")?,
             verify: kernel(c"verify")?,
@@ -62,7 +62,8 @@ impl Kernel {
     ) -> Result<()> {
         let mut pointers =
             arguments.map(|argument| ptr::from_ref(argument).cast_mut().cast::<c_void>());
-        let (parameters, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
+        let parameters = pointers.as_mut_ptr();
+        let extra = ptr::null_mut();
         call!(
             self.0,
             cuLaunchKernel(self.1.0, blocks, 1, 1, columns, rows, 1, 0, stream, parameters, extra)

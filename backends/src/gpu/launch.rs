@@ -1,4 +1,4 @@
-//! Putting a launch on a stream: fused, as one kernel, or as steps with stream waits between.
+//! Puts a batch on a stream: as one kernel, or as host-driven bursts with stream waits between.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -10,90 +10,96 @@ use ringwright_engine::protocol::{WorkBatch, WorkQueueLayout, work_queue};
 use ringwright_types::Result;
 
 use super::driver::Driver;
-use super::{Gpu, abi, cuda, encode, pace};
-use crate::host_driven;
-use crate::host_driven::Booking;
+use super::{Gpu, cuda, encode, throttle};
+use crate::host_driven::{self, Submission};
+use crate::kernel_abi::{PlanArgs, THREADS, WorkerArgs};
 
-/// Beyond the communicator's deadline, which the host enforces while it runs.
-const PATIENCE_WITH_HOST: Duration = Duration::from_secs(10);
+/// Workers wait this much longer than the communicator's timeout, which a live host enforces.
+const HOST_GRACE: Duration = Duration::from_secs(10);
+/// The threads of AMD's wavefront, which is also a multiple of NVIDIA's warp.
+const WAVEFRONT: u32 = 64;
 
 impl Gpu {
-    pub(super) fn launch_fused(&self, stream: StreamId, launch: &WorkBatch) -> Result<()> {
+    /// # Safety
+    /// As for `Queue::launch`.
+    pub(super) unsafe fn launch_in_kernel(
+        &self,
+        stream: StreamId,
+        batch: &WorkBatch,
+    ) -> Result<()> {
         // Every stream may be running a kernel that waits for another, so all must fit at once.
-        let sharing = launch.dev_comm.comm_topology.topology.ranks_per_device;
+        let sharing = batch.dev_comm.comm_topology.topology.ranks_per_device;
         let streams = self.stream_count.load(Ordering::Relaxed).max(sharing);
-        let lanes = self.info.resident_channels.unwrap_or(1) / streams;
+        let share = self.info.resident_channels.unwrap_or(1) / streams;
         // A program's own streams are not counted, so a group of transfers leaves them room.
-        let lanes =
-            lanes.min(2 * launch.dev_comm.layout.resources.channels.max(self.info.channels));
-        if let Some(packets) = encode::packets(launch) {
-            // Rows of whole wavefronts, so that no row's wait holds another up.
-            let row = packets.chunk.div_ceil(8).next_multiple_of(64);
-            let grid = (launch.blocks_for(&launch.works[0], lanes), row, packets.seat.ranks);
-            return self.enqueue(stream, 1, |stream| {
-                self.kernels.packets.launch(grid, stream, [&packets])
-            });
+        let max_blocks =
+            share.min(2 * batch.dev_comm.layout.resources.channels.max(self.info.channels));
+        if let Some(args) = encode::ll_args(batch) {
+            // Rows are whole wavefronts, so that no row's wait holds another up.
+            let row = args.chunk_bytes.div_ceil(8).next_multiple_of(WAVEFRONT);
+            let grid = (batch.blocks_for(&batch.works[0], max_blocks), row, args.comm.ranks);
+            return self.enqueue(stream, 1, |stream| self.kernels.ll.launch(grid, stream, [&args]));
         }
-        let mut arguments = abi::Launch::zeroed();
-        let blocks = encode::plans(launch, lanes, &mut arguments)?;
-        self.enqueue(stream, pace::LARGE_LAUNCH, |stream| {
-            self.kernels.plans.launch((blocks, abi::THREADS, 1), stream, [&arguments])
+        let mut args = PlanArgs::zeroed();
+        let blocks = encode::plan_args(batch, max_blocks, &mut args)?;
+        self.enqueue(stream, throttle::LARGE_LAUNCH, |stream| {
+            self.kernels.plans.launch((blocks, THREADS, 1), stream, [&args])
         })
     }
 
-    pub(super) fn launch_steps(
+    /// # Safety
+    /// As for `Queue::launch`. `layout` is that of the batch's work queue.
+    pub(super) unsafe fn launch_host_driven(
         &self,
         stream: StreamId,
-        launch: &WorkBatch,
-        desk: WorkQueueLayout,
+        batch: &WorkBatch,
+        layout: WorkQueueLayout,
     ) -> Result<()> {
-        let seat = launch.dev_comm;
+        let comm = batch.dev_comm;
         self.graphs.note_wait_for_processes();
-        let patience =
-            seat.timeout.map(|limit| limit.saturating_add(PATIENCE_WITH_HOST).as_nanos());
-        let shift = abi::Shift {
-            desk: seat.work_queue,
-            status: seat.own().status,
-            patience: patience.and_then(|time| time.try_into().ok()).unwrap_or(u64::MAX),
+        let args = WorkerArgs {
+            work_queue: comm.work_queue,
+            status: comm.own().status,
+            timeout_ns: encode::timeout_ns(
+                comm.timeout.map(|limit| limit.saturating_add(HOST_GRACE)),
+            ),
             phase: 0,
-            rank: seat.rank,
+            rank: comm.rank,
         };
-        self.enqueue_steps(
-            stream,
-            shift,
-            desk.workers.min(launch.max_blocks),
-            host_driven::book(launch, self.is_capturing(stream), self.has_stream_waits())?,
-        )
+        let is_captured = self.is_capturing(stream);
+        // SAFETY: as the caller promises.
+        let submission =
+            unsafe { host_driven::submit(batch, layout, is_captured, self.has_stream_waits()) }?;
+        self.enqueue_bursts(stream, args, layout.workers.min(batch.max_blocks), submission)
     }
 
-    /// HIP's need a special kind of memory, and cannot be captured.
+    /// HIP's stream waits need a special kind of memory, and cannot be captured.
     pub(super) fn has_stream_waits(&self) -> bool {
         matches!(self.driver, Driver::Cuda)
     }
 
-    pub(super) fn enqueue_steps(
+    pub(super) fn enqueue_bursts(
         &self,
         stream: StreamId,
-        first: abi::Shift,
+        args: WorkerArgs,
         workers: u32,
-        Booking { ticket, steps }: Booking,
+        submission: Submission,
     ) -> Result<()> {
         let at_least = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        let step = |phase| {
+        for burst in 0..submission.bursts {
+            let phase = 2 * burst;
             self.enqueue(stream, 2, |stream| {
-                match phase {
-                    0 => self.kernels.post.launch((1, workers, 1), stream, [&first.desk, &ticket]),
-                    _ => cuda::call!(cuStreamWaitValue32_v2(
-                        stream,
-                        first.desk + work_queue::PHASE,
-                        phase,
-                        at_least
-                    )),
-                }?;
-                let shift = abi::Shift { phase, ..first };
-                self.kernels.step.launch((workers, abi::THREADS, 1), stream, [&shift])
-            })
-        };
-        (0..2 * steps).step_by(2).try_for_each(step)
+                if burst == 0 {
+                    let parameters = [&args.work_queue, &submission.launch_id];
+                    self.kernels.post_launch_id.launch((1, workers, 1), stream, parameters)?;
+                } else {
+                    let word = args.work_queue + work_queue::PHASE;
+                    cuda::call!(cuStreamWaitValue32_v2(stream, word, phase, at_least))?;
+                }
+                let args = WorkerArgs { phase, ..args };
+                self.kernels.work_items.launch((workers, THREADS, 1), stream, [&args])
+            })?;
+        }
+        Ok(())
     }
 }

@@ -21,7 +21,7 @@ pub enum Kind {
     Host,
     Plain,
     /// Other GPUs write it while a kernel reads it.
-    ForLanes,
+    Uncached,
     /// Likewise, and other processes may have it open.
     Shared,
 }
@@ -52,11 +52,10 @@ impl Blocks {
     }
 
     /// Where the live block that holds `address` is, if it is one of these.
-    pub fn residence_of(&self, address: Address) -> Option<MemoryKind> {
+    pub fn kind_of(&self, address: Address) -> Option<MemoryKind> {
         let (start, block) = self.live.range(..=address).next_back()?;
-        let residence =
-            if block.kind == Kind::Host { MemoryKind::Host } else { MemoryKind::Device };
-        (address - start < block.bytes).then_some(residence)
+        let kind = if block.kind == Kind::Host { MemoryKind::Host } else { MemoryKind::Device };
+        (address - start < block.bytes).then_some(kind)
     }
 
     pub fn record(&mut self, address: Address, bytes: u64, kind: Kind) {
@@ -92,7 +91,8 @@ impl Blocks {
 }
 
 pub fn allocate(driver: Driver, bytes: u64, kind: Kind) -> Result<Address> {
-    let (size, mut address) = (bytes.max(1) as usize, 0);
+    let size = bytes.max(1) as usize;
+    let mut address = 0;
     let status = match (kind, driver) {
         (Kind::Host, _) => {
             // With unified addressing, every GPU sees portable memory at the host's own address.
@@ -101,14 +101,15 @@ pub fn allocate(driver: Driver, bytes: u64, kind: Kind) -> Result<Address> {
             return Ok(fetch!(driver, cuMemHostAlloc(size, flags | coherent))?.expose_provenance()
                 as Address);
         }
-        (Kind::ForLanes | Kind::Shared, Driver::Hip(hip)) => {
-            hip.allocate_for_lanes(&mut address, size)
+        (Kind::Uncached | Kind::Shared, Driver::Hip(hip)) => {
+            hip.allocate_uncached(&raw mut address, size)
         }
         _ => status!(driver, cuMemAlloc_v2(&raw mut address, size)),
     };
-    match status.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
-        true => Err(Error::OutOfMemory { requested: bytes }),
-        false => status.check().map(|()| address),
+    if status.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
+        Err(Error::OutOfMemory { requested: bytes })
+    } else {
+        status.check().map(|()| address)
     }
 }
 

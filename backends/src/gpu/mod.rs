@@ -1,20 +1,21 @@
 //! NVIDIA's and AMD's GPUs, through CUDA's driver or HIP's runtime, which are much alike.
 
-mod abi;
 mod context;
 mod cuda;
 mod device;
 mod driver;
 mod encode;
 mod external_stream;
+mod facts;
 mod flatten;
 mod graphs;
 mod hip;
 mod kernels;
 mod launch;
 mod memory;
-mod pace;
 mod sharing;
+mod status;
+mod throttle;
 mod vendor;
 mod warm_up;
 
@@ -31,12 +32,12 @@ pub use external_stream::LaunchOrder;
 use graphs::Graphs;
 use kernels::Kernels;
 use memory::{Blocks, Kind};
-use pace::Pace;
 use parking_lot::{Mutex, RwLock};
 use ringwright_engine::hal::{Capabilities, StreamId, gpu_channels};
 use ringwright_engine::protocol::{ExecMode, MemoryKind};
 use ringwright_os::Backoff;
 use ringwright_types::{Address, Error, Result};
+use throttle::LaunchThrottle;
 pub use vendor::{Vendor, ask_for_all_queues};
 
 use crate::location::location_of;
@@ -44,7 +45,7 @@ use crate::location::location_of;
 /// How long an allocation that does not fit waits for a chance to free released memory.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 
-const WINDOW_WORDS: usize = 4096;
+const BOUNCE_WORDS: usize = 4096;
 
 struct Streams {
     live: Vec<StreamId>,
@@ -54,13 +55,13 @@ struct Streams {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Activity {
+enum StreamActivity {
     Idle,
     Capturing,
     Running,
 }
 
-impl Activity {
+impl StreamActivity {
     /// Nothing runs after a kernel has failed.
     fn after(has_ended: Result<bool>) -> Self {
         if has_ended == Ok(false) { Self::Running } else { Self::Idle }
@@ -76,14 +77,14 @@ pub struct Gpu {
     service: Shared<sys::CUstream_st>,
     /// Pinned memory through which words are read: the driver waits for a copy to any other
     /// memory inside the call, where it can keep other threads from launching.
-    window: Mutex<Address>,
+    bounce_buffer: Mutex<Address>,
     /// Submitting work holds this for reading; freeing memory tries for it, and never waits.
     no_free: RwLock<()>,
     streams: Mutex<Streams>,
     stream_count: AtomicU32,
-    paces: RwLock<HashMap<StreamId, Arc<Mutex<Pace>>>>,
+    throttles: RwLock<HashMap<StreamId, Arc<Mutex<LaunchThrottle>>>>,
     /// The ends of what has been put on a program's own streams.
-    foreign_ends: Mutex<Vec<Event>>,
+    external_ends: Mutex<Vec<Event>>,
     graphs: Graphs,
     blocks: Mutex<Blocks>,
     /// The identities of the other GPUs that this one has been given access to.
@@ -111,11 +112,13 @@ impl Gpu {
         }
         let device = fetch!(driver, cuDeviceGet(ordinal as i32))?;
         let name = driver.name(device)?;
-        let (facts, context) = (driver.examine(device, &name)?, Context::retain(driver, device)?);
+        let facts = driver.examine(device, &name)?;
+        let context = Context::retain(driver, device)?;
         let _entered = context.enter()?;
-        let (kernels, queues) = (Kernels::load(driver, facts.image)?, vendor.queues());
-        let resident =
-            kernels.plans.blocks_per_multiprocessor(abi::THREADS)? * facts.multiprocessors;
+        let kernels = Kernels::load(driver, facts.image)?;
+        let queues = vendor.queues();
+        let resident = kernels.plans.blocks_per_multiprocessor(crate::kernel_abi::THREADS)?
+            * facts.multiprocessors;
         let is_linked = driver.is_linked_to_all(device);
         let info = Capabilities {
             name,
@@ -137,18 +140,23 @@ impl Gpu {
             can_publish: facts.can_publish,
             kernels,
             service: Shared(raw(new_stream(driver)?)),
-            window: Mutex::new(memory::allocate(driver, 8 * WINDOW_WORDS as u64, Kind::Host)?),
+            bounce_buffer: Mutex::new(memory::allocate(
+                driver,
+                8 * BOUNCE_WORDS as u64,
+                Kind::Host,
+            )?),
             no_free: RwLock::default(),
             streams: Mutex::new(Streams { live: Vec::new(), spare }),
             stream_count: AtomicU32::new(0),
-            paces: RwLock::default(),
-            foreign_ends: Mutex::default(),
+            throttles: RwLock::default(),
+            external_ends: Mutex::default(),
             graphs: Graphs::default(),
             blocks: Mutex::default(),
             peers: Mutex::default(),
             context,
         };
-        gpu.warm_up().map(|()| gpu)
+        gpu.warm_up()?;
+        Ok(gpu)
     }
 
     fn is_idle(&self, stream: StreamId) -> Result<bool> {
@@ -156,16 +164,20 @@ impl Gpu {
     }
 
     /// Tells `act` what the streams are doing while no work can start. `None` if some is starting.
-    fn with_activity<T>(&self, act: impl FnOnce(Activity) -> T) -> Option<T> {
-        let (_no_work, _entered) = (self.no_free.try_write()?, self.context.enter().ok()?);
-        let of_stream = |&stream: &StreamId| match self.driver.is_capturing(raw(stream)) {
-            true => Activity::Capturing,
-            false => Activity::after(self.is_idle(stream)),
+    fn with_activity<T>(&self, act: impl FnOnce(StreamActivity) -> T) -> Option<T> {
+        let _no_work = self.no_free.try_write()?;
+        let _entered = self.context.enter().ok()?;
+        let of_stream = |&stream: &StreamId| {
+            if self.driver.is_capturing(raw(stream)) {
+                StreamActivity::Capturing
+            } else {
+                StreamActivity::after(self.is_idle(stream))
+            }
         };
         let own = self.streams.lock().live.iter().map(of_stream).max();
-        let of_end = |&end: &Event| Activity::after(self.driver.has_passed(end));
-        let foreign = self.foreign_ends.lock().iter().map(of_end).max();
-        Some(act(own.max(foreign).unwrap_or(Activity::Idle)))
+        let of_end = |&end: &Event| StreamActivity::after(self.driver.has_passed(end));
+        let foreign = self.external_ends.lock().iter().map(of_end).max();
+        Some(act(own.max(foreign).unwrap_or(StreamActivity::Idle)))
     }
 
     /// Frees released memory if that cannot block: nothing is running, and nothing can start.
@@ -174,22 +186,23 @@ impl Gpu {
             return;
         }
         self.with_activity(|activity| {
-            if activity == Activity::Idle {
+            if activity == StreamActivity::Idle {
                 self.blocks.lock().flush(self.driver);
             }
         });
     }
 
     fn is_on_host(&self, address: Address) -> bool {
-        let known = self.blocks.lock().residence_of(address);
+        let known = self.blocks.lock().kind_of(address);
         known.map_or_else(
             || self.context.enter().is_ok_and(|_entered| memory::is_pinned(self.driver, address)),
-            |residence| residence == MemoryKind::Host,
+            |kind| kind == MemoryKind::Host,
         )
     }
 
     fn submit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (_no_free, _entered) = (self.no_free.read(), self.context.enter()?);
+        let _no_free = self.no_free.read();
+        let _entered = self.context.enter()?;
         work()
     }
 
@@ -199,9 +212,11 @@ impl Gpu {
         weight: u32,
         work: impl FnOnce(sys::CUstream) -> Result<()>,
     ) -> Result<()> {
-        let (pace, _entered) =
-            (self.paces.read().get(&stream).cloned(), self.context.enter_to_enqueue()?);
-        pace.iter().try_for_each(|pace| pace.lock().admit(raw(stream), weight))?;
+        let throttle = self.throttles.read().get(&stream).cloned();
+        let _entered = self.context.enter_to_enqueue()?;
+        if let Some(throttle) = throttle {
+            throttle.lock().wait_for_room(raw(stream), weight)?;
+        }
         let _no_free = self.no_free.read();
         work(raw(stream))
     }
@@ -225,11 +240,11 @@ impl Gpu {
         let unreachable = || {
             Error::Unavailable(format!("{} has no peer access to GPU {uuid:032x}", self.info.name))
         };
-        let (peer, _entered) = (
-            Context::retain(driver, driver.devices().find(reachable).ok_or_else(unreachable)?)?,
-            self.context.enter()?,
-        );
-        peer.admit_current()?;
+        let device = driver.devices().find(reachable).ok_or_else(unreachable)?;
+        let peer = Context::retain(driver, device)?;
+        // Peer access is granted to the current context.
+        let _current = self.context.enter()?;
+        peer.enable_access_from_current()?;
         peers.push((uuid, peer));
         Ok(())
     }
@@ -258,10 +273,10 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else { return };
         self.blocks.get_mut().flush(self.driver);
-        self.paces.get_mut().clear();
+        self.throttles.get_mut().clear();
         let _ = call!(
             self.driver,
-            cuMemFreeHost(ptr::with_exposed_provenance_mut(*self.window.get_mut() as usize))
+            cuMemFreeHost(ptr::with_exposed_provenance_mut(*self.bounce_buffer.get_mut() as usize))
         );
         let Streams { live, spare } = self.streams.get_mut();
         for stream in live.iter().chain(&*spare).map(|&stream| raw(stream)).chain([self.service.0])

@@ -39,10 +39,8 @@ pub fn export(driver: Driver, address: Address) -> Result<Vec<u8>> {
 
 impl Regions {
     pub fn pin(&mut self, driver: Driver, mapping: Mapping) -> Result<Address> {
-        let (address, flags) = (
-            mapping.address(),
-            sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP,
-        );
+        let address = mapping.address();
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         call!(driver, cuMemHostRegister_v2(pointer(address), mapping.bytes() as usize, flags))?;
         self.live.insert(address, Region::Host(mapping));
         if fetch!(driver, cuMemHostGetDevicePointer_v2(pointer(address), 0)) != Ok(address) {
@@ -61,9 +59,9 @@ impl Regions {
     pub fn open(
         &mut self,
         driver: Driver,
-        IpcHandle { kind: residence, key, .. }: &IpcHandle,
+        IpcHandle { kind, key, .. }: &IpcHandle,
     ) -> Result<Address> {
-        if *residence == MemoryKind::Host {
+        if *kind == MemoryKind::Host {
             return self.pin(driver, Mapping::open(key)?);
         }
         let is_it = |region: &Region| matches!(region, Region::Opened(known, _) if known == key);

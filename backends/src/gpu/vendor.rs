@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, c_int};
 
-use cudarc::driver::sys::{CUdevice, CUresult};
+use cudarc::driver::sys::CUdevice;
 use ringwright_engine::topology::Links;
 use ringwright_types::{Error, Result};
 
 use super::context::Context;
 use super::driver::{Driver, call, fetch};
+use super::facts::DeviceFacts;
 use super::{cuda, hip};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,16 +23,6 @@ pub(super) struct Queues {
     usual: u32,
     most: u32,
     pub remedy: &'static str,
-}
-
-/// What opening a GPU needs to know of it.
-pub(super) struct Facts {
-    /// The kernels, in a form that the driver loads.
-    pub image: &'static [u8],
-    /// Those that kernels which wait may fill.
-    pub multiprocessors: u32,
-    /// Whether a kernel can make what it has written to ordinary memory visible to other GPUs.
-    pub can_publish: bool,
 }
 
 impl Queues {
@@ -62,7 +53,7 @@ impl Vendor {
                 most: 32,
                 remedy: "CUDA_DEVICE_MAX_CONNECTIONS=32 allows the most, 31",
             },
-            // A GPU with more than about 24 in all takes turns among them.
+            // A GPU with more than about 24 in all time-slices them.
             Self::Amd => Queues {
                 variable: "GPU_MAX_HW_QUEUES",
                 usual: 4,
@@ -75,7 +66,7 @@ impl Vendor {
     /// Loads the driver, and counts its GPUs.
     pub(super) fn initialise(self) -> Result<(Driver, c_int)> {
         let (name, driver) = match self {
-            Self::Nvidia => ("CUDA", cuda::load()),
+            Self::Nvidia => ("CUDA", cuda::load().map(|()| Driver::Cuda)),
             Self::Amd => ("HIP", hip::Runtime::get().map(Driver::Hip)),
         };
         let count = |driver| match call!(driver, cuInit(0))
@@ -137,11 +128,11 @@ impl Driver {
     pub(super) fn identity(self, device: CUdevice) -> Result<u128> {
         let uuid = fetch!(self, cuDeviceGetUuid_v2(device))?.bytes.map(|byte| byte as u8);
         // Some of AMD's cards all have one UUID.
-        let place = if let Self::Hip(hip) = self { hip.bus_id(device)? } else { [0; 16] };
-        Ok(u128::from_be_bytes(uuid).wrapping_add(u128::from_le_bytes(place)))
+        let bus_id = if let Self::Hip(hip) = self { hip.bus_id(device)? } else { [0; 16] };
+        Ok(u128::from_be_bytes(uuid).wrapping_add(u128::from_le_bytes(bus_id)))
     }
 
-    pub(super) fn examine(self, device: CUdevice, name: &str) -> Result<Facts> {
+    pub(super) fn examine(self, device: CUdevice, name: &str) -> Result<DeviceFacts> {
         match self {
             Self::Cuda => cuda::examine(device, name),
             Self::Hip(hip) => hip.examine(device),
@@ -159,23 +150,9 @@ impl Driver {
 
 /// The rates only rank algorithms.
 pub(super) fn links(is_linked: bool) -> Links {
-    match is_linked {
-        true => Links::uniform(2e-6, 200e9),
-        false => Links { all_pairs_rate: 8e9, ..Links::uniform(3e-6, 20e9) },
-    }
-}
-
-impl Context {
-    /// Lets the current GPU reach this one's memory.
-    pub(super) fn admit_current(&self) -> Result<()> {
-        let status = match self.driver {
-            Driver::Cuda => cuda::attempt!(cuCtxEnablePeerAccess(self.primary.0, 0)),
-            Driver::Hip(hip) => hip.enable_access(self.device),
-        };
-        if status.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
-            Ok(())
-        } else {
-            status.check()
-        }
+    if is_linked {
+        Links::uniform(2e-6, 200e9)
+    } else {
+        Links { all_pairs_rate: 8e9, ..Links::uniform(3e-6, 20e9) }
     }
 }

@@ -12,9 +12,9 @@ use ringwright_engine::protocol::{WorkQueueLayout, work_queue};
 use ringwright_types::Result;
 
 use super::driver::call;
-use super::{Gpu, abi, pace, raw};
-use crate::host;
-use crate::host_driven::Booking;
+use super::{Gpu, raw, throttle};
+use crate::host_driven::Submission;
+use crate::kernel_abi as abi;
 
 /// Long enough for a stream's queue to fill behind it.
 const HOLD: Duration = Duration::from_millis(2);
@@ -26,7 +26,8 @@ impl Gpu {
     pub(super) fn warm_up(&self) -> Result<()> {
         let streams =
             (0..self.info.queues).map(|_| self.create_stream()).collect::<Result<Vec<_>>>()?;
-        let (word, first) = (*self.window.lock(), streams[0]);
+        let word = *self.bounce_buffer.lock();
+        let first = streams[0];
         let verify = BenchOp::Verify {
             actual: word,
             expected: word,
@@ -34,51 +35,68 @@ impl Gpu {
             element_bytes: 1,
             wrong: word,
         };
+        // SAFETY: the bounce buffer lives as long as the GPU, and nothing else uses it yet.
         unsafe { BenchOps::enqueue(self, first, verify) }?;
+        // SAFETY: as above.
         unsafe { BenchOps::enqueue(self, first, BenchOp::StartClock(word)) }?;
         self.enqueue(first, 1, |stream| {
-            self.kernels.packets.launch((1, 64, 1), stream, [&abi::Packets::zeroed()])
+            self.kernels.ll.launch((1, 64, 1), stream, [&abi::LlArgs::zeroed()])
         })?;
-        self.warm_up_steps(first);
+        self.warm_up_bursts(first);
         for &stream in &streams {
+            // SAFETY: a delay uses no memory.
             unsafe { BenchOps::enqueue(self, stream, BenchOp::Delay(HOLD)) }?;
-            self.launch_nothing(stream, pace::CAPACITY / pace::LARGE_LAUNCH)?;
+            self.launch_nothing(stream, throttle::CAPACITY / throttle::LARGE_LAUNCH)?;
         }
         let graph = |_| {
             self.begin_capture(first)?;
             self.launch_nothing(first, GRAPH_LAUNCHES)?;
-            self.end_capture(first)
-                .and_then(|graph| unsafe { self.replay(graph, first) }.map(|()| graph))
+            let graph = self.end_capture(first)?;
+            // SAFETY: its launches use no memory.
+            unsafe { self.replay(graph, first) }?;
+            Ok(graph)
         };
         let graphs = (0..GRAPHS).map(graph).collect::<Result<Vec<_>>>()?;
-        streams.iter().try_for_each(|&stream| {
-            self.submit(|| call!(self.driver, cuStreamSynchronize(raw(stream))))
-        })?;
-        graphs.into_iter().for_each(|graph| self.destroy_graph(graph));
-        streams.into_iter().rev().for_each(|stream| self.destroy_stream(stream));
+        for &stream in streams.iter() {
+            self.submit(|| call!(self.driver, cuStreamSynchronize(raw(stream))))?;
+        }
+        for graph in graphs {
+            self.destroy_graph(graph);
+        }
+        for stream in streams.into_iter().rev() {
+            self.destroy_stream(stream);
+        }
         Ok(())
     }
 
-    /// Posts to a desk that workers have deserted, so that no step has anything to wait for.
-    fn warm_up_steps(&self, stream: StreamId) {
-        let window = *self.window.lock();
-        // The first words are the instruments'.
-        let shift = abi::Shift { desk: window + 128, status: window, ..Zeroable::zeroed() };
-        host::write(shift.desk, &[0; WorkQueueLayout::item(1) as usize]);
-        unsafe { self.store_word(shift.desk + work_queue::TIMED_OUT, 1) };
-        // A device without stream waits can still run fused plans.
-        let steps = 1 + u32::from(self.has_stream_waits());
-        let _ = self.enqueue_steps(stream, shift, 1, Booking { ticket: 1, steps });
+    /// Uses a work queue that has timed out, so that no burst has anything to wait for.
+    fn warm_up_bursts(&self, stream: StreamId) {
+        let bounce_buffer = *self.bounce_buffer.lock();
+        // The benchmark kernels use the first words.
+        let queue = bounce_buffer + 128;
+        // SAFETY: the bounce buffer is host memory with room for a queue of one worker.
+        unsafe {
+            crate::raw::write(queue, &[0; WorkQueueLayout::item(1) as usize]);
+            self.store_word(queue + work_queue::TIMED_OUT, 1);
+        }
+        let args =
+            abi::WorkerArgs { work_queue: queue, status: bounce_buffer, ..Zeroable::zeroed() };
+        let bursts = 1 + u32::from(self.has_stream_waits());
+        // A failure is ignored, since such a device can still run plans in a kernel.
+        let _ = self.enqueue_bursts(stream, args, 1, Submission { launch_id: 1, bursts });
     }
 
-    /// Launches the interpreter with a job of no channels.
+    /// Launches the interpreter with a work of no channels.
     fn launch_nothing(&self, stream: StreamId, times: u32) -> Result<()> {
-        let (mut arguments, job) =
-            (abi::Launch::zeroed(), [abi::Job { blocks: 1, ..Zeroable::zeroed() }]);
-        let words: &[u64] = bytemuck::cast_slice(&job);
+        let mut arguments = abi::PlanArgs::zeroed();
+        let work = [abi::Work { blocks: 1, ..Zeroable::zeroed() }];
+        let words: &[u64] = bytemuck::cast_slice(&work);
         arguments.words[..words.len()].copy_from_slice(words);
-        arguments.seat.words = words.len() as u32;
+        arguments.comm.interpreted_words = words.len() as u32;
         let launch = |stream| self.kernels.plans.launch((1, abi::THREADS, 1), stream, [&arguments]);
-        (0..times).try_for_each(|_| self.enqueue(stream, pace::LARGE_LAUNCH, launch))
+        for _ in 0..times {
+            self.enqueue(stream, throttle::LARGE_LAUNCH, launch)?;
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
-//! A short cut for small packet plans, when the peers come within microseconds.
+//! A fast path for small LL plans, for when the peers arrive within microseconds.
 //!
-//! It pushes and greets as a lane would. If it then meets anything but the right greetings, a lane
-//! starts from the beginning, and only writes the same bytes again.
+//! It sends its data and its handshakes as an executor would. If it then meets anything but the
+//! right handshakes, an executor starts from the beginning, and only writes the same bytes again.
 
 use std::ops::Range;
 use std::ptr;
@@ -14,155 +14,190 @@ use ringwright_engine::protocol::{DevComm, Work, WorkBatch, layout, progress};
 use ringwright_engine::tuner::MAX_LL_RANKS;
 use ringwright_types::{Address, Rank};
 
-use super::memory;
-use super::memory::{Addresses, Vectors, word};
+use super::reduce::Vectors;
+use crate::raw::{self, Addresses};
 
 const SPINS: u32 = 200;
 const RANKS: usize = MAX_LL_RANKS as usize;
-/// Marks half a word of data in a packet greeting's unused words, which spares the reader a cache line.
-const ENCLOSED: u64 = 1 << 32;
+/// An LL handshake has two unused words. This flag says that one holds half a word of data, which
+/// spares the reader a cache line.
+const INLINE_DATA: u64 = 1 << 32;
 
-/// The steps that need no greeting, and then the others.
-type Steps = [Vec<Actions>; 2];
-
-fn spell_out(job: &Work) -> Steps {
-    let (plan, mut steps) = (&job.execution_plan.plan, Steps::default());
-    let (mut cursor, mut actions) = (Cursor::new(plan, 0, 0), Actions::default());
-    while cursor.next(plan, &mut actions) {
-        let is_late = actions.reads_ll_buffer() || !steps[1].is_empty();
-        steps[usize::from(is_late)].push(std::mem::take(&mut actions));
-    }
-    steps
+#[derive(Default)]
+struct Ops {
+    before_handshakes: Vec<Actions>,
+    after_handshakes: Vec<Actions>,
 }
 
-/// One rank's call, between its first push and its last store.
+fn expand(work: &Work) -> Ops {
+    let plan = &work.execution_plan.plan;
+    let mut ops = Ops::default();
+    let mut cursor = Cursor::new(plan, 0, 0);
+    let mut actions = Actions::default();
+    while cursor.next(plan, &mut actions) {
+        if actions.reads_ll_buffer() || !ops.after_handshakes.is_empty() {
+            ops.after_handshakes.push(std::mem::take(&mut actions));
+        } else {
+            ops.before_handshakes.push(std::mem::take(&mut actions));
+        }
+    }
+    ops
+}
+
+/// Starts taking a word's cache line from its readers, so that a later store need not wait for that.
+fn prefetch_for_write(word: &AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing, and processors without this one take it as a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = word;
+}
+
+/// One rank's call. Only [`run`] makes one, so its buffers are live, and all comm buffers are mapped.
 struct Exchange<'a> {
-    seat: &'a DevComm,
-    job: &'a Work,
-    /// For each peer, the number of the greeting in progress.
+    comm: &'a DevComm,
+    work: &'a Work,
+    /// For each peer, the number of the operation in progress.
     sequences: [u64; RANKS],
-    /// For each peer, the word of data that has come in its greeting.
-    enclosed: [Option<u64>; RANKS],
+    /// For each peer, the word of data that has come in its handshake.
+    inline_data: [Option<u64>; RANKS],
 }
 
 impl<'a> Exchange<'a> {
     fn peers(&self) -> impl Iterator<Item = Rank> + use<> {
-        let rank = self.seat.rank;
-        (0..self.seat.layout.ranks).filter(move |&peer| peer != rank)
+        let rank = self.comm.rank;
+        (0..self.comm.layout.ranks).filter(move |&peer| peer != rank)
     }
 
     fn sequence(&self, peer: Rank) -> &AtomicU64 {
-        word(self.seat.own().comm_buffer + self.seat.layout.sequence(peer.into()))
+        // SAFETY: the word is in this rank's comm buffer.
+        unsafe { raw::word(self.comm.own().comm_buffer + self.comm.layout.sequence(peer.into())) }
     }
 
-    fn inbox(&self, sender: Rank, receiver: Rank) -> Address {
-        let peer = if receiver == self.seat.rank { sender } else { receiver };
-        let offset = self.seat.layout.ll_buffer(0, sender, receiver, self.sequences[peer as usize]);
-        self.seat.peers[receiver as usize].comm_buffer + offset
+    fn ll_buffer(&self, sender: Rank, receiver: Rank) -> Address {
+        let peer = if receiver == self.comm.rank { sender } else { receiver };
+        let offset = self.comm.layout.ll_buffer(0, sender, receiver, self.sequences[peer as usize]);
+        self.comm.peers[receiver as usize].comm_buffer + offset
     }
 
     #[inline]
-    fn address(&self, place: &BufferRef) -> Address {
-        let start = match place.kind {
-            BufferKind::LlBuffer { sender } => match &self.enclosed[sender as usize] {
+    fn address(&self, buffer: &BufferRef) -> Address {
+        let start = match buffer.kind {
+            BufferKind::LlBuffer { sender } => match &self.inline_data[sender as usize] {
                 Some(data) => ptr::from_ref(data).expose_provenance() as Address,
-                None => self.inbox(sender, place.rank),
+                None => self.ll_buffer(sender, buffer.rank),
             },
-            BufferKind::Input => self.job.input,
-            _ => self.job.output,
+            BufferKind::Input => self.work.input,
+            _ => self.work.output,
         };
-        start + place.offset
+        start + buffer.offset
     }
 
     #[inline]
-    fn take(&self, steps: &[Actions], vectors: Vectors, operands: &mut Addresses) {
-        for step in steps {
-            for each in step.reduce_copies.iter().filter(|each| each.bytes > 0) {
-                let (sources, locate) = (step.sources(each), |place| self.address(place));
-                operands
-                    .set(sources.iter().map(locate), step.destinations(each).iter().map(locate));
-                vectors.perform(
-                    &ReduceCopyArgs::of(each, sources, self.job.reduction, self.seat.rank),
-                    operands,
-                );
+    fn execute(&self, ops: &[Actions], vectors: Vectors, operands: &mut Addresses) {
+        for op in ops {
+            for each in op.reduce_copies.iter().filter(|each| each.bytes > 0) {
+                let sources = op.sources(each);
+                let locate = |buffer| self.address(buffer);
+                operands.set(sources.iter().map(locate), op.destinations(each).iter().map(locate));
+                let args = ReduceCopyArgs::of(each, sources, self.work.reduction, self.comm.rank);
+                // SAFETY: the operands are the call's buffers, and the LL buffers of its sequence.
+                unsafe { vectors.perform(&args, operands) };
             }
         }
     }
 
-    /// The words of a greeting between this rank and `peer`, and their tag.
-    fn greeting(&self, peer: Rank, [sender, receiver]: [Rank; 2]) -> ([&'a AtomicU64; 4], u64) {
-        let (seat, number) = (self.seat, self.sequences[peer as usize]);
-        let mailbox =
-            seat.peers[receiver as usize].comm_buffer + seat.layout.signal_pad(sender.into());
-        let start = mailbox + layout::handshake_offset(number);
-        ([0, 8, 16, 24].map(|offset| word(start + offset)), layout::handshake_tag(number))
+    fn handshake_words(&self, sender: Rank, receiver: Rank) -> [&'a AtomicU64; 4] {
+        let comm = self.comm;
+        let peer = if receiver == comm.rank { sender } else { receiver };
+        let pad = comm.peers[receiver as usize].comm_buffer + comm.layout.signal_pad(sender.into());
+        let start = pad + layout::handshake_offset(self.sequences[peer as usize]);
+        // SAFETY: the words are in the receiver's comm buffer.
+        [0, 8, 16, 24].map(|offset| unsafe { raw::word(start + offset) })
     }
 
-    fn greet(&self, peer: Rank, [kind, count]: [u64; 2]) {
-        let is_one_word = self.job.execution_plan.plan.chunking.shard_end <= 8;
-        let data =
-            is_one_word.then(|| word(self.inbox(self.seat.rank, peer)).load(Ordering::Relaxed));
-        let [low, high] = data
-            .map_or([0; 2], |data| [data % ENCLOSED, data / ENCLOSED].map(|half| half + ENCLOSED));
-        let (words, tag) = self.greeting(peer, [self.seat.rank, peer]);
-        words
-            .iter()
-            .zip([kind, count, low, high])
-            .for_each(|(at, payload)| at.store(tag | payload, Ordering::Release));
+    fn send_handshake(&self, peer: Rank, [kind, count]: [u64; 2]) {
+        let mut payloads = [kind, count, 0, 0];
+        if self.work.execution_plan.plan.chunking.shard_end <= 8 {
+            // SAFETY: the word is in the peer's comm buffer.
+            let data =
+                unsafe { raw::word(self.ll_buffer(self.comm.rank, peer)) }.load(Ordering::Relaxed);
+            payloads[2] = INLINE_DATA | u64::from(data as u32);
+            payloads[3] = INLINE_DATA | (data >> 32);
+        }
+        let tag = layout::handshake_tag(self.sequences[peer as usize]);
+        for (word, payload) in self.handshake_words(self.comm.rank, peer).iter().zip(payloads) {
+            word.store(tag | payload, Ordering::Release);
+        }
     }
 
-    /// Returns whether the peer's greeting comes, with this signature, in the spins that are left.
-    fn hear(&mut self, peer: Rank, signature: [u64; 2], spins: &mut Range<u32>) -> bool {
-        let (words, tag) = self.greeting(peer, [peer, self.seat.rank]);
-        spins.any(|_| {
-            let [kind, count, low, high] = words.map(|at| at.load(Ordering::Acquire) ^ tag);
-            let is_there = [kind, count] == signature && (low | high) >> TAG_SHIFT == 0;
-            if !is_there {
-                std::hint::spin_loop();
-            } else if low & high & ENCLOSED != 0 {
-                self.enclosed[peer as usize] = Some(high % ENCLOSED * ENCLOSED + low % ENCLOSED);
+    /// Returns whether the peer's handshake comes, with this signature, in the spins that are left.
+    fn receive_handshake(
+        &mut self,
+        peer: Rank,
+        signature: [u64; 2],
+        spins: &mut Range<u32>,
+    ) -> bool {
+        let words = self.handshake_words(peer, self.comm.rank);
+        let tag = layout::handshake_tag(self.sequences[peer as usize]);
+        for _ in spins {
+            let [kind, count, low, high] = words.map(|word| word.load(Ordering::Acquire) ^ tag);
+            if [kind, count] == signature && (low | high) >> TAG_SHIFT == 0 {
+                if low & high & INLINE_DATA != 0 {
+                    self.inline_data[peer as usize] = Some((high << 32) | u64::from(low as u32));
+                }
+                return true;
             }
-            is_there
-        })
+            std::hint::spin_loop();
+        }
+        false
     }
 }
 
-/// Returns whether the launch is done.
-pub fn run(
-    WorkBatch { dev_comm: seat, works: jobs, .. }: &WorkBatch,
-    vectors: Vectors,
-    operands: &mut Addresses,
-) -> bool {
-    let [job] = jobs else { return false };
-    let (routine, arena) = (&job.execution_plan, seat.own().comm_buffer);
-    let mut exchange = Exchange { seat, job, sequences: [0; _], enclosed: [None; _] };
-    if (routine.plan.protocol, routine.plan.channels) != (Protocol::Ll, 1)
-        || exchange.peers().any(|peer| seat.transport_to(peer).is_some())
-        || word(arena + layout::FAILURE).load(Ordering::Acquire) != 0
+/// Returns whether the batch is done.
+///
+/// # Safety
+/// As for `Queue::launch`, on a stream that has nothing else to do.
+pub unsafe fn run(batch: &WorkBatch, vectors: Vectors, operands: &mut Addresses) -> bool {
+    let [work] = batch.works else { return false };
+    let comm = &**batch.dev_comm;
+    let plan = &work.execution_plan.plan;
+    let comm_buffer = comm.own().comm_buffer;
+    let mut exchange = Exchange { comm, work, sequences: [0; _], inline_data: [None; _] };
+    // SAFETY: the word is in this rank's comm buffer.
+    let failure = unsafe { raw::word(comm_buffer + layout::FAILURE) };
+    if plan.protocol != Protocol::Ll
+        || plan.channels != 1
+        || exchange.peers().any(|peer| comm.transport_to(peer).is_some())
+        || failure.load(Ordering::Acquire) != 0
     {
         return false;
     }
-    let steps = routine.compiled.get_or_init(|| Box::new(spell_out(job)));
-    let Some([early, late]) = steps.downcast_ref::<Steps>() else { return false };
-
+    let ops = work.execution_plan.compiled_with(|| expand(work));
     for peer in exchange.peers() {
         exchange.sequences[peer as usize] = exchange.sequence(peer).load(Ordering::Relaxed) + 1;
     }
-    exchange.take(early, vectors, operands);
-    let (signature, mut spins) = (routine.operation.signature(), 0..SPINS);
-    exchange.peers().for_each(|peer| exchange.greet(peer, signature));
-    if !exchange.peers().all(|peer| exchange.hear(peer, signature, &mut spins)) {
+    exchange.execute(&ops.before_handshakes, vectors, operands);
+    let signature = work.execution_plan.operation.signature();
+    for peer in exchange.peers() {
+        exchange.send_handshake(peer, signature);
+    }
+    let mut spins = 0..SPINS;
+    if !exchange.peers().all(|peer| exchange.receive_handshake(peer, signature, &mut spins)) {
         return false;
     }
-    exchange.take(late, vectors, operands);
+    exchange.execute(&ops.after_handshakes, vectors, operands);
     for peer in exchange.peers() {
         exchange.sequence(peer).store(exchange.sequences[peer as usize], Ordering::Release);
-        // The peer has most likely read this line by now, and the next greeting goes there too.
-        memory::claim_line(exchange.greeting(peer, [seat.rank, peer]).0[0]);
+        // The peer has most likely read this line by now, and the next handshake goes there too.
+        prefetch_for_write(exchange.handshake_words(comm.rank, peer)[0]);
     }
-    let moved = word(arena + seat.layout.record(0) + progress::MOVED);
+    // SAFETY: the word is in this rank's comm buffer.
+    let moved = unsafe { raw::word(comm_buffer + comm.layout.record(0) + progress::MOVED) };
     moved.store(
-        moved.load(Ordering::Relaxed).wrapping_add(routine.plan.chunking.end.max(1)),
+        moved.load(Ordering::Relaxed).wrapping_add(plan.chunking.end.max(1)),
         Ordering::Release,
     );
     true

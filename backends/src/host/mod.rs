@@ -4,16 +4,17 @@
 //! keeps polling also runs the other streams. So one thread can drive many ranks, and a rank that
 //! has no core does not hold the others up.
 
+mod heap;
 mod ll_fast_path;
-mod memory;
+mod reduce;
 mod worker;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
-pub(crate) use memory::{Addresses, Words, read, read_words, with_bytes, word, write, write_words};
-use memory::{Heap, Vectors};
+use heap::Heap;
 use parking_lot::Mutex;
+use reduce::Vectors;
 use ringwright_engine::hal::{
     AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
     MemoryInfo, Queue, RegisteredMemory, Sharing, StreamId,
@@ -24,9 +25,10 @@ use ringwright_os::Mapping;
 use ringwright_types::{Address, Result, require};
 use worker::{HostLaunch, Worker};
 
-use crate::host_driven;
 use crate::location::location_of;
 use crate::queues::Queues;
+use crate::work_queue::WorkQueue;
+use crate::{host_driven, raw};
 
 pub struct Host {
     info: Capabilities,
@@ -68,15 +70,11 @@ impl Default for Host {
 }
 
 impl Host {
-    /// A host that runs plans in steps, so that they can be tested without a GPU.
+    /// A host that uses host-driven execution, so that it can be tested without a GPU.
     pub fn host_driven() -> Self {
         let mut host = Self::default();
         host.info.exec_mode = ExecMode::HostDriven;
         host
-    }
-
-    fn queues(&self) -> &Queues<Worker> {
-        &self.queues
     }
 
     fn keep(&self, mapping: Mapping) -> Address {
@@ -114,7 +112,7 @@ impl Device for Host {
 
 impl Allocator for Host {
     fn memory_info(&self) -> Result<MemoryInfo> {
-        Ok(memory::system_memory().unwrap_or(MemoryInfo { free: u64::MAX, total: u64::MAX }))
+        Ok(heap::system_memory().unwrap_or(MemoryInfo { free: u64::MAX, total: u64::MAX }))
     }
 
     fn allocate(&self, desc: &AllocDesc) -> Result<Address> {
@@ -125,6 +123,7 @@ impl Allocator for Host {
     }
 
     unsafe fn free(&self, address: Address) {
+        // SAFETY: as the caller promises.
         unsafe {
             self.close_import(address);
             self.heap.free(address);
@@ -132,39 +131,45 @@ impl Allocator for Host {
     }
 
     unsafe fn zero(&self, address: Address, bytes: u64) -> Result<()> {
-        memory::zero(address, bytes);
+        // SAFETY: as the caller promises.
+        unsafe { raw::pointer(address).write_bytes(0, bytes as usize) };
         Ok(())
     }
 
     unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
-        memory::write(address, data);
+        // SAFETY: as the caller promises.
+        unsafe { raw::write(address, data) };
         Ok(())
     }
 
     unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
-        memory::read(address, data);
+        // SAFETY: as the caller promises.
+        unsafe { raw::read(address, data) };
         Ok(())
     }
 
     unsafe fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
-        read_words(address, words);
+        // SAFETY: as the caller promises.
+        unsafe { raw::read_words(address, words) };
         Ok(())
     }
 
     unsafe fn load_word(&self, address: Address) -> u64 {
-        memory::word(address).load(Ordering::Acquire)
+        // SAFETY: as the caller promises.
+        unsafe { raw::word(address) }.load(Ordering::Acquire)
     }
 
     unsafe fn store_word(&self, address: Address, value: u64) {
-        memory::word(address).store(value, Ordering::Release);
+        // SAFETY: as the caller promises.
+        unsafe { raw::word(address) }.store(value, Ordering::Release);
     }
 }
 
 impl Ipc for Host {
-    fn export(&self, address: Address, residence: MemoryKind) -> Result<IpcHandle> {
+    fn export(&self, address: Address, kind: MemoryKind) -> Result<IpcHandle> {
         let key =
             self.mappings.lock().get(&address).map(Mapping::key).transpose()?.unwrap_or_default();
-        Ok(IpcHandle { owner: self.info.location, kind: residence, address, key })
+        Ok(IpcHandle { owner: self.info.location, kind, address, key })
     }
 
     fn close_export(&self, address: Address) {
@@ -173,9 +178,10 @@ impl Ipc for Host {
 
     fn import(&self, handle: &IpcHandle) -> Result<Address> {
         require!(handle.owner.device == 0, "the host cannot reach another device's memory");
-        match handle.owner.process == self.info.location.process {
-            true => Ok(handle.address),
-            false => Mapping::open(&handle.key).map(|mapping| self.keep(mapping)),
+        if handle.owner.process == self.info.location.process {
+            Ok(handle.address)
+        } else {
+            Mapping::open(&handle.key).map(|mapping| self.keep(mapping))
         }
     }
 
@@ -196,6 +202,7 @@ impl Ipc for Host {
     }
 
     unsafe fn probe(&self, from: Address, to: Address, _: MemoryKind) -> Result<()> {
+        // SAFETY: as the caller promises.
         unsafe {
             self.store_word(to, self.load_word(from));
             Ok(())
@@ -209,33 +216,37 @@ impl Queue for Host {
     }
 
     fn destroy_stream(&self, stream: StreamId) {
-        self.queues().destroy_stream(stream)
+        self.queues.destroy_stream(stream)
     }
 
-    unsafe fn launch(&self, stream: StreamId, launch: &WorkBatch) -> Result<()> {
-        if self.queues.do_at_once(stream, |worker| worker.tries_express(launch)) {
-            return Ok(());
+    unsafe fn launch(&self, stream: StreamId, batch: &WorkBatch) -> Result<()> {
+        // SAFETY: as the caller promises. A communicator frees its work queue after its last launch.
+        unsafe {
+            if self.queues.do_at_once(stream, |worker| worker.try_fast_path(batch)) {
+                return Ok(());
+            }
+            let launch = match batch.dev_comm.layout.work_queue {
+                Some(layout) => HostLaunch::HostDriven(
+                    batch.dev_comm.clone(),
+                    WorkQueue::new(batch.dev_comm.work_queue, layout),
+                    host_driven::submit(batch, layout, self.is_capturing(stream), true)?,
+                ),
+                None => HostLaunch::Inline(batch.to_owned_batch()),
+            };
+            self.queues.launch(stream, launch)
         }
-        let work = match launch.dev_comm.layout.work_queue {
-            Some(_) => HostLaunch::Steps(
-                launch.dev_comm.clone(),
-                host_driven::book(launch, self.is_capturing(stream), true)?,
-            ),
-            None => HostLaunch::Lanes(launch.to_owned_batch()),
-        };
-        self.queues.launch(stream, work)
     }
 
-    fn release_comm(&self, seat: &DevComm) {
-        host_driven::retire(seat);
+    fn release_comm(&self, comm: &DevComm) {
+        host_driven::release(comm);
     }
 
     fn stream_wait_stream(&self, earlier: StreamId, later: StreamId) -> Result<()> {
-        self.queues().stream_wait_stream(earlier, later)
+        self.queues.stream_wait_stream(earlier, later)
     }
 
     fn poll(&self, stream: StreamId) -> Result<bool> {
-        self.queues().poll(stream)
+        self.queues.poll(stream)
     }
 
     fn progress(&self) {
@@ -245,28 +256,30 @@ impl Queue for Host {
 
 impl Graphs for Host {
     fn begin_capture(&self, stream: StreamId) -> Result<()> {
-        self.queues().begin_capture(stream)
+        self.queues.begin_capture(stream)
     }
 
     fn is_capturing(&self, stream: StreamId) -> bool {
-        self.queues().is_capturing(stream)
+        self.queues.is_capturing(stream)
     }
 
     fn end_capture(&self, stream: StreamId) -> Result<GraphId> {
-        self.queues().end_capture(stream)
+        self.queues.end_capture(stream)
     }
 
     unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
-        self.queues().replay(graph, stream)
+        // SAFETY: as the caller promises.
+        unsafe { self.queues.replay(graph, stream) }
     }
 
     fn destroy_graph(&self, graph: GraphId) {
-        self.queues().destroy_graph(graph)
+        self.queues.destroy_graph(graph)
     }
 }
 
 impl BenchOps for Host {
     unsafe fn enqueue(&self, stream: StreamId, op: BenchOp) -> Result<()> {
-        self.queues().enqueue_bench_op(stream, op)
+        // SAFETY: as the caller promises.
+        unsafe { self.queues.enqueue_bench_op(stream, op) }
     }
 }

@@ -4,138 +4,159 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use ringwright_engine::hal;
 use ringwright_engine::protocol::executor::{ChannelExecutor, ExecutorEvent};
-use ringwright_engine::protocol::{
-    DevComm, OwnedWorkBatch, WorkBatch, WorkQueueLayout, work_queue,
-};
+use ringwright_engine::protocol::{DevComm, OwnedWorkBatch, WorkBatch};
 use ringwright_os::note_work;
-use ringwright_types::{Address, Result};
+use ringwright_types::Result;
 
-use super::memory::{Addresses, Vectors};
-use super::{ll_fast_path, memory};
-use crate::host_driven::{Booking, order};
-use crate::queues;
-use crate::timed_executor::Watched;
+use super::ll_fast_path;
+use super::reduce::Vectors;
+use crate::host_driven::Submission;
+use crate::queues::{self, Task};
+use crate::raw::{self, Addresses};
+use crate::timed_executor::TimedExecutor;
+use crate::work_queue::WorkQueue;
 
 #[derive(Clone)]
 pub enum HostLaunch {
-    Lanes(OwnedWorkBatch),
-    Steps(Arc<DevComm>, Booking),
+    /// The polling thread runs the protocol and moves the bytes.
+    Inline(OwnedWorkBatch),
+    /// The polling thread stands in for a GPU's workers.
+    HostDriven(Arc<DevComm>, WorkQueue, Submission),
 }
 
 pub struct Worker {
-    vectors: Vectors,
-    lanes: Vec<Watched>,
-    steps: Option<(Arc<DevComm>, Range<u32>)>,
-    scratch: Scratch,
+    executors: Vec<TimedExecutor>,
+    /// A host-driven launch's queue, the bursts that it has left, and the queue's owner.
+    bursts: Option<(WorkQueue, Range<u32>, Arc<DevComm>)>,
+    reducer: Reducer,
 }
 
-#[derive(Default)]
-struct Scratch {
+struct Reducer {
+    vectors: Vectors,
     operands: Addresses,
-    /// Holds a reduction that goes over the network.
+    /// It holds a reduction that goes over the network.
     result: Vec<u8>,
 }
 
 impl Worker {
     pub fn new(vectors: Vectors) -> Self {
-        Self { vectors, lanes: Vec::new(), steps: None, scratch: Scratch::default() }
+        let reducer = Reducer { vectors, operands: Addresses::default(), result: Vec::new() };
+        Self { executors: Vec::new(), bursts: None, reducer }
     }
 
-    /// Returns whether the launch is done.
-    pub fn tries_express(&mut self, launch: &WorkBatch) -> bool {
-        launch.dev_comm.layout.work_queue.is_none()
-            && ll_fast_path::run(launch, self.vectors, &mut self.scratch.operands)
+    /// Returns whether the batch is done.
+    ///
+    /// # Safety
+    /// As for `Queue::launch`.
+    pub unsafe fn try_fast_path(&mut self, batch: &WorkBatch) -> bool {
+        batch.dev_comm.layout.work_queue.is_none()
+            // SAFETY: as the caller promises.
+            && unsafe { ll_fast_path::run(batch, self.reducer.vectors, &mut self.reducer.operands) }
     }
 }
 
 impl queues::Worker for Worker {
     type Launch = HostLaunch;
 
-    fn launch(&mut self, work: HostLaunch) {
-        match work {
-            HostLaunch::Lanes(launch) if self.tries_express(&launch.as_batch()) => {}
-            HostLaunch::Lanes(launch) => self.lanes.extend(Watched::all(&launch.as_batch(), 1)),
-            HostLaunch::Steps(seat, Booking { ticket, steps }) => {
-                memory::write_words(seat.work_queue + work_queue::LAUNCH_ID, &[ticket, 0]);
-                self.steps = Some((seat, 0..steps));
+    unsafe fn start(&mut self, task: Task<HostLaunch>) {
+        match task {
+            Task::Launch(HostLaunch::Inline(batch)) => {
+                // SAFETY: as the caller promises.
+                if !unsafe { self.try_fast_path(&batch.as_batch()) } {
+                    self.executors.extend(TimedExecutor::for_batch(&batch.as_batch(), 1));
+                }
             }
+            Task::Launch(HostLaunch::HostDriven(comm, queue, submission)) => {
+                queue.post_launch_id(submission.launch_id);
+                self.bursts = Some((queue, 0..submission.bursts, comm));
+            }
+            // SAFETY: as the caller promises.
+            Task::Copy { from, to, bytes } => unsafe { raw::copy(from, to, bytes) },
+            // SAFETY: as the caller promises.
+            Task::Verify { args, wrong } => unsafe {
+                let bytes = args.elements * args.element_bytes;
+                let actual = raw::bytes_mut(args.actual, bytes);
+                let found =
+                    hal::verify(actual, raw::bytes(args.expected, bytes), args.element_bytes);
+                raw::word(wrong).fetch_add(found, Ordering::Relaxed);
+            },
         }
     }
 
-    fn copy(&mut self, from: Address, to: Address, bytes: u64) {
-        memory::copy(from, to, bytes);
-    }
-
-    fn verify(&mut self, [actual, expected, elements, element_bytes, wrong]: [u64; 5]) {
-        let found = memory::verify(actual, expected, elements, element_bytes);
-        memory::word(wrong).fetch_add(found, Ordering::Relaxed);
-    }
-
-    fn proceed(&mut self) -> Option<Result<()>> {
-        let Self { vectors, lanes, steps, scratch } = self;
-        lanes.retain_mut(|lane| !scratch.run(lane, *vectors));
-        steps.take_if(|(seat, Range { start, end })| {
-            while start < end && scratch.work(seat, *start, *vectors) {
-                *start += 1;
+    fn poll(&mut self) -> Option<Result<()>> {
+        self.executors.retain_mut(|executor| !self.reducer.run_executor(executor));
+        if let Some((queue, bursts, _)) = &mut self.bursts {
+            while bursts.start < bursts.end && self.reducer.run_burst(queue, bursts.start) {
+                bursts.start += 1;
             }
-            start == end
-        });
-        (lanes.is_empty() && steps.is_none()).then_some(Ok(()))
+            if bursts.start == bursts.end {
+                self.bursts = None;
+            }
+        }
+        (self.executors.is_empty() && self.bursts.is_none()).then_some(Ok(()))
     }
 }
 
-impl Scratch {
-    /// Returns whether the lane has finished.
-    fn run(&mut self, lane: &mut Watched, vectors: Vectors) -> bool {
-        let seat = lane.dev_comm().clone();
+impl Reducer {
+    /// Returns whether the executor has finished.
+    fn run_executor(&mut self, executor: &mut TimedExecutor) -> bool {
+        let comm = executor.dev_comm().clone();
         loop {
-            match lane.advance(&seat) {
-                ExecutorEvent::ReduceCopy => self.move_bytes(lane, vectors),
-                turn => return turn == ExecutorEvent::Finished,
+            match executor.poll(&comm) {
+                ExecutorEvent::ReduceCopy => self.execute_op(executor),
+                event => return event == ExecutorEvent::Finished,
             }
         }
     }
 
-    fn move_bytes(&mut self, lane: &ChannelExecutor, vectors: Vectors) {
-        let (Self { operands, result }, seat) = (self, lane.dev_comm());
+    fn execute_op(&mut self, executor: &ChannelExecutor) {
+        let comm = executor.dev_comm();
         note_work();
-        for (recipe, sources, destinations) in lane.reduce_copies() {
-            let local = destinations.iter().filter(|place| seat.transport_to(place.rank).is_none());
-            let locate = |place| lane.address(place);
-            operands.set(sources.iter().map(locate), local.map(locate));
-            let is_sent = operands.destinations.len() < destinations.len();
-            let mut sent = operands.sources[0];
-            if is_sent && !recipe.is_copy() {
-                result.resize(result.len().max(recipe.bytes as usize), 0);
-                sent = result.as_mut_ptr().expose_provenance() as u64;
-                operands.destinations.push(sent);
+        for (args, sources, destinations) in executor.reduce_copies() {
+            let local =
+                destinations.iter().filter(|buffer| comm.transport_to(buffer.rank).is_none());
+            let locate = |buffer| executor.address(buffer);
+            self.operands.set(sources.iter().map(locate), local.map(locate));
+            let has_remote = self.operands.destinations.len() < destinations.len();
+            let mut sent = self.operands.sources[0];
+            if has_remote && !args.is_copy() {
+                self.result.resize(self.result.len().max(args.bytes as usize), 0);
+                sent = self.result.as_mut_ptr().expose_provenance() as u64;
+                self.operands.destinations.push(sent);
             }
-            vectors.perform(&recipe, operands);
-            for place in destinations.iter().filter(|_| is_sent) {
-                let Some(network) = seat.transport_to(place.rank) else { continue };
-                memory::with_bytes(sent, recipe.bytes, |bytes| {
-                    network.put(place.rank, lane.address(place), bytes)
-                });
+            // SAFETY: the launch keeps its buffers alive, and the executor holds their semaphores.
+            unsafe { self.vectors.perform(&args, &self.operands) };
+            if !has_remote {
+                continue;
+            }
+            // SAFETY: it is one of the operands above.
+            let data = unsafe { raw::bytes(sent, args.bytes) };
+            for buffer in destinations {
+                if let Some(transport) = comm.transport_to(buffer.rank) {
+                    transport.put(buffer.rank, executor.address(buffer), data);
+                }
             }
         }
     }
 
-    /// Does what a GPU's workers do. Returns whether the step is over.
-    fn work(&mut self, seat: &DevComm, step: u32, vectors: Vectors) -> bool {
-        let (phase, own) = (
-            memory::word(seat.work_queue + work_queue::PHASE).load(Ordering::Acquire),
-            2 * u64::from(step),
-        );
-        let workers =
-            seat.layout.work_queue.filter(|_| phase >= own).map_or(0, |desk| desk.workers);
-        for at in (0..workers).map(|worker| seat.work_queue + WorkQueueLayout::item(worker)) {
-            if let Some(recipe) = order::read(at, &mut self.operands) {
-                vectors.perform(&recipe, &mut self.operands);
+    /// Does what a GPU's workers do. Returns whether the burst is over.
+    fn run_burst(&mut self, queue: &WorkQueue, burst: u32) -> bool {
+        let phase = queue.phase();
+        let own_phase = 2 * u64::from(burst);
+        if phase < own_phase {
+            return false;
+        }
+        for worker in 0..queue.layout.workers {
+            let item = queue.item(worker);
+            if let Some(args) = item.read(&mut self.operands) {
+                // SAFETY: the dispatcher names only buffers that its executors hold.
+                unsafe { self.vectors.perform(&args, &self.operands) };
                 note_work();
-                order::finish(at);
+                item.finish();
             }
         }
-        phase > own
+        phase > own_phase
     }
 }

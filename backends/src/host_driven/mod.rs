@@ -1,89 +1,107 @@
-//! Plans run in steps: lanes on a thread of the host, and only their moves on the device.
+//! Host-driven execution: a thread of the host runs the protocol, and the device only moves bytes.
 //!
-//! A stream waits between steps without occupying the device, which processes that share one need,
-//! and the lanes can use a network. The thread never calls a driver: a program's thread may be
-//! inside it, holding its lock, until the stream has drained. [`ringwright_engine::protocol::work_queue`] has the
-//! protocol.
+//! A stream waits between bursts of work without occupying the device, which processes that share
+//! one need, and the host can use a network. The thread never calls a driver, because a program's
+//! thread may hold the driver's lock until the stream has drained.
 
-mod conductor;
-pub mod crew;
-pub mod order;
+pub mod dispatcher;
+mod progress;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
-use conductor::{Activity, Conductor};
 use parking_lot::Mutex;
+use progress::{Progress, ProgressEngine, Submitted};
 use ringwright_engine::plan::{Actions, Cursor};
-use ringwright_engine::protocol::{DevComm, Work, WorkBatch};
+use ringwright_engine::protocol::{DevComm, Work, WorkBatch, WorkQueueLayout};
 use ringwright_os::Backoff;
 use ringwright_types::{Address, Error, Result};
 
-/// Beyond this, the last step waits on the device.
-const MAX_STEPS: u32 = 256;
+use crate::work_queue::WorkQueue;
 
-/// By their desks.
-static CONDUCTORS: Mutex<Vec<(Address, Arc<Mutex<Conductor>>)>> = Mutex::new(Vec::new());
-static THREAD: OnceLock<std::io::Result<Thread>> = OnceLock::new();
+/// Beyond this, the last burst waits on the device.
+const MAX_BURSTS: u32 = 256;
 
-/// What a device puts on the stream.
+/// By the addresses of their work queues.
+static ENGINES: Mutex<BTreeMap<Address, Arc<Mutex<ProgressEngine>>>> = Mutex::new(BTreeMap::new());
+
+/// What a device has to put on the stream.
 #[derive(Clone, Copy)]
-pub struct Booking {
-    pub ticket: u64,
-    pub steps: u32,
+pub struct Submission {
+    pub launch_id: u64,
+    pub bursts: u32,
 }
 
-/// How often a job may find that it has to wait. Too few steps only cost time.
-fn waits(job: &Work) -> u32 {
-    let count = || {
-        let plan = job.execution_plan.plan_for(true);
-        let (mut cursor, mut actions, mut waits) =
-            (Cursor::new(plan, 0, job.partner), Actions::default(), 0);
-        while waits < MAX_STEPS && cursor.next(plan, &mut actions) {
+/// How often a work may have to wait for a peer. An estimate that is too low only costs time.
+fn count_waits(work: &Work) -> u32 {
+    *work.execution_plan.compiled_with(|| {
+        let plan = work.execution_plan.plan_for(true);
+        let mut cursor = Cursor::new(plan, 0, work.partner);
+        let mut actions = Actions::default();
+        let mut waits = 0;
+        while waits < MAX_BURSTS && cursor.next(plan, &mut actions) {
             waits += u32::from(!actions.waits.is_empty());
         }
-        // Each plan also waits for greetings.
-        Box::new(waits + 1 + u32::from(job.execution_plan.fallback.is_some())) as Box<_>
+        let handshakes = 1 + u32::from(work.execution_plan.fallback.is_some());
+        waits + handshakes
+    })
+}
+
+fn progress_thread() -> Result<&'static Thread> {
+    static THREAD: OnceLock<std::io::Result<Thread>> = OnceLock::new();
+    let thread = THREAD.get_or_init(|| {
+        let builder = std::thread::Builder::new().name("ringwright-progress".into());
+        Ok(builder.spawn(poll_forever)?.thread().clone())
+    });
+    thread.as_ref().map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))
+}
+
+/// Has the batch run whenever a stream posts its launch id: once, or at each replay of a graph.
+///
+/// # Safety
+/// As for `Queue::launch`. `layout` is that of the batch's work queue.
+pub unsafe fn submit(
+    batch: &WorkBatch,
+    layout: WorkQueueLayout,
+    is_captured: bool,
+    has_stream_waits: bool,
+) -> Result<Submission> {
+    let thread = progress_thread()?;
+    let address = batch.dev_comm.work_queue;
+    let new_engine = || {
+        // SAFETY: a communicator calls `release` before it frees its work queue.
+        let queue = unsafe { WorkQueue::new(address, layout) };
+        Arc::new(Mutex::new(ProgressEngine::new(queue)))
     };
-    job.execution_plan.compiled.get_or_init(count).downcast_ref().copied().unwrap_or(1)
-}
-
-/// Has the launch's lanes run whenever a stream posts the ticket: once, or at each replay.
-pub fn book(launch: &WorkBatch, is_captured: bool, has_stream_waits: bool) -> Result<Booking> {
-    let start = || std::thread::Builder::new().name("ringwright-steps".into()).spawn(conduct);
-    let thread = THREAD.get_or_init(|| start().map(|handle| handle.thread().clone())).as_ref();
-    let thread =
-        thread.map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
-    let (seat, mut all) = (launch.dev_comm, CONDUCTORS.lock());
-    let position =
-        all.binary_search_by_key(&seat.work_queue, |each| each.0).unwrap_or_else(|position| {
-            all.insert(position, (seat.work_queue, Arc::new(Mutex::new(Conductor::new(seat)))));
-            position
-        });
-    let conductor = all[position].1.clone();
-    drop(all);
-    let yields = has_stream_waits && seat.layout.work_queue.is_some_and(|desk| desk.yields_device);
-    let waits = launch.works.iter().filter(|_| yields).map(waits).sum::<u32>();
-    let steps = (1 + waits).min(MAX_STEPS);
-    let ticket = conductor.lock().book(launch.to_owned_batch(), steps, is_captured);
+    let engine = ENGINES.lock().entry(address).or_insert_with(new_engine).clone();
+    let mut bursts = 1;
+    if has_stream_waits && layout.yields_device {
+        bursts = MAX_BURSTS.min(1 + batch.works.iter().map(count_waits).sum::<u32>());
+    }
+    let launch = Submitted { batch: batch.to_owned_batch(), bursts, is_captured };
+    let launch_id = engine.lock().submit(launch);
     thread.unpark();
-    Ok(Booking { ticket, steps })
+    Ok(Submission { launch_id, bursts })
 }
 
-/// From when this returns, the thread holds and touches nothing of the seat's.
-pub fn retire(seat: &DevComm) {
-    let retired = CONDUCTORS.lock().extract_if(.., |each| each.0 == seat.work_queue).next();
-    retired.into_iter().for_each(|(_, conductor)| conductor.lock().retire());
+/// Once this returns, the thread holds and touches nothing of the communicator's.
+pub fn release(comm: &DevComm) {
+    let engine = ENGINES.lock().remove(&comm.work_queue);
+    if let Some(engine) = engine {
+        engine.lock().clear();
+    }
 }
 
-fn conduct() {
-    let (mut backoff, mut all) = (Backoff::default(), Vec::new());
+fn poll_forever() {
+    let mut backoff = Backoff::default();
+    let mut engines = Vec::new();
     loop {
-        all.extend(CONDUCTORS.lock().iter().map(|each| each.1.clone()));
-        match all.drain(..).map(|conductor| conductor.lock().advance()).max() {
-            Some(Activity::Moving) => backoff = Backoff::default(),
-            Some(Activity::Waiting) => backoff.pause(),
-            Some(Activity::Unbooked) | None => {
+        engines.extend(ENGINES.lock().values().cloned());
+        match engines.drain(..).map(|engine| engine.lock().poll()).max() {
+            Some(Progress::Advanced) => backoff = Backoff::default(),
+            Some(Progress::Waiting) => backoff.pause(),
+            Some(Progress::NoLaunches) | None => {
                 std::thread::park();
                 backoff = Backoff::default();
             }

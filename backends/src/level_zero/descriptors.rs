@@ -1,7 +1,7 @@
 //! Hands file descriptors to other processes of the machine.
 //!
 //! A dma-buf cannot be opened through `/proc`, and `pidfd_getfd` needs the right to trace its owner,
-//! so they go over a socket. Whoever asks must show the offer's random key.
+//! so they go over a socket. Whoever asks must show the export's random key.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -26,10 +26,10 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// The socket's name, and the secret.
 pub type Key = [[u8; 16]; 2];
 
-static OFFERS: Mutex<BTreeMap<Key, OwnedFd>> = Mutex::new(BTreeMap::new());
+static EXPORTED: Mutex<BTreeMap<Key, OwnedFd>> = Mutex::new(BTreeMap::new());
 
 /// It is withdrawn when dropped.
-pub struct Offer(pub Key);
+pub struct ExportedFd(pub Key);
 
 fn failure(error: io::Error) -> Error {
     Error::Driver(format!("cannot pass a memory handle between processes: {error}"))
@@ -44,12 +44,12 @@ fn answer(mut caller: UnixStream) -> io::Result<()> {
     if sockopt::socket_peercred(&caller)?.uid != rustix::process::geteuid() {
         return Ok(());
     }
-    let (mut key, mut room) =
-        (Key::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut key = Key::default();
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     caller.set_read_timeout(Some(DEADLINE / 10))?;
     caller.read_exact(key.as_flattened_mut())?;
-    let offers = OFFERS.lock();
-    let descriptors = [offers.get(&key).ok_or(io::ErrorKind::NotFound)?.as_fd()];
+    let exported = EXPORTED.lock();
+    let descriptors = [exported.get(&key).ok_or(io::ErrorKind::NotFound)?.as_fd()];
     let mut message = SendAncillaryBuffer::new(&mut room);
     message.push(SendAncillaryMessage::ScmRights(&descriptors));
     Ok(sendmsg(&caller, &[IoSlice::new(&[0])], &mut message, SendFlags::NOSIGNAL).map(drop)?)
@@ -61,25 +61,28 @@ fn listen() -> Result<[u8; 16]> {
     let serve = move || {
         for caller in listener.incoming() {
             // Accepting fails for as long as the process has no descriptor to spare.
-            caller.map_or_else(|_| std::thread::sleep(DEADLINE / 100), |caller| _ = answer(caller));
+            match caller {
+                Ok(caller) => drop(answer(caller)),
+                Err(_) => std::thread::sleep(DEADLINE / 100),
+            }
         }
     };
     std::thread::Builder::new().name("ringwright-fds".into()).spawn(serve).map_err(failure)?;
     Ok(name)
 }
 
-impl Offer {
+impl ExportedFd {
     pub fn new(descriptor: impl AsFd) -> Result<Self> {
         static NAME: OnceLock<Result<[u8; 16]>> = OnceLock::new();
         let key = [NAME.get_or_init(listen).clone()?, machine::random()?];
-        OFFERS.lock().insert(key, descriptor.as_fd().try_clone_to_owned().map_err(failure)?);
+        EXPORTED.lock().insert(key, descriptor.as_fd().try_clone_to_owned().map_err(failure)?);
         Ok(Self(key))
     }
 }
 
-impl Drop for Offer {
+impl Drop for ExportedFd {
     fn drop(&mut self) {
-        OFFERS.lock().remove(&self.0);
+        EXPORTED.lock().remove(&self.0);
     }
 }
 
@@ -109,13 +112,14 @@ mod tests {
     #[test]
     fn a_descriptor_goes_to_whoever_has_its_key_while_it_is_offered() {
         let (reader, mut writer) = io::pipe().unwrap();
-        let offer = Offer::new(reader).unwrap();
-        let (key, mut byte) = (offer.0, [0]);
+        let exported_fd = ExportedFd::new(reader).unwrap();
+        let key = exported_fd.0;
+        let mut byte = [0];
         writer.write_all(&[7]).unwrap();
         std::fs::File::from(take(key).unwrap()).read_exact(&mut byte).unwrap();
         assert_eq!(byte, [7]);
         assert!(take([key[0], [0; 16]]).is_err());
-        drop(offer);
+        drop(exported_fd);
         assert!(take(key).is_err());
     }
 }

@@ -1,15 +1,12 @@
 //! The loader, its GPUs, and objects that destroy themselves.
 
-use std::ffi::c_int;
 use std::ptr;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
+use ringwright_bindings::level_zero::{self as abi, Functions, Handle, ze_result_t};
 use ringwright_os::libraries;
 use ringwright_types::{Error, Result};
-
-use super::abi;
-use super::abi::{Functions, Object};
 
 /// Calls the loader, and gives the [`Status`].
 macro_rules! status {
@@ -39,8 +36,7 @@ pub(super) use make;
 /// A structure of this kind, with these fields and zeros.
 macro_rules! structure {
     ($name:ident: $kind:ident $(, $field:ident = $value:expr)* $(,)?) => {{
-        // SAFETY: its fields are numbers and pointers.
-        let mut made: abi::$name = unsafe { std::mem::zeroed() };
+        let mut made = abi::$name::default();
         made.stype = abi::$kind;
         $(made.$field = $value;)*
         made
@@ -51,7 +47,7 @@ pub(super) use structure;
 /// A function's name, and what it has returned.
 #[derive(Clone, Copy)]
 #[must_use]
-pub struct Status(pub &'static str, pub c_int);
+pub struct Status(pub &'static str, pub ze_result_t);
 
 impl Status {
     pub fn is_out_of_memory(self) -> bool {
@@ -76,7 +72,7 @@ impl Status {
     }
 }
 
-pub struct Owned(pub Object, pub unsafe extern "C" fn(Object) -> c_int);
+pub struct Owned(pub Handle, pub unsafe extern "C" fn(Handle) -> ze_result_t);
 
 impl Drop for Owned {
     fn drop(&mut self) {
@@ -100,8 +96,8 @@ pub fn listed<T>(
 
 pub struct Gpu {
     pub ze: &'static Functions,
-    pub driver: Object,
-    pub device: Object,
+    pub driver: Handle,
+    pub device: Handle,
     pub name: String,
     pub uuid: u128,
     /// A larger allocation has to ask for it.
@@ -109,19 +105,28 @@ pub struct Gpu {
 }
 
 fn discover() -> Result<Vec<Gpu>> {
-    let missing = || "its loader (libze_loader.so.1) is not installed".to_owned();
-    let library = libraries::load(libraries::LEVEL_ZERO, None).ok_or_else(missing);
-    let ze = library.and_then(|found| Functions::load(found.1)).map_err(Error::Driver)?;
-    let (ze, mut gpus) = (&*Box::leak(Box::new(ze)), Vec::new());
+    let missing = || Error::Driver("its loader (libze_loader.so.1) is not installed".into());
+    let (_, library) = libraries::load(libraries::LEVEL_ZERO, None).ok_or_else(missing)?;
+    // SAFETY: the library is the loader, whose functions have the types of its header.
+    let ze = unsafe { Functions::from_library(library) }
+        .map_err(|error| Error::Driver(libraries::cause(&error)))?;
+    let ze = &*Box::leak(Box::new(ze));
+    let mut gpus = Vec::new();
     call!(ze, zeInit(abi::ZE_INIT_FLAG_GPU_ONLY))?;
     for driver in listed(|| 0, |count, all| call!(ze, zeDriverGet(count, all)))? {
         for device in listed(|| 0, |count, all| call!(ze, zeDeviceGet(driver, count, all)))? {
-            let mut facts = structure!(DeviceProperties: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES);
+            let mut facts = structure!(ze_device_properties_t: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES);
             call!(ze, zeDeviceGetProperties(device, &raw mut facts))?;
-            let name = String::from_utf8_lossy(&facts.name).split('\0').take(1).collect();
-            let (uuid, usual_limit) = (u128::from_be_bytes(facts.uuid), facts.maxMemAllocSize);
+            let name = String::from_utf8_lossy(bytemuck::cast_slice(&facts.name))
+                .split('\0')
+                .take(1)
+                .collect();
+            let uuid = u128::from_be_bytes(facts.uuid.id);
+            let usual_limit = facts.maxMemAllocSize;
             let gpu = Gpu { ze, driver, device, name, uuid, usual_limit };
-            gpus.extend((facts.r#type == abi::ZE_DEVICE_TYPE_GPU).then_some(gpu));
+            if facts.type_ == abi::ZE_DEVICE_TYPE_GPU {
+                gpus.push(gpu);
+            }
         }
     }
     if gpus.is_empty() { Err(Error::Driver("no GPU is visible".into())) } else { Ok(gpus) }
@@ -136,7 +141,7 @@ pub fn gpus() -> Result<&'static [Gpu]> {
 impl Gpu {
     /// A driver's GPUs share one, since an address means nothing in another.
     pub fn context(&self) -> Result<Arc<Owned>> {
-        static LIVE: Mutex<Vec<(Object, Weak<Owned>)>> = Mutex::new(Vec::new());
+        static LIVE: Mutex<Vec<(Handle, Weak<Owned>)>> = Mutex::new(Vec::new());
         let mut live = LIVE.lock();
         live.retain(|each| each.1.strong_count() > 0);
         if let Some(known) =
@@ -144,7 +149,7 @@ impl Gpu {
         {
             return Ok(known);
         }
-        let description = structure!(ContextDescription: ZE_STRUCTURE_TYPE_CONTEXT_DESC);
+        let description = structure!(ze_context_desc_t: ZE_STRUCTURE_TYPE_CONTEXT_DESC);
         let context = Arc::new(make!(
             self.ze,
             zeContextCreate(self.driver, &raw const description),
@@ -155,7 +160,7 @@ impl Gpu {
     }
 
     pub fn memory_bytes(&self) -> Result<u64> {
-        let blank = || structure!(MemoryProperties: ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES);
+        let blank = || structure!(ze_device_memory_properties_t: ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES);
         let all = listed(blank, |count, all| {
             call!(self.ze, zeDeviceGetMemoryProperties(self.device, count, all))
         })?;
@@ -164,12 +169,11 @@ impl Gpu {
 
     /// The number of the group of queues that run kernels.
     pub fn compute_queues(&self) -> Result<u32> {
-        let blank =
-            || structure!(GroupProperties: ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES);
+        let blank = || structure!(ze_command_queue_group_properties_t: ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES);
         let ask = |count, all| {
             call!(self.ze, zeDeviceGetCommandQueueGroupProperties(self.device, count, all))
         };
-        let computes = |group: &abi::GroupProperties| {
+        let computes = |group: &abi::ze_command_queue_group_properties_t| {
             group.flags & abi::ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0
         };
         let number = listed(blank, ask)?.iter().position(computes);
@@ -187,7 +191,8 @@ impl Gpu {
 
     /// Atomics between two GPUs mean Xe Link, or one card.
     pub fn is_linked_to(&self, peer: &Self) -> bool {
-        let mut link = structure!(PeerProperties: ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES);
+        let mut link =
+            structure!(ze_device_p2p_properties_t: ZE_STRUCTURE_TYPE_DEVICE_P2P_PROPERTIES);
         self.can_reach(peer)
             && call!(self.ze, zeDeviceGetP2PProperties(self.device, peer.device, &raw mut link))
                 .is_ok()

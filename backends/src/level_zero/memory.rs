@@ -1,6 +1,6 @@
 //! Allocations, and sharing them between processes as dma-bufs.
 //!
-//! Kernels find their addresses in orders, so every block is made resident by hand. Leave to reach
+//! Kernels find their addresses in work items, so every block is made resident explicitly. Access to
 //! all memory would instead forbid freeing any while a kernel runs.
 
 use std::collections::BTreeMap;
@@ -11,12 +11,14 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
+use ringwright_bindings::level_zero as abi;
 use ringwright_engine::protocol::MemoryKind;
 use ringwright_types::{Address, Error, Result};
 
-use super::descriptors::{Key, Offer};
+use super::descriptors;
+use super::descriptors::{ExportedFd, Key};
 use super::driver::{Gpu, Owned, call, status, structure};
-use super::{abi, descriptors};
+use crate::raw;
 
 const ALIGNMENT: usize = 256;
 const DMA_BUF: u32 = abi::ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF;
@@ -25,7 +27,7 @@ const DMA_BUF: u32 = abi::ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF;
 pub enum Use {
     Own,
     /// Other GPUs write it, which this one's cache would not notice.
-    Lanes,
+    Peers,
     /// Likewise, and other processes import it.
     Shared,
 }
@@ -36,7 +38,7 @@ pub struct Block {
     context: Arc<Owned>,
     pub address: Address,
     bytes: u64,
-    residence: MemoryKind,
+    kind: MemoryKind,
 }
 
 impl Block {
@@ -44,35 +46,36 @@ impl Block {
     fn obtain(
         heap: &Heap,
         bytes: u64,
-        residence: MemoryKind,
+        kind: MemoryKind,
         is_cached: bool,
         extension: *const c_void,
     ) -> Result<Self> {
-        let (Heap { gpu, context, .. }, size, mut address) = (heap, bytes.max(1) as usize, 0);
-        let relaxed = structure!(RelaxedLimits: ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC,
+        let Heap { gpu, context, .. } = heap;
+        let size = bytes.max(1) as usize;
+        let mut start = ptr::null_mut();
+        let relaxed = structure!(ze_relaxed_allocation_limits_exp_desc_t: ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC,
             pNext = extension, flags = abi::ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE);
         let next = if bytes > gpu.usual_limit { (&raw const relaxed).cast() } else { extension };
-        let status = match residence {
+        let status = match kind {
             MemoryKind::Host => {
-                let wish =
-                    structure!(HostAllocation: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, pNext = next);
+                let desc = structure!(ze_host_mem_alloc_desc_t: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, pNext = next);
                 status!(
                     gpu.ze,
-                    zeMemAllocHost(context.0, &raw const wish, size, ALIGNMENT, &raw mut address)
+                    zeMemAllocHost(context.0, &raw const desc, size, ALIGNMENT, &raw mut start)
                 )
             }
             MemoryKind::Device => {
                 let flags = if is_cached { 0 } else { abi::ZE_DEVICE_MEM_ALLOC_FLAG_BIAS_UNCACHED };
-                let wish = structure!(DeviceAllocation: ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC, pNext = next, flags = flags);
+                let desc = structure!(ze_device_mem_alloc_desc_t: ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC, pNext = next, flags = flags);
                 status!(
                     gpu.ze,
                     zeMemAllocDevice(
                         context.0,
-                        &raw const wish,
+                        &raw const desc,
                         size,
                         ALIGNMENT,
                         gpu.device,
-                        &raw mut address
+                        &raw mut start
                     )
                 )
             }
@@ -80,46 +83,48 @@ impl Block {
         if status.is_out_of_memory() || status.1 == abi::ZE_RESULT_ERROR_UNSUPPORTED_SIZE {
             return Err(Error::OutOfMemory { requested: bytes });
         }
-        let block = status.check().map(|()| Self {
-            gpu,
-            context: context.clone(),
-            address,
-            bytes,
-            residence,
-        })?;
-        heap.make_resident(address, bytes).map(|()| block)
+        status.check()?;
+        let address = start.expose_provenance() as Address;
+        let block = Self { gpu, context: context.clone(), address, bytes, kind };
+        heap.make_resident(address, bytes)?;
+        Ok(block)
     }
 
     pub fn on_host(heap: &Heap, bytes: u64) -> Result<Self> {
         Self::obtain(heap, bytes, MemoryKind::Host, true, ptr::null())
     }
 
-    fn offer(&self) -> Result<Offer> {
-        let mut export = structure!(Export: ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD, flags = DMA_BUF, fd = -1);
-        let mut facts = structure!(AllocationProperties: ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES,
+    fn exported_fd(&self) -> Result<ExportedFd> {
+        let mut export = structure!(ze_external_memory_export_fd_t: ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD, flags = DMA_BUF, fd = -1);
+        let mut facts = structure!(ze_memory_allocation_properties_t: ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES,
             pNext = (&raw mut export).cast());
         call!(
             self.gpu.ze,
-            zeMemGetAllocProperties(self.context.0, self.address, &raw mut facts, ptr::null_mut())
+            zeMemGetAllocProperties(
+                self.context.0,
+                raw::pointer(self.address).cast(),
+                &raw mut facts,
+                ptr::null_mut()
+            )
         )?;
         match export.fd {
             ..0 => Err(Error::Driver("the driver has exported no dma-buf".into())),
             // SAFETY: the descriptor is the driver's, which closes it when the memory is freed.
-            descriptor => Offer::new(unsafe { BorrowedFd::borrow_raw(descriptor) }),
+            descriptor => ExportedFd::new(unsafe { BorrowedFd::borrow_raw(descriptor) }),
         }
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let _ = status!(self.gpu.ze, zeMemFree(self.context.0, self.address));
+        let _ = status!(self.gpu.ze, zeMemFree(self.context.0, raw::pointer(self.address).cast()));
     }
 }
 
 /// What a peer needs to reach a block.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-struct Ticket {
+struct BlockHandle {
     bytes: u64,
     /// Zeros for a peer of this process.
     key: Key,
@@ -127,10 +132,10 @@ struct Ticket {
 
 enum Sharing {
     None,
-    Exportable(Option<Offer>),
+    Exportable(Option<ExportedFd>),
     /// A process opens a dma-buf once, however many communicators use it.
     Imported {
-        ticket: Ticket,
+        handle: BlockHandle,
         users: u32,
         _descriptor: OwnedFd,
     },
@@ -152,21 +157,25 @@ impl Heap {
         let Gpu { ze, device, .. } = *self.gpu;
         match status!(
             ze,
-            zeContextMakeMemoryResident(self.context.0, device, address, bytes.max(1) as usize)
+            zeContextMakeMemoryResident(
+                self.context.0,
+                device,
+                raw::pointer(address).cast(),
+                bytes.max(1) as usize
+            )
         ) {
             status if status.is_out_of_memory() => Err(Error::OutOfMemory { requested: bytes }),
             status => status.check(),
         }
     }
 
-    pub fn allocate(&self, bytes: u64, residence: MemoryKind, purpose: Use) -> Result<Address> {
-        let exportable =
-            structure!(Exportable: ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC, flags = DMA_BUF);
+    pub fn allocate(&self, bytes: u64, kind: MemoryKind, purpose: Use) -> Result<Address> {
+        let exportable = structure!(ze_external_memory_export_desc_t: ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC, flags = DMA_BUF);
         let (extension, sharing) = match purpose {
             Use::Shared => ((&raw const exportable).cast(), Sharing::Exportable(None)),
             _ => (ptr::null(), Sharing::None),
         };
-        let block = Block::obtain(self, bytes, residence, purpose == Use::Own, extension)?;
+        let block = Block::obtain(self, bytes, kind, purpose == Use::Own, extension)?;
         let address = block.address;
         self.blocks.lock().insert(address, (block, sharing));
         Ok(address)
@@ -182,25 +191,29 @@ impl Heap {
     }
 
     pub fn seal(&self, address: Address) {
-        if let Some((_, Sharing::Exportable(offer))) = self.blocks.lock().get_mut(&address) {
-            *offer = None;
+        if let Some((_, Sharing::Exportable(exported_fd))) = self.blocks.lock().get_mut(&address) {
+            *exported_fd = None;
         }
     }
 
     /// Whether the host can use the address as it is.
     pub fn is_on_host(&self, address: Address) -> bool {
-        let mut facts =
-            structure!(AllocationProperties: ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES);
+        let mut facts = structure!(ze_memory_allocation_properties_t: ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES);
         let asked = call!(
             self.gpu.ze,
-            zeMemGetAllocProperties(self.context.0, address, &raw mut facts, ptr::null_mut())
+            zeMemGetAllocProperties(
+                self.context.0,
+                raw::pointer(address).cast(),
+                &raw mut facts,
+                ptr::null_mut()
+            )
         );
-        asked.is_ok() && facts.r#type == abi::ZE_MEMORY_TYPE_HOST
+        asked.is_ok() && facts.type_ == abi::ZE_MEMORY_TYPE_HOST
     }
 
     pub fn bytes_on_device(&self) -> u64 {
         let is_own = |(block, sharing): &&(Block, Sharing)| {
-            block.residence == MemoryKind::Device && !matches!(sharing, Sharing::Imported { .. })
+            block.kind == MemoryKind::Device && !matches!(sharing, Sharing::Imported { .. })
         };
         self.blocks.lock().values().filter(is_own).map(|each| each.0.bytes).sum()
     }
@@ -210,41 +223,41 @@ impl Heap {
         let (block, sharing) =
             blocks.get_mut(&address).ok_or(Error::Invalid("no such memory".into()))?;
         let key = match sharing {
-            Sharing::Exportable(Some(offer)) => offer.0,
-            Sharing::Exportable(offer) => offer.insert(block.offer()?).0,
+            Sharing::Exportable(Some(exported_fd)) => exported_fd.0,
+            Sharing::Exportable(exported_fd) => exported_fd.insert(block.exported_fd()?).0,
             _ => Key::default(),
         };
-        Ok(bytemuck::bytes_of(&Ticket { bytes: block.bytes, key }).into())
+        Ok(bytemuck::bytes_of(&BlockHandle { bytes: block.bytes, key }).into())
     }
 
-    fn ticket(key: &[u8]) -> Result<Ticket> {
+    fn parse_handle(key: &[u8]) -> Result<BlockHandle> {
         bytemuck::try_pod_read_unaligned(key)
             .map_err(|_| Error::Driver("the memory was not exported".into()))
     }
 
     /// Lets this GPU use a block of this process. One that has not been exported is its own.
     pub fn reach(&self, address: Address, key: &[u8]) -> Result<()> {
-        Self::ticket(key).map_or(Ok(()), |ticket| self.make_resident(address, ticket.bytes))
+        Self::parse_handle(key).map_or(Ok(()), |handle| self.make_resident(address, handle.bytes))
     }
 
-    pub fn import(&self, key: &[u8], residence: MemoryKind) -> Result<Address> {
-        let (wanted, mut blocks) = (Self::ticket(key)?, self.blocks.lock());
+    pub fn import(&self, key: &[u8], kind: MemoryKind) -> Result<Address> {
+        let wanted = Self::parse_handle(key)?;
+        let mut blocks = self.blocks.lock();
         for (&address, (_, sharing)) in &mut *blocks {
-            if let Sharing::Imported { ticket, users, .. } = sharing
-                && *ticket == wanted
+            if let Sharing::Imported { handle, users, .. } = sharing
+                && *handle == wanted
             {
                 *users += 1;
                 return Ok(address);
             }
         }
         let descriptor = descriptors::take(wanted.key)?;
-        let import = structure!(Import: ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD, flags = DMA_BUF, fd = descriptor.as_raw_fd());
-        let block =
-            Block::obtain(self, wanted.bytes, residence, false, (&raw const import).cast())?;
+        let import = structure!(ze_external_memory_import_fd_t: ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD, flags = DMA_BUF, fd = descriptor.as_raw_fd());
+        let block = Block::obtain(self, wanted.bytes, kind, false, (&raw const import).cast())?;
         let address = block.address;
         blocks.insert(
             address,
-            (block, Sharing::Imported { ticket: wanted, users: 1, _descriptor: descriptor }),
+            (block, Sharing::Imported { handle: wanted, users: 1, _descriptor: descriptor }),
         );
         Ok(address)
     }

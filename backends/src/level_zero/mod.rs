@@ -1,13 +1,12 @@
 //! Intel's GPUs, through Level Zero.
 //!
 //! A kernel there may never see what the host or a peer writes while it runs, so none waits. Streams
-//! and lanes are the host's, and a thread keeps them going while nobody polls.
+//! and channels run on the host, and a thread keeps them going while nobody polls.
 
-mod abi;
+mod command_lists;
 mod descriptors;
 mod driver;
 mod memory;
-mod stations;
 mod worker;
 
 use std::sync::Arc;
@@ -15,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use command_lists::{BUFFER_BYTES, Command, CommandListPool, PooledList};
 use driver::Gpu;
 use memory::{Heap, Use};
 use ringwright_engine::hal::{
@@ -25,12 +25,11 @@ use ringwright_engine::protocol::{DevComm, ExecMode, MemoryKind, WorkBatch};
 use ringwright_engine::topology::Links;
 use ringwright_os::Backoff;
 use ringwright_types::{Address, Error, Result};
-use stations::{BUFFER_BYTES, Command, Lease, Stations};
 use worker::Worker;
 
-use crate::host;
 use crate::location::location_of;
 use crate::queues::Queues;
+use crate::raw;
 
 const CHANNELS: u32 = 32;
 /// For a copy of the buffer's size, which may have to wait for a program's own kernels.
@@ -50,7 +49,7 @@ struct Shared {
 pub struct LevelZero {
     info: Capabilities,
     shared: Arc<Shared>,
-    stations: Arc<Stations>,
+    lists: Arc<CommandListPool>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -67,7 +66,9 @@ impl std::ops::Deref for Waking<'_> {
 
 impl Drop for Waking<'_> {
     fn drop(&mut self) {
-        self.0.thread.iter().for_each(|handle| handle.thread().unpark());
+        if let Some(handle) = &self.0.thread {
+            handle.thread().unpark();
+        }
     }
 }
 
@@ -95,10 +96,11 @@ impl LevelZero {
         let info = Capabilities {
             name: gpu.name.clone(),
             location: location_of(gpu.uuid),
-            // They only rank algorithms. Each step is a trip through the host.
-            links: match gpus.iter().all(is_linked) {
-                true => Links::uniform(20e-6, 100e9),
-                false => Links { all_pairs_rate: 8e9, ..Links::uniform(20e-6, 20e9) },
+            // They only rank algorithms. Each op is a trip through the host.
+            links: if gpus.iter().all(is_linked) {
+                Links::uniform(20e-6, 100e9)
+            } else {
+                Links { all_pairs_rate: 8e9, ..Links::uniform(20e-6, 20e9) }
             },
             channels: CHANNELS,
             resident_channels: None,
@@ -108,14 +110,14 @@ impl LevelZero {
             one_address_space: false,
             exec_mode: ExecMode::HostDriven,
         };
-        let stations = Stations::new(gpu)?;
+        let lists = CommandListPool::new(gpu)?;
         let shared = Arc::new(Shared { queues: Queues::new(), is_closing: AtomicBool::new(false) });
-        let (own, builder) =
-            (shared.clone(), std::thread::Builder::new().name("ringwright-ze".into()));
+        let own = shared.clone();
+        let builder = std::thread::Builder::new().name("ringwright-ze".into());
         let thread = builder.spawn(move || own.keep_going());
         let thread = thread
             .map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
-        Ok(Self { info, shared, stations, thread: Some(thread) })
+        Ok(Self { info, shared, lists, thread: Some(thread) })
     }
 
     fn queues(&self) -> Waking<'_> {
@@ -123,7 +125,7 @@ impl LevelZero {
     }
 
     fn heap(&self) -> &Heap {
-        &self.stations.heap
+        &self.lists.heap
     }
 
     fn wait_for<T>(
@@ -141,19 +143,16 @@ impl LevelZero {
         Err(Error::Driver(format!("a copy on {} never finished", self.info.name)))
     }
 
-    fn lease(&self) -> Result<Lease> {
-        self.wait_for(COPY_DEADLINE, || self.stations.lease())
+    fn acquire_list(&self) -> Result<PooledList> {
+        self.wait_for(COPY_DEADLINE, || self.lists.acquire())
     }
 
-    fn copy(
-        &self,
-        lease: &mut Lease,
-        [from, to]: [Address; 2],
-        bytes: u64,
-        deadline: Duration,
-    ) -> Result<()> {
-        lease.submit(Command::Copy { from, to, bytes })?;
-        self.wait_for(deadline, || Ok(lease.is_over()?.then_some(())))
+    /// # Safety
+    /// Both ranges are live.
+    unsafe fn copy(&self, list: &mut PooledList, copy: Command, deadline: Duration) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { list.submit(copy) }?;
+        self.wait_for(deadline, || Ok(list.is_over()?.then_some(())))
     }
 }
 
@@ -205,7 +204,7 @@ impl Allocator for LevelZero {
     fn allocate(&self, desc: &AllocDesc) -> Result<Address> {
         let usage = match desc.sharing {
             Sharing::Private => Use::Own,
-            Sharing::Devices => Use::Lanes,
+            Sharing::Devices => Use::Peers,
             Sharing::Processes => Use::Shared,
         };
         self.heap().allocate(desc.bytes, desc.kind, usage)
@@ -216,61 +215,71 @@ impl Allocator for LevelZero {
     }
 
     unsafe fn zero(&self, address: Address, bytes: u64) -> Result<()> {
-        unsafe {
-            let zeros = vec![0; BUFFER_BYTES.min(bytes) as usize];
-            let mut pieces = (0..bytes).step_by(BUFFER_BYTES as usize);
-            pieces.try_for_each(|at| {
-                self.write(address + at, &zeros[..BUFFER_BYTES.min(bytes - at) as usize])
-            })
+        let zeros = vec![0; BUFFER_BYTES.min(bytes) as usize];
+        for offset in (0..bytes).step_by(BUFFER_BYTES as usize) {
+            let length = BUFFER_BYTES.min(bytes - offset) as usize;
+            // SAFETY: the piece is within the caller's range.
+            unsafe { self.write(address + offset, &zeros[..length]) }?;
         }
+        Ok(())
     }
 
     unsafe fn write(&self, address: Address, data: &[u8]) -> Result<()> {
         if self.heap().is_on_host(address) {
-            host::write(address, data);
+            // SAFETY: as the caller promises.
+            unsafe { raw::write(address, data) };
             return Ok(());
         }
-        let mut lease = self.lease()?;
-        let (buffer, size) = (lease.buffer(), BUFFER_BYTES as usize);
-        data.chunks(size).zip((address..).step_by(size)).try_for_each(|(piece, to)| {
-            host::write(buffer, piece);
-            self.copy(&mut lease, [buffer, to], piece.len() as u64, COPY_DEADLINE)
-        })
+        let mut list = self.acquire_list()?;
+        let size = BUFFER_BYTES as usize;
+        for (piece, to) in data.chunks(size).zip((address..).step_by(size)) {
+            list.buffer()[..piece.len()].copy_from_slice(piece);
+            let copy = Command::Copy { from: list.buffer_address(), to, bytes: piece.len() as u64 };
+            // SAFETY: the piece is within the caller's range.
+            unsafe { self.copy(&mut list, copy, COPY_DEADLINE) }?;
+        }
+        Ok(())
     }
 
     unsafe fn read(&self, address: Address, data: &mut [u8]) -> Result<()> {
-        let mut lease = self.lease()?;
-        let (buffer, size) = (lease.buffer(), BUFFER_BYTES as usize);
-        data.chunks_mut(size).zip((address..).step_by(size)).try_for_each(|(piece, from)| {
-            self.copy(&mut lease, [from, buffer], piece.len() as u64, COPY_DEADLINE)
-                .map(|()| host::read(buffer, piece))
-        })
+        let mut list = self.acquire_list()?;
+        let size = BUFFER_BYTES as usize;
+        for (piece, from) in data.chunks_mut(size).zip((address..).step_by(size)) {
+            let copy = Command::Copy { from, to: list.buffer_address(), bytes: piece.len() as u64 };
+            // SAFETY: the piece is within the caller's range.
+            unsafe { self.copy(&mut list, copy, COPY_DEADLINE) }?;
+            piece.copy_from_slice(&list.buffer()[..piece.len()]);
+        }
+        Ok(())
     }
 
     unsafe fn read_words(&self, address: Address, words: &mut [u64]) -> Result<()> {
+        // SAFETY: as the caller promises.
         unsafe {
             if !self.heap().is_on_host(address) {
                 return self.read(address, bytemuck::cast_slice_mut(words));
             }
-            host::read_words(address, words);
+            raw::read_words(address, words);
             Ok(())
         }
     }
 
     unsafe fn load_word(&self, address: Address) -> u64 {
-        host::word(address).load(Ordering::Acquire)
+        // SAFETY: as the caller promises.
+        unsafe { raw::word(address) }.load(Ordering::Acquire)
     }
 
     unsafe fn store_word(&self, address: Address, value: u64) {
-        host::word(address).store(value, Ordering::Release);
+        // SAFETY: as the caller promises.
+        unsafe { raw::word(address) }.store(value, Ordering::Release);
     }
 }
 
 impl Ipc for LevelZero {
-    fn export(&self, address: Address, residence: MemoryKind) -> Result<IpcHandle> {
+    fn export(&self, address: Address, kind: MemoryKind) -> Result<IpcHandle> {
         Ok(IpcHandle {
             owner: self.info.location,
-            kind: residence,
+            kind,
             address,
             key: self.heap().export(address)?,
         })
@@ -280,14 +289,12 @@ impl Ipc for LevelZero {
         self.heap().seal(address);
     }
 
-    fn import(
-        &self,
-        &IpcHandle { owner, kind: residence, address, ref key }: &IpcHandle,
-    ) -> Result<Address> {
-        let (own, is_here) = (self.heap().gpu, owner.process == self.info.location.process);
+    fn import(&self, &IpcHandle { owner, kind, address, ref key }: &IpcHandle) -> Result<Address> {
+        let own = self.heap().gpu;
+        let is_here = owner.process == self.info.location.process;
         let peer =
             driver::gpus()?.iter().find(|gpu| gpu.uuid == owner.device && gpu.uuid != own.uuid);
-        if residence == MemoryKind::Device && peer.is_some_and(|peer| !own.can_reach(peer)) {
+        if kind == MemoryKind::Device && peer.is_some_and(|peer| !own.can_reach(peer)) {
             return Err(Error::Unavailable(format!(
                 "{} has no peer access to GPU {:032x}",
                 own.name, owner.device
@@ -296,7 +303,7 @@ impl Ipc for LevelZero {
         if is_here {
             self.heap().reach(address, key).map(|()| address)
         } else {
-            self.heap().import(key, residence)
+            self.heap().import(key, kind)
         }
     }
 
@@ -318,13 +325,15 @@ impl Ipc for LevelZero {
     }
 
     unsafe fn probe(&self, from: Address, to: Address, _: MemoryKind) -> Result<()> {
-        self.copy(&mut self.lease()?, [from, to], 8, PROBE_DEADLINE)
+        let copy = Command::Copy { from, to, bytes: 8 };
+        // SAFETY: as the caller promises.
+        unsafe { self.copy(&mut self.acquire_list()?, copy, PROBE_DEADLINE) }
     }
 }
 
 impl Queue for LevelZero {
     fn create_stream(&self) -> Result<StreamId> {
-        Ok(self.shared.queues.create_stream(Worker::new(&self.stations)))
+        Ok(self.shared.queues.create_stream(Worker::new(&self.lists)))
     }
 
     fn destroy_stream(&self, stream: StreamId) {
@@ -332,7 +341,8 @@ impl Queue for LevelZero {
     }
 
     unsafe fn launch(&self, stream: StreamId, launch: &WorkBatch) -> Result<()> {
-        self.queues().launch(stream, launch.to_owned_batch())
+        // SAFETY: as the caller promises.
+        unsafe { self.queues().launch(stream, launch.to_owned_batch()) }
     }
 
     fn release_comm(&self, _: &DevComm) {}
@@ -362,7 +372,8 @@ impl Graphs for LevelZero {
     }
 
     unsafe fn replay(&self, graph: GraphId, stream: StreamId) -> Result<()> {
-        self.queues().replay(graph, stream)
+        // SAFETY: as the caller promises.
+        unsafe { self.queues().replay(graph, stream) }
     }
 
     fn destroy_graph(&self, graph: GraphId) {
@@ -372,6 +383,7 @@ impl Graphs for LevelZero {
 
 impl BenchOps for LevelZero {
     unsafe fn enqueue(&self, stream: StreamId, op: BenchOp) -> Result<()> {
-        self.queues().enqueue_bench_op(stream, op)
+        // SAFETY: as the caller promises.
+        unsafe { self.queues().enqueue_bench_op(stream, op) }
     }
 }

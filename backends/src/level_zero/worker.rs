@@ -1,153 +1,170 @@
-//! One stream's work. Its lanes run on the host, and all the moves that are ready go to the device
-//! as one kernel, whose event lets the lanes go on.
+//! One stream's work. Its channels run on the host, and all the work items that are ready go to the
+//! device as one kernel, whose event lets the channels go on.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ringwright_engine::protocol::work_queue::ITEM_BYTES;
-use ringwright_engine::protocol::{OwnedWorkBatch, WorkQueueLayout};
+use ringwright_engine::protocol::{OwnedWorkBatch, WorkBatch, WorkQueueLayout};
 use ringwright_os::note_work;
 use ringwright_types::{Address, Result};
 
-use super::stations::{BUFFER_BYTES, Command, GROUP_SIZE, Lease, Stations};
-use crate::host_driven::crew::Crew;
-use crate::host_driven::order;
-use crate::{host, queues};
+use super::command_lists::{BUFFER_BYTES, Command, CommandListPool, GROUP_SIZE, PooledList};
+use crate::host_driven::dispatcher::WorkDispatcher;
+use crate::kernel_abi::VerifyArgs;
+use crate::queues::{self, Task};
+use crate::raw;
+use crate::work_queue::WorkQueue;
 
-/// The stream's own, for launches that send nothing over a network and so need no outbox.
-const DESK: WorkQueueLayout =
+/// The stream's own queue, for launches that send nothing over a network.
+const OWN_QUEUE: WorkQueueLayout =
     WorkQueueLayout { workers: 480, yields_device: false, has_send_bounce: false };
-const VERIFYING_GROUPS: u32 = 256;
-const _: () = assert!(WorkQueueLayout::item(DESK.workers) <= BUFFER_BYTES);
-
-enum Task {
-    Lanes(Crew),
-    Copy(Command),
-    Verify([u64; 5]),
-}
+const MAX_VERIFY_GROUPS: u32 = 256;
+const _: () = assert!(WorkQueueLayout::item(OWN_QUEUE.workers) <= BUFFER_BYTES);
 
 pub struct Worker {
-    stations: Arc<Stations>,
-    desk: Vec<u64>,
-    task: Option<Task>,
-    running: Option<Lease>,
-    outcome: Result<()>,
+    lists: Arc<CommandListPool>,
+    own_queue: Vec<u64>,
+    task: Option<Task<WorkDispatcher>>,
+    running: Option<PooledList>,
+    result: Result<()>,
 }
 
-fn verifying_groups(elements: u64) -> u32 {
-    elements.div_ceil(GROUP_SIZE.into()).clamp(1, VERIFYING_GROUPS.into()) as u32
+fn verify_groups(args: &VerifyArgs) -> u32 {
+    args.elements.div_ceil(GROUP_SIZE.into()).clamp(1, MAX_VERIFY_GROUPS.into()) as u32
 }
 
-impl Task {
-    fn prepare(&self, buffer: Address) -> Command {
-        match self {
-            Self::Lanes(crew) => {
-                let places = (buffer..).step_by(ITEM_BYTES as usize);
-                Command::Orders(
-                    crew.orders().zip(places).map(|(from, to)| order::copy(from, to)).count()
-                        as u32,
-                )
+/// Writes the arguments of the task's next command.
+fn prepare(task: &Task<WorkDispatcher>, buffer: &mut [u8]) -> Command {
+    match *task {
+        Task::Launch(ref dispatcher) => {
+            let mut count = 0;
+            for (item, place) in
+                dispatcher.items_in_flight().zip(buffer.chunks_mut(ITEM_BYTES as usize))
+            {
+                let bytes = item.bytes();
+                place[..bytes.len()].copy_from_slice(bytes);
+                count += 1;
             }
-            Self::Copy(command) => *command,
-            Self::Verify(fields) => {
-                host::write_words(buffer, &fields[..4]);
-                Command::Verify(verifying_groups(fields[2]))
-            }
+            Command::WorkItems(count)
+        }
+        Task::Copy { from, to, bytes } => Command::Copy { from, to, bytes },
+        Task::Verify { args, .. } => {
+            buffer[..size_of_val(&args)].copy_from_slice(bytemuck::bytes_of(&args));
+            Command::Verify(verify_groups(&args))
         }
     }
+}
 
-    fn conclude(&self, buffer: Address) {
-        match self {
-            Self::Lanes(crew) => crew.orders().for_each(order::finish),
-            Self::Copy(_) => {}
-            &Self::Verify([_, _, elements, _, wrong]) => {
-                let counts = (buffer + 32..)
-                    .step_by(8)
-                    .take((verifying_groups(elements) * GROUP_SIZE) as usize);
-                let sum = counts.map(|at| host::word(at).load(Ordering::Acquire)).sum();
-                host::word(wrong).fetch_add(sum, Ordering::Relaxed);
+/// Takes the results of the task's last command.
+fn complete(task: &Task<WorkDispatcher>, buffer: &[u8]) {
+    match task {
+        Task::Launch(dispatcher) => {
+            for item in dispatcher.items_in_flight() {
+                item.finish();
             }
         }
+        Task::Copy { .. } => {}
+        Task::Verify { args, wrong } => {
+            let counts: &[u64] = bytemuck::cast_slice(&buffer[size_of_val(args)..]);
+            let sum = counts[..(verify_groups(args) * GROUP_SIZE) as usize].iter().sum();
+            // SAFETY: whoever started the task keeps its memory alive.
+            unsafe { raw::word(*wrong) }.fetch_add(sum, Ordering::Relaxed);
+        }
     }
+}
+
+/// Has the device execute the task's next command, and returns whether it has.
+fn execute(
+    task: &Task<WorkDispatcher>,
+    running: &mut Option<PooledList>,
+    lists: &Arc<CommandListPool>,
+) -> Result<bool> {
+    let mut list = match running.take() {
+        Some(list) => list,
+        None => {
+            let Some(mut list) = lists.acquire()? else { return Ok(false) };
+            let command = prepare(task, list.buffer());
+            // SAFETY: whoever started the task keeps its memory alive.
+            unsafe { list.submit(command) }?;
+            list
+        }
+    };
+    if !list.is_over()? {
+        *running = Some(list);
+        return Ok(false);
+    }
+    complete(task, list.buffer());
+    Ok(true)
 }
 
 impl Worker {
-    pub fn new(stations: &Arc<Stations>) -> Self {
+    pub fn new(lists: &Arc<CommandListPool>) -> Self {
         Self {
-            stations: stations.clone(),
-            desk: Vec::new(),
+            lists: lists.clone(),
+            own_queue: Vec::new(),
             task: None,
             running: None,
-            outcome: Ok(()),
+            result: Ok(()),
         }
     }
-}
 
-/// Has the device do the task's next command, and returns whether it has.
-fn carry_out(task: &Task, running: &mut Option<Lease>, stations: &Arc<Stations>) -> Result<bool> {
-    let mut lease = match running.take() {
-        Some(lease) => lease,
-        None => {
-            let Some(mut lease) = stations.lease()? else { return Ok(false) };
-            lease.submit(task.prepare(lease.buffer()))?;
-            lease
+    fn dispatcher_for(&mut self, batch: &WorkBatch) -> WorkDispatcher {
+        if self.own_queue.is_empty() {
+            self.own_queue = vec![0; OWN_QUEUE.bytes() as usize / 8];
         }
-    };
-    let is_over = lease.is_over()?;
-    if is_over {
-        task.conclude(lease.buffer())
-    } else {
-        *running = Some(lease)
+        let own_address = self.own_queue.as_mut_ptr().expose_provenance() as Address;
+        let queue = match batch.dev_comm.layout.work_queue {
+            // SAFETY: the dispatcher holds the communicator, which owns this queue.
+            Some(layout) if layout.has_send_bounce => unsafe {
+                WorkQueue::new(batch.dev_comm.work_queue, layout)
+            },
+            // SAFETY: this worker owns both the queue and the dispatcher.
+            _ => unsafe { WorkQueue::new(own_address, OWN_QUEUE) },
+        };
+        WorkDispatcher::new(batch, queue)
     }
-    Ok(is_over)
 }
 
 impl queues::Worker for Worker {
     type Launch = OwnedWorkBatch;
 
-    fn launch(&mut self, launch: OwnedWorkBatch) {
-        let launch = launch.as_batch();
-        if self.desk.is_empty() {
-            self.desk = vec![0; DESK.bytes() as usize / 8];
-        }
-        let (at, desk) = match launch.dev_comm.layout.work_queue.filter(|desk| desk.has_send_bounce)
-        {
-            Some(desk) => (launch.dev_comm.work_queue, desk),
-            None => (self.desk.as_mut_ptr().expose_provenance() as Address, DESK),
+    unsafe fn start(&mut self, task: Task<OwnedWorkBatch>) {
+        self.task = match task {
+            Task::Launch(batch) => Some(Task::Launch(self.dispatcher_for(&batch.as_batch()))),
+            Task::Copy { bytes: 0, .. } => None,
+            Task::Copy { from, to, bytes } => Some(Task::Copy { from, to, bytes }),
+            Task::Verify { args, wrong } => Some(Task::Verify { args, wrong }),
         };
-        self.task = Some(Task::Lanes(Crew::new(&launch, at, desk)));
     }
 
-    fn copy(&mut self, from: Address, to: Address, bytes: u64) {
-        self.task = (bytes > 0).then_some(Task::Copy(Command::Copy { from, to, bytes }));
-    }
-
-    fn verify(&mut self, fields: [u64; 5]) {
-        self.task = Some(Task::Verify(fields));
-    }
-
-    fn proceed(&mut self) -> Option<Result<()>> {
+    fn poll(&mut self) -> Option<Result<()>> {
         while let Some(task) = &mut self.task {
-            if let Task::Lanes(crew) = task
+            if let Task::Launch(dispatcher) = task
                 && self.running.is_none()
             {
-                while crew.advance() && !crew.is_at_work() {}
-                if crew.is_finished() {
+                while dispatcher.poll() && !dispatcher.has_items_in_flight() {}
+                if dispatcher.is_finished() {
                     break;
                 }
-                crew.is_at_work().then_some(())?;
-            }
-            match (carry_out(task, &mut self.running, &self.stations), task) {
-                (Ok(false), _) => return None,
-                (Ok(true), Task::Lanes(_)) => note_work(),
-                (Err(error), Task::Lanes(crew)) => {
-                    crew.abandon_orders();
-                    self.outcome = Err(error);
+                if !dispatcher.has_items_in_flight() {
+                    return None;
                 }
-                (outcome, _) => (self.task, self.outcome) = (None, outcome.map(drop)),
+            }
+            match (execute(task, &mut self.running, &self.lists), task) {
+                (Ok(false), _) => return None,
+                (Ok(true), Task::Launch(_)) => note_work(),
+                (Err(error), Task::Launch(dispatcher)) => {
+                    dispatcher.abort_items();
+                    self.result = Err(error);
+                }
+                (result, _) => {
+                    self.result = result.map(drop);
+                    break;
+                }
             }
         }
         self.task = None;
-        Some(std::mem::replace(&mut self.outcome, Ok(())))
+        Some(std::mem::replace(&mut self.result, Ok(())))
     }
 }

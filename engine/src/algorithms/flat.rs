@@ -1,4 +1,4 @@
-//! What one-shot and two-shot share: every rank talks to every other, and folds in rank order.
+//! What one-shot and two-shot share: every rank talks to every other, and reduces in rank order.
 //! The two therefore give bit-identical results.
 
 use ringwright_types::operation::Collective;
@@ -6,11 +6,13 @@ use ringwright_types::operation::Collective;
 use super::{Grid, PlanRequest};
 use crate::plan::{Destination, Index, Peers, Plan, Slots, Source};
 
-/// Rank `r` computes part `r` of the result from the contributors, for the recipients.
+/// Rank `r` computes shard `r` of the result from the contributors, for the recipients.
 pub fn by_shards(request: &PlanRequest) -> Plan {
-    let (rank, collective) = (request.rank, request.operation.collective);
+    let rank = request.rank;
+    let collective = request.operation.collective;
     let grid = Grid::new(request, request.ranks());
-    let (everyone, root) = (grid.local_ranks(), Peers::one(request.operation.root));
+    let everyone = grid.local_ranks();
+    let root = Peers::one(request.operation.root);
     let contributors = match collective {
         Collective::AllGather | Collective::Gather => None,
         Collective::Broadcast | Collective::Scatter => Some(root),

@@ -1,7 +1,7 @@
 //! Recursive halving and doubling: a reduce-scatter and an all-gather in logarithmic steps.
 //!
 //! Ranks beyond the largest power of two hand their input to a proxy and get the result back.
-//! Every message has a slot of its own, and the partner's reply shows that it is vacant again.
+//! Every message has a slot of its own, and the partner's reply shows that it is free again.
 
 use ringwright_types::operation::{Collective, Operation};
 
@@ -13,7 +13,7 @@ use crate::topology::Topology;
 
 pub const DEFINITION: Definition = Definition { cost, plan };
 
-/// A slab holds three chunks for each rank, and the smallest slab sets this limit.
+/// Scratch holds three chunks for each rank, and the smallest scratch sets this limit.
 const MAX_RANKS: u32 = 511;
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
@@ -30,80 +30,82 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     )
 }
 
-fn message(peer: Index, flow: Phase, slot: Index) -> Operand {
-    let storage = Storage::Slot { phase: flow, flow_control: FlowControl::Implicit };
+fn message(peer: Index, phase: Phase, slot: Index) -> Operand {
+    let storage = Storage::Slot { phase, flow_control: FlowControl::Implicit };
     Operand { peers: Peers { rank: peer, count: 1 }, storage, at: slot }
 }
 
-fn step(
-    part: Index,
+fn op(
+    shard: Index,
     span: Index,
     sources: Vec<Operand>,
     destination: Operand,
-    completes: bool,
+    is_last_reduction: bool,
 ) -> Op {
-    Op::Reduce {
-        shard: part,
-        span,
-        sources,
-        destinations: vec![destination],
-        is_last_reduction: completes,
-    }
+    Op::Reduce { shard, span, sources, destinations: vec![destination], is_last_reduction }
 }
 
 fn plan(request: &PlanRequest) -> Plan {
-    let (rank, levels) = (request.rank, request.ranks().ilog2());
+    let rank = request.rank;
+    let levels = request.ranks().ilog2();
     let core = 1 << levels;
     let mut program = Builder::new(rank, request.protocol, Slots::default());
     let input = program.own(Storage::Input, Index::ZERO);
     let output = program.own(Storage::Output, Index::ZERO);
-    let whole = |sources, to| step(Index::ZERO, Index::constant(core), sources, to, false);
-    let twin = Some(rank ^ core).filter(|&twin| twin < request.ranks());
-    let with_twin = |twin| message(Index::constant(twin), Phase::Reduce, Index::constant(2 * core));
+    let whole = |sources, to| op(Index::ZERO, Index::constant(core), sources, to, false);
+    let outer_peer = Some(rank ^ core).filter(|&outer_peer| outer_peer < request.ranks());
+    let with_outer_peer =
+        |outer_peer| message(Index::constant(outer_peer), Phase::Reduce, Index::constant(2 * core));
 
-    match twin {
+    match outer_peer {
         Some(proxy) if rank >= core => {
-            program.push(whole(vec![input], with_twin(proxy)));
-            program.push(whole(vec![with_twin(proxy)], output));
+            program.push(whole(vec![input], with_outer_peer(proxy)));
+            program.push(whole(vec![with_outer_peer(proxy)], output));
         }
-        Some(guest) => {
-            program.push(whole(vec![input, with_twin(guest)], output));
+        Some(extra_rank) => {
+            program.push(whole(vec![input, with_outer_peer(extra_rank)], output));
             halve_and_double(&mut program, rank, levels, Storage::Output);
             program.repeat(1);
-            program.push(whole(vec![output], with_twin(guest)));
+            program.push(whole(vec![output], with_outer_peer(extra_rank)));
         }
         None => halve_and_double(&mut program, rank, levels, Storage::Input),
     }
-    twin.into_iter().for_each(|twin| program.handshake_with(Peers::one(twin)));
-    let cut = Sharding::Interleaved { bytes: request.operation.block_bytes(), shards: core };
-    request.assemble(cut, 3 * core, vec![program])
+    if let Some(outer_peer) = outer_peer {
+        program.handshake_with(Peers::one(outer_peer));
+    }
+    let sharding = Sharding::Interleaved { bytes: request.operation.block_bytes(), shards: core };
+    request.assemble(sharding, 3 * core, vec![program])
 }
 
-/// At level `l` a rank and its partner differ in bit `l` and trade `2^l` parts.
+/// At level `l` a rank and its partner differ in bit `l` and trade `2^l` shards.
 fn halve_and_double(program: &mut Builder, rank: u32, levels: u32, first_source: Storage) {
     let partners = Index { form: Form::Flip, ..Index::members_from(rank) };
     program.handshake_with(Peers { rank: partners, count: levels });
 
     let mut trade = |start: u32, per_round: i16, rounds: u32, source: Storage| {
         let by_level = |form, base| Index { form, base, start, per_round, ..Index::ZERO };
-        let (mine, theirs) = (by_level(Form::Half, rank), by_level(Form::OtherHalf, rank));
-        let (partner, span) = (by_level(Form::Flip, rank), by_level(Form::Power, 0));
+        let mine = by_level(Form::Half, rank);
+        let theirs = by_level(Form::OtherHalf, rank);
+        let partner = by_level(Form::Flip, rank);
+        let span = by_level(Form::Power, 0);
         program.repeat(rounds);
         let steps = if per_round > 0 {
             let results = message(partner, Phase::Broadcast, by_level(Form::Power, 1 << levels));
             [
-                step(mine, span, vec![program.own(source, mine)], results, false),
-                step(theirs, span, vec![results], program.own(Storage::Output, theirs), false),
+                op(mine, span, vec![program.own(source, mine)], results, false),
+                op(theirs, span, vec![results], program.own(Storage::Output, theirs), false),
             ]
         } else {
             let sums = message(partner, Phase::Reduce, span);
             let total = program.own(Storage::Output, mine);
             [
-                step(theirs, span, vec![program.own(source, theirs)], sums, false),
-                step(mine, span, vec![program.own(source, mine), sums], total, start == 0),
+                op(theirs, span, vec![program.own(source, theirs)], sums, false),
+                op(mine, span, vec![program.own(source, mine), sums], total, start == 0),
             ]
         };
-        steps.into_iter().for_each(|step| program.push(step));
+        for op in steps {
+            program.push(op);
+        }
     };
     trade(levels - 1, -1, 1, first_source);
     if levels > 1 {

@@ -2,7 +2,7 @@
 //! Every rank's network link carries an equal share, and only the nodes add to the ring's length.
 //!
 //! A root's own link already carries the whole message. Where that link is the limit, the root's
-//! rail stays idle, and the others share its part.
+//! rail stays idle, and the others share its shard.
 
 use ringwright_types::operation::Operation;
 
@@ -12,37 +12,42 @@ use crate::topology::Topology;
 
 pub const DEFINITION: Definition = Definition { cost, plan };
 
-/// Seconds for each byte, if a rail carries `across` of its part, and the busiest link within a node
+/// Seconds for each byte, if a rail carries `across` of its shard, and the busiest link within a node
 /// `inside` of the message.
-fn pace(topology: &Topology, rails: u32, [across, inside]: [f64; 2]) -> f64 {
+fn byte_time(topology: &Topology, rails: u32, [across, inside]: [f64; 2]) -> f64 {
     (across / f64::from(rails) / topology.far_rate()).max(inside / topology.links.all_pairs_rate)
 }
 
-/// With a root: the pace, and whether its rail is idle.
-fn rooted_pace(topology: &Topology) -> (f64, bool) {
-    let team = topology.ranks_per_node;
-    let with_root = pace(topology, team, [1.0, 2.0 * f64::from(team - 1) / f64::from(team)]);
-    let without = pace(topology, team - 1, [1.0; 2]);
+/// With a root: the seconds for each byte, and whether its rail is idle.
+fn rooted_byte_time(topology: &Topology) -> (f64, bool) {
+    let local_ranks = topology.ranks_per_node;
+    let with_root = byte_time(
+        topology,
+        local_ranks,
+        [1.0, 2.0 * f64::from(local_ranks - 1) / f64::from(local_ranks)],
+    );
+    let without = byte_time(topology, local_ranks - 1, [1.0; 2]);
     (with_root.min(without), without < with_root)
 }
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let (steps, across) = ring::steps_and_share(operation.collective, topology.logical_nodes())?;
     let (_, inside) = ring::steps_and_share(operation.collective, topology.ranks_per_node)?;
-    let pace = match operation.collective.has_root() {
-        true => rooted_pace(topology).0,
-        false => pace(topology, topology.ranks_per_node, [across, inside]),
+    let byte_time = if operation.collective.has_root() {
+        rooted_byte_time(topology).0
+    } else {
+        byte_time(topology, topology.ranks_per_node, [across, inside])
     };
     let latency = steps * topology.far_latency() + (steps + 2.0) * topology.links.local_latency;
-    Some(latency + pace * operation.size(topology.ranks) as f64)
+    Some(latency + byte_time * operation.size(topology.ranks) as f64)
 }
 
 fn plan(request: &PlanRequest) -> Plan {
     let PlanRequest { operation, topology, .. } = request;
-    let spares_root = operation.collective.has_root() && rooted_pace(topology).1;
-    let idle_seat = spares_root.then_some(operation.root % topology.ranks_per_node);
+    let spares_root = operation.collective.has_root() && rooted_byte_time(topology).1;
+    let idle_local_rank = spares_root.then_some(operation.root % topology.ranks_per_node);
     ring::over_nodes(
         request,
-        Grid { idle_local_rank: idle_seat, ..Grid::new(request, topology.ranks_per_node) },
+        Grid { idle_local_rank, ..Grid::new(request, topology.ranks_per_node) },
     )
 }

@@ -16,17 +16,16 @@ use ringwright_types::units::{KIB, MIB};
 use ringwright_types::{Rank, impl_names};
 
 use crate::plan::{
-    Builder, Chunking, Index, PIPELINE_DEPTH, Peers, Plan, Program, Protocol, Sharding,
+    Builder, CHANNEL_GRAIN, Chunking, Index, PIPELINE_DEPTH, Peers, Plan, Program, Protocol,
+    Sharding,
 };
 use crate::topology::Topology;
 
-/// The least share of a part that is worth a channel of its own.
-pub(crate) const CHANNEL_GRAIN: u64 = 4 * KIB;
-/// What a GPU's block folds in one pass. A staged chunk that is a little more takes a whole pass more.
+/// What a GPU's block reduces in one pass. A staged chunk that is a little more takes a whole pass more.
 const PASS: u64 = 16 * KIB;
 /// The bytes a second that one channel takes through all steps within a node. Set in the simulator.
 const CHANNEL_GROUP_RATE: f64 = 10e9;
-/// The direct path needs no chunks, but a bound on them lets a channel's neighbours take turns.
+/// The direct path needs no chunks, but a bound on them lets a channel's neighbours alternate.
 const DIRECT_CHUNK: u64 = MIB;
 
 /// The ways to carry a collective out.
@@ -47,10 +46,10 @@ pub enum Algorithm {
     /// Every contribution goes straight to the ranks that need it.
     #[strum(to_string = "one-shot")]
     OneShot,
-    /// Each rank computes one part of the result and hands it to the others.
+    /// Each rank computes one shard of the result and hands it to the others.
     #[strum(to_string = "two-shot")]
     TwoShot,
-    /// Parts travel around a ring.
+    /// Shards travel around a ring.
     #[strum(to_string = "ring")]
     Ring,
     /// Up and down two complementary binary trees.
@@ -162,16 +161,16 @@ impl PlanRequest<'_> {
         self.topology.ranks
     }
 
-    /// Blocks where the collective has them; otherwise its one buffer in `parts`.
-    pub fn sharding(&self, parts: u32) -> Sharding {
+    /// Blocks where the collective has them; otherwise its one buffer in `shards`.
+    pub fn sharding(&self, shards: u32) -> Sharding {
         let bytes = self.operation.block_bytes();
         match self.operation.collective.blocks(self.ranks()) {
-            1 => Sharding::Split { bytes, shards: parts },
-            parts => Sharding::Blocks { bytes, shards: parts },
+            1 => Sharding::Split { bytes, shards },
+            shards => Sharding::Blocks { bytes, shards },
         }
     }
 
-    /// Ranks that disagree may pick different algorithms, so all greet their two neighbours.
+    /// Ranks that disagree may pick different algorithms, so all shake hands with their two neighbours.
     pub fn finish(&self, mut program: Builder) -> Program {
         if self.operation.collective != Collective::SendRecv {
             program.handshake_with(Peers::one((self.rank + 1) % self.ranks()));
@@ -180,58 +179,56 @@ impl PlanRequest<'_> {
         program.finish()
     }
 
-    /// Each stripe sends messages of its own, so across nodes `n` of them take about
+    /// Each channel group sends messages of its own, so across nodes `n` of them take about
     /// `n × message_time + work / n`.
-    fn worthwhile_channel_groups(&self, cut: Sharding) -> u64 {
-        let Topology { nodes, ranks_per_node: team, links, .. } = *self.topology;
+    fn worthwhile_channel_groups(&self, sharding: Sharding) -> u64 {
+        let Topology { nodes, ranks_per_node, links, .. } = *self.topology;
         if nodes == 1 || !self.fits_network || self.protocol != Protocol::Staged {
             return u64::MAX;
         }
-        let bytes_a_message = match cut {
-            // Halving moves all parts, in a logarithmic number of messages.
-            Sharding::Interleaved { bytes, shards: parts } => {
-                bytes / u64::from(parts.ilog2().max(1))
-            }
-            _ => cut.shard_bytes() * u64::from(team),
+        let bytes_a_message = match sharding {
+            // Halving moves all shards, in a logarithmic number of messages.
+            Sharding::Interleaved { bytes, shards } => bytes / u64::from(shards.ilog2().max(1)),
+            _ => sharding.shard_bytes() * u64::from(ranks_per_node),
         };
         ((bytes_a_message as f64 / CHANNEL_GROUP_RATE / links.message_time).sqrt() as u64).max(1)
     }
 
-    /// Makes a plan of programs that share tiles and hold up to `chunks` chunks in a slab.
-    pub fn assemble(&self, cut: Sharding, chunks: u32, programs: Vec<Builder>) -> Plan {
+    /// Makes a plan of programs that share chunks and use up to `slots` slots of scratch.
+    pub fn assemble(&self, sharding: Sharding, slots: u32, programs: Vec<Builder>) -> Plan {
         let has = self.resources;
-        let channels_per_stripe = programs.len() as u32;
+        let channels_per_group = programs.len() as u32;
         let (channels, grain, max_chunk) = match self.protocol {
             Protocol::Ll => (has.ll_channels, has.ll_bytes, has.ll_bytes),
             Protocol::Direct => (has.channels, CHANNEL_GRAIN, DIRECT_CHUNK),
             Protocol::Staged => {
-                let room = has.scratch_bytes / u64::from(chunks);
+                let room = has.scratch_bytes / u64::from(slots);
                 (has.channels, CHANNEL_GRAIN, if room < PASS { room } else { room - room % PASS })
             }
         };
         let most =
-            u64::from(channels / channels_per_stripe).min(self.worthwhile_channel_groups(cut));
-        let stripes = cut.shard_bytes().div_ceil(grain).clamp(1, most) as u32;
+            u64::from(channels / channels_per_group).min(self.worthwhile_channel_groups(sharding));
+        let groups = sharding.shard_bytes().div_ceil(grain).clamp(1, most) as u32;
         Plan {
             rank: self.rank,
             protocol: self.protocol,
-            chunking: Chunking::new(cut, stripes, max_chunk),
+            chunking: Chunking::new(sharding, groups, max_chunk),
             programs: programs.into_iter().map(|program| self.finish(program)).collect(),
-            channels: stripes * channels_per_stripe,
-            channels_per_group: channels_per_stripe,
+            channels: groups * channels_per_group,
+            channels_per_group,
             pipeline_depth: PIPELINE_DEPTH,
         }
     }
 }
 
-/// A rank's place among equal teams of consecutive ranks. Ranks at the same seat form a rail.
+/// A rank's place among equal nodes of consecutive ranks. Ranks with the same local rank form a rail.
 #[derive(Clone, Copy)]
 pub struct Grid {
     nodes: u32,
     ranks_per_node: u32,
     node: u32,
     local_rank: u32,
-    /// A seat whose rail carries nothing.
+    /// A local rank whose rail carries nothing.
     idle_local_rank: Option<u32>,
 }
 
@@ -253,9 +250,10 @@ impl Grid {
     /// The members whose rails are used.
     fn relays(self) -> Peers {
         let Some(idle) = self.idle_local_rank else { return self.local_ranks() };
-        let seats = Index::cycle(i64::from(idle) + 1, 0, self.ranks_per_node).across_members();
+        let local_ranks =
+            Index::cycle(i64::from(idle) + 1, 0, self.ranks_per_node).across_members();
         Peers {
-            rank: Index { base: self.node * self.ranks_per_node, ..seats },
+            rank: Index { base: self.node * self.ranks_per_node, ..local_ranks },
             count: self.ranks_per_node - 1,
         }
     }
@@ -267,17 +265,17 @@ impl Grid {
         })
     }
 
-    /// The rank at this seat in `team`, counted round the ring of teams.
-    fn rail(self, team: u32) -> Peers {
-        Peers::one(team % self.nodes * self.ranks_per_node + self.local_rank)
+    /// The rank with this local rank in `node`, counted round the ring of nodes.
+    fn rail(self, node: u32) -> Peers {
+        Peers::one(node % self.nodes * self.ranks_per_node + self.local_rank)
     }
 
-    /// Slots for messages from team mates, if they send any.
+    /// Slots for messages from local peers, if they send any.
     fn local_peer_slots(self, used: bool) -> u32 {
         if used { self.ranks_per_node - 1 } else { 0 }
     }
 
-    /// A builder that has greeted the team.
+    /// A builder that has the local ranks in its handshake.
     fn builder(self, request: &PlanRequest, slots: crate::plan::Slots) -> Builder {
         let mut builder = Builder::new(request.rank, request.protocol, slots);
         builder.handshake_with(self.local_ranks());

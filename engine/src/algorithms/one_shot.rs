@@ -11,7 +11,7 @@ pub const DEFINITION: Definition = Definition { cost, plan };
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let applies = topology.ranks <= MAX_PEERS
         && !matches!(operation.collective, Collective::AllToAll | Collective::SendRecv);
-    // Two ranks send no more than with two shots, but each folds all of the message.
+    // Two ranks send no more than with two shots, but each reduces all of the message.
     let folding = if operation.collective == Collective::AllReduce { 1.05 } else { 1.0 };
     let moving = folding * topology.all_pairs_time(operation.block_bytes() as f64);
     applies.then(|| topology.far_latency() + moving)
@@ -19,7 +19,8 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
 
 fn plan(request: &PlanRequest) -> Plan {
     let grid = Grid::new(request, request.ranks());
-    let (everyone, root) = (grid.local_ranks(), Peers::one(request.operation.root));
+    let everyone = grid.local_ranks();
+    let root = Peers::one(request.operation.root);
     let recipients = match request.operation.collective {
         Collective::AllReduce => everyone,
         Collective::Reduce => root,
@@ -38,7 +39,8 @@ fn plan(request: &PlanRequest) -> Plan {
 }
 
 fn broadcast(request: &PlanRequest, grid: Grid) -> Plan {
-    let (root, slots) = (request.operation.root, Slots { outputs: 1, ..Slots::default() });
+    let root = request.operation.root;
+    let slots = Slots { outputs: 1, ..Slots::default() };
     let mut program = grid.builder(request, slots);
     if request.rank == root {
         let everyone = [Destination::OutputsOf(grid.local_ranks())];

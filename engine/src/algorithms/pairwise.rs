@@ -29,27 +29,37 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
         .then(|| latency + topology.all_pairs_time(operation.block_bytes() as f64))
 }
 
-/// A set of peers and the slots and parts that go with them.
+/// A set of peers and the slots and shards that go with them.
 #[derive(Clone, Copy)]
 struct Exchange {
     peers: Peers,
     slot: Index,
-    part: Index,
+    shard: Index,
 }
 
 fn plan(request: &PlanRequest) -> Plan {
-    let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
+    let rank = request.rank;
+    let ranks = request.ranks();
+    let root = request.operation.root;
     let collective = request.operation.collective;
-    // A single round reuses no slot within a tile, and so needs no invitations.
+    // A single round reuses no slot within a chunk, and so needs no invitations.
     let streams = is_one_round(&request.operation, ranks) && request.protocol == Protocol::Staged;
     let slots = Slots { inputs: if streams { ranks - 1 } else { 0 }, ..Slots::default() };
     let mut program = Builder::new(rank, request.protocol, slots);
-    let (splits, joins) = (collective.splits_input(), collective.joins_output());
+    let splits = collective.splits_input();
+    let joins = collective.joins_output();
 
     if collective.has_root() && rank != root {
-        let (peers, slot) = (Peers::one(root), Index::constant(rank % WIDTH));
+        let peers = Peers::one(root);
+        let slot = Index::constant(rank % WIDTH);
         program.handshake_with(peers);
-        exchange(&mut program, request, Exchange { peers, slot, part: Index::ZERO }, joins, splits);
+        exchange(
+            &mut program,
+            request,
+            Exchange { peers, slot, shard: Index::ZERO },
+            joins,
+            splits,
+        );
     } else {
         program.handshake_with(Peers::range(0, ranks));
         if request.protocol != Protocol::Direct {
@@ -68,10 +78,13 @@ fn plan(request: &PlanRequest) -> Plan {
         for (first, rounds, count) in
             [(0, full_rounds, WIDTH), (full_rounds * WIDTH, 1, ranks % WIDTH)]
         {
-            let part =
+            let shard =
                 Index::cycle(origin + i64::from(first), WIDTH as i32, ranks).across_members();
-            let round =
-                Exchange { peers: Peers { rank: part, count }, slot: Index::members_from(0), part };
+            let round = Exchange {
+                peers: Peers { rank: shard, count },
+                slot: Index::members_from(0),
+                shard,
+            };
             program.repeat(if count == 0 { 0 } else { rounds });
             exchange(&mut program, request, round, splits, joins);
         }
@@ -86,8 +99,9 @@ fn exchange(
     sends: bool,
     receives: bool,
 ) {
-    let Exchange { peers, slot, part } = with;
-    let (input, output) = (program.own(Storage::Input, part), program.own(Storage::Output, part));
+    let Exchange { peers, slot, shard } = with;
+    let input = program.own(Storage::Input, shard);
+    let output = program.own(Storage::Output, shard);
     let (storage, at) = match request.protocol {
         Protocol::Direct => (Storage::Output, Index::constant(request.rank)),
         Protocol::Ll => (Storage::LlBuffer, Index::ZERO),
@@ -95,7 +109,8 @@ fn exchange(
             (Storage::Slot { phase: Phase::Reduce, flow_control: FlowControl::Implicit }, slot)
         }
     };
-    let (message, staged) = (Operand { peers, storage, at }, request.protocol == Protocol::Staged);
+    let message = Operand { peers, storage, at };
+    let staged = request.protocol == Protocol::Staged;
     if receives && staged {
         program.push(Op::Signal { peers, semaphore: INVITATION });
     }
@@ -103,9 +118,9 @@ fn exchange(
         program.push(Op::Wait { peers, semaphore: INVITATION });
     }
     if sends {
-        program.push(Op::Copy { shard: part, source: input, destination: message });
+        program.push(Op::Copy { shard, source: input, destination: message });
     }
     if receives && request.protocol != Protocol::Direct {
-        program.push(Op::Copy { shard: part, source: message, destination: output });
+        program.push(Op::Copy { shard, source: message, destination: output });
     }
 }

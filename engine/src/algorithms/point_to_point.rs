@@ -13,7 +13,7 @@ pub enum Role {
 
 pub fn plan(request: &PlanRequest, role: Role) -> Plan {
     let slots = Slots { edges: 1, ..Slots::default() };
-    let link = Edge { peer: Peers::PARTNER, phase: Phase::Reduce, slot: 0 };
+    let edge = Edge { peer: Peers::PARTNER, phase: Phase::Reduce, slot: 0 };
     let mut program = Builder::new(request.rank, request.protocol, slots);
     if role != Role::Local {
         program.handshake_with(Peers::PARTNER);
@@ -23,9 +23,9 @@ pub fn plan(request: &PlanRequest, role: Role) -> Plan {
         (Role::Send, Protocol::Direct) => {
             Some((Source::WholeInput, Destination::OutputsOf(Peers::PARTNER)))
         }
-        (Role::Send, _) => Some((Source::WholeInput, Destination::Edge(link))),
+        (Role::Send, _) => Some((Source::WholeInput, Destination::Edge(edge))),
         (Role::Receive, Protocol::Direct) => None,
-        (Role::Receive, _) => Some((Source::Edge(link), Destination::WholeOutput)),
+        (Role::Receive, _) => Some((Source::Edge(edge), Destination::WholeOutput)),
     };
     if let Some((source, destination)) = operands {
         program.reduce(Index::ZERO, [source], [destination], false);

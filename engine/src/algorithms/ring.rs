@@ -1,7 +1,7 @@
-//! Ring: parts travel from each rank to the next. With a root, the ring is cut into a chain.
+//! Ring: shards travel from each rank to the next. With a root, the ring is cut into a chain.
 //!
-//! The ring is written over teams, so that the hierarchical algorithm is the same code: a team
-//! combines its members' inputs as each part passes, and shares each result that arrives.
+//! The ring is written over nodes, so that the hierarchical algorithm is the same code: a node
+//! combines its members' inputs as each shard passes, and shares each result that arrives.
 
 use ringwright_types::operation::{Collective, Operation};
 
@@ -16,7 +16,8 @@ pub(crate) const DEFINITION: Definition =
 /// The steps on the critical path of a ring of `members`, and the share of the size that each
 /// member sends.
 pub fn steps_and_share(collective: Collective, members: u32) -> Option<(f64, f64)> {
-    let (steps, all) = (f64::from(members - 1), f64::from(members));
+    let steps = f64::from(members - 1);
+    let all = f64::from(members);
     match collective {
         _ if members < 2 => None,
         Collective::AllReduce => Some((2.0 * steps, 2.0 * steps / all)),
@@ -44,39 +45,47 @@ pub fn over_nodes(request: &PlanRequest, grid: Grid) -> Plan {
 
 fn chain(request: &PlanRequest, grid: Grid) -> Plan {
     let collective = request.operation.collective;
-    let (next, previous) =
-        ((grid.node + 1) % grid.nodes, (grid.node + grid.nodes - 1) % grid.nodes);
+    let next = (grid.node + 1) % grid.nodes;
+    let previous = (grid.node + grid.nodes - 1) % grid.nodes;
     // Data flows in the ring's direction either way.
     let (parent, child) =
         if collective == Collective::Broadcast { (previous, next) } else { (next, previous) };
-    let root_team = request.operation.root / grid.ranks_per_node;
-    let family = TreeNode {
-        parent: (grid.node != root_team).then_some((parent, 0)),
-        children: vec![(child != root_team).then_some(child)],
+    let root_node = request.operation.root / grid.ranks_per_node;
+    let tree_node = TreeNode {
+        parent: (grid.node != root_node).then_some((parent, 0)),
+        children: vec![(child != root_node).then_some(child)],
     };
     let slots = relay::slots(collective, grid, 1);
-    let program = relay::program(request, grid, slots, &family, 0);
+    let program = relay::program(request, grid, slots, &tree_node, 0);
     request.assemble(request.sharding(grid.relays().count), slots.total(), vec![program])
 }
 
 fn circle(request: &PlanRequest, grid: Grid) -> Plan {
     let collective = request.operation.collective;
-    let (reduces, gathers) = (collective.reduces(), collective != Collective::ReduceScatter);
+    let reduces = collective.reduces();
+    let gathers = collective != Collective::ReduceScatter;
     let slots = Slots {
         inputs: grid.local_peer_slots(reduces),
         outputs: grid.local_peer_slots(gathers),
         edges: 1,
     };
-    let link = |team| Edge { peer: grid.rail(team), phase: Phase::Reduce, slot: 0 };
-    let (next, previous) = (link(grid.node + 1), link(grid.node + grid.nodes - 1));
-    let (onward, arriving) = (Destination::Edge(next), Source::Edge(previous));
-    let team = grid.local_ranks();
-    let (inputs, outputs) = (Source::InputsOf(team), Destination::OutputsOf(team));
-    // The parts that belong to the team `behind` places back, one place further each round.
-    let parts = |behind: u32| {
+    let edge = |node| Edge { peer: grid.rail(node), phase: Phase::Reduce, slot: 0 };
+    let next = edge(grid.node + 1);
+    let previous = edge(grid.node + grid.nodes - 1);
+    let onward = Destination::Edge(next);
+    let arriving = Source::Edge(previous);
+    let local_ranks = grid.local_ranks();
+    let inputs = Source::InputsOf(local_ranks);
+    let outputs = Destination::OutputsOf(local_ranks);
+    // The shards that belong to the node `behind` places back, one place further each round.
+    let shards = |behind: u32| {
         let first = (i64::from(grid.node) - i64::from(behind)) * i64::from(grid.ranks_per_node);
-        let at = |seat: u32| {
-            Index::cycle(first + i64::from(seat), -(grid.ranks_per_node as i32), request.ranks())
+        let at = |local_rank: u32| {
+            Index::cycle(
+                first + i64::from(local_rank),
+                -(grid.ranks_per_node as i32),
+                request.ranks(),
+            )
         };
         (at(grid.local_rank), at(0).across_members())
     };
@@ -86,31 +95,31 @@ fn circle(request: &PlanRequest, grid: Grid) -> Plan {
     program.handshake_with(next.peer);
     program.handshake_with(previous.peer);
     if reduces {
-        program.send_input(team, parts(1).1);
-        program.reduce(parts(1).0, [inputs], [onward], false);
+        program.send_input(local_ranks, shards(1).1);
+        program.reduce(shards(1).0, [inputs], [onward], false);
         program.repeat(middle_rounds);
-        program.send_input(team, parts(2).1);
-        program.reduce(parts(2).0, [arriving, inputs], [onward], false);
+        program.send_input(local_ranks, shards(2).1);
+        program.reduce(shards(2).0, [arriving, inputs], [onward], false);
         program.repeat(1);
-        program.send_input(team, parts(0).1);
+        program.send_input(local_ranks, shards(0).1);
     }
     match collective {
         Collective::ReduceScatter => {
-            program.reduce(parts(0).0, [arriving, inputs], [Destination::WholeOutput], true);
+            program.reduce(shards(0).0, [arriving, inputs], [Destination::WholeOutput], true);
         }
         Collective::AllGather => {
-            program.reduce(parts(0).0, [Source::WholeInput], [onward, outputs], true)
+            program.reduce(shards(0).0, [Source::WholeInput], [onward, outputs], true)
         }
-        _ => program.reduce(parts(0).0, [arriving, inputs], [onward, outputs], true),
+        _ => program.reduce(shards(0).0, [arriving, inputs], [onward, outputs], true),
     }
     if gathers {
-        program.recv_output(team, parts(0).1);
+        program.recv_output(local_ranks, shards(0).1);
         program.repeat(middle_rounds);
-        program.reduce(parts(1).0, [arriving], [onward, outputs], false);
-        program.recv_output(team, parts(1).1);
+        program.reduce(shards(1).0, [arriving], [onward, outputs], false);
+        program.recv_output(local_ranks, shards(1).1);
         program.repeat(1);
-        program.reduce(parts(grid.nodes - 1).0, [arriving], [outputs], false);
-        program.recv_output(team, parts(grid.nodes - 1).1);
+        program.reduce(shards(grid.nodes - 1).0, [arriving], [outputs], false);
+        program.recv_output(local_ranks, shards(grid.nodes - 1).1);
     }
     request.assemble(request.sharding(request.ranks()), slots.total(), vec![program])
 }

@@ -1,7 +1,7 @@
 //! Double binary tree: half of the message goes up and down each of two trees, whose inner nodes
 //! are each other's leaves, so every link carries the same load in logarithmic depth.
 //!
-//! Across nodes the trees join teams, and each local rank relays its own share. A small
+//! Across nodes the trees join nodes, and each local rank relays its own share. A small
 //! message takes one wide tree there instead, which has a third of the depth.
 
 use ringwright_types::operation::{Collective, Operation};
@@ -31,22 +31,22 @@ fn costs(operation: &Operation, topology: &Topology) -> Option<[f64; 2]> {
         Collective::Broadcast | Collective::Reduce => 1.0,
         _ => return None,
     };
-    let (team, teams) =
-        (f64::from(ranks_per_node(topology)), topology.ranks / ranks_per_node(topology));
-    let local_latency = if team > 1.0 { 2.0 * topology.links.local_latency } else { 0.0 };
-    let share = operation.block_bytes() as f64 / team;
+    let local_ranks = f64::from(ranks_per_node(topology));
+    let nodes = topology.ranks / ranks_per_node(topology);
+    let local_latency = if local_ranks > 1.0 { 2.0 * topology.links.local_latency } else { 0.0 };
+    let share = operation.block_bytes() as f64 / local_ranks;
     // Within a node, some of a tree's edges join neighbours, and some do not.
     let mixed = (topology.links.neighbour_rate * topology.links.all_pairs_rate).sqrt();
     let network = 2.0 * share / if topology.nodes == 1 { mixed } else { topology.far_rate() };
-    let local = passes * share * (team - 1.0) / topology.links.all_pairs_rate;
+    let local = passes * share * (local_ranks - 1.0) / topology.links.all_pairs_rate;
     // A pipeline takes a while to fill; this keeps a ring ahead on the largest messages.
     let binary =
-        passes * f64::from(teams.ilog2()) * topology.far_latency() + 1.1 * network.max(local);
+        passes * f64::from(nodes.ilog2()) * topology.far_latency() + 1.1 * network.max(local);
 
     let ancestors =
-        std::iter::successors(Some(teams - 1), |last| Some(last.checked_sub(1)? / WIDTH));
+        std::iter::successors(Some(nodes - 1), |last| Some(last.checked_sub(1)? / WIDTH));
     let level =
-        topology.far_latency() + f64::from(WIDTH.min(teams - 1)) * topology.network_time(share);
+        topology.far_latency() + f64::from(WIDTH.min(nodes - 1)) * topology.network_time(share);
     let wide = passes * (ancestors.count() - 1) as f64 * level + 1.1 * local;
     Some(
         [binary, if topology.nodes > 1 { wide } else { f64::INFINITY }]
@@ -54,45 +54,47 @@ fn costs(operation: &Operation, topology: &Topology) -> Option<[f64; 2]> {
     )
 }
 
-/// The family of `team` in a tree that is filled level by level, from `root` on.
-fn wide_tree_node(team: u32, teams: u32, root: u32) -> TreeNode {
-    let (number, team_of) = ((team + teams - root) % teams, |number| (number + root) % teams);
-    let children = (number * WIDTH + 1..teams).take(WIDTH as usize);
+/// The parent and children of `node` in a tree that is filled level by level, from `root` on.
+fn wide_tree_node(node: u32, nodes: u32, root: u32) -> TreeNode {
+    let number = (node + nodes - root) % nodes;
+    let node_of = |number| (number + root) % nodes;
+    let children = (number * WIDTH + 1..nodes).take(WIDTH as usize);
     TreeNode {
-        parent: number.checked_sub(1).map(|before| (team_of(before / WIDTH), before % WIDTH)),
-        children: children.map(|child| Some(team_of(child))).collect(),
+        parent: number.checked_sub(1).map(|before| (node_of(before / WIDTH), before % WIDTH)),
+        children: children.map(|child| Some(node_of(child))).collect(),
     }
 }
 
-/// The family of `team` in a tree numbered in order from 1, where team 0 has number `1 + shift`.
+/// The parent and children of `node` in a tree numbered in order from 1, where node 0 has number `1 + shift`.
 /// Odd numbers are leaves, and the root is the highest power of two.
-pub fn binary_tree_node(team: u32, teams: u32, shift: u32) -> TreeNode {
-    let number = (team + shift) % teams + 1;
-    let team_of = |number: u32| (number - 1 + teams - shift % teams) % teams;
+pub fn binary_tree_node(node: u32, nodes: u32, shift: u32) -> TreeNode {
+    let number = (node + shift) % nodes + 1;
+    let node_of = |number: u32| (number - 1 + nodes - shift % nodes) % nodes;
     let reach = |number: u32| 1 << number.trailing_zeros();
     let above = |&n: &u32| Some(if n & (2 * reach(n)) == 0 { n + reach(n) } else { n - reach(n) });
-    let parent = match number == 1 << teams.ilog2() {
-        true => None,
-        false => std::iter::successors(above(&number), above).find(|&n| n <= teams),
+    let parent = if number == 1 << nodes.ilog2() {
+        None
+    } else {
+        std::iter::successors(above(&number), above).find(|&n| n <= nodes)
     };
     let left = (reach(number) > 1).then(|| number - reach(number) / 2);
     let right =
-        (0..number.trailing_zeros()).rev().map(|bit| number + (1 << bit)).find(|&n| n <= teams);
+        (0..number.trailing_zeros()).rev().map(|bit| number + (1 << bit)).find(|&n| n <= nodes);
     TreeNode {
-        parent: parent.map(|parent| (team_of(parent), u32::from(number > parent))),
-        children: vec![left.map(team_of), right.map(team_of)],
+        parent: parent.map(|parent| (node_of(parent), u32::from(number > parent))),
+        children: vec![left.map(node_of), right.map(node_of)],
     }
 }
 
 fn plan(request: &PlanRequest) -> Plan {
-    let (collective, topology) = (request.operation.collective, request.topology);
+    let collective = request.operation.collective;
+    let topology = request.topology;
     let grid = Grid::new(request, ranks_per_node(topology));
-    let (root, shifted) = (request.operation.root / grid.ranks_per_node, |by| {
-        binary_tree_node(grid.node, grid.nodes, by)
-    });
+    let root = request.operation.root / grid.ranks_per_node;
+    let shifted = |by| binary_tree_node(grid.node, grid.nodes, by);
     let is_wide = request.fits_network
         && costs(&request.operation, topology).is_some_and(|[binary, wide]| wide < binary);
-    let (families, children) = match collective {
+    let (tree_nodes, children) = match collective {
         _ if is_wide => {
             (vec![wide_tree_node(grid.node, grid.nodes, root)], WIDTH.min(grid.nodes - 1))
         }
@@ -100,8 +102,9 @@ fn plan(request: &PlanRequest) -> Plan {
         _ => (vec![shifted((1 << grid.nodes.ilog2()) - 1 + grid.nodes - root)], 2),
     };
     let slots = relay::slots(collective, grid, children);
-    let program =
-        |(tree, family)| relay::program(request, grid, slots, family, tree * grid.ranks_per_node);
-    let cut = request.sharding(families.len() as u32 * grid.ranks_per_node);
-    request.assemble(cut, slots.total(), (0..).zip(&families).map(program).collect())
+    let program = |(tree, tree_node)| {
+        relay::program(request, grid, slots, tree_node, tree * grid.ranks_per_node)
+    };
+    let sharding = request.sharding(tree_nodes.len() as u32 * grid.ranks_per_node);
+    request.assemble(sharding, slots.total(), (0..).zip(&tree_nodes).map(program).collect())
 }

@@ -1,4 +1,4 @@
-//! Two-shot: each rank computes one part of the result, then hands it to those who need it.
+//! Two-shot: each rank computes one shard of the result, then hands it to those who need it.
 //! On the direct path every byte is read once and written once.
 
 use ringwright_types::operation::{Collective, Operation};
@@ -10,7 +10,8 @@ use crate::topology::Topology;
 pub const DEFINITION: Definition = Definition { cost, plan };
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
-    let (bytes, ranks) = (operation.block_bytes() as f64, f64::from(topology.ranks));
+    let bytes = operation.block_bytes() as f64;
+    let ranks = f64::from(topology.ranks);
     // With a root the two shots overlap, but less than a ring's steps do on links of their own.
     let rooted = |excess: f64| {
         let passes = if topology.ranks_per_device == 1 && ranks > 2.0 { excess } else { 1.0 };
@@ -36,10 +37,13 @@ fn plan(request: &PlanRequest) -> Plan {
     }
 }
 
-/// The root computes no part: its link carries the whole message as it is.
+/// The root computes no shard: its link carries the whole message as it is.
 fn around_root(request: &PlanRequest) -> Plan {
-    let (rank, ranks, root) = (request.rank, request.ranks(), request.operation.root);
-    let (grid, parts) = (Grid::new(request, ranks), Index::members_from(0));
+    let rank = request.rank;
+    let ranks = request.ranks();
+    let root = request.operation.root;
+    let grid = Grid::new(request, ranks);
+    let shards = Index::members_from(0);
     let others = Peers {
         rank: Index::cycle(i64::from(root) + 1, 0, ranks).across_members(),
         count: ranks - 1,
@@ -47,20 +51,21 @@ fn around_root(request: &PlanRequest) -> Plan {
     let spreads = request.operation.collective == Collective::Broadcast;
     let (contributors, recipients) =
         if spreads { (Peers::one(root), others) } else { (grid.local_ranks(), Peers::one(root)) };
-    let offers = if spreads { 1 } else { grid.local_peer_slots(true) };
-    let slots = Slots { inputs: offers, outputs: grid.local_peer_slots(true), edges: 0 };
+    let input_slots = if spreads { 1 } else { grid.local_peer_slots(true) };
+    let slots = Slots { inputs: input_slots, outputs: grid.local_peer_slots(true), edges: 0 };
 
     let mut program = grid.builder(request, slots);
     if contributors.contains(rank) {
-        program.send_input(others, parts);
+        program.send_input(others, shards);
     }
     if rank != root {
-        let part = Index::constant((rank + ranks - root - 1) % ranks);
-        let (from, to) = (Source::InputsOf(contributors), Destination::OutputsOf(recipients));
-        program.reduce(part, [from], [to], true);
+        let shard = Index::constant((rank + ranks - root - 1) % ranks);
+        let from = Source::InputsOf(contributors);
+        let to = Destination::OutputsOf(recipients);
+        program.reduce(shard, [from], [to], true);
     }
     if recipients.contains(rank) {
-        program.recv_output(others, parts);
+        program.recv_output(others, shards);
     } else if spreads {
         program.copy_local(others.count);
     }

@@ -102,15 +102,17 @@ mod tests {
     #[test]
     fn halves_agree_with_the_half_crate() {
         for code in 0..=u16::MAX {
-            let (ours, theirs) = (F16.widen(code.into()), f16::from_bits(code).to_f32());
+            let ours = F16.widen(code.into());
+            let theirs = f16::from_bits(code).to_f32();
             assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());
         }
         let ties = (0..1 << 20).map(|high: u32| high << 12);
         for bits in ties.flat_map(|bits| [bits.wrapping_sub(1), bits, bits + 1]) {
             let value = f32::from_bits(bits);
-            let want = match value.is_nan() {
-                true => (0x7fff, 0x7fff),
-                false => (f16::from_f32(value).to_bits(), bf16::from_f32(value).to_bits()),
+            let want = if value.is_nan() {
+                (0x7fff, 0x7fff)
+            } else {
+                (f16::from_f32(value).to_bits(), bf16::from_f32(value).to_bits())
             };
             assert_eq!((F16.narrow(value) as u16, narrow_bf16(value)), want, "{value}");
         }

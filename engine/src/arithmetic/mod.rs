@@ -1,4 +1,4 @@
-//! The arithmetic of one step, in portable code. GPU kernels match it bit for bit.
+//! The arithmetic of one op, in portable code. GPU kernels match it bit for bit.
 
 pub mod float;
 mod number;
@@ -53,17 +53,17 @@ pub enum RedOp {
     Max,
 }
 
-/// How an operation's steps treat elements.
+/// How an operation's ops treat elements.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reduction {
     pub data_type: DataType,
     pub op: RedOp,
     /// A factor for the rank's own input, as an accumulator's bits. Products round to the type.
     pub scale: Option<u64>,
-    /// Whether `scale` is instead the address of an element, which is read when the step runs.
+    /// Whether `scale` is instead the address of an element, which is read when the op runs.
     /// Only the kernels of CUDA and HIP do that.
     pub is_scale_in_memory: bool,
-    /// What the step that completes an element divides it by.
+    /// What the op that completes an element divides it by.
     pub divisor: Option<f64>,
 }
 
@@ -71,13 +71,8 @@ impl Reduction {
     /// `rounds_partial_sums` says that the algorithm stores sums of several ranks on the way.
     pub fn new(operation: &Operation, ranks: u32, rounds_partial_sums: bool) -> Self {
         let data_type = operation.data_type;
-        let plain = |fold| Self {
-            data_type,
-            op: fold,
-            scale: None,
-            is_scale_in_memory: false,
-            divisor: None,
-        };
+        let plain =
+            |op| Self { data_type, op, scale: None, is_scale_in_memory: false, divisor: None };
         let overflows_early =
             matches!(data_type, DataType::F16 | DataType::F8E4M3 | DataType::F8E5M2);
         match operation.op {
@@ -118,14 +113,14 @@ pub enum Factor {
     At(Address),
 }
 
-/// One move's operands. Destinations may be the very bytes of a source, but overlap none partly.
+/// One reduce-copy's operands. Destinations may be the very bytes of a source, but overlap none partly.
 pub trait Operands {
     fn source(&self, index: usize, bytes: Range<usize>) -> &[u8];
     /// Stores `data` at `offset` in every destination.
     fn store(&mut self, offset: usize, data: &[u8]);
 }
 
-/// What one move computes.
+/// What one reduce-copy computes.
 #[derive(Clone, Copy, Debug)]
 pub struct ReduceCopyArgs {
     pub reduction: Reduction,
@@ -133,16 +128,17 @@ pub struct ReduceCopyArgs {
     pub sources: usize,
     /// The source that is this rank's own input, if any.
     pub own_input: Option<usize>,
-    /// Whether this move completes the reduction.
+    /// Whether this reduce-copy completes the reduction.
     pub is_last_reduction: bool,
 }
 
 impl ReduceCopyArgs {
-    /// For a move of `rank`'s.
+    /// For a reduce-copy of `rank`'s.
     #[inline]
     pub fn of(each: &ReduceCopy, sources: &[BufferRef], reduction: Reduction, rank: Rank) -> Self {
-        let own_input =
-            sources.iter().position(|place| place.rank == rank && place.kind == BufferKind::Input);
+        let own_input = sources
+            .iter()
+            .position(|buffer| buffer.rank == rank && buffer.kind == BufferKind::Input);
         Self {
             reduction,
             bytes: each.bytes,
@@ -159,7 +155,7 @@ impl ReduceCopyArgs {
             && (self.reduction.divisor.is_none() || !self.is_last_reduction)
     }
 
-    /// Folds the sources from first to last. Always inlined, so that a caller compiled for wider
+    /// Reduces the sources from first to last. Always inlined, so that a caller compiled for wider
     /// vectors gets them.
     #[inline(always)]
     pub fn apply(&self, operands: &mut impl Operands) {
@@ -175,33 +171,38 @@ impl ReduceCopyArgs {
 /// Handles `BATCH` elements at a time, so that the accumulators stay in the first-level cache.
 #[inline(always)]
 fn reduce<F: Format<N>, const N: usize, const BATCH: usize>(
-    recipe: &ReduceCopyArgs,
+    args: &ReduceCopyArgs,
     operands: &mut impl Operands,
 ) {
-    let Reduction { op: fold, scale, divisor, .. } = recipe.reduction;
+    let Reduction { op, scale, divisor, .. } = args.reduction;
     let mut totals = [F::Accumulator::default(); BATCH];
     let mut stored = [[0; N]; BATCH];
-    for start in (0..recipe.bytes as usize).step_by(BATCH * N) {
-        let bytes = start..(start + BATCH * N).min(recipe.bytes as usize);
-        let (totals, stored) = (&mut totals[..bytes.len() / N], &mut stored[..bytes.len() / N]);
-        for index in 0..recipe.sources {
+    for start in (0..args.bytes as usize).step_by(BATCH * N) {
+        let bytes = start..(start + BATCH * N).min(args.bytes as usize);
+        let totals = &mut totals[..bytes.len() / N];
+        let stored = &mut stored[..bytes.len() / N];
+        for index in 0..args.sources {
             let mut source = operands.source(index, bytes.clone()).as_chunks::<N>().0;
-            if let Some(scale) = scale.filter(|_| recipe.own_input == Some(index)) {
+            if let Some(scale) = scale
+                && args.own_input == Some(index)
+            {
                 let scale = Number::from_low_bits(scale);
                 for (scaled, &element) in stored.iter_mut().zip(source) {
                     *scaled = F::store(F::load(element).multiply(scale));
                 }
                 source = stored;
             }
-            match fold {
-                _ if index == 0 => fold_in::<F, N>(totals, source, |_, first| first),
-                RedOp::Sum => fold_in::<F, N>(totals, source, Number::add),
-                RedOp::Prod => fold_in::<F, N>(totals, source, Number::multiply),
-                RedOp::Min => fold_in::<F, N>(totals, source, Number::least),
-                RedOp::Max => fold_in::<F, N>(totals, source, Number::greatest),
+            match op {
+                _ if index == 0 => accumulate::<F, N>(totals, source, |_, first| first),
+                RedOp::Sum => accumulate::<F, N>(totals, source, Number::add),
+                RedOp::Prod => accumulate::<F, N>(totals, source, Number::multiply),
+                RedOp::Min => accumulate::<F, N>(totals, source, Number::least),
+                RedOp::Max => accumulate::<F, N>(totals, source, Number::greatest),
             }
         }
-        if let Some(divisor) = divisor.filter(|_| recipe.is_last_reduction) {
+        if let Some(divisor) = divisor
+            && args.is_last_reduction
+        {
             for total in totals.iter_mut() {
                 *total = total.divide(divisor);
             }
@@ -214,7 +215,7 @@ fn reduce<F: Format<N>, const N: usize, const BATCH: usize>(
 }
 
 #[inline(always)]
-fn fold_in<F: Format<N>, const N: usize>(
+fn accumulate<F: Format<N>, const N: usize>(
     totals: &mut [F::Accumulator],
     source: &[[u8; N]],
     combine: impl Fn(F::Accumulator, F::Accumulator) -> F::Accumulator,
@@ -225,7 +226,7 @@ fn fold_in<F: Format<N>, const N: usize>(
 }
 
 impl ReduceCopyArgs {
-    /// The move's result for sources held in ordinary memory.
+    /// The reduce-copy's result for sources held in ordinary memory.
     pub fn evaluate(&self, mut sources: Vec<Vec<u8>>) -> Vec<u8> {
         struct Held(Vec<Vec<u8>>);
 

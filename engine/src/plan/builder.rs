@@ -1,7 +1,7 @@
 //! The vocabulary in which an algorithm is written once and lowered to any path.
 //!
 //! An algorithm says whose inputs it combines and whose outputs get the result. On the direct path
-//! that is all that happens. On the others, `offer` sends the inputs and `accept` stores the
+//! that is all that happens. On the others, `send_input` sends the inputs and `recv_output` stores the
 //! results, both of which the direct path drops.
 
 use ringwright_types::Rank;
@@ -10,10 +10,10 @@ use super::{
     FlowControl, Index, Loop, Op, Operand, PIPELINE_DEPTH, Peers, Phase, Program, Protocol, Storage,
 };
 
-/// How a slab is divided. All ranks of an operation must divide it alike.
+/// How a scratch buffer is divided. All ranks of an operation must divide it alike.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Slots {
-    /// For team mates that offer inputs: one for each, or just one if only a root does.
+    /// For local peers that send inputs: one for each, or just one if only a root does.
     pub inputs: u32,
     /// Likewise for those that deliver results.
     pub outputs: u32,
@@ -31,26 +31,26 @@ impl Slots {
 pub struct Edge {
     pub peer: Peers,
     pub phase: Phase,
-    /// Which of the receiver's [`Slots::links`] it uses.
+    /// Which of the receiver's [`Slots::edges`] it uses.
     pub slot: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Source {
-    /// The step's part of the inputs of these team members, who `offer` it.
+    /// The op's shard of the inputs of these local ranks, who call `send_input`.
     InputsOf(Peers),
-    /// This rank's input, which has just one part.
+    /// This rank's input, which has just one shard.
     WholeInput,
-    /// The step's part of this rank's output.
+    /// The op's shard of this rank's output.
     Output,
     Edge(Edge),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Destination {
-    /// The step's part of the outputs of these team members, who `accept` it.
+    /// The op's shard of the outputs of these local ranks, who call `recv_output`.
     OutputsOf(Peers),
-    /// This rank's output, which has just one part.
+    /// This rank's output, which has just one shard.
     WholeOutput,
     Edge(Edge),
 }
@@ -59,7 +59,7 @@ pub enum Destination {
 struct Sequence {
     peers: Peers,
     phase: Phase,
-    incoming: bool,
+    is_source: bool,
 }
 
 pub struct Builder {
@@ -68,7 +68,7 @@ pub struct Builder {
     slots: Slots,
     program: Program,
     rounds: u32,
-    /// Messages so far, for each tile.
+    /// Messages so far, for each chunk.
     sequences: Vec<(Sequence, u32)>,
 }
 
@@ -78,13 +78,13 @@ impl Builder {
         Self { rank, protocol: path, slots, program, rounds: 1, sequences: Vec::new() }
     }
 
-    /// Adds ranks to greet. A set must not overlap an earlier one; a single rank may.
+    /// Adds peers for the handshake. A set must not overlap an earlier one; a single rank may.
     pub fn handshake_with(&mut self, peers: Peers) {
-        let greets = &mut self.program.handshake_sets;
+        let sets = &mut self.program.handshake_sets;
         let single = (peers == Peers::one(peers.rank.base)).then_some(peers.rank.base);
-        let known = |rank| rank == self.rank || greets.iter().any(|set| set.contains(rank));
+        let known = |rank| rank == self.rank || sets.iter().any(|set| set.contains(rank));
         if peers.count > 0 && !single.is_some_and(known) {
-            greets.push(peers);
+            sets.push(peers);
         }
     }
 
@@ -92,41 +92,41 @@ impl Builder {
         self.program.stages.push(Vec::new());
     }
 
-    /// Starts a loop. The steps that follow run `rounds` times, and use each link at most once.
+    /// Starts a loop. The ops that follow run `rounds` times, and use each edge at most once.
     pub fn repeat(&mut self, rounds: u32) {
         self.rounds = rounds;
         self.stage().push(Loop { rounds, ops: Vec::new() });
     }
 
     fn stage(&mut self) -> &mut Vec<Loop> {
-        self.program.stages.last_mut().expect("a program starts with a phase")
+        self.program.stages.last_mut().expect("a program starts with a stage")
     }
 
-    /// Adds a step as it is.
-    pub fn push(&mut self, step: Op) {
+    /// Adds an op as it is.
+    pub fn push(&mut self, op: Op) {
         if self.stage().is_empty() {
             self.repeat(1);
         }
-        let in_slab = |term: &Operand| matches!(term.storage, Storage::Slot { .. });
+        let in_scratch = |operand: &Operand| matches!(operand.storage, Storage::Slot { .. });
         self.program.needs_scratch |= self.rounds > 0
-            && match &step {
-                Op::Reduce { sources, .. } => sources.iter().any(in_slab),
-                Op::Copy { source, .. } => in_slab(source),
+            && match &op {
+                Op::Reduce { sources, .. } => sources.iter().any(in_scratch),
+                Op::Copy { source, .. } => in_scratch(source),
                 Op::Signal { .. } | Op::Wait { .. } => false,
             };
-        self.stage().last_mut().expect("just ensured").ops.push(step);
+        self.stage().last_mut().expect("just ensured").ops.push(op);
     }
 
-    /// A term for this rank's own buffer.
+    /// An operand for this rank's own buffer.
     pub fn own(&self, storage: Storage, at: Index) -> Operand {
         Operand { peers: Peers::one(self.rank), storage, at }
     }
 
-    fn message(&mut self, peers: Peers, flow: Phase, incoming: bool, at: Index) -> Operand {
+    fn message(&mut self, peers: Peers, phase: Phase, is_source: bool, at: Index) -> Operand {
         if self.protocol == Protocol::Ll {
             return Operand { peers, storage: Storage::LlBuffer, at: Index::ZERO };
         }
-        let sequence = Sequence { peers, phase: flow, incoming };
+        let sequence = Sequence { peers, phase, is_source };
         let known = self.sequences.iter().position(|(other, _)| *other == sequence);
         let index = known.unwrap_or_else(|| {
             self.sequences.push((sequence, 0));
@@ -137,32 +137,30 @@ impl Builder {
         Operand {
             peers,
             storage: Storage::Slot {
-                phase: flow,
+                phase,
                 flow_control: FlowControl::Credits { first, per_chunk: 0 },
             },
             at,
         }
     }
 
-    /// A team's slots are numbered by how far round the team the sender is from the receiver.
-    fn local_message(&mut self, peers: Peers, flow: Phase, incoming: bool) -> Operand {
-        let Slots { inputs: offers, outputs: deliveries, .. } = self.slots;
-        let (base, count) = if flow == Phase::Reduce { (0, offers) } else { (offers, deliveries) };
-        let (sign, ahead) = (
-            if incoming { 1 } else { -1 },
-            i64::from(peers.rank.at(0, 0, 0)) - i64::from(self.rank),
-        );
+    /// Local peers' slots are numbered by how far round the node the sender is from the receiver.
+    fn local_message(&mut self, peers: Peers, phase: Phase, is_source: bool) -> Operand {
+        let Slots { inputs, outputs, .. } = self.slots;
+        let (base, count) = if phase == Phase::Reduce { (0, inputs) } else { (inputs, outputs) };
+        let sign = if is_source { 1 } else { -1 };
+        let ahead = i64::from(peers.rank.at(0, 0, 0)) - i64::from(self.rank);
         let distance = Index::cycle(i64::from(sign) * ahead - 1, 0, count + 1);
         let slot = match count {
             0 | 1 => Index::constant(base),
             _ => Index { base, per_member: sign * peers.rank.per_member, ..distance },
         };
-        self.message(peers, flow, incoming, slot)
+        self.message(peers, phase, is_source, slot)
     }
 
-    fn edge(&mut self, link: Edge, incoming: bool) -> Operand {
-        let slot = self.slots.inputs + self.slots.outputs + link.slot;
-        self.message(link.peer, link.phase, incoming, Index::constant(slot))
+    fn edge(&mut self, edge: Edge, is_source: bool) -> Operand {
+        let slot = self.slots.inputs + self.slots.outputs + edge.slot;
+        self.message(edge.peer, edge.phase, is_source, Index::constant(slot))
     }
 
     fn needs_messages(&self, peers: Peers) -> bool {
@@ -170,96 +168,98 @@ impl Builder {
         self.protocol != Protocol::Direct && !alone
     }
 
-    /// Makes `part` of the input, for each member, available to that member of `peers`.
-    pub fn send_input(&mut self, peers: Peers, part: Index) {
+    /// Makes `shard` of the input, for each member, available to that member of `peers`.
+    pub fn send_input(&mut self, peers: Peers, shard: Index) {
         if self.needs_messages(peers) {
-            let source = self.own(Storage::Input, part);
+            let source = self.own(Storage::Input, shard);
             let destination = self.local_message(peers, Phase::Reduce, false);
-            self.push(Op::Copy { shard: part, source, destination });
+            self.push(Op::Copy { shard, source, destination });
         }
     }
 
-    /// Stores what each member of `peers` computed as that member's `part` of the output.
-    pub fn recv_output(&mut self, peers: Peers, part: Index) {
-        self.store(peers, Phase::Broadcast, part);
+    /// Stores what each member of `peers` computed as that member's `shard` of the output.
+    pub fn recv_output(&mut self, peers: Peers, shard: Index) {
+        self.store(peers, Phase::Broadcast, shard);
     }
 
-    /// Stores what each member of `peers` has offered as that member's `part` of the output.
-    pub fn recv_input(&mut self, peers: Peers, part: Index) {
-        self.store(peers, Phase::Reduce, part);
+    /// Stores what each member of `peers` has sent as that member's `shard` of the output.
+    pub fn recv_input(&mut self, peers: Peers, shard: Index) {
+        self.store(peers, Phase::Reduce, shard);
     }
 
-    fn store(&mut self, peers: Peers, flow: Phase, part: Index) {
+    fn store(&mut self, peers: Peers, phase: Phase, shard: Index) {
         if self.needs_messages(peers) {
-            let source = self.local_message(peers, flow, true);
-            let destination = self.own(Storage::Output, part);
-            self.push(Op::Copy { shard: part, source, destination });
+            let source = self.local_message(peers, phase, true);
+            let destination = self.own(Storage::Output, shard);
+            self.push(Op::Copy { shard, source, destination });
         }
     }
 
-    /// Copies the first `parts` of the input to the output.
-    pub fn copy_local(&mut self, parts: u32) {
-        let (peers, part) =
-            (Peers { count: parts, ..Peers::one(self.rank) }, Index::members_from(0));
+    /// Copies the first `shards` of the input to the output.
+    pub fn copy_local(&mut self, shards: u32) {
+        let peers = Peers { count: shards, ..Peers::one(self.rank) };
+        let shard = Index::members_from(0);
         let [source, destination] =
-            [Storage::Input, Storage::Output].map(|storage| Operand { peers, storage, at: part });
-        self.push(Op::Copy { shard: part, source, destination });
+            [Storage::Input, Storage::Output].map(|storage| Operand { peers, storage, at: shard });
+        self.push(Op::Copy { shard, source, destination });
     }
 
-    /// Folds `sources` into `destinations`. `completes` marks the last fold of an element.
+    /// Reduces `sources` into `destinations`. `is_last_reduction` marks the last reduction of an element.
     pub fn reduce(
         &mut self,
-        part: Index,
+        shard: Index,
         sources: impl IntoIterator<Item = Source>,
         destinations: impl IntoIterator<Item = Destination>,
-        completes: bool,
+        is_last_reduction: bool,
     ) {
         let sources = sources.into_iter().map(|source| match source {
             Source::InputsOf(peers) if self.needs_messages(peers) => {
                 self.local_message(peers, Phase::Reduce, true)
             }
-            Source::InputsOf(peers) => Operand { peers, storage: Storage::Input, at: part },
+            Source::InputsOf(peers) => Operand { peers, storage: Storage::Input, at: shard },
             Source::WholeInput => self.own(Storage::Input, Index::ZERO),
-            Source::Output => self.own(Storage::Output, part),
-            Source::Edge(link) => self.edge(link, true),
+            Source::Output => self.own(Storage::Output, shard),
+            Source::Edge(edge) => self.edge(edge, true),
         });
         let sources = sources.collect();
         let destinations = destinations.into_iter().map(|destination| match destination {
             Destination::OutputsOf(peers) if self.needs_messages(peers) => {
                 self.local_message(peers, Phase::Broadcast, false)
             }
-            Destination::OutputsOf(peers) => Operand { peers, storage: Storage::Output, at: part },
+            Destination::OutputsOf(peers) => Operand { peers, storage: Storage::Output, at: shard },
             Destination::WholeOutput => self.own(Storage::Output, Index::ZERO),
-            Destination::Edge(link) => self.edge(link, false),
+            Destination::Edge(edge) => self.edge(edge, false),
         });
         let destinations = destinations.collect();
         self.push(Op::Reduce {
-            shard: part,
+            shard,
             span: Index::constant(1),
             sources,
             destinations,
-            is_last_reduction: completes,
+            is_last_reduction,
         });
     }
 
     pub fn finish(mut self) -> Program {
-        let count_messages = |term: &mut Operand, incoming: bool| {
-            if let Storage::Slot {
-                phase: flow,
-                flow_control: FlowControl::Credits { per_chunk: per_tile, .. },
-            } = &mut term.storage
+        let count_messages = |operand: &mut Operand, is_source: bool| {
+            if let Storage::Slot { phase, flow_control: FlowControl::Credits { per_chunk, .. } } =
+                &mut operand.storage
             {
-                let sequence = Sequence { peers: term.peers, phase: *flow, incoming };
-                *per_tile = self.sequences.iter().find(|s| s.0 == sequence).map_or(0, |s| s.1);
+                let sequence = Sequence { peers: operand.peers, phase: *phase, is_source };
+                *per_chunk = self.sequences.iter().find(|s| s.0 == sequence).map_or(0, |s| s.1);
             }
         };
-        for phase in &mut self.program.stages {
-            phase.retain(|body| body.rounds > 0 && !body.ops.is_empty());
-            for step in phase.iter_mut().flat_map(|body| &mut body.ops) {
-                match step {
+        for stage in &mut self.program.stages {
+            stage.retain(|body| body.rounds > 0 && !body.ops.is_empty());
+            for op in stage.iter_mut().flat_map(|body| &mut body.ops) {
+                match op {
                     Op::Reduce { sources, destinations, .. } => {
-                        sources.iter_mut().for_each(|term| count_messages(term, true));
-                        destinations.iter_mut().for_each(|term| count_messages(term, false));
+                        for operand in sources.iter_mut() {
+                            count_messages(operand, true);
+                        }
+                        for operand in destinations.iter_mut() {
+                            count_messages(operand, false);
+                        }
                     }
                     Op::Copy { source, destination, .. } => {
                         count_messages(source, true);
@@ -269,7 +269,7 @@ impl Builder {
                 }
             }
         }
-        self.program.stages.retain(|phase| !phase.is_empty());
+        self.program.stages.retain(|stage| !stage.is_empty());
         self.program
     }
 }

@@ -1,4 +1,4 @@
-//! Walks a channel's loops and spells each step out as waits, moves and signals.
+//! Walks a channel's loops and spells each op out as waits, reduce-copies and signals.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use ringwright_types::Rank;
 
 use super::{FlowControl, Op, Operand, Plan, Storage};
 
-/// One of the binary flags between this rank and `peer`.
+/// One of the binary semaphores between this rank and `peer`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Semaphore {
     pub peer: Rank,
@@ -29,7 +29,7 @@ pub struct BufferRef {
     pub offset: u64,
 }
 
-/// Sources folded into destinations; both are ranges of [`Actions::places`].
+/// Sources reduced into destinations; both are ranges of [`Actions::buffers`].
 #[derive(Clone, Debug)]
 pub struct ReduceCopy {
     pub sources: Range<usize>,
@@ -38,7 +38,7 @@ pub struct ReduceCopy {
     pub is_last_reduction: bool,
 }
 
-/// One step: all waits, then all moves in any order, then all signals.
+/// One op: all waits, then all reduce-copies in any order, then all signals.
 #[derive(Clone, Debug, Default)]
 pub struct Actions {
     pub waits: Vec<Semaphore>,
@@ -65,10 +65,10 @@ impl Actions {
         &self.buffers[of.destinations.clone()]
     }
 
-    /// Whether the step reads an inbox, which only the sender's greeting makes valid.
+    /// Whether the op reads an LL buffer, which only the sender's handshake makes valid.
     pub fn reads_ll_buffer(&self) -> bool {
         let mut sources = self.reduce_copies.iter().flat_map(|each| self.sources(each));
-        sources.any(|place| matches!(place.kind, BufferKind::LlBuffer { .. }))
+        sources.any(|buffer| matches!(buffer.kind, BufferKind::LlBuffer { .. }))
     }
 }
 
@@ -90,42 +90,49 @@ impl Cursor {
         Self { channel, partner, iterations: plan.iterations(channel), ..Self::default() }
     }
 
-    /// The tiles that the present phase has done, and that it has.
+    /// The chunks that the present stage has done, and that it has.
     pub fn chunks(&self) -> (u64, u64) {
         (self.iteration, self.iterations)
     }
 
-    /// Replaces `actions` with the next step's. Returns false after the last step.
+    /// Replaces `actions` with the next op's. Returns false after the last op.
     pub fn next(&mut self, plan: &Plan, actions: &mut Actions) -> bool {
         actions.clear();
-        let phases = &plan.program(self.channel).stages;
-        let Some(phase) = phases.get(self.stage).filter(|_| self.iterations > 0) else {
+        let stages = &plan.program(self.channel).stages;
+        if self.iterations == 0 {
+            return false;
+        }
+        let Some(stage) = stages.get(self.stage) else {
             return false;
         };
-        let body = &phase[self.body];
-        let stripe = u64::from(self.channel / plan.channels_per_group);
-        let tile = stripe + self.iteration * u64::from(plan.channel_groups());
-        self.expand(plan, &body.ops[self.op], tile, actions);
+        let body = &stage[self.body];
+        let group = u64::from(self.channel / plan.channels_per_group);
+        let chunk = group + self.iteration * u64::from(plan.channel_groups());
+        self.expand(plan, &body.ops[self.op], chunk, actions);
 
         self.op += 1;
         if self.op == body.ops.len() {
-            (self.op, self.round) = (0, self.round + 1);
+            self.op = 0;
+            self.round += 1;
         }
         if self.round == body.rounds {
-            (self.round, self.body) = (0, self.body + 1);
+            self.round = 0;
+            self.body += 1;
         }
-        if self.body == phase.len() {
-            (self.body, self.iteration) = (0, self.iteration + 1);
+        if self.body == stage.len() {
+            self.body = 0;
+            self.iteration += 1;
         }
         if self.iteration == self.iterations {
-            (self.iteration, self.stage) = (0, self.stage + 1);
+            self.iteration = 0;
+            self.stage += 1;
         }
         true
     }
 
-    /// A step as it runs in the middle of a long message, where all slots are reused. Its moves are
-    /// those of the last tile.
-    pub fn steady(plan: &Plan, step: &Op, round: u32, partner: Rank, actions: &mut Actions) {
+    /// An op as it runs in the middle of a long message, where all slots are reused. Its reduce-copies are
+    /// those of the last chunk.
+    pub fn steady(plan: &Plan, op: &Op, round: u32, partner: Rank, actions: &mut Actions) {
         actions.clear();
         let cursor = Self {
             partner,
@@ -134,62 +141,60 @@ impl Cursor {
             iterations: 3 * plan.pipeline_depth,
             ..Self::default()
         };
-        cursor.expand(plan, step, plan.chunking.chunks - 1, actions);
+        cursor.expand(plan, op, plan.chunking.chunks - 1, actions);
     }
 
-    fn expand(&self, plan: &Plan, step: &Op, tile: u64, actions: &mut Actions) {
-        let (round, partner) = (self.round, self.partner);
-        let flags = |peers: &super::Peers, flag: u8| {
+    fn expand(&self, plan: &Plan, op: &Op, chunk: u64, actions: &mut Actions) {
+        let round = self.round;
+        let partner = self.partner;
+        let semaphores = |peers: &super::Peers, semaphore: u8| {
             let others = peers.at(round, partner).filter(|&peer| peer != plan.rank);
-            others.map(move |peer| Semaphore { peer, index: flag })
+            others.map(move |peer| Semaphore { peer, index: semaphore })
         };
-        match step {
-            Op::Signal { peers, semaphore: flag } => actions.signals.extend(flags(peers, *flag)),
-            Op::Wait { peers, semaphore: flag } => actions.waits.extend(flags(peers, *flag)),
-            Op::Reduce {
-                shard: part,
-                span,
-                sources,
-                destinations,
-                is_last_reduction: completes,
-            } => {
-                let part = part.at(round, 0, partner);
-                let mut add = |terms: &[Operand], incoming: bool, space: BufferKind| {
+        match op {
+            Op::Signal { peers, semaphore } => {
+                actions.signals.extend(semaphores(peers, *semaphore))
+            }
+            Op::Wait { peers, semaphore } => actions.waits.extend(semaphores(peers, *semaphore)),
+            Op::Reduce { shard, span, sources, destinations, is_last_reduction } => {
+                let shard = shard.at(round, 0, partner);
+                let mut add = |operands: &[Operand], is_source: bool, kind: BufferKind| {
                     let start = actions.buffers.len();
                     let own = BufferRef {
                         rank: plan.rank,
-                        kind: space,
-                        offset: plan.chunking.offset(part, tile),
+                        kind,
+                        offset: plan.chunking.offset(shard, chunk),
                     };
-                    for term in terms {
-                        for member in 0..term.peers.count {
-                            let place = self.operand(plan, term, (member, tile), incoming, actions);
-                            actions.buffers.push(place.unwrap_or(own));
+                    for operand in operands {
+                        for member in 0..operand.peers.count {
+                            let buffer =
+                                self.operand(plan, operand, (member, chunk), is_source, actions);
+                            actions.buffers.push(buffer.unwrap_or(own));
                         }
                     }
                     start..actions.buffers.len()
                 };
                 let sources = add(sources, true, BufferKind::Input);
                 let destinations = add(destinations, false, BufferKind::Output);
-                let bytes = plan.chunking.length(part, span.at(round, 0, partner), tile);
+                let bytes = plan.chunking.length(shard, span.at(round, 0, partner), chunk);
                 actions.reduce_copies.push(ReduceCopy {
                     sources,
                     destinations,
                     bytes,
-                    is_last_reduction: *completes,
+                    is_last_reduction: *is_last_reduction,
                 });
             }
-            Op::Copy { shard: part, source, destination } => {
+            Op::Copy { shard, source, destination } => {
                 for member in 0..source.peers.count.max(destination.peers.count) {
-                    let from = self.operand(plan, source, (member, tile), true, actions);
-                    let to = self.operand(plan, destination, (member, tile), false, actions);
+                    let from = self.operand(plan, source, (member, chunk), true, actions);
+                    let to = self.operand(plan, destination, (member, chunk), false, actions);
                     let (Some(from), Some(to)) = (from, to) else { continue };
                     let at = actions.buffers.len();
                     actions.buffers.extend([from, to]);
                     actions.reduce_copies.push(ReduceCopy {
                         sources: at..at + 1,
                         destinations: at + 1..at + 2,
-                        bytes: plan.chunking.length(part.at(round, member, partner), 1, tile),
+                        bytes: plan.chunking.length(shard.at(round, member, partner), 1, chunk),
                         is_last_reduction: false,
                     });
                 }
@@ -197,21 +202,20 @@ impl Cursor {
         }
     }
 
-    /// Locates one operand and adds the flags that guard it. `None` is a message to oneself.
+    /// Locates one operand and adds the semaphores that guard it. `None` is a message to oneself.
     fn operand(
         &self,
         plan: &Plan,
-        term: &Operand,
-        (member, tile): (u32, u64),
-        incoming: bool,
+        operand: &Operand,
+        (member, chunk): (u32, u64),
+        is_source: bool,
         actions: &mut Actions,
     ) -> Option<BufferRef> {
-        let peer = term.peers.rank.at(self.round, member, self.partner);
-        let at = term.at.at(self.round, member, self.partner);
-        let buffer =
-            |space| BufferRef { rank: peer, kind: space, offset: plan.chunking.offset(at, tile) };
-        let (sender, receiver) = if incoming { (peer, plan.rank) } else { (plan.rank, peer) };
-        let (flow, pace) = match term.storage {
+        let peer = operand.peers.rank.at(self.round, member, self.partner);
+        let at = operand.at.at(self.round, member, self.partner);
+        let buffer = |kind| BufferRef { rank: peer, kind, offset: plan.chunking.offset(at, chunk) };
+        let (sender, receiver) = if is_source { (peer, plan.rank) } else { (plan.rank, peer) };
+        let (phase, flow_control) = match operand.storage {
             Storage::Input => return Some(buffer(BufferKind::Input)),
             Storage::Output => return Some(buffer(BufferKind::Output)),
             _ if peer == plan.rank => return None,
@@ -222,15 +226,15 @@ impl Cursor {
                     offset: 0,
                 });
             }
-            Storage::Slot { phase: flow, flow_control: pace } => (flow, pace),
+            Storage::Slot { phase, flow_control } => (phase, flow_control),
         };
-        // The first messages find their slots vacant and nobody waits for the last ones' slots,
-        // so every flag is down again when the operation ends.
-        let (slot, chunk, reused, needed_again) = match pace {
+        // The first messages find their slots free and nobody waits for the last ones' slots,
+        // so every semaphore is reset when the operation ends.
+        let (slot, scratch_slot, reused, needed_again) = match flow_control {
             FlowControl::Implicit => (0, u64::from(at), false, false),
-            FlowControl::Credits { first, per_chunk: per_tile } => {
-                let number = self.iteration * u64::from(per_tile) + u64::from(first + self.round);
-                let total = self.iterations * u64::from(per_tile);
+            FlowControl::Credits { first, per_chunk } => {
+                let number = self.iteration * u64::from(per_chunk) + u64::from(first + self.round);
+                let total = self.iterations * u64::from(per_chunk);
                 let slot = number % plan.pipeline_depth;
                 (
                     slot,
@@ -240,19 +244,23 @@ impl Cursor {
                 )
             }
         };
-        let filled = Semaphore { peer, index: flow.data_ready(slot) };
-        let vacant = Semaphore { peer, index: flow.credit(slot) };
-        if incoming {
-            actions.waits.push(filled);
-            actions.signals.extend(needed_again.then_some(vacant));
+        let data_ready = Semaphore { peer, index: phase.data_ready(slot) };
+        let credit = Semaphore { peer, index: phase.credit(slot) };
+        if is_source {
+            actions.waits.push(data_ready);
+            if needed_again {
+                actions.signals.push(credit);
+            }
         } else {
-            actions.waits.extend(reused.then_some(vacant));
-            actions.signals.push(filled);
+            if reused {
+                actions.waits.push(credit);
+            }
+            actions.signals.push(data_ready);
         }
         Some(BufferRef {
             rank: receiver,
             kind: BufferKind::Scratch,
-            offset: chunk * plan.chunking.chunk_bytes,
+            offset: scratch_slot * plan.chunking.chunk_bytes,
         })
     }
 }

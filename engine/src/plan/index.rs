@@ -15,7 +15,7 @@ pub enum Form {
     Half,
     /// `base` with bit `x` flipped, rounded down to a multiple of `2^x`.
     OtherHalf,
-    /// The peer of a send or receive, which is not part of the plan.
+    /// The peer of a send or receive, which is not shard of the plan.
     Partner,
     /// `x`, moved `base` places round its run of `run` values. Only simulated libraries use it.
     Rotated { run: u16 },

@@ -1,4 +1,4 @@
-//! The plan format: what one rank does for one operation. `docs/architecture.md` explains it.
+//! The plan format: what one rank does for one operation. `docs/protocol.md` explains it.
 
 mod builder;
 mod chunking;
@@ -11,13 +11,15 @@ pub use cursor::{Actions, BufferKind, BufferRef, Cursor, ReduceCopy, Semaphore};
 pub use index::{Form, Index, Peers};
 use ringwright_types::{Rank, impl_names};
 
-/// The most sources or destinations of one step.
+/// The least share of a shard that is worth a channel of its own.
+pub(crate) const CHANNEL_GRAIN: u64 = 4 << 10;
+/// The most sources or destinations of one op.
 pub const MAX_FAN: u32 = 128;
-/// The largest set of ranks that one term names; the rest of the fan is for single links.
+/// The largest set of ranks that one operand names; the rest of the fan is for single links.
 pub const MAX_PEERS: u32 = MAX_FAN - 8;
 /// Messages that a sender may be ahead of its receiver, in every plan that a real device runs.
 pub const PIPELINE_DEPTH: u64 = 2;
-/// Each [`WINDOW`] of slots has this many flags: filled and vacant, for both flows.
+/// Each [`PIPELINE_DEPTH`] slots have this many semaphores: data-ready and credit, for both phases.
 pub const SEMAPHORES_PER_PAD: u8 = 8;
 
 /// How bytes get from one rank to another.
@@ -35,13 +37,13 @@ pub const SEMAPHORES_PER_PAD: u8 = 8;
 )]
 #[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
 pub enum Protocol {
-    /// Written to the peer's inbox together with their flags, before any greeting.
+    /// Written to the peer's LL buffer together with their flags, before any handshake.
     #[strum(to_string = "packet")]
     Ll,
     /// Straight between the callers' buffers.
     #[strum(to_string = "direct")]
     Direct,
-    /// Through slots in the receiver's slab.
+    /// Through slots in the receiver's scratch.
     #[strum(to_string = "staged")]
     Staged,
 }
@@ -58,14 +60,14 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The flag that says that a slot holds a message.
+    /// The semaphore that says that a slot holds a message.
     pub const fn data_ready(self, slot: u64) -> u8 {
         self as u8 * 4
             + (slot % PIPELINE_DEPTH) as u8
             + SEMAPHORES_PER_PAD * (slot / PIPELINE_DEPTH) as u8
     }
 
-    /// The flag that says that a slot may be written.
+    /// The semaphore that says that a slot may be written.
     pub const fn credit(self, slot: u64) -> u8 {
         self.data_ready(slot) + PIPELINE_DEPTH as u8
     }
@@ -74,27 +76,27 @@ impl Phase {
 /// What keeps a sender from overwriting a slot that is still in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlowControl {
-    /// [`Plan::window`] slots in rotation, handed back by the receiver. This term's message is number
-    /// `first + round` of the `per_tile` that the pair exchanges for each tile.
+    /// [`Plan::pipeline_depth`] slots in rotation, handed back by the receiver. This operand's message is number
+    /// `first + round` of the `per_chunk` that the pair exchanges for each chunk.
     Credits { first: u32, per_chunk: u32 },
     /// One slot, protected by the algorithm's other messages.
     Implicit,
 }
 
-/// The kinds of memory that a term can name.
+/// The kinds of memory that an operand can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Storage {
-    /// `at` is a part of each peer's input.
+    /// `at` is a shard of each peer's input.
     Input,
-    /// `at` is a part of each peer's output.
+    /// `at` is a shard of each peer's output.
     Output,
-    /// A message to or from each peer; `at` is its slot in the receiver's slab.
+    /// A message to or from each peer; `at` is its slot in the receiver's scratch.
     Slot { phase: Phase, flow_control: FlowControl },
-    /// A message to or from each peer, in the receiver's inbox.
+    /// A message to or from each peer, in the receiver's LL buffer.
     LlBuffer,
 }
 
-/// Operands of a step, one for each of `peers`.
+/// Operands of an op, one for each of `peers`.
 ///
 /// A rank sends itself no message. In a reduction its own input stands in for a message from
 /// itself, and its output for one to itself; a copy leaves that member out.
@@ -107,7 +109,7 @@ pub struct Operand {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Op {
-    /// Folds all sources, in order, into all destinations. `span` parts from `part` are moved.
+    /// Reduces all sources, in order, into all destinations. `span` shards from `shard` are moved.
     Reduce {
         shard: Index,
         span: Index,
@@ -117,9 +119,9 @@ pub enum Op {
     },
     /// An independent copy for each member.
     Copy { shard: Index, source: Operand, destination: Operand },
-    /// Raises `flag` at each peer.
+    /// Signals the semaphore at each peer.
     Signal { peers: Peers, semaphore: u8 },
-    /// Waits until each peer has raised `flag`, and lowers it.
+    /// Waits until each peer has signalled the semaphore, and resets it.
     Wait { peers: Peers, semaphore: u8 },
 }
 
@@ -129,7 +131,7 @@ pub struct Loop {
     pub ops: Vec<Op>,
 }
 
-/// Loops that run for each of a channel's tiles. The next phase starts after the last tile.
+/// Loops that run for each of a channel's chunks. The next stage starts after the last chunk.
 pub type Stage = Vec<Loop>;
 
 /// What one channel does.
@@ -139,7 +141,7 @@ pub struct Program {
     /// be among them and is skipped.
     pub handshake_sets: Vec<Peers>,
     pub stages: Vec<Stage>,
-    /// Whether any message arrives in this rank's slab.
+    /// Whether any message arrives in this rank's scratch.
     pub needs_scratch: bool,
 }
 
@@ -160,9 +162,9 @@ pub struct Plan {
     /// Channel `c` runs program `c mod programs.len()`.
     pub programs: Vec<Program>,
     pub channels: u32,
-    /// Consecutive channels that work on the same tiles, each on its own parts.
+    /// Consecutive channels that work on the same chunks, each on its own shards.
     pub channels_per_group: u32,
-    /// A multiple of [`WINDOW`]. Only simulated libraries have more.
+    /// A multiple of [`PIPELINE_DEPTH`]. Only simulated libraries have more.
     pub pipeline_depth: u64,
 }
 
@@ -175,9 +177,9 @@ impl Plan {
         self.channels / self.channels_per_group
     }
 
-    /// The number of tiles that `channel` handles.
+    /// The number of chunks that `channel` handles.
     pub fn iterations(&self, channel: u32) -> u64 {
-        let stripe = channel / self.channels_per_group;
-        self.chunking.chunks.saturating_sub(stripe.into()).div_ceil(self.channel_groups().into())
+        let group = channel / self.channels_per_group;
+        self.chunking.chunks.saturating_sub(group.into()).div_ceil(self.channel_groups().into())
     }
 }

@@ -23,11 +23,8 @@ pub const FINISHED: u64 = 1 << 20;
 
 /// The size of a worker's bounce buffer for what goes over the network.
 pub const SEND_BOUNCE_BYTES: u64 = 64 * KIB;
-/// The words of a work item's header. The addresses of its operands follow.
-pub const ITEM_HEADER_WORDS: u64 = 5;
+/// A work item has a header, the addresses of its operands, and a copy of the phase.
 pub const ITEM_BYTES: u64 = 128 + 16 * MAX_FAN as u64;
-/// It is added to a work item's data type if the scale is the address of an element.
-pub const ITEM_SCALE_IN_MEMORY: u64 = 1 << 16;
 /// Where a work item has its worker's copy of the phase. Each worker polls its own, since a GPU's
 /// reads of one word in host memory are serialised.
 pub const ITEM_PHASE: u64 = ITEM_BYTES - 8;

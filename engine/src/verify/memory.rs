@@ -6,14 +6,14 @@ use std::ops::Range;
 
 use ringwright_types::Rank;
 
-/// The contents of a range, as a fold of the ranks' inputs.
+/// The contents of a range, as a reduction of the ranks' inputs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Value {
     /// The byte at `x` comes from offset `x + shift` of each contributor's input.
     pub shift: i64,
-    /// Sorted, with a rank twice if it was folded in twice.
+    /// Sorted, with a rank twice if it was reduced in twice.
     pub contributors: Vec<Rank>,
-    /// Equal for folds that differ only by swapping the two operands of an operation.
+    /// Equal for reduces that differ only by swapping the two operands of an operation.
     pub order: u64,
     pub completions: u32,
 }
@@ -23,7 +23,7 @@ impl Value {
         Self { shift, contributors: vec![rank], order: hash(rank), completions: 0 }
     }
 
-    /// Folds values whose shifts are all relative to the same point.
+    /// Reduces values whose shifts are all relative to the same point.
     pub fn fold(values: Vec<Self>) -> Result<Self, &'static str> {
         let stored = values.len() > 1;
         let mut values = values.into_iter();
@@ -39,7 +39,7 @@ impl Value {
             total.order = hash((total.order.min(value.order), total.order.max(value.order)));
         }
         total.contributors.sort_unstable();
-        // Storing rounds, so where a fold is cut into steps is part of its order.
+        // Storing rounds, so where a reduction is cut into ops is shard of its order.
         total.order = if stored { hash(total.order) } else { total.order };
         Ok(total)
     }
@@ -51,7 +51,7 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// One move of one step of one thread.
+/// One reduce-copy of one op of one thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     pub thread: usize,

@@ -28,7 +28,7 @@ pub struct Case<'a> {
 /// mean bit-identical results.
 pub type Proof = Vec<Vec<(u64, u64)>>;
 
-/// A rank, a kind of memory, and for slabs and inboxes a channel.
+/// A rank, a kind of memory, and for scratch and LL buffers a channel.
 type Region = (Rank, BufferKind, u32);
 
 struct Checker<'a> {
@@ -42,13 +42,13 @@ pub fn check(case: &Case) -> Result<Proof, String> {
     let ranks = case.plans.len() as u32;
     let mut checker = Checker { case, ranks, memories: FxHashMap::default() };
     for rank in 0..ranks {
-        let place = BufferRef { rank, kind: BufferKind::Input, offset: 0 };
+        let buffer = BufferRef { rank, kind: BufferKind::Input, offset: 0 };
         let (memory, range) =
-            checker.locate(&place, 0, checker.buffer_bytes(rank, BufferKind::Input))?;
+            checker.locate(&buffer, 0, checker.buffer_bytes(rank, BufferKind::Input))?;
         let shift = -(range.start as i64);
-        memory
-            .cut(range)
-            .for_each(|(_, segment)| segment.value = Some(Value::input_of(rank, shift)));
+        for (_, segment) in memory.cut(range) {
+            segment.value = Some(Value::input_of(rank, shift));
+        }
     }
     let mut threads = schedule::threads(case.plans, |rank| rank ^ 1, case.one_stream);
     schedule::run(&mut threads, |index, thread, channel, actions| {
@@ -66,10 +66,10 @@ pub fn check(case: &Case) -> Result<Proof, String> {
 }
 
 impl Checker<'_> {
-    fn buffer_bytes(&self, rank: Rank, space: BufferKind) -> u64 {
+    fn buffer_bytes(&self, rank: Rank, kind: BufferKind) -> u64 {
         let Case { operation, resources, .. } = self.case;
         let is_transfer = operation.collective == Collective::SendRecv;
-        match space {
+        match kind {
             BufferKind::Input if is_transfer && rank == 1 => 0,
             BufferKind::Output if is_transfer && rank == 0 => 0,
             BufferKind::Input => operation.input_bytes(rank, self.ranks),
@@ -79,29 +79,29 @@ impl Checker<'_> {
         }
     }
 
-    fn region(&self, place: &BufferRef, channel: u32) -> (Region, u64) {
-        let (input_offset, output_offset) = self.case.operation.in_place_offsets(place.rank);
-        let (space, channel, start) = match place.kind {
+    fn region(&self, buffer: &BufferRef, channel: u32) -> (Region, u64) {
+        let (input_offset, output_offset) = self.case.operation.in_place_offsets(buffer.rank);
+        let (kind, channel, start) = match buffer.kind {
             BufferKind::Input if self.case.in_place => (BufferKind::Output, 0, input_offset),
             BufferKind::Output if self.case.in_place => (BufferKind::Output, 0, output_offset),
-            BufferKind::Input | BufferKind::Output => (place.kind, 0, 0),
-            space => (space, channel, 0),
+            BufferKind::Input | BufferKind::Output => (buffer.kind, 0, 0),
+            kind => (kind, channel, 0),
         };
-        ((place.rank, space, channel), start + place.offset)
+        ((buffer.rank, kind, channel), start + buffer.offset)
     }
 
     fn locate(
         &mut self,
-        place: &BufferRef,
+        buffer: &BufferRef,
         channel: u32,
         bytes: u64,
     ) -> Result<(&mut Memory, Range<u64>), String> {
-        if place.rank >= self.ranks
-            || place.offset + bytes > self.buffer_bytes(place.rank, place.kind)
+        if buffer.rank >= self.ranks
+            || buffer.offset + bytes > self.buffer_bytes(buffer.rank, buffer.kind)
         {
-            return Err(format!("reaches past the end of {place:?}"));
+            return Err(format!("reaches past the end of {buffer:?}"));
         }
-        let (region, start) = self.region(place, channel);
+        let (region, start) = self.region(buffer, channel);
         Ok((self.memories.entry(region).or_insert_with(Memory::new), start..start + bytes))
     }
 
@@ -115,10 +115,11 @@ impl Checker<'_> {
         for (move_number, each) in
             actions.reduce_copies.iter().enumerate().filter(|(_, each)| each.bytes > 0)
         {
-            let (sources, destinations) = (actions.sources(each), actions.destinations(each));
+            let sources = actions.sources(each);
+            let destinations = actions.destinations(each);
             self.check_reach(thread, channel, sources, destinations, each.bytes)?;
             // Devices skip a copy onto itself.
-            let region = |place| self.region(place, channel);
+            let region = |buffer| self.region(buffer, channel);
             if let ([from], [to], false) = (sources, destinations, each.is_last_reduction)
                 && region(from) == region(to)
             {
@@ -137,7 +138,7 @@ impl Checker<'_> {
             edges.dedup();
             for piece in edges.windows(2) {
                 let at =
-                    |place: &BufferRef| BufferRef { offset: place.offset + piece[0], ..*place };
+                    |buffer: &BufferRef| BufferRef { offset: buffer.offset + piece[0], ..*buffer };
                 let mut values = Vec::new();
                 for source in sources {
                     let (memory, range) = self.locate(&at(source), channel, piece[1] - piece[0])?;
@@ -163,7 +164,8 @@ impl Checker<'_> {
                         if segment.write.iter().chain(&segment.reads).any(races) {
                             return Err(format!("races to write {destination:?}"));
                         }
-                        (segment.value, segment.write) = (Some(value.clone()), Some(access));
+                        segment.value = Some(value.clone());
+                        segment.write = Some(access);
                         segment.reads.clear();
                     }
                 }
@@ -172,7 +174,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// A move touches only what it may: greeted peers' memory, no input, and no partial overlap.
+    /// A reduce-copy touches only what it may: the memory of peers whose handshakes it has, no input, and no partial overlap.
     fn check_reach(
         &self,
         thread: &Thread,
@@ -181,17 +183,17 @@ impl Checker<'_> {
         destinations: &[BufferRef],
         bytes: u64,
     ) -> Result<(), String> {
-        for place in sources.iter().chain(destinations) {
+        for buffer in sources.iter().chain(destinations) {
             let open =
-                place.rank == thread.rank || matches!(place.kind, BufferKind::LlBuffer { .. });
-            if !open && !thread.greetings.contains(&(channel, place.rank)) {
-                return Err(format!("touches {place:?} without a greeting"));
+                buffer.rank == thread.rank || matches!(buffer.kind, BufferKind::LlBuffer { .. });
+            if !open && !thread.handshakes.contains(&(channel, buffer.rank)) {
+                return Err(format!("touches {buffer:?} without a handshake"));
             }
-            let plan = self.case.plans.get(place.rank as usize);
-            if place.kind == BufferKind::Scratch
+            let plan = self.case.plans.get(buffer.rank as usize);
+            if buffer.kind == BufferKind::Scratch
                 && !plan.is_some_and(|plan| plan.program(channel).needs_scratch)
             {
-                return Err(format!("uses {place:?}, which was never claimed"));
+                return Err(format!("uses {buffer:?}, which was never claimed"));
             }
         }
         for destination in destinations {
@@ -208,26 +210,28 @@ impl Checker<'_> {
 
     /// No rank finishes while a peer can still touch its memory.
     fn check_completion(&self, threads: &[Thread]) -> Result<(), String> {
-        for (&(rank, space, channel), memory) in &self.memories {
-            let per_channel = !matches!(space, BufferKind::Input | BufferKind::Output);
+        for (&(rank, kind, channel), memory) in &self.memories {
+            let per_channel = !matches!(kind, BufferKind::Input | BufferKind::Output);
             let owners = threads.iter().filter(|thread| {
                 thread.rank == rank
-                    && (!per_channel || thread.greetings.iter().any(|g| g.0 == channel))
+                    && (!per_channel || thread.handshakes.iter().any(|g| g.0 == channel))
             });
             let owners: Vec<_> = owners.collect();
             if !memory
                 .accesses()
                 .all(|access| owners.iter().any(|owner| owner.clock[access.thread] > access.step))
             {
-                return Err(format!("rank {rank} may finish while its {space:?} is in use"));
+                return Err(format!("rank {rank} may finish while its {kind:?} is in use"));
             }
         }
         Ok(())
     }
 
     fn check_output(&mut self, rank: Rank) -> Result<Vec<(u64, u64)>, String> {
-        let (operation, ranks) = (self.case.operation, self.ranks);
-        let (block, collective) = (operation.block_bytes(), operation.collective);
+        let operation = self.case.operation;
+        let ranks = self.ranks;
+        let block = operation.block_bytes();
+        let collective = operation.collective;
         let mut orders: Vec<(u64, u64)> = Vec::new();
         for number in 0..self.buffer_bytes(rank, BufferKind::Output).checked_div(block).unwrap_or(0)
         {
@@ -237,10 +241,10 @@ impl Checker<'_> {
                 _ => vec![operation.root],
             };
             let origin = if collective.splits_input() { u64::from(rank) * block } else { 0 };
-            let place = BufferRef { rank, kind: BufferKind::Output, offset: number * block };
-            let (memory, range) = self.locate(&place, 0, block)?;
+            let buffer = BufferRef { rank, kind: BufferKind::Output, offset: number * block };
+            let (memory, range) = self.locate(&buffer, 0, block)?;
             for (start, segment) in memory.cut(range.clone()) {
-                let offset = place.offset + start - range.start;
+                let offset = buffer.offset + start - range.start;
                 let right = |value: &&Value| {
                     value.contributors == contributors
                         && value.shift + range.start as i64 == origin as i64

@@ -2,16 +2,15 @@
 //!
 //! A message is an envelope and one frame. Completions come in any order, so messages are numbered.
 
-mod abi;
-mod port;
+mod endpoint;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
+use endpoint::{NicChoice, OfiEndpoint, SLOT_BYTES, SLOTS};
 use parking_lot::Mutex;
-use port::{Choice, Port, SLOT_BYTES, SLOTS};
 use ringwright_engine::bootstrap::NET_PROBE_DEADLINE;
 use ringwright_os::{Backoff, libraries};
 use ringwright_types::{Error, Result};
@@ -31,8 +30,8 @@ const ERROR_DELAY: Duration = Duration::from_secs(1);
 /// A provider that cannot connect may never say so, and only keep asking for another try.
 const STALL_DEADLINE: Duration = Duration::from_secs(60);
 
-/// What the fabric's owner is told, from the fabric's thread and without its lock.
-pub trait FabricEvents: FrameSink {
+/// What the transport's owner is told, from the transport's thread and without its lock.
+pub trait OfiEvents: FrameSink {
     /// Asks that the process's death, if it has died, be noticed soon.
     fn check_alive(&'static self, process: ProcessId);
     /// Frames for a process have been lost; or, without a process, frames from an unknown one.
@@ -74,9 +73,9 @@ struct Incoming {
 }
 
 struct State {
-    port: Port,
+    port: OfiEndpoint,
     own: Endpoint,
-    events: &'static dyn FabricEvents,
+    events: &'static dyn OfiEvents,
     /// By the process that could not be sent to; `None` for receiving.
     errors: HashMap<Option<ProcessId>, PendingError>,
     last_death: Option<Instant>,
@@ -90,7 +89,7 @@ struct State {
 
 /// Empty until it is first needed, and again from when the process exits.
 #[derive(Default)]
-pub struct Fabric(Mutex<Option<State>>);
+pub struct Ofi(Mutex<Option<State>>);
 
 /// Whether the machine has a NIC for it, or the user has named a provider.
 pub fn is_likely() -> bool {
@@ -98,19 +97,19 @@ pub fn is_likely() -> bool {
         Path::new("/sys/class").join(class).read_dir().is_ok_and(|mut all| all.next().is_some())
     };
     (names_provider() || ["infiniband", "cxi"].into_iter().any(has_devices))
-        && libraries::find(&[port::LIBRARY]).is_some()
+        && libraries::find(&[endpoint::LIBRARY]).is_some()
 }
 
 fn names_provider() -> bool {
     std::env::var_os("FI_PROVIDER").is_some_and(|name| !name.is_empty())
 }
 
-impl Fabric {
+impl Ofi {
     /// Returns the name at which this process is reached.
     pub fn open(
         &'static self,
         own: &Endpoint,
-        events: &'static dyn FabricEvents,
+        events: &'static dyn OfiEvents,
         position: usize,
         is_asked_for: bool,
     ) -> Result<Vec<u8>> {
@@ -118,8 +117,8 @@ impl Fabric {
         if let Some(state) = &*state {
             return Ok(state.port.name.clone());
         }
-        let interface = own.interface().filter(|_| is_asked_for || names_provider());
-        let port = Port::open(&Choice { position, interface: interface.as_deref() })?;
+        let interface = if is_asked_for || names_provider() { own.interface() } else { None };
+        let port = OfiEndpoint::open(&NicChoice { position, interface: interface.as_deref() })?;
         let progress = move || {
             let mut backoff = Backoff::default();
             while let Some(has_moved) = self.advance() {
@@ -242,12 +241,12 @@ impl Fabric {
         std::mem::forget(self.0.lock().take());
     }
 
-    /// Returns whether anything has happened, or `None` if the fabric is not open.
+    /// Returns whether anything has happened, or `None` if libfabric is not open.
     fn advance(&self) -> Option<bool> {
         self.0.lock().as_mut().map(State::advance)
     }
 
-    fn report_errors(&self, events: &'static dyn FabricEvents) {
+    fn report_errors(&self, events: &'static dyn OfiEvents) {
         let mut guard = self.0.lock();
         let Some(state) = guard.as_mut().filter(|state| !state.errors.is_empty()) else { return };
         let mut unchecked = Vec::new();
@@ -399,7 +398,7 @@ impl State {
         }
         let events = self.events;
         let deliver = |bytes: &[u8]| {
-            // Other frames could need the fabric's lock, and never travel this way.
+            // Other frames could need this transport's lock, and never travel this way.
             if let Some((frame @ (Frame::Put { .. } | Frame::Status { .. }), payload)) =
                 Frame::parse(bytes)
             {

@@ -13,24 +13,24 @@ use ringwright_engine::hal::StreamId;
 use ringwright_telemetry::trace::{Called, Event, Joined, Line};
 use ringwright_types::Rank;
 
-use super::dump;
+use super::paths;
 
 pub const FOLDER_VARIABLE: &str = "RINGWRIGHT_JOURNAL_DIR";
 /// If it is set, the file has the calls too.
 pub const CALLS_VARIABLE: &str = "RINGWRIGHT_JOURNAL_CALLS";
 const RECENT: usize = 64;
 
-struct Journal {
+struct CallLog {
     file: Option<File>,
     recent: VecDeque<(Rank, String)>,
 }
 
-static JOURNAL: LazyLock<Mutex<Journal>> = LazyLock::new(|| {
+static CALL_LOG: LazyLock<Mutex<CallLog>> = LazyLock::new(|| {
     let open = |folder: std::ffi::OsString| {
-        let path = Path::new(&folder).join(dump::file_stem() + ".jsonl");
+        let path = Path::new(&folder).join(paths::file_stem() + ".jsonl");
         File::options().append(true).create(true).open(path).ok()
     };
-    Mutex::new(Journal {
+    Mutex::new(CallLog {
         file: std::env::var_os(FOLDER_VARIABLE).and_then(open),
         recent: VecDeque::new(),
     })
@@ -38,12 +38,12 @@ static JOURNAL: LazyLock<Mutex<Journal>> = LazyLock::new(|| {
 static WRITES_CALLS: LazyLock<bool> = LazyLock::new(|| std::env::var_os(CALLS_VARIABLE).is_some());
 
 /// Each line is written at once, since the process may end in any way.
-fn write(health: &CommStatus, event: impl FnOnce() -> Event) {
-    let file = &mut JOURNAL.lock().file;
+fn write(status: &CommStatus, event: impl FnOnce() -> Event) {
+    let file = &mut CALL_LOG.lock().file;
     let Some(open) = file else { return };
     let line = Line {
-        rank: health.info.world_rank,
-        group: format!("{:x}", health.info.id),
+        rank: status.info.world_rank,
+        group: format!("{:x}", status.info.id),
         event: event(),
     };
     if let Err(error) =
@@ -55,13 +55,14 @@ fn write(health: &CommStatus, event: impl FnOnce() -> Event) {
 }
 
 pub(crate) fn joined(communicator: &Communicator) {
-    let health = communicator.status();
-    let (context, members) = (&communicator.init_args().context, &health.dev_comm.comm_topology);
-    write(health, || {
+    let status = communicator.status();
+    let context = &communicator.init_args().context;
+    let members = &status.dev_comm.comm_topology;
+    write(status, || {
         Event::Joined(Joined {
-            name: health.info.name.to_string(),
+            name: status.info.name.to_string(),
             members: members.world_ranks.clone(),
-            transport: health.transport(),
+            transport: status.transport(),
             bytes: communicator.bytes(),
             library_bytes: context.memory.totals().library,
             device: context.device.capabilities().name.clone(),
@@ -72,8 +73,8 @@ pub(crate) fn joined(communicator: &Communicator) {
     });
 }
 
-pub(crate) fn left(health: &CommStatus) {
-    write(health, || Event::Left);
+pub(crate) fn left(status: &CommStatus) {
+    write(status, || Event::Left);
 }
 
 fn listed(collectives: &[CollArgs], transfers: &[P2pArgs]) -> Vec<Called> {
@@ -87,14 +88,14 @@ fn listed(collectives: &[CollArgs], transfers: &[P2pArgs]) -> Vec<Called> {
 
 /// Keeps the calls for a dump, if one may be wanted.
 pub fn note_recent(communicator: &Communicator, collectives: &[CollArgs], transfers: &[P2pArgs]) {
-    if dump::FOLDER.is_none() {
+    if paths::DUMP_FOLDER.is_none() {
         return;
     }
-    let identity = &communicator.status().info;
-    let recent = &mut JOURNAL.lock().recent;
+    let info = &communicator.status().info;
+    let recent = &mut CALL_LOG.lock().recent;
     for call in listed(collectives, transfers) {
         recent.drain(..recent.len().saturating_sub(RECENT - 1));
-        recent.push_back((identity.world_rank, format!("{call} on `{}`", identity.name)));
+        recent.push_back((info.world_rank, format!("{call} on `{}`", info.name)));
     }
 }
 
@@ -112,5 +113,5 @@ pub fn called(
 }
 
 pub(super) fn recent() -> Vec<(Rank, String)> {
-    JOURNAL.lock().recent.iter().cloned().collect()
+    CALL_LOG.lock().recent.iter().cloned().collect()
 }

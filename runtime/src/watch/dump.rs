@@ -3,39 +3,32 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Once};
+use std::sync::Once;
 
 use ringwright_telemetry::recording::Writer;
 
 use super::call_log;
+pub use super::paths::DUMP_VARIABLE as VARIABLE;
+use super::paths::{DUMP_FOLDER, file_stem};
 use crate::Error;
 
-pub const VARIABLE: &str = "RINGWRIGHT_DUMP_DIR";
 pub const EXTENSION: &str = "rec";
 
-pub(super) static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
-    std::env::var_os(VARIABLE).filter(|value| !value.is_empty()).map(PathBuf::from)
-});
-
-/// A name that no other process has, on any machine.
-pub(super) fn file_stem() -> String {
-    format!("{}-{}", ringwright_os::machine::host_name().replace('/', "_"), std::process::id())
-}
-
 fn write(folder: &Path, reason: &str) -> io::Result<PathBuf> {
-    let mut snapshot = super::snapshot();
-    let rank = snapshot.ranks.first().map_or(0, |worker| worker.rank);
+    let mut snapshot = super::sampler::snapshot();
+    let rank = snapshot.ranks.first().map_or(0, |state| state.rank);
     snapshot.recent = call_log::recent();
     snapshot.warnings.push(format!("rank {rank} wrote its dump because {reason}"));
     let path = folder.join(format!("rank{rank}-{}.{EXTENSION}", file_stem()));
     std::fs::create_dir_all(folder)?;
-    Writer::new(File::create(&path)?)?.add(&snapshot).map(|()| path)
+    Writer::new(File::create(&path)?)?.add(&snapshot)?;
+    Ok(path)
 }
 
 /// Later failures only follow from the first.
 fn dump(reason: impl FnOnce() -> String) {
     static FIRST: Once = Once::new();
-    let Some(folder) = &*FOLDER else { return };
+    let Some(folder) = &*DUMP_FOLDER else { return };
     FIRST.call_once(|| match write(folder, &reason()) {
         Ok(path) => {
             tracing::warn!("wrote {path:?}; `ringwright top {}` explains it", folder.display())
@@ -50,7 +43,7 @@ pub fn on_failure(error: &Error) {
 
 pub fn on_termination() {
     static INSTALL: Once = Once::new();
-    if FOLDER.is_some() {
+    if DUMP_FOLDER.is_some() {
         INSTALL.call_once(|| {
             if let Err(error) =
                 ringwright_os::process::precede_with(|| dump(|| "it was told to end".into()))

@@ -7,13 +7,12 @@ use ringwright_engine::comm::MAX_RANKS;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::cluster::{Cluster, Layout, Network, NodeType, Wire};
 use ringwright_sim::network::{SimNetwork, is_named};
+use ringwright_text::{Source, pattern};
+use ringwright_topology::Topology;
 use ringwright_types::{Limit, names, units};
 
 use super::keys;
 use crate::document::{Fields, Node, Read};
-use crate::lines::pattern;
-use crate::source::Source;
-use crate::topology::Topology;
 
 const MAX_PER_NODE: u32 = 128;
 const MAX_NVLINK_DOMAIN: u32 = 576;
@@ -35,7 +34,8 @@ struct Resolved {
 
 /// A key of its own comes first, then one of its `from`, then one of its `preset`.
 fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) -> Read<Resolved> {
-    let (fields, presets) = (own.fields(&keys::of_cluster())?, presets());
+    let fields = own.fields(&keys::of_cluster())?;
+    let presets = presets();
     let named: Vec<_> = presets.iter().map(|(name, preset)| (&**name, preset)).collect();
     let preset = fields
         .optional("preset", |node| node.with(|name| names::choose("preset", name, &named)))?;
@@ -46,7 +46,7 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
         let path = folder.join(from.text()?);
         let source = Source::file(&path)?;
         if pattern!(r"(?im)^cluster *:").is_match(&source.text) {
-            let document = Some(Node::parse(&source)?).filter(|_| depth < MAX_NESTING);
+            let document = if depth < MAX_NESTING { Some(Node::parse(&source)?) } else { None };
             let document = document
                 .ok_or_else(|| from.error("the files' `from` keys go round in a circle"))?;
             let cluster = document
@@ -56,8 +56,8 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
                 .map_or(&document, |entry| &entry.1);
             let inner = resolve(cluster, path.parent().unwrap_or(&path), depth + 1, warnings)?;
             resolved.node.inherit(&inner.node);
-            (resolved.topology, resolved.catalogue) =
-                (inner.topology, resolved.catalogue.or(inner.catalogue));
+            resolved.topology = inner.topology;
+            resolved.catalogue = resolved.catalogue.or(inner.catalogue);
         } else {
             let topology = Topology::of(&source)?;
             let is_given =
@@ -69,17 +69,20 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
                 .keys(is_given, warnings)
                 .map(|text| Node::parse(&Source { name: source.name.clone(), text }));
             resolved.node.inherit(&stated?);
-            (resolved.topology, guesses) = (Some(topology), Some(guessed?));
+            resolved.topology = Some(topology);
+            guesses = Some(guessed?);
         }
     }
-    preset.into_iter().chain(&guesses).for_each(|base| resolved.node.inherit(base));
+    for base in preset.into_iter().chain(&guesses) {
+        resolved.node.inherit(base);
+    }
     Ok(resolved)
 }
 
 /// `folder` is where relative paths start.
 pub fn read(node: &Node, folder: &Path, warnings: &mut Vec<String>) -> Read<Cluster> {
-    let (keys, Resolved { node, topology, catalogue }) =
-        (keys::of_cluster(), resolve(node, folder, 0, warnings)?);
+    let keys = keys::of_cluster();
+    let Resolved { node, topology, catalogue } = resolve(node, folder, 0, warnings)?;
     let fields = node.fields(&keys)?;
     let catalogue = match catalogue {
         Some(path) => Cow::Owned(crate::catalogue(&path)?),
@@ -200,7 +203,8 @@ fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<
             .iter()
             .flat_map(|wire| &wire.ends)
             .filter_map(|end| end.strip_prefix("nic")?.parse::<u32>().ok());
-        (node.nics, node.wires) = (numbers.max().map_or(0, |last| last + 1), Some(wires));
+        node.nics = numbers.max().map_or(0, |last| last + 1);
+        node.wires = Some(wires);
     }
     Ok((node, fields.optional("nodes", |nodes| nodes.number(1, MAX_RANKS))?.unwrap_or(1)))
 }

@@ -48,7 +48,8 @@ fn of_rank<'a>(node: &'a Node, key: &str, cluster: &Cluster) -> Read<(Pick, &'a 
 fn link_flap(node: &Node, cluster: &Cluster) -> Read<Fault> {
     let fields = node.fields(keys::LINK_FLAP)?;
     let (node, nic) = link(&fields, "nic", cluster)?;
-    let (at, lasts) = (times(fields.required("at")?)?, times(fields.required("for")?)?);
+    let at = times(fields.required("at")?)?;
+    let lasts = times(fields.required("for")?)?;
     Ok(Fault::LinkFlap { node, nic, at, lasts })
 }
 

@@ -1,7 +1,7 @@
 //! Turns a document into a checked scenario.
 
 pub mod cluster;
-mod draft;
+mod doc;
 mod faults;
 mod keys;
 pub mod model;
@@ -10,24 +10,25 @@ mod workload;
 
 use std::path::Path;
 
-pub use draft::Draft;
+pub use doc::ScenarioDoc;
 use ringwright_engine::config::Config;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
+use ringwright_text::{BadInput, Source, printable};
 pub use workload::{MAX_STREAMS, workload_of};
 
-use crate::document::{BadInput, Node, Read};
-use crate::scenario::{Expectations, LaunchMode, Scenario};
-use crate::source::{Source, printable};
+use crate::document::{Node, Read};
+use crate::{Expectations, LaunchMode, Scenario};
 
 /// Reads a file or a built-in example, with `KEY=VALUE` overrides.
 pub fn load(path: &Path, overrides: &[String]) -> Read<Scenario> {
-    Draft::read(path, overrides)?.scenario()
+    ScenarioDoc::read(path, overrides)?.scenario()
 }
 
 /// Reads a scenario that is not in a file.
 pub fn parse(text: &str) -> Read<Scenario> {
-    Draft::new(&Source { name: "scenario".into(), text: text.into() }, Path::new(""))?.scenario()
+    ScenarioDoc::new(&Source { name: "scenario".into(), text: text.into() }, Path::new(""))?
+        .scenario()
 }
 
 /// The built-in catalogue with a file's entries added.
@@ -109,12 +110,12 @@ fn expectations(node: &Node) -> Read<Expectations> {
 
 impl Scenario {
     /// The warnings of reading it, and those that any simulation of it deserves.
-    pub(crate) fn simulation_warnings(&self) -> Vec<String> {
+    pub fn simulation_warnings(&self) -> Vec<String> {
         [self.warnings.clone(), self.library.caveats(&self.cluster)].concat()
     }
 
     /// `config`, changed by the scenario's `RINGWRIGHT_*` variables.
-    pub(crate) fn configure(&self, mut config: Config) -> Config {
+    pub fn configure(&self, mut config: Config) -> Config {
         for (name, value) in self.env.iter().filter(|(name, _)| name.starts_with("RINGWRIGHT")) {
             config.set(name, value).expect("checked when the scenario was read");
         }

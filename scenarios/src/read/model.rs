@@ -4,16 +4,16 @@ use std::path::Path;
 
 use ringwright_sim::catalogue::Gpu;
 use ringwright_sim::cluster::Cluster;
+use ringwright_text::Source;
 use ringwright_types::names;
 use ringwright_types::operation::DataType;
 use ringwright_types::units::MAX_BYTES;
+use ringwright_workloads::model::inference::Inference;
+use ringwright_workloads::model::training::{Layout, Training};
+use ringwright_workloads::model::{Experts, Model};
 
 use super::keys;
 use crate::document::{Fields, Node, Read};
-use crate::model::inference::Inference;
-use crate::model::training::{Layout, Training};
-use crate::model::{Experts, Model};
-use crate::source::Source;
 
 const MAX_WIDTH: u64 = 1 << 18;
 const MAX_TOKENS: u64 = 1 << 24;
@@ -91,13 +91,16 @@ impl<'a> Config<'a> {
         {
             None => {
                 let head = self.optional(&["head_dim"], 4096)?.unwrap_or(hidden.div_ceil(heads));
-                let (queries, keys) = (heads * head, key_value_heads * head);
+                let queries = heads * head;
+                let keys = key_value_heads * head;
                 (2 * hidden * (queries + keys), [queries, keys, queries], (2 * keys, true))
             }
             Some(latent) => {
                 let [plain, rotary, value] = ["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
                     .map(|name| self.required(&[name], 4096));
-                let (plain, rotary, values) = (plain?, rotary?, heads * value?);
+                let plain = plain?;
+                let rotary = rotary?;
+                let values = heads * value?;
                 let queries = heads * (plain + rotary);
                 let for_queries = self
                     .optional(&["q_lora_rank"], 8192)?
@@ -170,11 +173,9 @@ fn weakest_gpu(cluster: &Cluster) -> Gpu {
         cluster.nodes.iter().map(|(node, _)| of(&node.gpu)).fold(f64::MAX, f64::min)
             / f64::from(cluster.ranks_per_gpu)
     };
-    let (flops, memory, memory_rate) = (
-        least(|gpu| gpu.flops),
-        least(|gpu| gpu.memory as f64) as u64,
-        least(|gpu| gpu.memory_rate),
-    );
+    let flops = least(|gpu| gpu.flops);
+    let memory = least(|gpu| gpu.memory as f64) as u64;
+    let memory_rate = least(|gpu| gpu.memory_rate);
     Gpu { flops, memory, memory_rate, ..cluster.node(0).gpu.clone() }
 }
 
@@ -202,7 +203,10 @@ pub fn training(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Training>
     let ranks = u64::from(cluster.ranks());
     let [tp, pp, cp, ep, micro_batch] = ["tp", "pp", "cp", "ep", "micro_batch"]
         .map(|key| count(&fields, key, 1 << 16).map(|count| count.unwrap_or(1)));
-    let (tp, pp, cp, micro_batch) = (tp?, pp?, cp?, micro_batch?);
+    let tp = tp?;
+    let pp = pp?;
+    let cp = cp?;
+    let micro_batch = micro_batch?;
     let levels = [("0", 0), ("1", 1), ("2", 2), ("3", 3), ("ddp", 0), ("fsdp", 3)];
     let zero = fields
         .optional("zero", |node| {
@@ -231,7 +235,8 @@ pub fn training(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Training>
 
 pub fn inference(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Inference> {
     let fields = node.fields(keys::INFERENCE)?;
-    let (model, ranks) = (model(fields.required("model")?, folder)?, u64::from(cluster.ranks()));
+    let model = model(fields.required("model")?, folder)?;
+    let ranks = u64::from(cluster.ranks());
     let tp = count(&fields, "tp", 1024)?
         .unwrap_or((cluster.node(0).gpus * cluster.ranks_per_gpu).into());
     for (what, whole) in

@@ -9,8 +9,8 @@ use serde_json::{Map, Value, json};
 
 use super::workload::{CONTROL_STEPS, TRANSFERS};
 use super::{cluster, keys, model};
+use crate::LaunchMode;
 use crate::document::Node;
-use crate::scenario::LaunchMode;
 
 fn scalar() -> Value {
     json!({ "type": ["string", "number", "boolean"] })

@@ -7,12 +7,14 @@ use std::sync::Arc;
 use ringwright_sim::cluster::Cluster;
 use ringwright_types::operation::{Collective, DataType, ReduceOp};
 use ringwright_types::{Rank, names, units};
+use ringwright_workloads::model::Script;
+use ringwright_workloads::model::training::Training;
+use ringwright_workloads::{
+    Action, Call, CallSite, Group, GroupPlace, Members, ModelUse, Step, Workload,
+};
 
 use super::{keys, model};
 use crate::document::{Fields, Node, Read, Value};
-use crate::model::Script;
-use crate::model::training::Training;
-use crate::scenario::{Action, Call, Group, Members, ModelUse, Place, Site, Step, Workload};
 
 pub const MAX_STREAMS: usize = 16;
 const MAX_MODELS: usize = 64;
@@ -87,7 +89,8 @@ pub fn workload_of(job: &Training, ranks: u32) -> Workload {
 }
 
 pub fn read(node: Option<&Node>, cluster: &Cluster, folder: &Path) -> Read<Workload> {
-    let (ranks, mut steps) = (cluster.ranks(), Vec::new());
+    let ranks = cluster.ranks();
+    let mut steps = Vec::new();
     let world = Group::world(ranks);
     let mut reader = Reader {
         cluster,
@@ -243,8 +246,10 @@ impl Reader<'_> {
 
     fn repeat(&mut self, node: &Node) -> Read<Step> {
         let fields = node.fields(keys::REPEAT)?;
-        let (times, before) = (fields.required("times")?.number(0, MAX_TIMES)?, self.names.clone());
-        let (first_site, passes) = (self.workload.sites.len(), self.passes);
+        let times = fields.required("times")?.number(0, MAX_TIMES)?;
+        let before = self.names.clone();
+        let first_site = self.workload.sites.len();
+        let passes = self.passes;
         self.passes = passes.map(|passes| passes.saturating_mul(times));
         let steps = self.steps(fields.required("steps")?)?;
         self.passes = passes;
@@ -257,7 +262,8 @@ impl Reader<'_> {
         if let Some(site) =
             self.workload.sites[first_site..].iter().find(|site| times > 1 && is_lost(&site.group))
         {
-            let (line, name) = (site.line, &site.group.name);
+            let line = site.line;
+            let name = &site.group.name;
             return Err(node.error(format!("line {line} uses the group `{name}`, which the pass before has destroyed or changed")));
         }
         if times == 0 {
@@ -268,8 +274,9 @@ impl Reader<'_> {
 
     fn capture(&mut self, node: &Node) -> Read<Step> {
         let fields = node.fields(keys::CAPTURE)?;
-        let (name, stream, first_site) =
-            (fields.required("name")?.name()?, self.stream(&fields)?, self.workload.sites.len());
+        let name = fields.required("name")?.name()?;
+        let stream = self.stream(&fields)?;
+        let first_site = self.workload.sites.len();
         self.capturing = Some(stream);
         let steps = self.steps(fields.required("steps")?)?;
         self.capturing = None;
@@ -289,7 +296,8 @@ impl Reader<'_> {
 
     fn stream(&mut self, fields: &Fields) -> Read<usize> {
         let Some(node) = fields.get("stream") else { return Ok(self.capturing.unwrap_or(0)) };
-        let (name, streams) = (node.name()?, &mut self.workload.streams);
+        let name = node.name()?;
+        let streams = &mut self.workload.streams;
         let index = streams
             .iter()
             .position(|known| names::same_name(known, &name))
@@ -311,7 +319,8 @@ impl Reader<'_> {
     }
 
     fn group(&mut self, node: &Node) -> Read<Arc<Group>> {
-        let (fields, world) = (node.fields(keys::GROUP)?, self.workload.ranks);
+        let fields = node.fields(keys::GROUP)?;
+        let world = self.workload.ranks;
         let [size, stride] =
             ["size", "stride"].map(|key| fields.optional(key, |node| node.number(1, world)));
         let members = match (size?, stride?, fields.get("ranks")) {
@@ -347,21 +356,23 @@ impl Reader<'_> {
         for (set, members) in (0..).zip(&sets) {
             for (rank, &member) in (0..).zip(members) {
                 if places[member as usize]
-                    .replace(Place { set, rank, ranks: members.len() as u32 })
+                    .replace(GroupPlace { set, rank, ranks: members.len() as u32 })
                     .is_some()
                 {
                     return Err(node.error(format!("rank {member} is listed twice")));
                 }
             }
         }
-        match sets.is_empty() || sets.iter().any(Vec::is_empty) {
-            true => Err(node.error("every list of members needs a rank")),
-            false => Ok(Members::Listed(sets, places)),
+        if sets.is_empty() || sets.iter().any(Vec::is_empty) {
+            Err(node.error("every list of members needs a rank"))
+        } else {
+            Ok(Members::Listed(sets, places))
         }
     }
 
-    fn site(&mut self, node: &Node, written: &[(&str, Node)]) -> Read<Arc<Site>> {
-        let (mut calls, mut common) = (Vec::new(), None);
+    fn site(&mut self, node: &Node, written: &[(&str, Node)]) -> Read<Arc<CallSite>> {
+        let mut calls = Vec::new();
+        let mut common = None;
         for (kind, arguments) in written {
             let (call, group, stream) = self.call(kind, arguments)?;
             if *common.get_or_insert((group.clone(), stream)) != (group, stream) {
@@ -371,7 +382,7 @@ impl Reader<'_> {
         }
         let (group, stream) = common.ok_or_else(|| node.error("a batch needs a call"))?;
         let buffer = self.buffer(written, calls[0].size)?;
-        let site = Arc::new(Site {
+        let site = Arc::new(CallSite {
             buffer,
             number: self.workload.sites.len(),
             line: node.line,
@@ -407,7 +418,8 @@ impl Reader<'_> {
                 .get("world")
                 .ok_or_else(|| node.error("the group `world` has been destroyed"))?,
         };
-        let (group, sizes) = (group.clone(), group.sizes());
+        let sizes = group.sizes();
+        let group = group.clone();
         let member = |node: &Node| node.number(0, sizes.iter().min().map_or(0, |size| size - 1));
         let call = Call {
             action: match kind {
@@ -424,13 +436,16 @@ impl Reader<'_> {
         if let Some(&ranks) =
             sizes.iter().find(|&&ranks| !call.size.is_multiple_of(call.granule(ranks)))
         {
-            let (size, granule, data_type) = (call.size, call.granule(ranks), call.data_type);
+            let size = call.size;
+            let granule = call.granule(ranks);
+            let data_type = call.data_type;
             let shares = if collective.blocks(ranks) > 1 {
                 format!("{ranks} equal blocks of ")
             } else {
                 String::new()
             };
-            let (below, above) = (size / granule * granule, size.next_multiple_of(granule));
+            let below = size / granule * granule;
+            let above = size.next_multiple_of(granule);
             let cause = format!(
                 "{size} bytes do not divide into {shares}{data_type} elements; the nearest sizes are {below} and {above}"
             );

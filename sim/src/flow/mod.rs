@@ -1,25 +1,25 @@
-//! Flow fidelity's estimate of one operation on an otherwise idle fabric.
+//! Flow fidelity's estimate of one operation on an otherwise idle network.
 //!
 //! Long loops are run for two short lengths and extrapolated, so the work grows with the ranks but
 //! not with their square or with the message.
 
-mod network;
-mod routines;
+mod graph;
 mod sample;
+mod shared_plans;
 pub mod sharing;
 
-use network::{Compiler, Network, Tile, part};
+use graph::{ChunkSize, Compiler, OpGraph, slice_of};
 use ringwright_engine::plan::Plan;
 use ringwright_types::Rank;
-pub use routines::SharedRoutines;
 use rustc_hash::FxHashMap;
-use sample::{Bundle, Extent};
+use sample::{ChannelGroup, Extent};
+pub use shared_plans::SharedPlans;
 
 use crate::Time;
 use crate::network::LinkId;
 use crate::timing::Pricing;
 
-/// Routines or estimates that are kept before a cache starts afresh.
+/// Plans or estimates that are kept before a cache starts afresh.
 pub const CACHED: usize = 1 << 17;
 
 pub struct Estimate {
@@ -35,13 +35,13 @@ pub struct Estimate {
 
 /// How to estimate.
 #[derive(Clone, Copy)]
-pub struct Terms<'a> {
-    /// The lanes that each rank may have.
-    pub lanes: u32,
+pub struct EstimateArgs<'a> {
+    /// The executors that each rank may have.
+    pub executors: u32,
     /// Ranks after which a ring's hops repeat.
     pub period: u32,
-    /// 2 for a plan that is fallen back on.
-    pub greetings: u32,
+    /// A fallback plan takes 2 handshakes, and any other 1.
+    pub handshakes: u32,
     /// When each rank arrives, from the first; empty if all arrive together.
     pub arrivals: &'a [Time],
 }
@@ -50,28 +50,30 @@ pub struct Terms<'a> {
 pub fn estimate(
     pricing: &Pricing,
     plans: impl Iterator<Item = (Plan, Rank)>,
-    terms: Terms,
+    args: EstimateArgs,
 ) -> Estimate {
-    let (mut compiler, mut members, mut turns, mut channels) =
-        (Compiler::new(pricing), 0, Vec::new(), 1);
-    for (plan, partner) in plans {
-        compiler.add(members, &plan, partner, terms);
-        if members == 0 {
-            (turns, channels) = (turns_by_program(&plan, terms.lanes), plan.channels);
+    let mut compiler = Compiler::new(pricing);
+    let mut iterations = Vec::new();
+    let mut channels = 1;
+    for (member, (plan, partner)) in (0..).zip(plans) {
+        compiler.add(member, &plan, partner, args);
+        if member == 0 {
+            iterations = iterations_by_program(&plan, args.executors);
+            channels = plan.channels;
         }
-        members += 1;
     }
-    let mut network = compiler.network;
-    let links = renumber_links(&mut network);
+    let mut graph = compiler.graph;
+    let links = renumber_links(&mut graph);
 
-    let (mut loads, mut carrying, mut channel_time) =
-        (vec![0.0; links.len()], vec![0.0; links.len()], 0.0);
-    for strand in &network.strands {
-        let tiles = turns[strand.program as usize].iter().sum::<u64>() as f64;
-        for block in part(&network.blocks, &strand.blocks) {
-            let times = tiles * f64::from(block.rounds);
-            for operation in part(&network.operations, &block.operations) {
-                for &(link, needed, carried) in part(&network.loads, &operation.loads) {
+    let mut loads = vec![0.0; links.len()];
+    let mut carrying = vec![0.0; links.len()];
+    let mut channel_time = 0.0;
+    for rank_program in &graph.rank_programs {
+        let chunks = iterations[rank_program.program as usize].iter().sum::<u64>() as f64;
+        for body in slice_of(&graph.loops, &rank_program.loops) {
+            let times = chunks * f64::from(body.rounds);
+            for operation in slice_of(&graph.operations, &body.operations) {
+                for &(link, needed, carried) in slice_of(&graph.loads, &operation.loads) {
                     loads[link as usize] += times * f64::from(needed);
                     carrying[link as usize] += times * f64::from(carried);
                 }
@@ -80,8 +82,8 @@ pub fn estimate(
             }
         }
     }
-    let sampled = extrapolate(&network, &turns, terms, links.len());
-    let last_arrival = terms.arrivals.iter().copied().fold(0.0, f64::max);
+    let sampled = extrapolate(&graph, &iterations, args, links.len());
+    let last_arrival = args.arrivals.iter().copied().fold(0.0, f64::max);
     let time = loads.iter().copied().fold(sampled, f64::max) - last_arrival;
     Estimate {
         time,
@@ -91,23 +93,30 @@ pub fn estimate(
     }
 }
 
-/// For each program, the tiles of each of its lanes.
-fn turns_by_program(plan: &Plan, lanes: u32) -> Vec<Vec<u64>> {
+/// For each program, the chunks of each of its executors.
+fn iterations_by_program(plan: &Plan, executors: u32) -> Vec<Vec<u64>> {
     let programs = (plan.programs.len() as u32).min(plan.channels);
-    let lanes =
-        if lanes >= plan.channels { plan.channels } else { (lanes / programs).max(1) * programs };
-    let turns = |lane: u32| {
-        (lane..plan.channels).step_by(lanes as usize).map(|channel| plan.iterations(channel)).sum()
+    let executors = if executors >= plan.channels {
+        plan.channels
+    } else {
+        (executors / programs).max(1) * programs
+    };
+    let iterations = |executor: u32| {
+        (executor..plan.channels)
+            .step_by(executors as usize)
+            .map(|channel| plan.iterations(channel))
+            .sum()
     };
     (0..programs)
-        .map(|program| (program..lanes).step_by(programs as usize).map(turns).collect())
+        .map(|program| (program..executors).step_by(programs as usize).map(iterations).collect())
         .collect()
 }
 
-/// Numbers the links that are used from 0, and returns their numbers in the fabric.
-fn renumber_links(network: &mut Network) -> Vec<LinkId> {
-    let (mut numbers, mut links) = (FxHashMap::default(), Vec::new());
-    for (link, ..) in &mut network.loads {
+/// Numbers the links that are used from 0, and returns their numbers in the network.
+fn renumber_links(graph: &mut OpGraph) -> Vec<LinkId> {
+    let mut numbers = FxHashMap::default();
+    let mut links = Vec::new();
+    for (link, ..) in &mut graph.loads {
         *link = *numbers.entry(*link).or_insert_with(|| {
             links.push(*link);
             links.len() as LinkId - 1
@@ -116,83 +125,91 @@ fn renumber_links(network: &mut Network) -> Vec<LinkId> {
     links
 }
 
-fn extrapolate(network: &Network, turns: &[Vec<u64>], terms: Terms, links: usize) -> Time {
-    let (most_turns, most_lanes) = (
-        turns.iter().flatten().copied().max().unwrap_or(1),
-        turns.iter().map(Vec::len).max().unwrap_or(1) as u64,
-    );
-    let most_rounds = network.blocks.iter().map(|block| block.rounds).fold(1.0, f32::max);
+fn extrapolate(graph: &OpGraph, iterations: &[Vec<u64>], args: EstimateArgs, links: usize) -> Time {
+    let most_iterations = iterations.iter().flatten().copied().max().unwrap_or(1);
+    let most_executors = iterations.iter().map(Vec::len).max().unwrap_or(1) as u64;
+    let most_rounds = graph.loops.iter().map(|body| body.rounds).fold(1.0, f32::max);
     let work = |extent: &Extent| {
-        let effort = |operation: &network::Operation| {
+        let effort = |operation: &graph::Operation| {
             1 + (operation.loads.len() + operation.signals.len()) as u64 / 16
         };
-        let of_block = |block| {
-            u64::from(extent.rounds_of(block))
-                * part(&network.operations, &block.operations).iter().map(effort).sum::<u64>()
+        let of_block = |body| {
+            u64::from(extent.rounds_of(body))
+                * slice_of(&graph.operations, &body.operations).iter().map(effort).sum::<u64>()
         };
-        network.blocks.iter().map(of_block).sum::<u64>().max(1)
+        graph.loops.iter().map(of_block).sum::<u64>().max(1)
     };
 
-    // Give up rounds first, then tiles, then the channels' separate identities.
-    let (few_turns, whole) =
-        (most_turns.min(FEW_TURNS), Extent { fewer_turns: 0, rounds: 0, long: f32::MAX });
-    let has_wide_steps = network.blocks.iter().any(|block| block.operations.len() > 8);
-    let (mut extent, period) = (whole, if has_wide_steps { 1 } else { terms.period.max(4) });
-    let excess = work(&whole) * most_lanes * few_turns;
+    // Give up rounds first, then chunks, then the channels' separate identities.
+    let few_iterations = most_iterations.min(FEW_ITERATIONS);
+    let whole = Extent { fewer_iterations: 0, rounds: 0, long: f32::MAX };
+    let has_wide_steps = graph.loops.iter().any(|body| body.operations.len() > 8);
+    let mut extent = whole;
+    let period = if has_wide_steps { 1 } else { args.period.max(4) };
+    let excess = work(&whole) * most_executors * few_iterations;
     if excess > BUDGET && most_rounds > 3.0 * period as f32 {
         let affordable = (f64::from(most_rounds) * BUDGET as f64 / excess as f64) as u32;
         let rounds = (affordable / (2 * period)).max(1) * 2 * period;
         extent = Extent { rounds, long: most_rounds.max(1.5 * rounds as f32 + 1.0) - 1.0, ..whole };
     }
-    let layers = (4 * BUDGET / (work(&extent) * few_turns)).clamp(1, most_lanes);
-    let sampled_turns = (BUDGET / (work(&extent) * layers))
-        .max(if layers < most_lanes { 2 } else { few_turns })
-        .min(most_turns);
-    let bundle = |lanes: &[u64]| Bundle {
-        channels: lanes.len() as u32,
-        turns: lanes[0],
-        tile: Tile::Average,
+    let layers = (4 * BUDGET / (work(&extent) * few_iterations)).clamp(1, most_executors);
+    let sampled_iterations = (BUDGET / (work(&extent) * layers))
+        .max(if layers < most_executors { 2 } else { few_iterations })
+        .min(most_iterations);
+    let group = |executors: &[u64]| ChannelGroup {
+        channels: executors.len() as u32,
+        iterations: executors[0],
+        chunk: ChunkSize::Average,
     };
-    let mut bundles: Vec<Vec<_>> = turns
+    let mut groups: Vec<Vec<_>> = iterations
         .iter()
-        .map(|lanes| lanes.chunks(lanes.len().div_ceil(layers as usize)).map(bundle).collect())
+        .map(|executors| {
+            executors.chunks(executors.len().div_ceil(layers as usize)).map(group).collect()
+        })
         .collect();
-    for lanes in bundles.iter_mut().filter(|_| layers == most_lanes) {
-        let busy = lanes.iter_mut().rev().filter(|lane| lane.turns > 0);
-        busy.zip([Tile::Last].into_iter().chain(std::iter::repeat(Tile::Full)))
-            .for_each(|(lane, tile)| lane.tile = tile);
+    if layers == most_executors {
+        for groups in &mut groups {
+            let busy = groups.iter_mut().rev().filter(|group| group.iterations > 0);
+            for (index, group) in busy.enumerate() {
+                group.chunk = if index == 0 { ChunkSize::Last } else { ChunkSize::Full };
+            }
+        }
     }
     // At the largest scales one program stands for all; the links' loads still count every one.
-    if work(&extent) * sampled_turns > 4 * BUDGET {
-        bundles.iter_mut().skip(1).for_each(Vec::clear);
+    if work(&extent) * sampled_iterations > 4 * BUDGET {
+        for groups in groups.iter_mut().skip(1) {
+            groups.clear();
+        }
     }
 
-    let sample = |turns: u64, rounds: u32| {
+    let sample = |iterations: u64, rounds: u32| {
         sample::run(
-            network,
-            &bundles,
-            Extent { fewer_turns: most_turns - turns, rounds, ..extent },
+            graph,
+            &groups,
+            Extent { fewer_iterations: most_iterations - iterations, rounds, ..extent },
             links,
         )
     };
-    let over_rounds = |turns: u64| {
-        let (end, half) = (sample(turns, extent.rounds), extent.rounds / 2);
+    let over_rounds = |iterations: u64| {
+        let end = sample(iterations, extent.rounds);
+        let half = extent.rounds / 2;
         let slope = if most_rounds > extent.long {
-            (end - sample(turns, half)) / f64::from(half)
+            (end - sample(iterations, half)) / f64::from(half)
         } else {
             0.0
         };
         end + slope.max(0.0) * (f64::from(most_rounds) - f64::from(extent.rounds))
     };
-    let (time, half) = (over_rounds(sampled_turns), sampled_turns / 2);
-    if sampled_turns == most_turns {
+    let time = over_rounds(sampled_iterations);
+    let half = sampled_iterations / 2;
+    if sampled_iterations == most_iterations {
         return time;
     }
-    time + (time - over_rounds(half)).max(0.0) / (sampled_turns - half) as f64
-        * (most_turns - sampled_turns) as f64
+    time + (time - over_rounds(half)).max(0.0) / (sampled_iterations - half) as f64
+        * (most_iterations - sampled_iterations) as f64
 }
 
 /// Steps that one sample should stay within.
 const BUDGET: u64 = 200_000;
-/// Tiles that show a pipeline's steady state.
-const FEW_TURNS: u64 = 8;
+/// Chunks that show a pipeline's steady state.
+const FEW_ITERATIONS: u64 = 8;

@@ -3,30 +3,30 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::network::{Block, Network, Tile, part};
+use super::graph::{ChunkSize, LoopBody, OpGraph, slice_of};
 use crate::Time;
 use crate::timing::serve;
 
-/// Lanes of one program that run as one.
+/// Executors of one program that run as one.
 #[derive(Clone, Copy)]
-pub struct Bundle {
+pub struct ChannelGroup {
     pub channels: u32,
-    pub turns: u64,
-    pub tile: Tile,
+    pub iterations: u64,
+    pub chunk: ChunkSize,
 }
 
 /// How much of the loops to run.
 #[derive(Clone, Copy)]
 pub struct Extent {
-    pub fewer_turns: u64,
+    pub fewer_iterations: u64,
     /// For the loops of more than `long` rounds.
     pub rounds: u32,
     pub long: f32,
 }
 
 impl Extent {
-    pub fn rounds_of(&self, block: &Block) -> u32 {
-        if block.rounds > self.long { self.rounds } else { block.rounds.round() as u32 }
+    pub fn rounds_of(&self, body: &LoopBody) -> u32 {
+        if body.rounds > self.long { self.rounds } else { body.rounds.round() as u32 }
     }
 }
 
@@ -40,157 +40,181 @@ struct Semaphore {
 
 const NOBODY: u32 = u32::MAX;
 
-struct Lane {
-    strand: u32,
-    /// Bundles of one number talk to each other, through semaphores of their own.
-    bundle: u32,
-    block: u32,
-    phase_start: u32,
+struct Executor {
+    rank_program: u32,
+    /// Groups of one number talk to each other, through semaphores of their own.
+    group: u32,
+    body: u32,
+    stage_start: u32,
     operation: u32,
     round: u32,
     waited: u32,
-    turn: u64,
+    iteration: u64,
     ready: Time,
     busy_until: Time,
-    /// How far the bundle's last channel is behind its first.
+    /// How far the group's last channel is behind its first.
     trail: f32,
 }
 
 struct Sample<'a> {
-    network: &'a Network,
-    bundles: &'a [Vec<Bundle>],
+    graph: &'a OpGraph,
+    groups: &'a [Vec<ChannelGroup>],
     extent: Extent,
-    lanes: Vec<Lane>,
+    executors: Vec<Executor>,
     semaphores: Vec<Semaphore>,
     times: Vec<Time>,
     due: BinaryHeap<Reverse<(u64, u32)>>,
 }
 
-/// When the last lane finishes. `bundles` lists those of each program.
-pub fn run(network: &Network, bundles: &[Vec<Bundle>], extent: Extent, links: usize) -> Time {
-    let layers = bundles.iter().map(Vec::len).max().unwrap_or(0);
+/// When the last executor finishes. `groups` lists those of each program.
+pub fn run(graph: &OpGraph, groups: &[Vec<ChannelGroup>], extent: Extent, links: usize) -> Time {
+    let layers = groups.iter().map(Vec::len).max().unwrap_or(0);
     let fresh = |&credited: &bool| Semaphore {
         first: 0,
-        count: if credited { network.window as u8 } else { 0 },
+        count: if credited { graph.pipeline_depth as u8 } else { 0 },
         waiter: NOBODY,
     };
-    let semaphores = (0..layers).flat_map(|_| network.credited.iter().map(fresh)).collect();
-    let times = vec![0.0; layers * network.credited.len() * network.window];
+    let semaphores = (0..layers).flat_map(|_| graph.credited.iter().map(fresh)).collect();
+    let times = vec![0.0; layers * graph.credited.len() * graph.pipeline_depth];
     let mut sample = Sample {
-        network,
-        bundles,
+        graph,
+        groups,
         extent,
-        lanes: Vec::new(),
+        executors: Vec::new(),
         semaphores,
         times,
         due: BinaryHeap::new(),
     };
     // In the order of the channels, as exact fidelity starts them.
-    for (index, strands) in network
-        .strands
-        .chunk_by(|a, b| a.member == b.member)
-        .scan(0, |next, strands| Some((std::mem::replace(next, *next + strands.len()), strands)))
+    for (index, rank_programs) in
+        graph.rank_programs.chunk_by(|a, b| a.member == b.member).scan(0, |next, rank_programs| {
+            Some((std::mem::replace(next, *next + rank_programs.len()), rank_programs))
+        })
     {
-        for (bundle, (strand, each)) in (0..layers)
-            .flat_map(|bundle| (index..).zip(strands).map(move |strand| (bundle, strand)))
-        {
-            let Some(Bundle { turns, .. }) = bundles[each.program as usize].get(bundle) else {
+        for (group, (rank_program, each)) in (0..layers).flat_map(|group| {
+            (index..).zip(rank_programs).map(move |rank_program| (group, rank_program))
+        }) {
+            let Some(ChannelGroup { iterations, .. }) = groups[each.program as usize].get(group)
+            else {
                 continue;
             };
-            let is_skipped = |block: &u32| *turns == 0 && !network.blocks[*block as usize].is_once;
-            let block =
-                each.blocks.clone().find(|block| !is_skipped(block)).unwrap_or(each.blocks.end);
-            let (strand, bundle, ready) = (strand as u32, bundle as u32, each.start);
-            sample.lanes.push(Lane {
-                strand,
-                bundle,
-                block,
-                phase_start: block,
+            let is_skipped = |body: &u32| *iterations == 0 && !graph.loops[*body as usize].is_once;
+            let body = each.loops.clone().find(|body| !is_skipped(body)).unwrap_or(each.loops.end);
+            let rank_program = rank_program as u32;
+            let group = group as u32;
+            let ready = each.start;
+            sample.executors.push(Executor {
+                rank_program,
+                group,
+                body,
+                stage_start: body,
                 operation: 0,
                 round: 0,
                 waited: 0,
-                turn: 0,
+                iteration: 0,
                 ready,
                 busy_until: 0.0,
                 trail: 0.0,
             });
         }
     }
-    (0..sample.lanes.len() as u32).for_each(|lane| sample.await_next(lane));
-    let mut free_at = vec![0.0; links];
-    while let Some(Reverse((_, lane))) = sample.due.pop() {
-        sample.step(lane, &mut free_at);
+    for executor in 0..sample.executors.len() as u32 {
+        sample.await_next(executor);
     }
-    let is_done = |lane: &Lane| lane.block == network.strands[lane.strand as usize].blocks.end;
-    debug_assert!(sample.lanes.iter().all(is_done), "a sampled plan is stuck");
+    let mut free_at = vec![0.0; links];
+    while let Some(Reverse((_, executor))) = sample.due.pop() {
+        sample.step(executor, &mut free_at);
+    }
+    let is_done = |executor: &Executor| {
+        executor.body == graph.rank_programs[executor.rank_program as usize].loops.end
+    };
+    debug_assert!(sample.executors.iter().all(is_done), "a sampled plan is stuck");
     sample
-        .lanes
+        .executors
         .iter()
-        .map(|lane| lane.ready.max(lane.busy_until) + f64::from(lane.trail))
+        .map(|executor| executor.ready.max(executor.busy_until) + f64::from(executor.trail))
         .fold(0.0, f64::max)
 }
 
 impl Sample<'_> {
-    /// Collects the signals for a lane's next step, and schedules it once all have been sent.
+    /// Collects the signals for an executor's next step, and schedules it once all have been sent.
     fn await_next(&mut self, id: u32) {
-        let (network, lane) = (self.network, &mut self.lanes[id as usize]);
-        if lane.block == network.strands[lane.strand as usize].blocks.end {
+        let graph = self.graph;
+        let executor = &mut self.executors[id as usize];
+        if executor.body == graph.rank_programs[executor.rank_program as usize].loops.end {
             return;
         }
-        let operation = &network.operations
-            [(network.blocks[lane.block as usize].operations.start + lane.operation) as usize];
-        for &wait in &part(&network.waits, &operation.waits)[lane.waited as usize..] {
-            let index = lane.bundle as usize * network.credited.len() + wait as usize;
+        let operation = &graph.operations
+            [(graph.loops[executor.body as usize].operations.start + executor.operation) as usize];
+        for &wait in &slice_of(&graph.waits, &operation.waits)[executor.waited as usize..] {
+            let index = executor.group as usize * graph.credited.len() + wait as usize;
             let semaphore = &mut self.semaphores[index];
             if semaphore.count == 0 {
                 semaphore.waiter = id;
                 return;
             }
-            (lane.ready, lane.waited) = (
-                lane.ready.max(self.times[index * network.window + usize::from(semaphore.first)]),
-                lane.waited + 1,
-            );
-            (semaphore.first, semaphore.count) =
-                ((semaphore.first + 1) % network.window as u8, semaphore.count - 1);
+            executor.ready = executor
+                .ready
+                .max(self.times[index * graph.pipeline_depth + usize::from(semaphore.first)]);
+            executor.waited += 1;
+            semaphore.first = (semaphore.first + 1) % graph.pipeline_depth as u8;
+            semaphore.count -= 1;
         }
-        self.due.push(Reverse((lane.ready.to_bits(), id)));
+        self.due.push(Reverse((executor.ready.to_bits(), id)));
     }
 
     fn step(&mut self, id: u32, free_at: &mut [Time]) {
-        let (network, lane) = (self.network, &mut self.lanes[id as usize]);
-        let block = &network.blocks[lane.block as usize];
-        let operation = &network.operations[(block.operations.start + lane.operation) as usize];
-        let bundle = self.bundles[network.strands[lane.strand as usize].program as usize]
-            [lane.bundle as usize];
-        if let Some((cost, loads)) = network.price(operation, bundle.tile) {
-            (lane.ready, lane.busy_until) =
-                serve(lane.ready, lane.busy_until, cost, loads, bundle.channels.into(), free_at);
-            lane.trail = loads
-                .iter()
-                .fold(lane.trail, |trail, load| trail.max((bundle.channels - 1) as f32 * load.1));
+        let graph = self.graph;
+        let executor = &mut self.executors[id as usize];
+        let body = &graph.loops[executor.body as usize];
+        let operation = &graph.operations[(body.operations.start + executor.operation) as usize];
+        let group = self.groups
+            [graph.rank_programs[executor.rank_program as usize].program as usize]
+            [executor.group as usize];
+        if let Some((cost, loads)) = graph.price(operation, group.chunk) {
+            let (ready, busy_until) = serve(
+                executor.ready,
+                executor.busy_until,
+                cost,
+                loads,
+                group.channels.into(),
+                free_at,
+            );
+            executor.ready = ready;
+            executor.busy_until = busy_until;
+            executor.trail = loads.iter().fold(executor.trail, |trail, load| {
+                trail.max((group.channels - 1) as f32 * load.1)
+            });
         }
 
-        (lane.operation, lane.waited) = (lane.operation + 1, 0);
-        if lane.operation == block.operations.len() as u32 {
-            (lane.operation, lane.round) = (0, lane.round + 1);
+        executor.operation += 1;
+        executor.waited = 0;
+        if executor.operation == body.operations.len() as u32 {
+            executor.operation = 0;
+            executor.round += 1;
         }
-        if lane.round == self.extent.rounds_of(block) {
-            (lane.round, lane.block) = (0, lane.block + 1);
-            if block.ends_phase {
-                lane.turn += 1;
-                if !block.is_once && lane.turn + self.extent.fewer_turns < bundle.turns {
-                    lane.block = lane.phase_start;
+        if executor.round == self.extent.rounds_of(body) {
+            executor.round = 0;
+            executor.body += 1;
+            if body.ends_stage {
+                executor.iteration += 1;
+                if !body.is_once
+                    && executor.iteration + self.extent.fewer_iterations < group.iterations
+                {
+                    executor.body = executor.stage_start;
                 } else {
-                    (lane.turn, lane.phase_start) = (0, lane.block);
+                    executor.iteration = 0;
+                    executor.stage_start = executor.body;
                 }
             }
         }
 
-        let (sent, layer) = (lane.ready, lane.bundle as usize * network.credited.len());
-        for &(signal, latency) in part(&network.signals, &operation.signals) {
+        let sent = executor.ready;
+        let layer = executor.group as usize * graph.credited.len();
+        for &(signal, latency) in slice_of(&graph.signals, &operation.signals) {
             let semaphore = &mut self.semaphores[layer + signal as usize];
-            let slot = (semaphore.first + semaphore.count) % network.window as u8;
-            self.times[(layer + signal as usize) * network.window + usize::from(slot)] =
+            let slot = (semaphore.first + semaphore.count) % graph.pipeline_depth as u8;
+            self.times[(layer + signal as usize) * graph.pipeline_depth + usize::from(slot)] =
                 sent + latency;
             semaphore.count += 1;
             let waiter = std::mem::replace(&mut semaphore.waiter, NOBODY);

@@ -1,7 +1,7 @@
 //! Operations that run at the same time share links max-min fairly.
 //!
-//! An operation's pace is the share of its unhindered speed that it gets. Only links that cannot
-//! serve everyone at full pace matter, so a change reaches only as far as those connect.
+//! An operation's speed is the share of its unhindered speed that it gets. Only links that cannot
+//! serve everyone at full speed matter, so a change reaches only as far as those connect.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ const FULL: f64 = 1.0 + 1e-6;
 
 struct Flow {
     estimate: Arc<Estimate>,
-    pace: f64,
+    speed: f64,
     /// Unhindered seconds that were left at `since`.
     left: Time,
     since: Time,
@@ -23,7 +23,7 @@ struct Flow {
 
 #[derive(Default)]
 struct Link {
-    /// Each flow with its share of the link at full pace.
+    /// Each flow with its share of the link at full speed.
     users: Vec<(u64, f64)>,
     demand: f64,
 }
@@ -32,7 +32,7 @@ struct Link {
 pub struct Sharing {
     flows: FxHashMap<u64, Flow>,
     links: Vec<Link>,
-    /// Flows whose pace may have to change.
+    /// Flows whose speed may have to change.
     disturbed: Vec<u64>,
 }
 
@@ -44,7 +44,7 @@ impl Sharing {
             link.users.push((id, seconds / estimate.time));
             link.demand += seconds / estimate.time;
         }
-        self.flows.insert(id, Flow { left: estimate.time, estimate, pace: 0.0, since: now });
+        self.flows.insert(id, Flow { left: estimate.time, estimate, speed: 0.0, since: now });
         self.disturbed.push(id);
     }
 
@@ -63,20 +63,23 @@ impl Sharing {
         !self.disturbed.is_empty()
     }
 
-    /// When the flow ends at its present pace.
+    /// When the flow ends at its present speed.
     pub fn end(&self, id: u64) -> Option<Time> {
-        self.flows.get(&id).map(|flow| flow.since + flow.left / flow.pace)
+        self.flows.get(&id).map(|flow| flow.since + flow.left / flow.speed)
     }
 
     /// Unhindered seconds that the flow has left at `now`, over all that it had.
     pub fn share_left(&self, id: u64, now: Time) -> f64 {
-        let left = |flow: &Flow| flow.left - (now - flow.since).max(0.0) * flow.pace;
+        let left = |flow: &Flow| flow.left - (now - flow.since).max(0.0) * flow.speed;
         self.flows.get(&id).map_or(0.0, |flow| (left(flow) / flow.estimate.time).clamp(0.0, 1.0))
     }
 
     /// Adds to each link the time for which the flow has used it by `now`.
     pub fn add_use(&self, id: u64, now: Time, busy: &mut [Time]) {
-        let Some(flow) = self.flows.get(&id).filter(|_| !busy.is_empty()) else { return };
+        if busy.is_empty() {
+            return;
+        }
+        let Some(flow) = self.flows.get(&id) else { return };
         let done = 1.0 - self.share_left(id, now);
         for (&(link, _), carrying) in flow.estimate.loads.iter().zip(&flow.estimate.carrying) {
             busy[link as usize] += done * carrying;
@@ -90,17 +93,21 @@ impl Sharing {
     /// Stops the flow from `now` until `then`.
     pub fn hold(&mut self, id: u64, now: Time, then: Time) {
         if let Some(flow) = self.flows.get_mut(&id) {
-            flow.left -= (now - flow.since).max(0.0) * flow.pace;
+            flow.left -= (now - flow.since).max(0.0) * flow.speed;
             flow.since = flow.since.max(then);
         }
     }
 
-    /// Sets the paces anew, and returns the flows whose pace has changed.
+    /// Sets the speeds anew, and returns the flows whose speed has changed.
     pub fn rebalance(&mut self, now: Time) -> Vec<u64> {
-        let (mut reached, mut seen, mut contested) =
-            (Vec::new(), FxHashSet::default(), FxHashMap::<LinkId, f64>::default());
+        let mut reached = Vec::new();
+        let mut seen = FxHashSet::default();
+        let mut contested = FxHashMap::<LinkId, f64>::default();
         while let Some(id) = self.disturbed.pop() {
-            let Some(flow) = self.flows.get(&id).filter(|_| seen.insert(id)) else { continue };
+            let Some(flow) = self.flows.get(&id) else { continue };
+            if !seen.insert(id) {
+                continue;
+            }
             reached.push(id);
             for &(number, _) in &flow.estimate.loads {
                 let link = &self.links[number as usize];
@@ -110,42 +117,40 @@ impl Sharing {
             }
         }
 
-        // Fill from the tightest link up: its flows get its fair pace, and leave the rest room.
-        let mut paces = FxHashMap::<u64, f64>::default();
+        // Fill from the tightest link up: its flows get its fair speed, and leave the rest room.
+        let mut speeds = FxHashMap::<u64, f64>::default();
         while !contested.is_empty() {
             let fair = |number: LinkId| {
-                let (mut room, mut open) = (1.0, 0.0);
+                let mut room = 1.0;
+                let mut open = 0.0;
                 for (id, share) in &self.links[number as usize].users {
-                    match paces.get(id) {
-                        Some(pace) => room -= pace * share,
+                    match speeds.get(id) {
+                        Some(speed) => room -= speed * share,
                         None => open += share,
                     }
                 }
                 if open > 0.0 { (room / open).max(1e-9) } else { f64::INFINITY }
             };
-            contested.retain(|&number, pace| {
-                *pace = fair(number);
-                *pace < 1.0
+            contested.retain(|&number, speed| {
+                *speed = fair(number);
+                *speed < 1.0
             });
             let tightest = contested.values().copied().fold(1.0, f64::min);
-            for (&number, _) in contested.iter().filter(|(_, pace)| **pace <= tightest * FULL) {
-                self.links[number as usize]
-                    .users
-                    .iter()
-                    .for_each(|user| _ = paces.entry(user.0).or_insert(tightest));
+            for (&number, _) in contested.iter().filter(|(_, speed)| **speed <= tightest * FULL) {
+                for &(user, _) in &self.links[number as usize].users {
+                    speeds.entry(user).or_insert(tightest);
+                }
             }
         }
 
         reached.retain(|id| {
-            let pace = paces.get(id).copied().unwrap_or(1.0);
-            let Some(flow) = self.flows.get_mut(id).filter(|flow| flow.pace != pace) else {
+            let speed = speeds.get(id).copied().unwrap_or(1.0);
+            let Some(flow) = self.flows.get_mut(id).filter(|flow| flow.speed != speed) else {
                 return false;
             };
-            (flow.left, flow.since, flow.pace) = (
-                (flow.left - (now - flow.since).max(0.0) * flow.pace).max(0.0),
-                now.max(flow.since),
-                pace,
-            );
+            flow.left = (flow.left - (now - flow.since).max(0.0) * flow.speed).max(0.0);
+            flow.since = now.max(flow.since);
+            flow.speed = speed;
             true
         });
         reached

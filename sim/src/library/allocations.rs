@@ -25,7 +25,7 @@ enum Kind {
     Transfer,
 }
 
-pub struct Wants<'a> {
+pub struct Reservations<'a> {
     profile: &'a Profile,
     shape: &'a Shape<'a>,
     rank: Rank,
@@ -33,32 +33,32 @@ pub struct Wants<'a> {
     pub list: Vec<Reservation>,
 }
 
-impl<'a> Wants<'a> {
-    pub fn new(profile: &'a Profile, shape: &'a Shape<'a>, seat: &DevComm) -> Self {
-        let has_gpudirect = profile.fabric.has_gpudirect(gpu_of(seat, seat.rank));
-        Self { profile, shape, rank: seat.rank, has_gpudirect, list: Vec::new() }
+impl<'a> Reservations<'a> {
+    pub fn new(profile: &'a Profile, shape: &'a Shape<'a>, comm: &DevComm) -> Self {
+        let has_gpudirect = profile.network.has_gpudirect(gpu_of(comm, comm.rank));
+        Self { profile, shape, rank: comm.rank, has_gpudirect, list: Vec::new() }
     }
 
     fn has_cumem(&self) -> bool {
-        self.profile
-            .variables
-            .cumem
-            .filter(|_| self.profile.release.name.starts_with("nccl"))
-            .unwrap_or(self.profile.release.cumem)
+        let release = self.profile.release;
+        match self.profile.variables.cumem {
+            Some(is_on) if release.name.starts_with("nccl") => is_on,
+            _ => release.cumem,
+        }
     }
 
     fn single(
         &mut self,
         number: u64,
         purpose: &'static str,
-        residence: MemoryKind,
+        kind: MemoryKind,
         block_bytes: u64,
         blocks: u32,
     ) {
         self.list.push(Reservation {
             key: Some(number << 2 | Kind::Single as u64),
             purpose,
-            kind: residence,
+            kind,
             block_bytes,
             blocks: blocks.into(),
             claim: None,
@@ -67,11 +67,11 @@ impl<'a> Wants<'a> {
 
     /// A block that is taken anew each time.
     fn another(&mut self, purpose: &'static str, block_bytes: u64) {
-        let residence = MemoryKind::Device;
+        let kind = MemoryKind::Device;
         self.list.push(Reservation {
             key: None,
             purpose,
-            kind: residence,
+            kind,
             block_bytes,
             blocks: 1,
             claim: None,
@@ -80,7 +80,9 @@ impl<'a> Wants<'a> {
 
     /// Has each block of the latest reservation take some of a limit too.
     fn claiming(&mut self, limit: Limit, amount: u64) {
-        self.list.last_mut().into_iter().for_each(|latest| latest.claim = Some((limit, amount)));
+        if let Some(latest) = self.list.last_mut() {
+            latest.claim = Some((limit, amount));
+        }
     }
 
     /// A multicast object counts once for its node.
@@ -93,7 +95,8 @@ impl<'a> Wants<'a> {
     }
 
     pub fn at_creation(&mut self) {
-        let (shape, release) = (self.shape, self.profile.release);
+        let shape = self.shape;
+        let release = self.profile.release;
         self.single(7, "sockets", MemoryKind::Host, 0, 1);
         self.claiming(Limit::Descriptors, SOCKETS + 2 * u64::from(shape.per_node - 1));
         if self.has_cumem() {
@@ -128,14 +131,18 @@ impl<'a> Wants<'a> {
             && self.profile.variables.runtime_connect != Some(false);
         // oneCCL keeps nothing of this kind.
         if !is_lazy && release.has_tree {
-            Scheme::ALL.iter().for_each(|&scheme| self.connect(scheme));
+            for &scheme in Scheme::ALL.iter() {
+                self.connect(scheme);
+            }
             self.network_pool(true);
         }
     }
 
-    pub fn before(&mut self, job: &Work, is_captured: bool) {
-        let (shape, routine, release) = (self.shape, &job.execution_plan, self.profile.release);
-        let operation = routine.operation;
+    pub fn before(&mut self, work: &Work, is_captured: bool) {
+        let shape = self.shape;
+        let execution_plan = &work.execution_plan;
+        let release = self.profile.release;
+        let operation = execution_plan.operation;
         if is_captured && release.has_old_work_queue && self.has_cumem() {
             self.another("captured launches", PAGE);
         }
@@ -154,13 +161,13 @@ impl<'a> Wants<'a> {
                 u32::from(shape.nodes > 1 && self.profile.release.scratch > 0),
             );
         }
-        if let Ok(scheme) = routine.algorithm.parse() {
+        if let Ok(scheme) = execution_plan.algorithm.parse() {
             return self.connect(scheme);
         }
         let is_root = self.rank == operation.root;
-        let (outgoing, incoming) = match (routine.pad_set, operation.collective) {
-            (PadSet::Send, _) => return self.connect_peer(job.partner, true),
-            (PadSet::Receive, _) => return self.connect_peer(job.partner, false),
+        let (is_send, incoming) = match (execution_plan.pad_set, operation.collective) {
+            (PadSet::Send, _) => return self.connect_peer(work.partner, true),
+            (PadSet::Receive, _) => return self.connect_peer(work.partner, false),
             (_, Collective::AllToAll) => (true, true),
             (_, Collective::Gather | Collective::Scatter) if !is_root => {
                 return self
@@ -175,10 +182,9 @@ impl<'a> Wants<'a> {
         for peer in (first..first + shape.per_node)
             .chain((shape.nodes > 1).then_some((first + shape.per_node) % shape.ranks))
         {
-            [(outgoing, true), (incoming, false)]
-                .into_iter()
-                .filter(|way| way.0)
-                .for_each(|way| self.connect_peer(peer, way.1));
+            for way in [(is_send, true), (incoming, false)].into_iter().filter(|way| way.0) {
+                self.connect_peer(peer, way.1);
+            }
         }
     }
 
@@ -187,7 +193,9 @@ impl<'a> Wants<'a> {
     }
 
     fn connect(&mut self, scheme: Scheme) {
-        let (shape, rank, release) = (self.shape, self.rank, self.profile.release);
+        let shape = self.shape;
+        let rank = self.rank;
+        let release = self.profile.release;
         let share =
             |variant: u32, variants: u32| (shape.channels + variants - 1 - variant) / variants;
         match scheme {
@@ -195,11 +203,9 @@ impl<'a> Wants<'a> {
             // A tree reuses the ring's connections to the same peer on the same channel.
             Scheme::Ring | Scheme::Tree => {
                 for tree in 0..shape.trees() {
-                    let (channels, position, family) = (
-                        share(tree, shape.trees()),
-                        shape.position_of(tree, rank),
-                        shape.family(tree, rank),
-                    );
+                    let channels = share(tree, shape.trees());
+                    let position = shape.position_of(tree, rank);
+                    let tree_node = shape.tree_node(tree, rank);
                     if scheme == Scheme::Ring {
                         self.connection(
                             "ring connections",
@@ -217,15 +223,15 @@ impl<'a> Wants<'a> {
                         );
                         continue;
                     }
-                    for peer in family
+                    for peer in tree_node
                         .children
                         .into_iter()
                         .flatten()
-                        .chain(family.parent.map(|parent| parent.0))
+                        .chain(tree_node.parent.map(|parent| parent.0))
                     {
-                        [true, false].into_iter().for_each(|outgoing| {
-                            self.connection("tree connections", tree, peer, outgoing, channels)
-                        });
+                        for is_send in [true, false] {
+                            self.connection("tree connections", tree, peer, is_send, channels)
+                        }
                     }
                 }
             }
@@ -249,14 +255,14 @@ impl<'a> Wants<'a> {
                 for (level, tree) in (0..=(shape.ranks - 1).ilog2())
                     .flat_map(|level| (0..shape.trees()).map(move |tree| (level, tree)))
                 {
-                    for (peer, outgoing) in
+                    for (peer, is_send) in
                         [(rank + (1 << level), true), (rank + shape.ranks - (1 << level), false)]
                     {
                         self.connection(
                             "PAT connections",
                             tree,
                             peer % shape.ranks,
-                            outgoing,
+                            is_send,
                             share(tree, shape.trees()),
                         );
                     }
@@ -266,12 +272,12 @@ impl<'a> Wants<'a> {
         }
     }
 
-    fn connect_peer(&mut self, peer: Rank, outgoing: bool) {
+    fn connect_peer(&mut self, peer: Rank, is_send: bool) {
         if self.is_remote(peer) {
-            self.network_pool(outgoing);
+            self.network_pool(is_send);
         } else if peer != self.rank {
-            let key = (u64::from(peer) << 1 | u64::from(outgoing)) << 2 | Kind::Transfer as u64;
-            self.buffers(key, "send/recv connections", peer, outgoing, self.shape.peer_channels[0]);
+            let key = (u64::from(peer) << 1 | u64::from(is_send)) << 2 | Kind::Transfer as u64;
+            self.buffers(key, "send/recv connections", peer, is_send, self.shape.peer_channels[0]);
         }
     }
 
@@ -280,12 +286,12 @@ impl<'a> Wants<'a> {
         purpose: &'static str,
         tree: u32,
         peer: Rank,
-        outgoing: bool,
+        is_send: bool,
         channels: u32,
     ) {
-        let key = (u64::from(tree) << 32 | u64::from(peer) << 1 | u64::from(outgoing)) << 2
+        let key = (u64::from(tree) << 32 | u64::from(peer) << 1 | u64::from(is_send)) << 2
             | Kind::Collective as u64;
-        self.buffers(key, purpose, peer, outgoing, channels);
+        self.buffers(key, purpose, peer, is_send, channels);
     }
 
     /// This rank's end of a connection on each of `channels`.
@@ -294,43 +300,44 @@ impl<'a> Wants<'a> {
         key: u64,
         purpose: &'static str,
         peer: Rank,
-        outgoing: bool,
+        is_send: bool,
         channels: u32,
     ) {
-        let (release, simple) = (self.profile.release, self.profile.buffer_bytes());
-        let (flagged, all) = (
-            release.ll_bytes + release.ll128_bytes,
-            release.ll_bytes + release.ll128_bytes + simple,
-        );
+        let release = self.profile.release;
+        let simple = self.profile.buffer_bytes();
+        let flagged = release.ll_bytes + release.ll128_bytes;
+        let all = release.ll_bytes + release.ll128_bytes + simple;
         let device = |bytes: u64| (MemoryKind::Device, bytes.next_multiple_of(PAGE));
         let reads = self.shape.gpu.architecture == "sm80" && self.shape.local == Local::Nvlink;
-        let (residence, block_bytes) = match (self.is_remote(peer), outgoing) {
+        let (kind, block_bytes) = match (self.is_remote(peer), is_send) {
             (true, _) if !self.has_gpudirect => (MemoryKind::Host, all + 2 * CONTROL),
             (true, true) => device(release.ll128_bytes + simple),
             (true, false) => device(all),
             (false, _) if self.shape.local == Local::Shm => {
-                (MemoryKind::Host, CONTROL + if outgoing { 0 } else { all })
+                (MemoryKind::Host, CONTROL + if is_send { 0 } else { all })
             }
             (false, true) => device(CONTROL + if reads { simple } else { 0 }),
             (false, false) => device(CONTROL + if reads { flagged } else { all }),
         };
         let in_files = !(release.has_host_cumem && self.has_cumem());
-        let limit = match self.is_remote(peer) {
-            true => Some(registration(residence)),
-            false => (residence == MemoryKind::Host && in_files).then_some(Limit::SharedMemory),
+        let limit = if self.is_remote(peer) {
+            Some(registration(kind))
+        } else {
+            (kind == MemoryKind::Host && in_files).then_some(Limit::SharedMemory)
         };
-        let (key, claim) = (Some(key), limit.map(|limit| (limit, block_bytes)));
+        let key = Some(key);
+        let claim = limit.map(|limit| (limit, block_bytes));
         self.list.push(Reservation {
             key,
             purpose,
-            kind: residence,
+            kind,
             block_bytes,
             blocks: channels.into(),
             claim,
         });
     }
 
-    fn network_pool(&mut self, outgoing: bool) {
+    fn network_pool(&mut self, is_send: bool) {
         let shape = self.shape;
         let all_nvlink = match shape.local {
             Local::SameGpu => shape.ranks > 1 || self.profile.release.large_pool_when_alone,
@@ -340,17 +347,17 @@ impl<'a> Wants<'a> {
             (if all_nvlink { 512 * KIB } else { 128 * KIB }).min(self.profile.buffer_bytes() / 8);
         let on_host = shape.nodes > 1 && !self.has_gpudirect;
         let (number, purpose) =
-            if outgoing { (5, "network send pool") } else { (6, "network receive pool") };
-        let residence = if on_host { MemoryKind::Host } else { MemoryKind::Device };
+            if is_send { (5, "network send pool") } else { (6, "network receive pool") };
+        let kind = if on_host { MemoryKind::Host } else { MemoryKind::Device };
         let bytes = u64::from(shape.p2p_channels) * 16 * chunk;
-        self.single(number, purpose, residence, bytes, 1);
+        self.single(number, purpose, kind, bytes, 1);
         if shape.nodes > 1 {
-            self.claiming(registration(residence), bytes);
+            self.claiming(registration(kind), bytes);
         }
     }
 }
 
 /// What memory takes when it is registered with a NIC.
-fn registration(residence: MemoryKind) -> Limit {
-    if residence == MemoryKind::Host { Limit::LockedMemory } else { Limit::Bar1 }
+fn registration(kind: MemoryKind) -> Limit {
+    if kind == MemoryKind::Host { Limit::LockedMemory } else { Limit::Bar1 }
 }

@@ -1,4 +1,4 @@
-//! Library profiles: policies that make the engine plan and allocate as NCCL, RCCL or oneCCL does.
+//! Library profiles: tuners that make the engine plan and allocate as NCCL, RCCL or oneCCL does.
 
 mod allocations;
 mod data;
@@ -9,7 +9,7 @@ mod variables;
 
 use std::sync::Arc;
 
-use allocations::Wants;
+use allocations::Reservations;
 use data::{Data, Release};
 use ringwright_engine::algorithms::point_to_point::Role;
 use ringwright_engine::algorithms::{Algorithm, Resources};
@@ -33,7 +33,7 @@ const VENDORS: [&str; 3] = ["nccl", "rccl", "oneccl"];
 const DEFAULT_BUFFER: u64 = 4 * MIB;
 const DEFAULT_QUEUE_DEPTH: u32 = 65_536;
 /// Room for every plan's slots. It is not the library's memory, and costs nothing.
-const SLAB: u64 = 64 * POOL_UNIT;
+const SCRATCH_BYTES: u64 = 64 * POOL_UNIT;
 /// What starting and ending a kernel that reduces in the switch adds.
 const NVLS_TIME: f64 = 12e-6;
 /// A send or receive of up to this much for each channel goes with LL.
@@ -85,10 +85,9 @@ impl Library {
             format!("`{}` is not a version like {}", wanted.escape_debug(), first.newest)
         })?;
         let used = asked.clamp(oldest, newest);
-        let (release, label) = (
-            releases.iter().rfind(|release| release.0 <= used).map_or(first, |found| found.1),
-            format!("{name}-{}.{}", used.0, used.1),
-        );
+        let release =
+            releases.iter().rfind(|release| release.0 <= used).map_or(first, |found| found.1);
+        let label = format!("{name}-{}.{}", used.0, used.1);
         let warning = (used != asked).then(|| {
             format!(
                 "{name} {}.{} is outside the known versions; {label} is used instead",
@@ -205,20 +204,22 @@ impl Library {
 
     /// The cluster and the engine's settings as this library uses them.
     pub fn adapt(&self, cluster: &Cluster, config: Config) -> (Cluster, Config) {
-        let (mut cluster, mut own) = (cluster.clone(), Config::default());
+        let mut cluster = cluster.clone();
+        let mut own = Config::default();
         for (node, _) in &mut cluster.nodes {
             node.p2p &= !self.variables.p2p_disabled;
             node.gpu.context += self.vendor.as_ref().map_or(0, |(release, _)| release.kernels);
         }
         // Every channel has buffers of its own, so the engine's pool must never run out.
-        (own.timeout, own.pool_bytes) = (config.timeout, 4 * GIB);
+        own.timeout = config.timeout;
+        own.pool_bytes = 4 * GIB;
         (cluster, if self.vendor.is_some() { own } else { config })
     }
 
     fn profile(&self, network: &Arc<SimNetwork>) -> Option<Arc<Profile>> {
         let release = self.vendor.as_ref()?.0;
         let variables = self.variables.clone();
-        Some(Arc::new(Profile { release, variables, fabric: network.clone() }))
+        Some(Arc::new(Profile { release, variables, network: network.clone() }))
     }
 
     pub(crate) fn tuner(&self, network: &Arc<SimNetwork>) -> Arc<dyn Tuner> {
@@ -237,7 +238,7 @@ impl Library {
 struct Profile {
     release: &'static Release,
     variables: Variables,
-    fabric: Arc<SimNetwork>,
+    network: Arc<SimNetwork>,
 }
 
 impl Profile {
@@ -254,7 +255,7 @@ impl Profile {
                 + if protocol == VendorProtocol::Ll {
                     0.0
                 } else {
-                    self.fabric.cluster.network.kind.bulk_latency
+                    self.network.cluster.network.kind.bulk_latency
                 },
             network_share: 1.0,
             inflation: [costs.inflation, costs.network_inflation],
@@ -264,7 +265,7 @@ impl Profile {
                     * if shape.nodes > 1 { costs.network_share } else { 1.0 },
             ),
             slice: costs.slice as f64,
-            greets: false,
+            has_handshake: false,
             routing: Routing {
                 spreads: false,
                 keeps_to_rail: shape.local == Local::Nvlink && shape.per_node > 1,
@@ -279,16 +280,20 @@ impl Profile {
         call: &PlanQuery,
         shape: &Shape,
     ) -> (ExecutionPlan, VendorProtocol, Wire) {
-        let (bytes, mut layout) = (call.operation.block_bytes(), *call.layout);
+        let bytes = call.operation.block_bytes();
+        let mut layout = *call.layout;
         let peer_channels = shape.peer_channels[usize::from(shape.nodes > 1)];
         let protocol =
             if bytes <= SMALL_TRANSFER { VendorProtocol::Ll } else { VendorProtocol::Simple };
         layout.p2p_channels = if shape.nodes > 1 { peer_channels.max(2) } else { peer_channels };
-        layout.resources.scratch_bytes =
-            if call.role.is_some() { self.buffer_bytes().min(SLAB) / 4 } else { DEFAULT_BUFFER };
+        layout.resources.scratch_bytes = if call.role.is_some() {
+            self.buffer_bytes().min(SCRATCH_BYTES) / 4
+        } else {
+            DEFAULT_BUFFER
+        };
         layout.resources.channels = shape.p2p_channels.max(2);
         let call = PlanQuery { layout: &layout, ..*call };
-        let routine = match call.role.or((shape.ranks == 1).then_some(Role::Local)) {
+        let execution_plan = match call.role.or((shape.ranks == 1).then_some(Role::Local)) {
             Some(role) => call.p2p_plan(role),
             None => call.execution_plan(
                 Algorithm::Pairwise,
@@ -303,36 +308,37 @@ impl Profile {
         wire.channel_rate =
             wire.channel_rate.map(|rate| if call.role.is_none() { 2.0 * rate } else { rate });
         wire.network_share = 0.5;
-        (routine, protocol, wire)
+        (execution_plan, protocol, wire)
     }
 
     fn collective(&self, call: &PlanQuery, shape: &Shape) -> (ExecutionPlan, VendorProtocol, Wire) {
         let choice = selection::choose(self, shape, &call.operation);
-        let (mut wire, costs) =
-            (self.wire(shape, choice.protocol), &Data::get().protocols[choice.protocol.name()]);
+        let mut wire = self.wire(shape, choice.protocol);
+        let costs = &Data::get().protocols[choice.protocol.name()];
         let chunk = if choice.protocol == VendorProtocol::Simple {
             costs.chunk.min(self.buffer_bytes() / 2)
         } else {
             costs.chunk
         };
         let plan = plans::plan(&call.request(Protocol::Staged), shape, choice, chunk);
-        let (per_node, doublings) = (f64::from(shape.per_node), f64::from(plan.channels).log2());
+        let per_node = f64::from(shape.per_node);
+        let doublings = f64::from(plan.channels).log2();
         wire.step += doublings * costs.crowding;
         wire.network_step +=
-            doublings * costs.network_crowding * self.fabric.cluster.network.kind.message_time;
+            doublings * costs.network_crowding * self.network.cluster.network.kind.message_time;
         match choice.scheme {
             Scheme::Ring | Scheme::Tree => {
                 let share = if choice.scheme == Scheme::Tree { costs.tree_factor } else { 1.0 };
-                (wire.routing.spreads, wire.channel_rate) =
-                    (true, wire.channel_rate.map(|rate| rate * share));
+                wire.routing.spreads = true;
+                wire.channel_rate = wire.channel_rate.map(|rate| rate * share);
                 wire.inflation[0] /= shape.mesh_share;
             }
             // The plan passes every byte over a GPU's links twice; the switch spares nearly one pass.
             Scheme::Nvls | Scheme::NvlsTree => {
                 wire.inflation[0] =
                     (per_node + 1.0) / (2.0 * (per_node - 1.0)) / shape.generation.nvls.0;
-                (wire.launch, wire.channel_rate) =
-                    (wire.launch + NVLS_TIME, Some(shape.generation.nvls.1 * 1e9));
+                wire.launch += NVLS_TIME;
+                wire.channel_rate = Some(shape.generation.nvls.1 * 1e9);
             }
             // Blocks that take the same edge travel together.
             Scheme::Pat => {
@@ -355,7 +361,7 @@ impl Tuner for Profile {
         let shape = Shape::new(self, members);
         let resources = Resources {
             channels: shape.channels.max(shape.p2p_channels).max(2),
-            scratch_bytes: SLAB,
+            scratch_bytes: SCRATCH_BYTES,
             ll_channels: 0,
             ll_bytes: 0,
         };
@@ -376,24 +382,24 @@ impl Tuner for Profile {
         let shape = Shape::new(self, call.comm_topology);
         let is_point_to_point = shape.ranks == 1
             || matches!(call.operation.collective, AllToAll | Gather | Scatter | SendRecv);
-        let (routine, protocol, wire) = if is_point_to_point {
+        let (execution_plan, protocol, wire) = if is_point_to_point {
             self.point_to_point(call, &shape)
         } else {
             self.collective(call, &shape)
         };
-        routine.compiled.get_or_init(|| Box::new(wire));
-        Arc::new(ExecutionPlan { protocol: protocol.name(), ..routine })
+        execution_plan.compiled.get_or_init(|| Box::new(wire));
+        Arc::new(ExecutionPlan { protocol: protocol.name(), ..execution_plan })
     }
 }
 
 impl MemoryModel for Profile {
-    fn reservations(&self, seat: &DevComm, moment: AllocPoint) -> Vec<Reservation> {
-        let shape = Shape::new(self, &seat.comm_topology);
-        let mut wants = Wants::new(self, &shape, seat);
-        match moment {
-            AllocPoint::Launch { work: job, is_captured } => wants.before(job, is_captured),
-            AllocPoint::Init => wants.at_creation(),
+    fn reservations(&self, comm: &DevComm, point: AllocPoint) -> Vec<Reservation> {
+        let shape = Shape::new(self, &comm.comm_topology);
+        let mut reservations = Reservations::new(self, &shape, comm);
+        match point {
+            AllocPoint::Launch { work, is_captured } => reservations.before(work, is_captured),
+            AllocPoint::Init => reservations.at_creation(),
         }
-        wants.list
+        reservations.list
     }
 }

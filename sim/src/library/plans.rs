@@ -16,7 +16,8 @@ pub const SLOTS: u64 = 8;
 const MIN_CHUNK: u64 = 32 << 10;
 
 pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) -> Plan {
-    let (collective, channels) = (request.operation.collective, choice.channels);
+    let collective = request.operation.collective;
+    let channels = choice.channels;
     let parts = if collective.has_root() { 1 } else { shape.ranks };
     let slot =
         if choice.protocol == VendorProtocol::Simple { chunk / 4 } else { chunk.min(256 << 10) };
@@ -24,13 +25,14 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
     let piped = |bytes: u64, depth: u32| {
         (bytes / u64::from(channels) / u64::from(depth)).clamp(MIN_CHUNK.min(slot), slot)
     };
-    let (bytes, depth) = (request.operation.block_bytes(), shape.per_node + shape.nodes.ilog2());
+    let bytes = request.operation.block_bytes();
+    let depth = shape.per_node + shape.nodes.ilog2();
     let (programs, cut, chunk): (Vec<Program>, _, _) = match choice.scheme {
         Scheme::Ring => {
             let chunk = if collective.has_root() { piped(bytes, 4 * shape.ranks) } else { chunk };
             (
                 (0..shape.orders.min(channels))
-                    .map(|order| turned_ring(request, shape, order))
+                    .map(|order| rotated_ring(request, shape, order))
                     .collect(),
                 request.sharding(parts),
                 chunk,
@@ -66,7 +68,7 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
     } else {
         SLOTS
     };
-    let window = if shape.nodes > 1
+    let pipeline_depth = if shape.nodes > 1
         && (slots == PIPELINE_DEPTH || choice.protocol != VendorProtocol::Simple)
     {
         2 * slots
@@ -80,30 +82,32 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
         programs,
         channels,
         channels_per_group: 1,
-        pipeline_depth: window,
+        pipeline_depth,
     }
 }
 
 /// The engine's ring among the positions of one order, with positions turned back into ranks.
-fn turned_ring(request: &PlanRequest, shape: &Shape, order: u32) -> Program {
+fn rotated_ring(request: &PlanRequest, shape: &Shape, order: u32) -> Program {
     let operation = request.operation.with_root(shape.position_of(order, request.operation.root));
     let operation = if operation.collective == Collective::Barrier {
         Operation { collective: Collective::AllReduce, ..operation }
     } else {
         operation
     };
-    let turned =
+    let rotated =
         &PlanRequest { rank: shape.position_of(order, request.rank), operation, ..*request };
-    let mut program = ring::over_nodes(turned, Grid::new(turned, 1)).programs.remove(0);
+    let mut program = ring::over_nodes(rotated, Grid::new(rotated, 1)).programs.remove(0);
     let relabel = |peers: &mut Peers| peers.rank.base = shape.rank_at(order, peers.rank.base);
     // Blocks belong to ranks, not to positions.
     let to_block = |part: &mut Index| {
         if part.modulus != 0 && shape.orders > 1 {
-            (part.form, part.base) =
-                (Form::Rotated { run: shape.per_node as u16 }, shape.turn(order));
+            part.form = Form::Rotated { run: shape.per_node as u16 };
+            part.base = shape.rotation(order);
         }
     };
-    program.handshake_sets.iter_mut().for_each(relabel);
+    for set in &mut program.handshake_sets {
+        relabel(set);
+    }
     for step in program.stages.iter_mut().flatten().flat_map(|body| &mut body.ops) {
         if let Op::Reduce { shard: part, sources, destinations, .. } = step {
             to_block(part);
@@ -117,14 +121,17 @@ fn turned_ring(request: &PlanRequest, shape: &Shape, order: u32) -> Program {
 }
 
 fn chained_tree(request: &PlanRequest, shape: &Shape, tree: u32) -> Program {
-    let (grid, slots) = (Grid::new(request, 1), Slots { edges: 4, ..Slots::default() });
-    request.finish(relay::program(request, grid, slots, &shape.family(tree, request.rank), 0))
+    let grid = Grid::new(request, 1);
+    let slots = Slots { edges: 4, ..Slots::default() };
+    request.finish(relay::program(request, grid, slots, &shape.tree_node(tree, request.rank), 0))
 }
 
 /// Parallel aggregated trees: each block travels along a binomial tree of its own.
 fn pat(request: &PlanRequest) -> Program {
-    let (rank, ranks) = (request.rank, request.topology.ranks);
-    let (levels, reduces) = ((ranks - 1).ilog2() + 1, request.operation.collective.reduces());
+    let rank = request.rank;
+    let ranks = request.topology.ranks;
+    let levels = (ranks - 1).ilog2() + 1;
+    let reduces = request.operation.collective.reduces();
     let mut program =
         Builder::new(rank, request.protocol, Slots { edges: levels, ..Slots::default() });
     let link = |peer: u32, level: u32| Edge {
@@ -143,7 +150,8 @@ fn pat(request: &PlanRequest) -> Program {
         let children = (0..level)
             .filter(|level| distance + (1 << level) < ranks)
             .map(|level| link(rank + ranks - (1 << level), level));
-        let (part, own) = (Index::constant((rank + distance) % ranks), Peers::one(rank));
+        let part = Index::constant((rank + distance) % ranks);
+        let own = Peers::one(rank);
         if reduces {
             let destination = parent.map_or(Destination::WholeOutput, Destination::Edge);
             program.reduce(

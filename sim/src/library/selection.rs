@@ -20,7 +20,8 @@ pub struct Choice {
 }
 
 pub fn choose(profile: &Profile, shape: &Shape, operation: &Operation) -> Choice {
-    let (variables, bytes) = (&profile.variables, operation.size(shape.ranks));
+    let variables = &profile.variables;
+    let bytes = operation.size(shape.ranks);
     let all = Scheme::ALL
         .iter()
         .flat_map(|&scheme| VendorProtocol::ALL.iter().map(move |&protocol| (scheme, protocol)));
@@ -70,20 +71,21 @@ fn estimate(
     scheme: Scheme,
     protocol: VendorProtocol,
 ) -> Option<(f64, f64)> {
-    let (estimates, caps, release, index) =
-        (&Data::get().estimates, shape.generation, profile.release, protocol as usize);
+    let estimates = &Data::get().estimates;
+    let caps = shape.generation;
+    let release = profile.release;
+    let index = protocol as usize;
     let [ranks, nodes, per_node, searched] =
         [shape.ranks, shape.nodes, shape.per_node, shape.searched].map(f64::from);
-    let (collective, bytes, raw) =
-        (operation.collective, operation.size(shape.ranks), shape.bandwidth);
-    let (reduces_all, scale) = (
-        matches!(collective, Collective::AllReduce | Collective::Barrier),
-        shape.nodes.min(3) as usize - 1,
-    );
+    let collective = operation.collective;
+    let bytes = operation.size(shape.ranks);
+    let raw = shape.bandwidth;
+    let reduces_all = matches!(collective, Collective::AllReduce | Collective::Barrier);
+    let scale = shape.nodes.min(3) as usize - 1;
     let is_near = matches!(shape.local, Local::Nvlink | Local::SameGpu);
     let is_forced =
         profile.variables.protocols.as_ref().is_some_and(|list| list == &[VendorProtocol::Ll128]);
-    let is_safe = is_near && (shape.nodes == 1 || profile.fabric.cluster.network.kind.gpudirect);
+    let is_safe = is_near && (shape.nodes == 1 || profile.network.cluster.network.kind.gpudirect);
     if protocol == VendorProtocol::Ll128 && (release.ll128_bytes == 0 || !is_safe && !is_forced) {
         return None;
     }

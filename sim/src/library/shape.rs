@@ -42,19 +42,25 @@ pub struct Shape<'a> {
 
 impl<'a> Shape<'a> {
     pub fn new(profile: &'a Profile, members: &CommTopology) -> Self {
-        let (fabric, release, variables, topology) =
-            (&profile.fabric, profile.release, &profile.variables, &members.topology);
+        let network = &profile.network;
+        let release = profile.release;
+        let variables = &profile.variables;
+        let topology = &members.topology;
         let gpu_of = |rank: u32| members.locations[rank as usize].device as u32;
-        let (node, ranks) = (fabric.node_type(gpu_of(0)), topology.ranks);
-        let (gpu, per_node) =
-            (&node.gpu, if topology.nodes == 1 { ranks } else { topology.ranks_per_node });
-        let local = match () {
-            () if topology.ranks_per_device == ranks => Local::SameGpu,
-            () if !node.p2p => Local::Shm,
-            () if node.interconnect.is_fast() => Local::Nvlink,
-            () => Local::Pcie,
+        let node = network.node_type(gpu_of(0));
+        let ranks = topology.ranks;
+        let gpu = &node.gpu;
+        let per_node = if topology.nodes == 1 { ranks } else { topology.ranks_per_node };
+        let local = if topology.ranks_per_device == ranks {
+            Local::SameGpu
+        } else if !node.p2p {
+            Local::Shm
+        } else if node.interconnect.is_fast() {
+            Local::Nvlink
+        } else {
+            Local::Pcie
         };
-        let is_mesh = fabric.is_mesh(gpu_of(0)) && per_node > 1;
+        let is_mesh = network.is_mesh(gpu_of(0)) && per_node > 1;
         let mesh_share = if is_mesh {
             (f64::from(per_node - 1) / f64::from(node.gpus.max(2) - 1)).min(1.0)
         } else {
@@ -70,14 +76,15 @@ impl<'a> Shape<'a> {
             Local::Shm => (2, gpu.pcie_rate / 1e9),
         };
 
-        let (nodes, generation, mut orders) =
-            (ranks / per_node, Data::get().generation(&gpu.architecture), 1);
+        let nodes = ranks / per_node;
+        let generation = Data::get().generation(&gpu.architecture);
+        let mut orders = 1;
         let mut searched = channels.div_ceil(2);
         if nodes > 1 {
             let mut nics: Vec<_> =
-                (0..per_node).filter_map(|rank| fabric.nic(gpu_of(rank))).collect();
+                (0..per_node).filter_map(|rank| network.nic(gpu_of(rank))).collect();
             nics.dedup_by_key(|nic| nic.0);
-            let achieved = fabric.cluster.network.achieved;
+            let achieved = network.cluster.network.achieved;
             let rate = nics.first().map_or(bandwidth, |nic| nic.1 / achieved / 1e9);
             orders = if local == Local::Nvlink { nics.len().max(1) as u32 } else { 1 };
             bandwidth = if per_node == 1 { rate } else { bandwidth.min(rate * f64::from(orders)) };
@@ -92,7 +99,7 @@ impl<'a> Shape<'a> {
             && node.wires.is_none()
             && local == Local::Nvlink
             && (nodes == 1
-                || fabric.cluster.nodes.iter().all(|(each, _)| each.gpu.nvls_channels > 0));
+                || network.cluster.nodes.iter().all(|(each, _)| each.gpu.nvls_channels > 0));
         let has_nvls = has_switch
             && per_node > 2
             && topology.ranks_per_device == 1
@@ -105,7 +112,8 @@ impl<'a> Shape<'a> {
         let nvls_channels = if has_nvls { gpu.nvls_channels.min(most_nvls).min(most) } else { 0 };
         let channels =
             channels.max(nvls_channels).max(variables.min_channels.unwrap_or(0)).min(most);
-        let p2p_channels = (channels.min(variables.max_p2p_channels.unwrap_or(limit)))
+        let p2p_channels = channels
+            .min(variables.max_p2p_channels.unwrap_or(limit))
             .next_power_of_two()
             .min(1 << most.ilog2());
         let near = if matches!(local, Local::SameGpu | Local::Nvlink) && nodes == 1 {
@@ -132,20 +140,20 @@ impl<'a> Shape<'a> {
         }
     }
 
-    /// How many places order number `order` turns each node's ranks by.
-    pub fn turn(&self, order: u32) -> u32 {
+    /// How many places order number `order` rotates each node's ranks by.
+    pub fn rotation(&self, order: u32) -> u32 {
         order % self.orders * self.per_node / self.orders
     }
 
     /// The rank at a position of that order.
     pub fn rank_at(&self, order: u32, position: u32) -> Rank {
         let position = position % self.ranks;
-        position / self.per_node * self.per_node + (position + self.turn(order)) % self.per_node
+        position / self.per_node * self.per_node + (position + self.rotation(order)) % self.per_node
     }
 
     pub fn position_of(&self, order: u32, rank: Rank) -> u32 {
         rank / self.per_node * self.per_node
-            + (rank + self.per_node - self.turn(order)) % self.per_node
+            + (rank + self.per_node - self.rotation(order)) % self.per_node
     }
 
     /// The different trees among the channels: for each order, two across nodes.
@@ -154,9 +162,10 @@ impl<'a> Shape<'a> {
     }
 
     /// A chain down each node, whose heads form one of two binary trees.
-    pub fn family(&self, tree: u32, rank: Rank) -> TreeNode {
+    pub fn tree_node(&self, tree: u32, rank: Rank) -> TreeNode {
         let position = self.position_of(tree, rank);
-        let (node, place) = (position / self.per_node, position % self.per_node);
+        let node = position / self.per_node;
+        let place = position % self.per_node;
         let head = |node: u32| self.rank_at(tree, node * self.per_node);
         let next = (place + 1 < self.per_node).then(|| self.rank_at(tree, position + 1));
         if place > 0 {

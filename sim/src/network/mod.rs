@@ -13,6 +13,8 @@ use crate::cluster::{Cluster, Layout, NodeType};
 
 pub type LinkId = u32;
 
+/// What an op of Ringwright's interpreter costs besides its bytes: operands, barriers and the fence.
+pub const STEP_TIME: Time = 2.0e-6;
 /// Two more switches, when a route leaves its leaf.
 const SPINE_LATENCY: Time = 0.6e-6;
 
@@ -58,16 +60,19 @@ pub struct SimNetwork {
 
 impl SimNetwork {
     pub fn new(cluster: &Cluster) -> Result<Self, String> {
-        let (mut runs, mut rates, mut first_node, mut first_gpu) = (Vec::new(), Vec::new(), 0, 0);
-        let (network, nodes) = (&cluster.network, cluster.node_count());
+        let mut runs = Vec::new();
+        let mut rates = Vec::new();
+        let mut first_node = 0;
+        let mut first_gpu = 0;
+        let network = &cluster.network;
+        let nodes = cluster.node_count();
         for (node, count) in &cluster.nodes {
-            let (wiring, first_link) = (
-                Node::new(node, network, nodes > 1 && !network.kind.is_nvlink)?,
-                rates.len() as LinkId,
-            );
+            let wiring = Node::new(node, network, nodes > 1 && !network.kind.is_nvlink)?;
+            let first_link = rates.len() as LinkId;
             rates.extend((0..*count).flat_map(|_| wiring.links.iter().map(|link| link.rate)));
             runs.push(Run { wiring, first_node, first_gpu, first_link });
-            (first_node, first_gpu) = (first_node + count, first_gpu + count * node.gpus);
+            first_node += count;
+            first_gpu += count * node.gpus;
         }
         let most = |of: fn(&NodeType) -> u32| {
             cluster.nodes.iter().map(|(node, _)| of(node)).max().unwrap_or(0).max(1)
@@ -75,8 +80,8 @@ impl SimNetwork {
         let leaves_per_group = if network.layout == Layout::Rail { most(wiring::bonds) } else { 1 };
         let nics_per_leaf = f64::from(network.nodes_per_leaf * most(|node| node.nics))
             / f64::from(leaves_per_group);
-        let (first_leaf_link, leaves) =
-            (rates.len() as LinkId, nodes.div_ceil(network.nodes_per_leaf) * leaves_per_group);
+        let first_leaf_link = rates.len() as LinkId;
+        let leaves = nodes.div_ceil(network.nodes_per_leaf) * leaves_per_group;
         rates.extend(
             (0..2 * leaves).map(|_| nics_per_leaf * network.nic_rate() / network.oversubscription),
         );
@@ -92,9 +97,10 @@ impl SimNetwork {
 
     pub fn position(&self, gpu: u32) -> Position {
         let run = self.runs.partition_point(|run| run.first_gpu <= gpu) - 1;
-        let (Run { wiring, first_node, first_gpu, first_link }, gpus) =
-            (&self.runs[run], self.cluster.nodes[run].0.gpus);
-        let (node, index) = ((gpu - first_gpu) / gpus, (gpu - first_gpu) % gpus);
+        let Run { wiring, first_node, first_gpu, first_link } = &self.runs[run];
+        let gpus = self.cluster.nodes[run].0.gpus;
+        let node = (gpu - first_gpu) / gpus;
+        let index = (gpu - first_gpu) % gpus;
         Position {
             run,
             node: first_node + node,
@@ -116,9 +122,8 @@ impl SimNetwork {
 
     /// The share of its links' rate that a transfer between two nodes gets.
     pub fn network_efficiency(&self, from: u32, to: u32) -> f64 {
-        let (network, group) = (&self.cluster.network, |gpu| {
-            self.position(gpu).node / self.cluster.network.nodes_per_leaf
-        });
+        let network = &self.cluster.network;
+        let group = |gpu| self.position(gpu).node / self.cluster.network.nodes_per_leaf;
         if group(from) == group(to) { 1.0 } else { network.kind.spine_efficiency }
     }
 
@@ -148,7 +153,8 @@ impl SimNetwork {
     /// The links of one of a node's NICs, or of one of its GPUs.
     pub fn links_of(&self, node: u32, is_nic: bool, number: u32) -> Vec<LinkId> {
         let index = self.runs.partition_point(|run| run.first_node <= node) - 1;
-        let (run, kind) = (&self.runs[index], &self.cluster.nodes[index].0);
+        let run = &self.runs[index];
+        let kind = &self.cluster.nodes[index].0;
         let owner = if is_nic {
             format!("nic{}", number * wiring::bonds(kind) / kind.nics)
         } else {
@@ -197,7 +203,8 @@ impl SimNetwork {
             );
         }
         let run = &self.runs[self.runs.partition_point(|run| run.first_link <= link) - 1];
-        let (offset, per_node) = ((link - run.first_link) as usize, run.wiring.links.len());
+        let offset = (link - run.first_link) as usize;
+        let per_node = run.wiring.links.len();
         let built = &run.wiring.links[offset % per_node];
         (Some(run.first_node + (offset / per_node) as u32), built.name.clone())
     }
@@ -215,9 +222,13 @@ impl SimNetwork {
         routing: Routing,
         mut visit: impl FnMut(LinkId),
     ) -> (Time, bool) {
-        let (from, to, network) = (self.position(from), self.position(to), &self.cluster.network);
-        let (source, target) = (&self.runs[from.run].wiring, &self.runs[to.run].wiring);
-        let (sender, receiver) = (from.index as usize, to.index as usize);
+        let from = self.position(from);
+        let to = self.position(to);
+        let network = &self.cluster.network;
+        let source = &self.runs[from.run].wiring;
+        let target = &self.runs[to.run].wiring;
+        let sender = from.index as usize;
+        let receiver = to.index as usize;
         let is_local = from.node == to.node;
         let by_ports = network.kind.is_nvlink
             || is_local && routing.spreads && source.is_mesh && !routing.through_host;
@@ -231,7 +242,9 @@ impl SimNetwork {
             );
         }
         let mut follow = |at: Position, route: &Route| {
-            route.links.iter().for_each(|link| visit(at.first_link + link));
+            for link in route.links.iter() {
+                visit(at.first_link + link);
+            }
             route.latency
         };
         if is_local {
@@ -239,13 +252,14 @@ impl SimNetwork {
             return (follow(from, &routes[sender][receiver]), false);
         }
         let relays = routing.keeps_to_rail && from.run == to.run;
-        let ((out_nic, out), (in_nic, back)) =
-            (&source.network[if relays { receiver } else { sender }], &target.network[receiver]);
+        let (out_nic, out) = &source.network[if relays { receiver } else { sender }];
+        let (in_nic, back) = &target.network[receiver];
         let latency = follow(from, &out[0]) + network.kind.latency + follow(to, &back[1]);
         let leaf = |at: Position, nic: u32| {
             at.node / network.nodes_per_leaf * self.leaves_per_group + nic % self.leaves_per_group
         };
-        let (up, down) = (leaf(from, *out_nic), leaf(to, *in_nic));
+        let up = leaf(from, *out_nic);
+        let down = leaf(to, *in_nic);
         if up != down && network.oversubscription > 1.0 {
             visit(self.first_leaf_link + 2 * up);
             visit(self.first_leaf_link + 2 * down + 1);
@@ -260,11 +274,13 @@ impl SimNetwork {
         // The rate at which each GPU can send when all send `share` of their bytes on each route.
         let rate = |routes: &mut dyn Iterator<Item = &Route>, share: f64| {
             let mut load = vec![0.0; wiring.links.len()];
-            routes.flat_map(|route| &route.links).for_each(|&link| load[link as usize] += share);
+            for &link in routes.flat_map(|route| &route.links) {
+                load[link as usize] += share;
+            }
             let limits = load.iter().zip(&wiring.links).map(|(load, link)| link.rate / load);
             limits.fold(wiring.links[0].rate / 2.0, f64::min)
         };
-        let step = crate::timing::STEP_TIME;
+        let step = STEP_TIME;
         let to_network = wiring.network.first().map_or(0.0, |(_, routes)| routes[0].latency);
         let first_nic = wiring.network.first().map(|(nic, _)| nic);
         let sharing = wiring.network.iter().filter(|(nic, _)| Some(nic) == first_nic).count();

@@ -100,7 +100,9 @@ pub fn is(name: &str, kind: &str) -> bool {
 impl Node {
     /// Fails if explicit links leave a GPU without a route that it needs.
     pub fn new(node: &NodeType, network: &Network, needs_network: bool) -> Result<Self, String> {
-        let (gpus, mut links, mut graph) = (node.gpus, Vec::new(), Graph(BTreeMap::new()));
+        let gpus = node.gpus;
+        let mut links = Vec::new();
+        let mut graph = Graph(BTreeMap::new());
         let mut add = |name: String, rate: f64, owners: &[&String]| {
             links.push(Link {
                 name,
@@ -110,7 +112,9 @@ impl Node {
             links.len() as u32 - 1
         };
         let names: Vec<_> = (0..gpus).map(|index| format!("gpu{index}")).collect();
-        names.iter().for_each(|name| _ = add(format!("{name} memory"), node.gpu.memory_rate, &[]));
+        for name in &names {
+            add(format!("{name} memory"), node.gpu.memory_rate, &[]);
+        }
         let mut both_ways = |name: &String, what: &str, rate| {
             ["out", "in"].map(|way| add(format!("{name}{what} {way}"), rate, &[name]))
         };
@@ -158,14 +162,17 @@ impl Node {
             if is_direct {
                 return direct(from, to).cloned();
             }
-            let (host, bounce) =
-                (nearest(gpu, "cpu")?[0], Route { links: Vec::new(), latency: PCIE_LATENCY });
+            let host = nearest(gpu, "cpu")?[0];
+            let bounce = Route { links: Vec::new(), latency: PCIE_LATENCY };
             Ok(direct(from, host)?.then(&bounce).then(direct(host, to)?))
         };
         let all_pairs = |is_direct: bool| {
-            let pair = |from: &String, to: &String| match from == to {
-                true => Ok(Route { links: Vec::new(), latency: MEMORY_LATENCY }),
-                false => route(from, to, to, is_direct),
+            let pair = |from: &String, to: &String| {
+                if from == to {
+                    Ok(Route { links: Vec::new(), latency: MEMORY_LATENCY })
+                } else {
+                    route(from, to, to, is_direct)
+                }
             };
             let from_one = |from| names.iter().map(|to| pair(from, to)).collect();
             names.iter().map(from_one).collect::<Result<Vec<Vec<_>>, String>>()
@@ -174,19 +181,15 @@ impl Node {
         // Explicit links may leave the processors out.
         let through_host = all_pairs(false).unwrap_or_else(|_| between.clone());
 
-        let choices = names
-            .iter()
-            .filter(|_| needs_network)
-            .map(|name| nearest(name, "nic"))
-            .collect::<Result<Vec<_>, _>>()?;
+        let connected = if needs_network { &names[..] } else { &[] };
+        let choices =
+            connected.iter().map(|name| nearest(name, "nic")).collect::<Result<Vec<_>, _>>()?;
         let to_network = |(index, choice): (usize, &Vec<&str>)| {
             // GPUs with the same nearest NICs share them out evenly.
             let rivals =
                 |among: &[Vec<&str>]| among.iter().filter(|other| *other == choice).count();
-            let (name, nic) = (
-                &names[index],
-                choice[rivals(&choices[..index]) * choice.len() / rivals(&choices)],
-            );
+            let name = &names[index];
+            let nic = choice[rivals(&choices[..index]) * choice.len() / rivals(&choices)];
             let number: u32 = nic[3..].parse().unwrap_or(0);
             let [out, back] =
                 nics[number as usize].map(|link| Route { links: vec![link], latency: 0.0 });

@@ -36,7 +36,9 @@ pub fn bonds(node: &NodeType) -> u32 {
 }
 
 pub fn usual(node: &NodeType, network: &Network) -> Vec<Wire> {
-    let (gpu, gpus, mut wires) = (&node.gpu, node.gpus, Vec::new());
+    let gpu = &node.gpu;
+    let gpus = node.gpus;
+    let mut wires = Vec::new();
     let mut join = |a: String, b: String, rate: f64, latency: Time| {
         wires.push(Wire { ends: [a, b], rate, latency })
     };
@@ -44,20 +46,26 @@ pub fn usual(node: &NodeType, network: &Network) -> Vec<Wire> {
     let pairs = (0..gpus).flat_map(|a| (a + 1..gpus).map(move |b| (a, b)));
     match node.interconnect {
         Interconnect::Pcie | Interconnect::PcieSwitch => {}
-        Interconnect::NvSwitch => (0..gpus)
-            .for_each(|a| join(name(a), "nvswitch".into(), gpu.link_rate, gpu.link_latency / 2.0)),
+        Interconnect::NvSwitch => {
+            for a in 0..gpus {
+                join(name(a), "nvswitch".into(), gpu.link_rate, gpu.link_latency / 2.0);
+            }
+        }
         Interconnect::CubeMesh if gpus <= 8 => {
             for (a, b, links) in CUBE_MESH.into_iter().filter(|link| link.1 < gpus) {
                 join(name(a), name(b), gpu.link_rate * f64::from(links) / 6.0, gpu.link_latency);
             }
         }
-        _ => pairs.for_each(|(a, b)| {
-            join(name(a), name(b), gpu.link_rate / f64::from(gpus - 1), gpu.link_latency)
-        }),
+        _ => {
+            for (a, b) in pairs {
+                join(name(a), name(b), gpu.link_rate / f64::from(gpus - 1), gpu.link_latency)
+            }
+        }
     }
 
     // Where GPUs have links of their own, each NIC shares a PCIe switch with the GPUs it serves.
-    let (bonds, socket) = (bonds(node), |index: u32| format!("cpu{}", index * node.sockets / gpus));
+    let bonds = bonds(node);
+    let socket = |index: u32| format!("cpu{}", index * node.sockets / gpus);
     let switch = |index: u32| match node.interconnect {
         Interconnect::Pcie => None,
         Interconnect::PcieSwitch => Some(index / GPUS_PER_SWITCH),

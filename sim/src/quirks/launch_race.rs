@@ -33,19 +33,20 @@ struct Watchdog {
 
 pub struct LaunchRace {
     rng: Pcg64Mcg,
-    by_arena: FxHashMap<Address, Watchdog>,
+    by_comm_buffer: FxHashMap<Address, Watchdog>,
 }
 
 impl LaunchRace {
     pub fn new(seed: u64) -> Self {
-        Self { rng: Pcg64Mcg::seed_from_u64(!seed), by_arena: FxHashMap::default() }
+        Self { rng: Pcg64Mcg::seed_from_u64(!seed), by_comm_buffer: FxHashMap::default() }
     }
 }
 
 impl Defect for LaunchRace {
-    fn strike(&mut self, &Launching { launch, now, .. }: &Launching) -> Option<Symptom> {
-        let arena = launch.dev_comm.peers.get(launch.dev_comm.rank as usize)?.comm_buffer;
-        let (rng, watchdog) = (&mut self.rng, self.by_arena.entry(arena).or_default());
+    fn on_launch(&mut self, &Launching { launch, now, .. }: &Launching) -> Option<Symptom> {
+        let comm_buffer = launch.dev_comm.peers.get(launch.dev_comm.rank as usize)?.comm_buffer;
+        let rng = &mut self.rng;
+        let watchdog = self.by_comm_buffer.entry(comm_buffer).or_default();
         if watchdog.clears_at.is_some_and(|at| (now..now + THREAD_START).contains(&at)) {
             return Some(Symptom {
                 cause:

@@ -83,7 +83,7 @@ pub(crate) struct Launching<'a> {
 
 /// Sees every launch that a host makes.
 pub(crate) trait Defect: Send {
-    fn strike(&mut self, launching: &Launching) -> Option<Symptom>;
+    fn on_launch(&mut self, launching: &Launching) -> Option<Symptom>;
 }
 
 pub(crate) fn defects(library: &Library, options: &SimSettings) -> Vec<Box<dyn Defect>> {

@@ -24,24 +24,27 @@ struct Queue {
 
 pub struct WorkQueues {
     depth: u64,
-    by_arena: FxHashMap<Address, Queue>,
+    by_comm_buffer: FxHashMap<Address, Queue>,
 }
 
 impl WorkQueues {
     pub fn new(depth: u64) -> Self {
-        Self { depth, by_arena: FxHashMap::default() }
+        Self { depth, by_comm_buffer: FxHashMap::default() }
     }
 }
 
 impl Defect for WorkQueues {
-    fn strike(&mut self, &Launching { launch, is_captured, .. }: &Launching) -> Option<Symptom> {
-        let slots = launch.works.iter().map(|job| job.execution_plan.plan.channels).max()? as usize;
-        let (depth, arena) =
-            (self.depth, launch.dev_comm.peers.get(launch.dev_comm.rank as usize)?.comm_buffer);
-        let Queue { produced, channels } = self.by_arena.entry(arena).or_default();
+    fn on_launch(&mut self, &Launching { launch, is_captured, .. }: &Launching) -> Option<Symptom> {
+        let slots =
+            launch.works.iter().map(|work| work.execution_plan.plan.channels).max()? as usize;
+        let depth = self.depth;
+        let comm_buffer = launch.dev_comm.peers.get(launch.dev_comm.rank as usize)?.comm_buffer;
+        let Queue { produced, channels } = self.by_comm_buffer.entry(comm_buffer).or_default();
         channels.resize(channels.len().max(slots), Channel::default());
         if is_captured {
-            channels[..slots].iter_mut().zip(1..).for_each(|(channel, slot)| channel.sent = slot);
+            for (channel, slot) in channels[..slots].iter_mut().zip(1..) {
+                channel.sent = slot;
+            }
             return None;
         }
         if *produced % depth + slots as u64 > depth {

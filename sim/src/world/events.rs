@@ -16,9 +16,9 @@ pub enum Event {
     /// The stream's command is over.
     Finish(usize),
     Resume(usize),
-    /// The lane's moves queue for their links.
+    /// The executor's moves queue for their links.
     Serve(usize),
-    /// A lane or a flow of the stream's launch is over.
+    /// An executor or a flow of the stream's launch is over.
     PartFinished(usize),
     Rebalance,
     FlowEnds(u64),
@@ -26,7 +26,7 @@ pub enum Event {
     LinkDown(usize),
     /// A NIC has run out of retries.
     GiveUp,
-    /// Words reach a peer's mailbox.
+    /// Words reach a peer's signal pad.
     Arrive {
         address: Address,
         words: [u64; 4],

@@ -1,4 +1,4 @@
-//! Exact fidelity: the engine's own lanes run, and each chunk and flag is an event.
+//! Exact fidelity: the engine's own executors run, and each chunk and semaphore is an event.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::Time;
 use crate::timing::{Pricing, Wire, on_grid, serve};
 
 pub struct Running {
-    pub lane: ChannelExecutor,
+    pub executor: ChannelExecutor,
     pub stream: usize,
     pub wire: Wire,
     /// When its last move ends, which may be after its signals have gone out.
@@ -21,10 +21,10 @@ pub struct Running {
     pub blocked: Option<(Wait, Time)>,
 }
 
-/// The world as one lane sees it.
+/// The world as one executor sees it.
 struct View<'a> {
     world: &'a mut World,
-    seat: &'a DevComm,
+    comm: &'a DevComm,
     wire: Wire,
 }
 
@@ -46,10 +46,11 @@ impl SyncMemory for View<'_> {
     }
 
     fn send(&mut self, peer: Rank, address: Address, sent: &[u64]) {
-        let (world, seat) = (&mut *self.world, self.seat);
-        let pricing = Pricing { fabric: &world.network, seat, wire: self.wire };
-        let is_free = sent.len() > 1 && !self.wire.greets;
-        let latency = if is_free { 0.0 } else { pricing.latency(seat.rank, peer) };
+        let world = &mut *self.world;
+        let comm = self.comm;
+        let pricing = Pricing { network: &world.network, comm, wire: self.wire };
+        let is_free = sent.len() > 1 && !self.wire.has_handshake;
+        let latency = if is_free { 0.0 } else { pricing.latency(comm.rank, peer) };
         let words = std::array::from_fn(|index| sent.get(index).copied().unwrap_or(0));
         world.events.schedule(
             world.now + latency,
@@ -61,18 +62,18 @@ impl SyncMemory for View<'_> {
 impl World {
     pub(super) fn store(&mut self, address: Address, value: u64) {
         self.memory.set_word(address, value);
-        for lane in self.watchers.remove(&address).unwrap_or_default() {
-            self.events.schedule(self.now, Event::Resume(lane));
+        for executor in self.watchers.remove(&address).unwrap_or_default() {
+            self.events.schedule(self.now, Event::Resume(executor));
         }
     }
 
     pub(super) fn resume(&mut self, id: usize) {
-        let Some(mut running) = self.lanes[id].take() else { return };
-        let seat = running.lane.dev_comm().clone();
-        match running.lane.poll(&mut View { world: self, seat: &seat, wire: running.wire }) {
+        let Some(mut running) = self.executors[id].take() else { return };
+        let comm = running.executor.dev_comm().clone();
+        match running.executor.poll(&mut View { world: self, comm: &comm, wire: running.wire }) {
             ExecutorEvent::ReduceCopy => {
                 running.blocked = None;
-                let place = (seat.rank, running.lane.channel());
+                let place = (comm.rank, running.executor.channel());
                 self.events.schedule_last(self.now, place, Event::Serve(id));
             }
             ExecutorEvent::Blocked(wait) => {
@@ -83,106 +84,110 @@ impl World {
                 running.blocked = Some((wait, since));
                 self.watchers.entry(wait.address).or_default().push(id);
                 let deadline =
-                    seat.timeout.map_or(Time::INFINITY, |limit| since + limit.as_secs_f64());
+                    comm.timeout.map_or(Time::INFINITY, |limit| since + limit.as_secs_f64());
                 if deadline > self.now {
                     self.next_deadline = self.next_deadline.min(deadline);
                 }
             }
             ExecutorEvent::Finished => {
-                self.vacant_lanes.push(id);
+                self.free_executors.push(id);
                 return self.events.schedule(
                     self.now.max(running.busy_until),
                     Event::PartFinished(running.stream),
                 );
             }
         }
-        self.lanes[id] = Some(running);
+        self.executors[id] = Some(running);
     }
 
     pub(super) fn serve(&mut self, id: usize) {
-        let Some(mut running) = self.lanes[id].take() else { return };
+        let Some(mut running) = self.executors[id].take() else { return };
         let end = self.occupy_links(&mut running) + self.noise.step_delay();
         self.events.schedule(end, Event::Resume(id));
         if self.options.moves_bytes {
-            let moved = self.move_bytes(&running.lane);
+            let moved = self.move_bytes(&running.executor);
             self.note(moved);
         }
-        self.lanes[id] = Some(running);
+        self.executors[id] = Some(running);
     }
 
-    /// Lets every waiting lane look for failures and at its deadline.
-    pub(super) fn sweep_lanes(&mut self) {
-        for id in 0..self.lanes.len() {
-            let Some((wait, since)) = self.lanes[id].as_ref().and_then(|running| running.blocked)
+    /// Lets every waiting executor look for failures and at its deadline.
+    pub(super) fn sweep_executors(&mut self) {
+        for id in 0..self.executors.len() {
+            let Some((wait, since)) =
+                self.executors[id].as_ref().and_then(|running| running.blocked)
             else {
                 continue;
             };
-            // A lane that is no longer watching has been woken, and must not be resumed twice.
+            // An executor that is no longer watching has been woken, and must not be resumed twice.
             let Some(watchers) =
                 self.watchers.get_mut(&wait.address).filter(|ids| ids.contains(&id))
             else {
                 continue;
             };
             watchers.retain(|&watcher| watcher != id);
-            let Some(mut running) = self.lanes[id].take() else { continue };
-            let seat = running.lane.dev_comm().clone();
+            let Some(mut running) = self.executors[id].take() else { continue };
+            let comm = running.executor.dev_comm().clone();
             let waited = Duration::from_secs_f64(self.now - since) + Duration::from_micros(1);
-            running.lane.handle_long_wait(
-                &mut View { world: self, seat: &seat, wire: running.wire },
+            running.executor.handle_long_wait(
+                &mut View { world: self, comm: &comm, wire: running.wire },
                 wait,
                 waited,
             );
-            self.lanes[id] = Some(running);
+            self.executors[id] = Some(running);
             self.resume(id);
         }
     }
 
-    /// Queues the lane's moves on their links, and returns when the lane may go on.
+    /// Queues the executor's moves on their links, and returns when the executor may go on.
     fn occupy_links(&mut self, running: &mut Running) -> Time {
-        let (lane, mut loads) = (&running.lane, Vec::new());
-        let pricing = Pricing { fabric: &self.network, seat: lane.dev_comm(), wire: running.wire };
-        let cost = pricing.price(lane.plan(), lane.actions(), &mut loads);
-        let channel_time = f64::from(cost.channel) / f64::from(lane.plan().channels);
+        let executor = &running.executor;
+        let mut loads = Vec::new();
+        let pricing =
+            Pricing { network: &self.network, comm: executor.dev_comm(), wire: running.wire };
+        let cost = pricing.price(executor.plan(), executor.actions(), &mut loads);
+        let channel_time = f64::from(cost.channel) / f64::from(executor.plan().channels);
         self.note_usage(
-            lane.tag(),
+            executor.tag(),
             channel_time,
             loads.iter().map(|&(link, _, carrying)| (link, carrying.into())),
         );
         for &(link, _, carrying) in &loads {
-            self.links_busy
-                .get_mut(link as usize)
-                .into_iter()
-                .for_each(|busy| *busy += f64::from(carrying));
+            if let Some(busy) = self.links_busy.get_mut(link as usize) {
+                *busy += f64::from(carrying);
+            }
         }
-        self.meet_outages(lane.tag(), |link| loads.iter().any(|load| load.0 == link));
+        self.meet_outages(executor.tag(), |link| loads.iter().any(|load| load.0 == link));
         let (release, end) =
             serve(self.now, running.busy_until, cost, &loads, 1.0, &mut self.links_free_at);
         running.busy_until = end;
         release
     }
 
-    pub(super) fn start_lanes(&mut self, stream: usize, launch: &OwnedWorkBatch) {
-        let lanes = ChannelExecutor::for_batch(&launch.as_batch(), self.lanes_of(stream));
-        self.streams[stream].running = lanes.len();
-        for lane in lanes {
-            let id = self.vacant_lanes.pop().unwrap_or_else(|| {
-                self.lanes.push(None);
-                self.lanes.len() - 1
+    pub(super) fn start_executors(&mut self, stream: usize, launch: &OwnedWorkBatch) {
+        let executors = ChannelExecutor::for_batch(&launch.as_batch(), self.executors_of(stream));
+        self.streams[stream].running = executors.len();
+        for executor in executors {
+            let id = self.free_executors.pop().unwrap_or_else(|| {
+                self.executors.push(None);
+                self.executors.len() - 1
             });
-            let wire = Wire::of(&lane.work().execution_plan, lane.dev_comm());
-            self.lanes[id] = Some(Running { lane, stream, wire, busy_until: 0.0, blocked: None });
+            let wire = Wire::of(&executor.work().execution_plan, executor.dev_comm());
+            self.executors[id] =
+                Some(Running { executor, stream, wire, busy_until: 0.0, blocked: None });
             self.events.schedule(on_grid(self.now + wire.launch), Event::Resume(id));
         }
     }
 
-    fn move_bytes(&mut self, lane: &ChannelExecutor) -> Result<()> {
-        for (recipe, sources, destinations) in lane.reduce_copies() {
-            let sources =
-                sources.iter().map(|source| self.memory.bytes(lane.address(source), recipe.bytes));
-            let result = recipe.evaluate(sources.collect::<Result<_>>()?);
-            destinations.iter().try_for_each(|destination| {
-                self.memory.write(lane.address(destination), &result)
-            })?;
+    fn move_bytes(&mut self, executor: &ChannelExecutor) -> Result<()> {
+        for (args, sources, destinations) in executor.reduce_copies() {
+            let sources = sources
+                .iter()
+                .map(|source| self.memory.bytes(executor.address(source), args.bytes));
+            let result = args.evaluate(sources.collect::<Result<_>>()?);
+            for destination in destinations.iter() {
+                self.memory.write(executor.address(destination), &result)?;
+            }
         }
         Ok(())
     }

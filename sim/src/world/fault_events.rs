@@ -1,4 +1,4 @@
-//! What befalls a simulated rank from outside the engine: death, outages and limits.
+//! What happens to a simulated rank from outside the engine: death, outages and limits.
 
 use ringwright_types::units::Span;
 use ringwright_types::{Error, Limit, Result};
@@ -19,11 +19,12 @@ pub struct FaultEvent {
 }
 
 impl World {
-    /// The stream and its lanes stop where they are.
+    /// The stream and its executors stop where they are.
     pub fn kill(&mut self, stream: usize) {
         self.streams[stream].is_dead = true;
-        let owned = |lane: &mut super::Running| lane.stream == stream;
-        self.dead_lanes += self.lanes.iter_mut().filter_map(|lane| lane.take_if(owned)).count();
+        let owned = |executor: &mut super::Running| executor.stream == stream;
+        self.dead_executors +=
+            self.executors.iter_mut().filter_map(|executor| executor.take_if(owned)).count();
         self.withdraw(stream);
         self.next_deadline = self.next_deadline.min(self.now + WATCH_INTERVAL);
     }
@@ -38,7 +39,8 @@ impl World {
 
     /// When the links that a launch `uses` are all up. If its NIC gives up first, that is its end.
     pub(super) fn meet_outages(&mut self, tag: u64, uses: impl Fn(LinkId) -> bool) -> Time {
-        let (mut up, patience) = (self.now, self.retry_budget);
+        let mut up = self.now;
+        let retry_budget = self.retry_budget;
         for outage in &self.noise.outages {
             if !(outage.start..outage.end).contains(&self.now)
                 || !outage.links.iter().any(|&link| uses(link))
@@ -46,12 +48,12 @@ impl World {
                 continue;
             }
             up = up.max(outage.end);
-            if outage.end - self.now > patience && self.doomed.is_none() {
-                let [lasts, patience_text] = [outage.end - outage.start, patience]
+            if outage.end - self.now > retry_budget && self.doomed.is_none() {
+                let [lasts, retry_budget_text] = [outage.end - outage.start, retry_budget]
                     .map(|time| Span(std::time::Duration::from_secs_f64(time)));
                 let symptom = Symptom {
                     cause: format!(
-                        "{} is down for {lasts}, and its retries last only {patience_text}",
+                        "{} is down for {lasts}, and its retries last only {retry_budget_text}",
                         outage.name
                     ),
                     remedies: &[
@@ -62,7 +64,7 @@ impl World {
                 let stream =
                     self.streams.iter().position(|each| each.gpu == outage.gpu).unwrap_or(0);
                 self.doomed = Some(FaultEvent { stream, tag, symptom, is_error: true });
-                self.events.schedule(self.now + patience, Event::GiveUp);
+                self.events.schedule(self.now + retry_budget, Event::GiveUp);
             }
         }
         up
@@ -70,7 +72,8 @@ impl World {
 
     /// Changes what a GPU's process or node has taken of a limited resource.
     pub fn claim(&mut self, gpu: u32, limit: Limit, change: i64) -> Result<()> {
-        let (cluster, kind) = (&self.network.cluster, &self.network.cluster.network.kind);
+        let cluster = &self.network.cluster;
+        let kind = &self.network.cluster.network.kind;
         let (applies, scope) = match limit {
             Limit::SharedMemory | Limit::MulticastSlots => (true, self.network.position(gpu).node),
             Limit::Bar1 => (kind.rdma && self.network.has_gpudirect(gpu), gpu),

@@ -17,7 +17,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Event, World};
 use crate::flow::sharing::Sharing;
-use crate::flow::{CACHED, Estimate, Terms};
+use crate::flow::{CACHED, Estimate, EstimateArgs};
 use crate::memory::Memory;
 use crate::network::LinkId;
 use crate::timing::{Pricing, Wire};
@@ -34,17 +34,17 @@ type Channel = (usize, Option<(Rank, Rank)>);
 /// All that an estimate depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Case {
-    /// The routine's address.
-    routine: usize,
+    /// The plan's address.
+    execution_plan: usize,
     pair: Option<(Rank, Rank)>,
     falls_back: bool,
-    lanes: u32,
+    executors: u32,
     /// For each rank, the nanoseconds by which it came before the last; or empty.
     head_starts: Vec<u32>,
 }
 
 struct Arrival {
-    seat: Arc<DevComm>,
+    comm: Arc<DevComm>,
     stream: usize,
     tag: u64,
     at: Time,
@@ -53,30 +53,33 @@ struct Arrival {
 }
 
 /// An operation that some ranks have reached.
-struct Gathering {
-    job: Work,
+struct PendingOp {
+    work: Work,
     since: Time,
     arrivals: Vec<Arrival>,
-    all_exposed: bool,
+    all_peer_accessible: bool,
 }
 
-impl Gathering {
-    fn absentee(&self, pair: Option<(Rank, Rank)>) -> Option<Rank> {
-        let present: FxHashSet<_> = self.arrivals.iter().map(|each| each.seat.rank).collect();
-        members(&self.arrivals[0].seat, pair).find(|rank| !present.contains(rank))
+impl PendingOp {
+    fn missing_rank(&self, pair: Option<(Rank, Rank)>) -> Option<Rank> {
+        let present: FxHashSet<_> = self.arrivals.iter().map(|each| each.comm.rank).collect();
+        members(&self.arrivals[0].comm, pair).find(|rank| !present.contains(rank))
     }
 
-    fn show(&self, memory: &mut Memory, tiles: u64, wait: u64) {
-        let [kind, count] = self.job.execution_plan.operation.signature();
+    fn show(&self, memory: &mut Memory, chunks: u64, wait: u64) {
+        let [kind, count] = self.work.execution_plan.operation.signature();
         for (record, tag) in self.arrivals.iter().filter_map(|each| Some((each.record?, each.tag)))
         {
-            let words = (record..).step_by(8).zip([kind, count, tag, tiles, wait]);
-            words.for_each(|(at, word)| memory.set_word(at, word));
+            let words = (record..).step_by(8).zip([kind, count, tag, chunks, wait]);
+            for (at, word) in words {
+                memory.set_word(at, word);
+            }
         }
     }
 
     fn show_waiting(&self, memory: &mut Memory, pair: Option<(Rank, Rank)>) {
-        let wait = self.absentee(pair).map(|rank| progress::wait_word(Awaited::Handshake, rank));
+        let wait =
+            self.missing_rank(pair).map(|rank| progress::wait_word(Awaited::Handshake, rank));
         self.show(memory, 0, wait.unwrap_or(0));
     }
 }
@@ -84,9 +87,9 @@ impl Gathering {
 #[derive(Default)]
 pub struct Flows {
     /// By the order in which they began, which keeps sweeps deterministic.
-    gatherings: BTreeMap<u64, (Channel, Gathering)>,
+    pending_ops: BTreeMap<u64, (Channel, PendingOp)>,
     open: FxHashMap<Channel, u64>,
-    running: FxHashMap<u64, Gathering>,
+    running: FxHashMap<u64, PendingOp>,
     estimates: FxHashMap<Case, (Arc<ExecutionPlan>, Arc<Estimate>)>,
     sharing: Sharing,
     begun: u64,
@@ -94,23 +97,23 @@ pub struct Flows {
 
 impl Flows {
     pub fn waiting(&self) -> usize {
-        self.gatherings.len()
+        self.pending_ops.len()
     }
 }
 
 /// The sender and the receiver, which for a local copy are the same; `None` for a collective.
-fn pair(seat: &DevComm, job: &Work) -> Option<(Rank, Rank)> {
-    match job.execution_plan.pad_set {
-        PadSet::Send => Some((seat.rank, job.partner)),
-        PadSet::Receive => Some((job.partner, seat.rank)),
-        PadSet::Collective => (job.execution_plan.operation.collective == Collective::SendRecv)
-            .then_some((seat.rank, seat.rank)),
+fn pair(comm: &DevComm, work: &Work) -> Option<(Rank, Rank)> {
+    match work.execution_plan.pad_set {
+        PadSet::Send => Some((comm.rank, work.partner)),
+        PadSet::Receive => Some((work.partner, comm.rank)),
+        PadSet::Collective => (work.execution_plan.operation.collective == Collective::SendRecv)
+            .then_some((comm.rank, comm.rank)),
     }
 }
 
-fn members(seat: &DevComm, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeIterator<Item = Rank>> {
+fn members(comm: &DevComm, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeIterator<Item = Rank>> {
     match pair {
-        None => Box::new(0..seat.layout.ranks),
+        None => Box::new(0..comm.layout.ranks),
         Some((from, to)) => Box::new([from, to].into_iter().take(if from == to { 1 } else { 2 })),
     }
 }
@@ -118,21 +121,21 @@ fn members(seat: &DevComm, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeItera
 impl World {
     pub(super) fn start_flows(&mut self, stream: usize, held: &OwnedWorkBatch) {
         let launch = held.as_batch();
-        let seat = launch.dev_comm;
+        let comm = launch.dev_comm;
         self.streams[stream].running = launch.works.len();
-        for job in launch.works {
-            let row = seat.layout.first_row(job.execution_plan.pad_set);
+        for work in launch.works {
+            let row = comm.layout.first_row(work.execution_plan.pad_set);
             let record =
-                seat.peers.first().map(|_| seat.own().comm_buffer + seat.layout.record(row));
+                comm.peers.first().map(|_| comm.own().comm_buffer + comm.layout.record(row));
             let arrival =
-                Arrival { seat: seat.clone(), stream, tag: launch.tag, at: self.now, record };
-            if !seat.peers.is_empty() && self.memory.word(seat.own().status + status::FAILURE) != 0
+                Arrival { comm: comm.clone(), stream, tag: launch.tag, at: self.now, record };
+            if !comm.peers.is_empty() && self.memory.word(comm.own().status + status::FAILURE) != 0
             {
                 self.part_finished(stream);
                 continue;
             }
-            let (flows, channel) =
-                (&mut self.flows, (Arc::as_ptr(&seat.comm_topology) as usize, pair(seat, job)));
+            let flows = &mut self.flows;
+            let channel = (Arc::as_ptr(&comm.comm_topology) as usize, pair(comm, work));
             let id = *flows.open.entry(channel).or_insert_with(|| {
                 flows.begun += 1;
                 flows.begun
@@ -140,109 +143,113 @@ impl World {
             let fresh = || {
                 (
                     channel,
-                    Gathering {
-                        job: job.clone(),
+                    PendingOp {
+                        work: work.clone(),
                         since: self.now,
                         arrivals: Vec::new(),
-                        all_exposed: true,
+                        all_peer_accessible: true,
                     },
                 )
             };
-            let (_, gathering) = flows.gatherings.entry(id).or_insert_with(fresh);
-            gathering.all_exposed &= job.peer_accessible;
-            gathering.arrivals.push(arrival);
-            let (first, signatures) = (
-                gathering.arrivals[0].seat.clone(),
-                [&gathering.job, job].map(|job| job.execution_plan.operation.signature()),
-            );
+            let (_, pending_op) = flows.pending_ops.entry(id).or_insert_with(fresh);
+            pending_op.all_peer_accessible &= work.peer_accessible;
+            pending_op.arrivals.push(arrival);
+            let first = pending_op.arrivals[0].comm.clone();
+            let signatures =
+                [&pending_op.work, work].map(|work| work.execution_plan.operation.signature());
             if signatures[0] != signatures[1] {
-                (first.own().status + status::SIGNATURES..)
-                    .step_by(8)
-                    .zip(signatures.concat())
-                    .for_each(|(at, word)| self.memory.set_word(at, word));
-                self.fail_gathering(
+                for (at, word) in
+                    (first.own().status + status::SIGNATURES..).step_by(8).zip(signatures.concat())
+                {
+                    self.memory.set_word(at, word);
+                }
+                self.fail_pending_op(
                     id,
-                    Failure { cause: Cause::Mismatch, culprit: seat.rank, reporter: first.rank },
+                    Failure { cause: Cause::Mismatch, culprit: comm.rank, reporter: first.rank },
                 );
-            } else if gathering.arrivals.len() == members(seat, channel.1).len() {
-                self.launch_flow(id, launch.blocks_for(job, self.lanes_of(stream)));
-            } else if let Some(limit) = seat.timeout {
-                self.next_deadline = self.next_deadline.min(gathering.since + limit.as_secs_f64());
+            } else if pending_op.arrivals.len() == members(comm, channel.1).len() {
+                self.launch_flow(id, launch.blocks_for(work, self.executors_of(stream)));
+            } else if let Some(limit) = comm.timeout {
+                self.next_deadline = self.next_deadline.min(pending_op.since + limit.as_secs_f64());
             }
         }
     }
 
-    fn take_gathering(&mut self, id: u64) -> Option<(Channel, Gathering)> {
+    fn take_pending_op(&mut self, id: u64) -> Option<(Channel, PendingOp)> {
         self.flows
-            .gatherings
+            .pending_ops
             .remove(&id)
             .inspect(|(channel, _)| _ = self.flows.open.remove(channel))
     }
 
-    fn fail_gathering(&mut self, id: u64, failure: Failure) {
-        let Some(((_, pair), gathering)) = self.take_gathering(id) else { return };
-        gathering.show_waiting(&mut self.memory, pair);
-        for Arrival { seat, stream, tag, .. } in gathering.arrivals {
-            self.memory.set_word(seat.own().status + status::TAG, tag);
-            self.memory.set_word(seat.own().status + status::FAILURE, failure.word());
+    fn fail_pending_op(&mut self, id: u64, failure: Failure) {
+        let Some(((_, pair), pending_op)) = self.take_pending_op(id) else { return };
+        pending_op.show_waiting(&mut self.memory, pair);
+        for Arrival { comm, stream, tag, .. } in pending_op.arrivals {
+            self.memory.set_word(comm.own().status + status::TAG, tag);
+            self.memory.set_word(comm.own().status + status::FAILURE, failure.word());
             self.part_finished(stream);
         }
     }
 
     /// Fails the operations whose absent ranks have failed, left or missed the deadline.
-    pub(super) fn sweep_gatherings(&mut self) {
+    pub(super) fn sweep_pending_ops(&mut self) {
         let mut failures = Vec::new();
-        for (&id, ((_, pair), gathering)) in &self.flows.gatherings {
-            let seat = &gathering.arrivals[0].seat;
-            let words = members(seat, *pair).flat_map(|rank| {
+        for (&id, ((_, pair), pending_op)) in &self.flows.pending_ops {
+            let comm = &pending_op.arrivals[0].comm;
+            let words = members(comm, *pair).flat_map(|rank| {
                 [status::FAILURE, status::REQUEST]
-                    .map(|word| seat.peers[rank as usize].status + word)
+                    .map(|word| comm.peers[rank as usize].status + word)
             });
             let declared =
                 words.into_iter().find_map(|word| Failure::from_word(self.memory.word(word)));
-            let culprit = gathering.absentee(*pair).unwrap_or(seat.rank);
+            let culprit = pending_op.missing_rank(*pair).unwrap_or(comm.rank);
             let deadline =
-                seat.timeout.map_or(Time::INFINITY, |limit| gathering.since + limit.as_secs_f64());
+                comm.timeout.map_or(Time::INFINITY, |limit| pending_op.since + limit.as_secs_f64());
             match declared.or((self.now >= deadline).then_some(Failure {
                 cause: Cause::Timeout,
                 culprit,
-                reporter: seat.rank,
+                reporter: comm.rank,
             })) {
                 Some(failure) => failures.push((id, failure)),
                 None => self.next_deadline = self.next_deadline.min(deadline),
             }
         }
-        failures.into_iter().for_each(|(id, failure)| self.fail_gathering(id, failure));
+        for (id, failure) in failures {
+            self.fail_pending_op(id, failure);
+        }
     }
 
-    fn launch_flow(&mut self, id: u64, lanes: u32) {
-        let Some(((_, pair), gathering)) = self.take_gathering(id) else { return };
-        let (routine, seat) =
-            (gathering.job.execution_plan.clone(), gathering.arrivals[0].seat.clone());
-        let falls_back = routine.fallback.is_some() && !gathering.all_exposed;
-        let address = Arc::as_ptr(&routine) as usize;
-        let mut case = Case { routine: address, pair, falls_back, lanes, head_starts: Vec::new() };
-        let mut estimate = self.cached_estimate(&seat, &routine, &case);
-        let (step, ranks) = (STAGGER_STEP * estimate.time, gathering.arrivals.len());
-        if pair.is_none() && ranks <= MAX_STAGGERED_RANKS && self.now - gathering.since > step {
+    fn launch_flow(&mut self, id: u64, executors: u32) {
+        let Some(((_, pair), pending_op)) = self.take_pending_op(id) else { return };
+        let execution_plan = pending_op.work.execution_plan.clone();
+        let comm = pending_op.arrivals[0].comm.clone();
+        let falls_back = execution_plan.fallback.is_some() && !pending_op.all_peer_accessible;
+        let address = Arc::as_ptr(&execution_plan) as usize;
+        let mut case =
+            Case { execution_plan: address, pair, falls_back, executors, head_starts: Vec::new() };
+        let mut estimate = self.cached_estimate(&comm, &execution_plan, &case);
+        let step = STAGGER_STEP * estimate.time;
+        let ranks = pending_op.arrivals.len();
+        if pair.is_none() && ranks <= MAX_STAGGERED_RANKS && self.now - pending_op.since > step {
             case.head_starts = vec![0; ranks];
-            for arrival in &gathering.arrivals {
+            for arrival in &pending_op.arrivals {
                 let early = (self.now - arrival.at).min(estimate.time);
-                case.head_starts[arrival.seat.rank as usize] =
+                case.head_starts[arrival.comm.rank as usize] =
                     ((early / step).round() * step * 1e9) as u32;
             }
-            estimate = self.cached_estimate(&seat, &routine, &case);
+            estimate = self.cached_estimate(&comm, &execution_plan, &case);
         }
         self.note_usage(
-            gathering.arrivals[0].tag,
+            pending_op.arrivals[0].tag,
             estimate.channel_time,
             estimate.loads.iter().zip(&estimate.carrying).map(|(load, &seconds)| (load.0, seconds)),
         );
 
-        let (first, uses) =
-            (&gathering.arrivals[0], |link| estimate.loads.iter().any(|load| load.0 == link));
+        let first = &pending_op.arrivals[0];
+        let uses = |link| estimate.loads.iter().any(|load| load.0 == link);
         let link_up = self.meet_outages(first.tag, uses);
-        self.flows.running.insert(id, gathering);
+        self.flows.running.insert(id, pending_op);
         self.disturb(|sharing, now| {
             sharing.start(id, estimate, now);
             sharing.hold(id, now, link_up);
@@ -251,8 +258,8 @@ impl World {
 
     fn cached_estimate(
         &mut self,
-        seat: &DevComm,
-        routine: &Arc<ExecutionPlan>,
+        comm: &DevComm,
+        execution_plan: &Arc<ExecutionPlan>,
         case: &Case,
     ) -> Arc<Estimate> {
         if let Some((_, known)) = self.flows.estimates.get(case) {
@@ -261,13 +268,13 @@ impl World {
         if self.flows.estimates.len() >= CACHED {
             self.flows.estimates.clear();
         }
-        let estimate = Arc::new(self.estimate(seat, routine, case));
-        self.flows.estimates.insert(case.clone(), (routine.clone(), estimate.clone()));
+        let estimate = Arc::new(self.estimate(comm, execution_plan, case));
+        self.flows.estimates.insert(case.clone(), (execution_plan.clone(), estimate.clone()));
         estimate
     }
 
-    fn estimate(&self, seat: &DevComm, routine: &ExecutionPlan, case: &Case) -> Estimate {
-        let Case { pair, falls_back, lanes, ref head_starts, .. } = *case;
+    fn estimate(&self, comm: &DevComm, execution_plan: &ExecutionPlan, case: &Case) -> Estimate {
+        let Case { pair, falls_back, executors, ref head_starts, .. } = *case;
         let most = head_starts.iter().max().copied().unwrap_or(0);
         let arrivals: Vec<_> =
             head_starts.iter().map(|early| f64::from(most - early) / 1e9).collect();
@@ -285,23 +292,32 @@ impl World {
             };
             let call = PlanQuery {
                 algorithm: None,
-                operation: routine.operation,
+                operation: execution_plan.operation,
                 role,
                 rank,
-                comm_topology: &seat.comm_topology,
-                layout: &seat.layout,
+                comm_topology: &comm.comm_topology,
+                layout: &comm.layout,
             };
             let ExecutionPlan { plan, fallback, .. } =
-                Arc::into_inner(self.policy.execution_plan(&call))
+                Arc::into_inner(self.tuner.execution_plan(&call))
                     .expect("only `SharedRoutines` shares");
-            (fallback.filter(|_| falls_back).unwrap_or(plan), partner)
+            match fallback {
+                Some(fallback) if falls_back => (fallback, partner),
+                _ => (plan, partner),
+            }
         };
-        let pricing = Pricing { fabric: &self.network, seat, wire: Wire::of(routine, seat) };
-        let period = seat.comm_topology.topology.ranks_per_node;
+        let pricing =
+            Pricing { network: &self.network, comm, wire: Wire::of(execution_plan, comm) };
+        let period = comm.comm_topology.topology.ranks_per_node;
         flow::estimate(
             &pricing,
-            members(seat, pair).map(plan),
-            Terms { lanes, period, greetings: 1 + u32::from(falls_back), arrivals: &arrivals },
+            members(comm, pair).map(plan),
+            EstimateArgs {
+                executors,
+                period,
+                handshakes: 1 + u32::from(falls_back),
+                arrivals: &arrivals,
+            },
         )
     }
 
@@ -316,11 +332,9 @@ impl World {
 
     pub(super) fn rebalance(&mut self) {
         for id in self.flows.sharing.rebalance(self.now) {
-            self.flows
-                .sharing
-                .end(id)
-                .into_iter()
-                .for_each(|end| self.events.schedule(end, Event::FlowEnds(id)));
+            if let Some(end) = self.flows.sharing.end(id) {
+                self.events.schedule(end, Event::FlowEnds(id));
+            }
         }
     }
 
@@ -329,7 +343,7 @@ impl World {
         if self.flows.sharing.end(id).is_some_and(|end| end <= self.now) {
             self.flows.sharing.add_use(id, self.now, &mut self.links_busy);
             self.disturb(|sharing, _| sharing.stop(id));
-            let Some(Gathering { job, arrivals, .. }) = self.flows.running.remove(&id) else {
+            let Some(PendingOp { work, arrivals, .. }) = self.flows.running.remove(&id) else {
                 return;
             };
             for Arrival { stream, record, .. } in arrivals {
@@ -337,7 +351,7 @@ impl World {
                     let moved = self.memory.word(record + progress::MOVED);
                     self.memory.set_word(
                         record + progress::MOVED,
-                        moved.wrapping_add(job.execution_plan.plan.chunking.end),
+                        moved.wrapping_add(work.execution_plan.plan.chunking.end),
                     );
                     self.memory.set_word(record + progress::SIGNATURE, 0);
                 }
@@ -360,34 +374,33 @@ impl World {
 
     /// Takes a dead rank out of the operations that it was waiting in.
     pub(super) fn withdraw(&mut self, stream: usize) {
-        let Flows { gatherings, open, .. } = &mut self.flows;
-        gatherings.retain(|_, (channel, gathering)| {
-            gathering.arrivals.retain(|arrival| arrival.stream != stream);
-            !gathering.arrivals.is_empty() || open.remove(channel).is_none()
+        let Flows { pending_ops, open, .. } = &mut self.flows;
+        pending_ops.retain(|_, (channel, pending_op)| {
+            pending_op.arrivals.retain(|arrival| arrival.stream != stream);
+            !pending_op.arrivals.is_empty() || open.remove(channel).is_none()
         });
     }
 
     /// For how long each link has carried bytes, those of running flows too.
     pub fn link_use(&self) -> Vec<Time> {
         let mut busy = self.links_busy.clone();
-        self.flows
-            .running
-            .keys()
-            .for_each(|&id| self.flows.sharing.add_use(id, self.now, &mut busy));
+        for &id in self.flows.running.keys() {
+            self.flows.sharing.add_use(id, self.now, &mut busy);
+        }
         busy
     }
 
     /// Flows keep no progress records as they go, so this writes them.
     pub fn write_records(&mut self) {
-        const TILES: u64 = 1000;
-        for ((_, pair), gathering) in self.flows.gatherings.values() {
-            gathering.show_waiting(&mut self.memory, *pair);
+        const CHUNKS: u64 = 1000;
+        for ((_, pair), pending_op) in self.flows.pending_ops.values() {
+            pending_op.show_waiting(&mut self.memory, *pair);
         }
         let mut running: Vec<_> = self.flows.running.iter().collect();
         running.sort_by_key(|flow| flow.0);
-        for (&id, gathering) in running {
-            let done = (1.0 - self.flows.sharing.share_left(id, self.now)) * TILES as f64;
-            gathering.show(&mut self.memory, (done as u64) << 32 | TILES, 0);
+        for (&id, pending_op) in running {
+            let done = (1.0 - self.flows.sharing.share_left(id, self.now)) * CHUNKS as f64;
+            pending_op.show(&mut self.memory, (done as u64) << 32 | CHUNKS, 0);
         }
     }
 }

@@ -40,7 +40,9 @@ impl History {
 impl Usage {
     pub(super) fn add(&mut self, channel_time: Time, loads: impl Iterator<Item = (LinkId, Time)>) {
         self.channel_time += channel_time;
-        loads.for_each(|(link, seconds)| *self.links.entry(link).or_default() += seconds);
+        for (link, seconds) in loads {
+            *self.links.entry(link).or_default() += seconds;
+        }
     }
 
     /// The first of the links that were busy longest, and for how long.

@@ -47,7 +47,7 @@ const WATCH_INTERVAL: Time = 1e-3;
 )]
 #[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
 pub enum Fidelity {
-    /// An event for each chunk and flag.
+    /// An event for each chunk and semaphore.
     #[strum(to_string = "exact")]
     Exact,
     /// An event for each operation.
@@ -99,7 +99,7 @@ pub enum Command {
     },
     /// A launch that never runs.
     Stall(Box<FaultEvent>),
-    Instrument(BenchOp),
+    Bench(BenchOp),
     /// Waits until a stream has finished this many commands.
     After(usize, u64),
 }
@@ -110,7 +110,7 @@ pub struct Stream {
     queue: VecDeque<Command>,
     pub submitted: u64,
     pub finished: u64,
-    /// The lanes or flows of the present launch that have not finished.
+    /// The executors or flows of the present launch that have not finished.
     running: usize,
     /// When the present command started, and the tag if it is a launch.
     current: Option<(Time, Option<u64>)>,
@@ -130,7 +130,7 @@ pub struct World {
     pub events: Events,
     pub streams: Vec<Stream>,
     pub history: History,
-    policy: Arc<dyn Tuner>,
+    tuner: Arc<dyn Tuner>,
     pub noise: Noise,
     defects: Vec<Box<dyn Defect>>,
     pub fault_events: Vec<FaultEvent>,
@@ -140,26 +140,26 @@ pub struct World {
     claimed: FxHashMap<(Limit, u32), u64>,
     flows: Flows,
     links_free_at: Vec<Time>,
-    /// For how long each link has carried bytes. Empty unless a film is made.
+    /// For how long each link has carried bytes. Empty unless snapshots are recorded.
     pub links_busy: Vec<Time>,
     /// The first illegal access. As on a GPU, it fails every later poll.
     pub fault: Option<Error>,
     pub live_streams: Vec<u32>,
-    lanes: Vec<Option<Running>>,
-    vacant_lanes: Vec<usize>,
+    executors: Vec<Option<Running>>,
+    free_executors: Vec<usize>,
     /// Events may still name these, so their numbers are not reused.
-    dead_lanes: usize,
-    /// The lanes that wait for each word.
+    dead_executors: usize,
+    /// The executors that wait for each word.
     watchers: FxHashMap<Address, Vec<usize>>,
     next_deadline: Time,
 }
 
 impl World {
     pub fn new(
-        fabric: Arc<SimNetwork>,
+        network: Arc<SimNetwork>,
         options: SimSettings,
         library: &Library,
-        policy: Arc<dyn Tuner>,
+        tuner: Arc<dyn Tuner>,
         noise: Noise,
         free: Vec<u64>,
     ) -> Self {
@@ -170,29 +170,29 @@ impl World {
         Self {
             now: 0.0,
             is_vendor: library.is_vendor(),
-            links_busy: vec![0.0; if options.records_snapshots { fabric.link_count() } else { 0 }],
+            links_busy: vec![0.0; if options.records_snapshots { network.link_count() } else { 0 }],
             defects: quirks::defects(library, &options),
             fault_events: Vec::new(),
             retry_budget: library.retry_budget(),
             doomed: None,
             claimed: FxHashMap::default(),
-            dead_lanes: 0,
+            dead_executors: 0,
             options,
             live_streams: vec![0; free.len()],
             memory: Memory::new(free),
             events,
             streams: Vec::new(),
-            links_free_at: vec![0.0; fabric.link_count()],
+            links_free_at: vec![0.0; network.link_count()],
             history: History::default(),
-            policy,
+            tuner,
             noise,
             flows: Flows::default(),
             fault: None,
-            lanes: Vec::new(),
-            vacant_lanes: Vec::new(),
+            executors: Vec::new(),
+            free_executors: Vec::new(),
             watchers: FxHashMap::default(),
             next_deadline: Time::INFINITY,
-            network: fabric,
+            network,
         }
     }
 
@@ -205,7 +205,8 @@ impl World {
     pub fn launch(&mut self, stream: usize, launch: &WorkBatch) {
         let is_captured = self.streams[stream].capture.is_some();
         let launching = Launching { launch, is_captured, now: self.now, memory: &self.memory };
-        let command = match self.defects.iter_mut().find_map(|defect| defect.strike(&launching)) {
+        let command = match self.defects.iter_mut().find_map(|defect| defect.on_launch(&launching))
+        {
             Some(symptom) => Command::Stall(Box::new(FaultEvent {
                 stream,
                 tag: launch.tag,
@@ -243,19 +244,23 @@ impl World {
     }
 
     fn start(&mut self, id: usize) {
-        match self.streams[id].queue.pop_front().filter(|_| !self.streams[id].is_dead) {
+        let command = self.streams[id].queue.pop_front();
+        if self.streams[id].is_dead {
+            return;
+        }
+        match command {
             None => {}
-            Some(Command::Stall(mishap)) => {
-                self.fault_events.push(FaultEvent { stream: id, ..*mishap })
+            Some(Command::Stall(fault_event)) => {
+                self.fault_events.push(FaultEvent { stream: id, ..*fault_event })
             }
             Some(Command::After(other, count)) => self.after(other, count, Event::Finish(id)),
-            Some(Command::Instrument(BenchOp::Delay(time))) => {
+            Some(Command::Bench(BenchOp::Delay(time))) => {
                 let time = self.noise.compute_time(self.streams[id].gpu, time.as_secs_f64());
                 self.streams[id].current = Some((self.now, None));
                 self.events.schedule(self.now + time, Event::Finish(id));
             }
-            Some(Command::Instrument(instrument)) => {
-                let measured = self.measure(instrument);
+            Some(Command::Bench(op)) => {
+                let measured = self.measure(op);
                 self.note(measured);
                 self.finish(id);
             }
@@ -270,7 +275,7 @@ impl World {
                     self.streams[id].queue.push_front(Command::Launch { launch, is_captured });
                     self.events.schedule(self.now + delay, Event::Start(id));
                 } else if self.options.fidelity == Fidelity::Exact {
-                    self.start_lanes(id, &launch);
+                    self.start_executors(id, &launch);
                 } else {
                     self.start_flows(id, &launch);
                 }
@@ -280,16 +285,17 @@ impl World {
 
     /// A vendor's profile has this within its own launch time.
     fn launch_gap(&self, is_captured: bool) -> Time {
-        match !self.is_vendor {
-            true => timing::launch_gap(self.network.cluster.ranks_per_gpu, is_captured),
-            false => 0.0,
+        if !self.is_vendor {
+            timing::launch_gap(self.network.cluster.ranks_per_gpu, is_captured)
+        } else {
+            0.0
         }
     }
 
     /// Measuring takes no simulated time.
-    fn measure(&mut self, instrument: BenchOp) -> Result<()> {
+    fn measure(&mut self, op: BenchOp) -> Result<()> {
         let nanoseconds = (self.now * 1e9).round() as u64;
-        match instrument {
+        match op {
             BenchOp::StartClock(total) => self.memory.add(total, nanoseconds.wrapping_neg()),
             BenchOp::StopClock(total) => self.memory.add(total, nanoseconds),
             BenchOp::Verify { actual, expected, elements, element_bytes, wrong } => {
@@ -307,7 +313,7 @@ impl World {
     }
 
     /// As on a real GPU, the multiprocessors are divided among the live streams.
-    fn lanes_of(&self, stream: usize) -> u32 {
+    fn executors_of(&self, stream: usize) -> u32 {
         let gpu = self.streams[stream].gpu;
         let sharers = if !self.is_vendor {
             self.live_streams[gpu as usize].max(1)
@@ -343,7 +349,9 @@ impl World {
     fn finish(&mut self, id: usize) {
         let stream = &mut self.streams[id];
         stream.finished += 1;
-        if let Some((start, tag)) = stream.current.take().filter(|_| self.options.records) {
+        if let Some((start, tag)) = stream.current.take()
+            && self.options.records
+        {
             self.history.activities.push(StreamActivity { stream: id, tag, start, end: self.now });
         }
         for (_, event) in stream.waiters.extract_if(.., |waiter| waiter.0 <= stream.finished) {
@@ -375,18 +383,17 @@ impl World {
             Event::Host(_) => {}
             Event::Start(stream) => self.start(stream),
             Event::Finish(stream) => self.finish(stream),
-            Event::Resume(lane) => self.resume(lane),
-            Event::Serve(lane) => self.serve(lane),
+            Event::Resume(executor) => self.resume(executor),
+            Event::Serve(executor) => self.serve(executor),
             Event::PartFinished(stream) => self.part_finished(stream),
             Event::LinkDown(outage) => self.take_down(outage),
             Event::GiveUp => self.fault_events.extend(self.doomed.take()),
             Event::Rebalance => self.rebalance(),
             Event::FlowEnds(flow) => self.end_flow(flow),
             Event::Arrive { address, words, count } => {
-                (address..)
-                    .step_by(8)
-                    .zip(&words[..count.into()])
-                    .for_each(|(at, &word)| self.store(at, word));
+                for (at, &word) in (address..).step_by(8).zip(&words[..count.into()]) {
+                    self.store(at, word);
+                }
             }
         }
         Some(event)
@@ -395,15 +402,16 @@ impl World {
     pub fn pass_time_to(&mut self, time: Time) {
         self.now = self.now.max(time);
         self.next_deadline = Time::INFINITY;
-        self.sweep_lanes();
-        self.sweep_gatherings();
+        self.sweep_executors();
+        self.sweep_pending_ops();
     }
 
-    /// With no event left, lets waiting lanes notice failures, or else reach their deadline.
+    /// With no event left, lets waiting executors notice failures, or else reach their deadline.
     /// Returns false if that changes nothing: whatever still waits, waits for ever.
     pub fn break_stall(&mut self) -> bool {
         let waiting = |world: &Self| {
-            world.lanes.len() - world.vacant_lanes.len() - world.dead_lanes + world.flows.waiting()
+            world.executors.len() - world.free_executors.len() - world.dead_executors
+                + world.flows.waiting()
         };
         let before = waiting(self);
         let changed = |world: &Self| world.events.next_time().is_some() || waiting(world) != before;

@@ -11,7 +11,7 @@ use ringwright_telemetry::snapshot::{
 use ringwright_telemetry::units::Bytes;
 
 use crate::heat_map::{HeatMap, MANY};
-use crate::history::Moment;
+use crate::history::Frame;
 use crate::page::{Page, Request};
 use crate::paint;
 use crate::paint::{Text, alarm, bar, caution, count, fit, quiet};
@@ -62,7 +62,8 @@ fn standings(now: &Snapshot, group: &Group) -> Vec<Standing> {
 
 /// Each rank's worst standing in any group, in the order of `now.ranks`.
 pub fn rank_standings(now: &Snapshot) -> Vec<(Rank, Standing)> {
-    let mut all: Vec<_> = now.ranks.iter().map(|worker| (worker.rank, Standing::Idle)).collect();
+    let mut all: Vec<_> =
+        now.ranks.iter().map(|rank_state| (rank_state.rank, Standing::Idle)).collect();
     for group in &now.groups {
         for (member, standing) in group.members.iter().zip(standings(now, group)) {
             if let Ok(position) = all.binary_search_by_key(&member.rank, |each| each.0) {
@@ -120,20 +121,24 @@ fn same_member<'a>(
     frame.groups.get(number).filter(|then| then.name == group.name)?.members.get(place)
 }
 
-fn group_line(moment: Moment, (number, group): (usize, &Group)) -> Line<'static> {
+fn group_line(frame: Frame, (number, group): (usize, &Group)) -> Line<'static> {
     let mut channels = group.members.iter().flat_map(|member| &member.channels);
-    let call = channels.next().and_then(|channel| moment.now.calls.get(channel.call));
-    let rate = moment.rate(|frame| Some(same_member(frame, (number, group), 0)?.moved_bytes));
+    let call = channels.next().and_then(|channel| frame.now.calls.get(channel.call));
+    let rate = frame.rate(|frame| Some(same_member(frame, (number, group), 0)?.moved_bytes));
     let mut spans = vec![
         Span::raw(group.name.to_string()).bold(),
         quiet(format!(" {}  ", count(group.ranks, "rank"))),
     ];
-    spans.extend(group.is_leaked.then(|| alarm("LEAKED  ")));
-    spans.extend(group.through_host.then(|| caution("through host memory  ")));
+    if group.is_leaked {
+        spans.push(alarm("LEAKED  "));
+    }
+    if group.through_host {
+        spans.push(caution("through host memory  "));
+    }
     spans.extend(group.failure.as_ref().map(|_| alarm("FAILED  ")));
     spans.push(match call {
         Some(call) => call_text(call).into(),
-        None if rate > Some(0.0) && moment.now.diagnosis.is_none() => quiet("between calls"),
+        None if rate > Some(0.0) && frame.now.diagnosis.is_none() => quiet("between calls"),
         None => quiet("no call is running"),
     });
     Line::from(spans)
@@ -152,16 +157,16 @@ fn member_status(now: &Snapshot, member: &Member, standing: Standing) -> Text {
             alarm("AWAITED, but it has finished")
         }
         _ if standing == Standing::Absent => alarm("AWAITED: it has not made this call"),
-        (Some(HostState::Initializing { group, missing_rank: absentee }), ..) => {
-            caution(format!("waits for rank {absentee} to join `{group}`"))
+        (Some(HostState::Initializing { group, missing_rank }), ..) => {
+            caution(format!("waits for rank {missing_rank} to join `{group}`"))
         }
         (Some(HostState::Finished), ..) => quiet("finished"),
         _ => quiet("not in a call"),
     }
 }
 
-pub fn page(Request { moment, settings, .. }: Request) -> Page {
-    let now = moment.now;
+pub fn page(Request { frame, settings, .. }: Request) -> Page {
+    let now = frame.now;
     let mut page = Page { map: rank_map(&rank_standings(now)), ..Page::default() };
     let is_shown = |group: &Group| {
         settings.admits_text(&[&group.name])
@@ -185,7 +190,7 @@ pub fn page(Request { moment, settings, .. }: Request) -> Page {
     for (position, (numbered @ (number, group), standings)) in groups.into_iter().enumerate() {
         let opens = position == 0 || settings.wanted_number().is_some();
         if !page
-            .branch(settings, (vec![number as u64], opens), move |_| group_line(moment, numbered))
+            .branch(settings, (vec![number as u64], opens), move |_| group_line(frame, numbered))
         {
             continue;
         }
@@ -209,10 +214,10 @@ pub fn page(Request { moment, settings, .. }: Request) -> Page {
             let key = vec![number as u64, member.rank.into()];
             let line = move |width| {
                 let rate =
-                    moment.rate(|frame| Some(same_member(frame, numbered, place)?.moved_bytes));
+                    frame.rate(|frame| Some(same_member(frame, numbered, place)?.moved_bytes));
                 let is_stopped = standing >= Standing::Absent
                     || standing == Standing::Waiting && now.diagnosis.is_some();
-                let rate = rate.filter(|_| !is_stopped);
+                let rate = if !is_stopped { rate } else { None };
                 let share = (!member.channels.is_empty()).then(|| share_done(member));
                 progress_line(
                     fit(&format!("rank {}", member.rank), 13),
@@ -229,7 +234,7 @@ pub fn page(Request { moment, settings, .. }: Request) -> Page {
                     member.channels.iter().enumerate()
                 {
                     page.leaf([&key[..], &[row as u64]].concat(), move |width| {
-                        let rate = moment.rate(|frame| {
+                        let rate = frame.rate(|frame| {
                             Some(
                                 same_member(frame, numbered, place)?
                                     .channels

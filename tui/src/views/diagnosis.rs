@@ -6,7 +6,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
 
-use super::memory::{device_line, families};
+use super::memory::{device_line, holder_groups};
 use crate::history::{ledger_of, root_device};
 use crate::page::{Page, Request};
 
@@ -25,31 +25,36 @@ impl Writer<'_> {
     }
 
     fn paragraph(&mut self, lead: &str, text: &str, style: Style) {
-        let (text, hanging) =
-            (text.replace(char::is_control, "?"), " ".repeat(lead.chars().count()));
+        let text = text.replace(char::is_control, "?");
+        let hanging = " ".repeat(lead.chars().count());
         let options =
             textwrap::Options::new(self.width).initial_indent(lead).subsequent_indent(&hanging);
-        textwrap::wrap(&text, options)
-            .into_iter()
-            .for_each(|line| self.line(Line::styled(line.into_owned(), style)));
+        for line in textwrap::wrap(&text, options) {
+            self.line(Line::styled(line.into_owned(), style));
+        }
     }
 
     fn section(&mut self, title: &str, lead: &str, items: &[String]) {
         if !items.is_empty() {
             self.line(Line::default());
             self.line(title.to_owned().bold().into());
-            items.iter().for_each(|item| self.paragraph(lead, item, Style::new()));
+            for item in items.iter() {
+                self.paragraph(lead, item, Style::new());
+            }
         }
     }
 
     fn holders(&mut self, now: &Snapshot) -> Option<()> {
         let number = root_device(now)?;
-        let (device, ledger) = (now.devices.get(number)?, ledger_of(now, number));
+        let device = now.devices.get(number)?;
+        let ledger = ledger_of(now, number);
         self.line(Line::default());
         self.line(device_line(number, device, ledger, self.width));
-        let mut families = families(ledger);
-        families.sort_by_key(|family| Reverse(family.bytes));
-        families.iter().take(HOLDERS_SHOWN).for_each(|family| self.line(family.line(self.width)));
+        let mut holder_groups = holder_groups(ledger);
+        holder_groups.sort_by_key(|holder_group| Reverse(holder_group.bytes));
+        for holder_group in holder_groups.iter().take(HOLDERS_SHOWN) {
+            self.line(holder_group.line(self.width));
+        }
         Some(())
     }
 }
@@ -59,8 +64,8 @@ fn capitalised(text: &str) -> String {
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
-pub fn page(Request { moment, width, .. }: Request) -> Page {
-    let now = moment.now;
+pub fn page(Request { frame, width, .. }: Request) -> Page {
+    let now = frame.now;
     let mut writer =
         Writer { page: Page::default(), width: width.saturating_sub(3).clamp(10, MAX_COLUMNS) };
     match &now.diagnosis {

@@ -8,12 +8,13 @@ use ratatui::widgets::{Block, Borders, Sparkline, Widget};
 use ringwright_telemetry::snapshot::Snapshot;
 use ringwright_telemetry::units::Bytes;
 
-use crate::history::{Moment, device_bytes, ledger_of};
+use crate::history::{Frame, device_bytes, ledger_of};
 use crate::paint::{Text, alarm, quiet};
 
 /// Steady growth shows in the second half of the frames, and in both halves of that.
-fn trend(moment: Moment, held: impl Fn(&Snapshot) -> u64) -> Text {
-    let (frames, now) = (moment.earlier, moment.now);
+fn trend(frame: Frame, held: impl Fn(&Snapshot) -> u64) -> Text {
+    let frames = frame.earlier;
+    let now = frame.now;
     let (Some(half), Some(late)) = (frames.get(frames.len() / 2), frames.get(frames.len() * 3 / 4))
     else {
         return quiet("");
@@ -35,16 +36,16 @@ fn trend(moment: Moment, held: impl Fn(&Snapshot) -> u64) -> Text {
     }
 }
 
-pub fn draw(moment: Moment, device: usize, area: Rect, buffer: &mut Buffer) {
+pub fn draw(frame: Frame, device: usize, area: Rect, buffer: &mut Buffer) {
     let held = |frame: &Snapshot| device_bytes(ledger_of(frame, device));
-    let frames: Vec<_> = moment.all().collect();
+    let frames: Vec<_> = frame.all().collect();
     let columns = usize::from(area.width);
     let points: Vec<_> =
         (1..=columns).map(|column| held(frames[(column * frames.len() - 1) / columns])).collect();
     let most = points.iter().copied().max().unwrap_or(0);
     let title = Line::from(vec![
         format!("GPU {device} from the start, up to {} ", Bytes(most)).bold(),
-        trend(moment, held),
+        trend(frame, held),
     ]);
     // Thousandths, so that no size overflows the widget's arithmetic.
     let scaled = points.iter().map(|&bytes| (bytes as f64 / most.max(1) as f64 * 1000.0) as u64);

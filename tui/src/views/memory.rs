@@ -27,14 +27,14 @@ const LEVELS: &[(char, Color, &str)] = &[
     ('█', Color::LightRed, "full"),
 ];
 
-/// The holdings of one holder, or of communicators that were made alike.
-pub struct Family<'a> {
-    pub holdings: Vec<&'a MemoryEntry>,
+/// The entries of one holder, or of communicators that were made alike.
+pub struct HolderGroup<'a> {
+    pub entries: Vec<&'a MemoryEntry>,
     pub bytes: u64,
 }
 
 /// Oldest first.
-pub fn families(ledger: &[MemoryEntry]) -> Vec<Family<'_>> {
+pub fn holder_groups(ledger: &[MemoryEntry]) -> Vec<HolderGroup<'_>> {
     let mut alike = BTreeMap::<_, Vec<&MemoryEntry>>::new();
     for each in ledger {
         alike
@@ -42,16 +42,18 @@ pub fn families(ledger: &[MemoryEntry]) -> Vec<Family<'_>> {
             .or_default()
             .push(each);
     }
-    let family =
-        |holdings: Vec<_>| Family { bytes: device_bytes(holdings.iter().copied()), holdings };
-    let mut families: Vec<_> = alike.into_values().map(family).collect();
-    families.sort_by_key(|family| (family.holdings[0].holder, family.holdings[0].number));
-    families
+    let holder_group =
+        |entries: Vec<_>| HolderGroup { bytes: device_bytes(entries.iter().copied()), entries };
+    let mut holder_groups: Vec<_> = alike.into_values().map(holder_group).collect();
+    holder_groups.sort_by_key(|holder_group| {
+        (holder_group.entries[0].holder, holder_group.entries[0].number)
+    });
+    holder_groups
 }
 
-impl Family<'_> {
+impl HolderGroup<'_> {
     fn glyph(&self) -> (char, Color) {
-        match self.holdings[0] {
+        match self.entries[0] {
             MemoryEntry { is_leaked: true, .. } => LEAKED,
             MemoryEntry { holder: Holder::User, .. } => USER,
             MemoryEntry { holder: Holder::Pool, .. } => POOL,
@@ -60,8 +62,9 @@ impl Family<'_> {
     }
 
     pub fn line(&self, width: usize) -> Line<'static> {
-        let (first, (glyph, colour)) = (self.holdings[0], self.glyph());
-        let mut numbers: Vec<_> = self.holdings.iter().map(|each| each.number).collect();
+        let first = self.entries[0];
+        let (glyph, colour) = self.glyph();
+        let mut numbers: Vec<_> = self.entries.iter().map(|each| each.number).collect();
         numbers.sort_unstable();
         numbers.dedup();
         let name = match (first.holder, numbers.len()) {
@@ -88,8 +91,12 @@ fn entry(name: &str, width: usize, bytes: u64, note: Text, indent: usize) -> Lin
 }
 
 fn stacked_bar(device: &DeviceState, ledger: &[MemoryEntry], width: usize) -> Vec<Text> {
-    let parts = families(ledger).into_iter().map(|family| (family.glyph(), family.bytes));
-    let (mut spans, mut bytes, mut filled) = (Vec::new(), 0.0, 0);
+    let parts = holder_groups(ledger)
+        .into_iter()
+        .map(|holder_group| (holder_group.glyph(), holder_group.bytes));
+    let mut spans = Vec::new();
+    let mut bytes = 0.0;
+    let mut filled = 0;
     for ((glyph, colour), part) in [(CONTEXT, device.context_bytes)].into_iter().chain(parts) {
         bytes += part as f64;
         // However small a holder is, it gets a cell.
@@ -129,8 +136,9 @@ fn child(parent: &Key, name: impl Hash) -> Key {
     [&parent[..], &[BuildHasherDefault::<DefaultHasher>::default().hash_one(name)]].concat()
 }
 
-pub fn page(Request { moment, settings, .. }: Request) -> Page {
-    let (now, order) = (moment.now, settings.order % ORDERS.len());
+pub fn page(Request { frame, settings, .. }: Request) -> Page {
+    let now = frame.now;
+    let order = settings.order % ORDERS.len();
     let totals: Vec<_> = now.ledgers.iter().map(device_bytes).collect();
     let share = |device: &DeviceState| {
         let used =
@@ -174,7 +182,8 @@ pub fn page(Request { moment, settings, .. }: Request) -> Page {
         });
     }
     for (position, (number, device)) in devices.into_iter().enumerate() {
-        let (key, ledger) = (vec![number as u64], ledger_of(now, number));
+        let key = vec![number as u64];
+        let ledger = ledger_of(now, number);
         if page.branch(settings, (key.clone(), position == 0), move |width| {
             device_line(number, device, ledger, width)
         }) {
@@ -190,45 +199,50 @@ fn add_holders<'a>(
     device: &Key,
     ledger: &'a [MemoryEntry],
 ) {
-    let (mut families, order) = (families(ledger), settings.order % ORDERS.len());
-    let largest = families.iter().map(|family| family.bytes).max();
+    let mut holder_groups = holder_groups(ledger);
+    let order = settings.order % ORDERS.len();
+    let largest = holder_groups.iter().map(|holder_group| holder_group.bytes).max();
     match ORDERS[order] {
-        "size" => families.sort_by_key(|family| Reverse(family.bytes)),
-        "name" => families.sort_by_key(|family| family.holdings[0].name.clone()),
+        "size" => holder_groups.sort_by_key(|holder_group| Reverse(holder_group.bytes)),
+        "name" => holder_groups.sort_by_key(|holder_group| holder_group.entries[0].name.clone()),
         _ => {}
     }
-    for family in families {
-        let (first, is_largest) = (family.holdings[0], Some(family.bytes) == largest);
+    for holder_group in holder_groups {
+        let first = holder_group.entries[0];
+        let is_largest = Some(holder_group.bytes) == largest;
         let mut purposes = BTreeMap::<_, Vec<&MemoryEntry>>::new();
-        for &each in
-            family.holdings.iter().filter(|each| settings.admits_text(&[&each.name, &each.purpose]))
+        for &each in holder_group
+            .entries
+            .iter()
+            .filter(|each| settings.admits_text(&[&each.name, &each.purpose]))
         {
             purposes.entry((&each.purpose, each.on_host)).or_default().push(each);
         }
         let key = child(device, (first.holder, &first.name, &first.origin, first.is_leaked));
         let opens = is_largest || !settings.filter.is_empty();
         if purposes.is_empty()
-            || !page.branch(settings, (key.clone(), opens), move |width| family.line(width))
+            || !page.branch(settings, (key.clone(), opens), move |width| holder_group.line(width))
         {
             continue;
         }
-        let sum = |holdings: &[&MemoryEntry], of: fn(&MemoryEntry) -> u64| {
-            holdings.iter().fold(0u64, |sum, each| sum.saturating_add(of(each)))
+        let sum = |entries: &[&MemoryEntry], of: fn(&MemoryEntry) -> u64| {
+            entries.iter().fold(0u64, |sum, each| sum.saturating_add(of(each)))
         };
         let mut purposes: Vec<_> = purposes.into_iter().collect();
-        purposes.sort_by_key(|(_, holdings)| {
-            Reverse(if order == 0 { sum(holdings, |each| each.bytes) } else { 0 })
+        purposes.sort_by_key(|(_, entries)| {
+            Reverse(if order == 0 { sum(entries, |each| each.bytes) } else { 0 })
         });
-        for ((purpose, on_host), holdings) in purposes {
-            let (key, bytes) = (child(&key, (purpose, on_host)), sum(&holdings, |each| each.bytes));
-            let note = count(sum(&holdings, |each| each.blocks), "block")
+        for ((purpose, on_host), entries) in purposes {
+            let key = child(&key, (purpose, on_host));
+            let bytes = sum(&entries, |each| each.bytes);
+            let note = count(sum(&entries, |each| each.blocks), "block")
                 + if on_host { " in host memory" } else { "" };
             if !page.branch(settings, (key.clone(), false), move |width| {
                 entry(purpose, width, bytes, quiet(note.clone()), 2)
             }) {
                 continue;
             }
-            for (position, each) in holdings.into_iter().enumerate() {
+            for (position, each) in entries.into_iter().enumerate() {
                 let blocks =
                     format!("{} × {}", each.blocks, Bytes(each.bytes / each.blocks.max(1)));
                 let owner = if each.holder == Holder::Communicator {

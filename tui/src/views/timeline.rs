@@ -9,7 +9,7 @@ use ringwright_telemetry::{Rank, snapshot};
 
 use super::channels::{rank_map, rank_standings};
 use crate::heat_map::MANY;
-use crate::history::Moment;
+use crate::history::Frame;
 use crate::page::{Page, Request};
 use crate::paint;
 use crate::paint::{fit, quiet};
@@ -45,23 +45,27 @@ fn kind(name: &str) -> usize {
 }
 
 /// Latest first.
-fn spans_of<'a>(moment: Moment<'a>, rank: Rank) -> impl Iterator<Item = &'a snapshot::Span> {
-    moment
+fn spans_of<'a>(frame: Frame<'a>, rank: Rank) -> impl Iterator<Item = &'a snapshot::Span> {
+    frame
         .all()
         .rev()
         .flat_map(|frame| frame.spans.iter().rev())
         .filter(move |span| span.rank == rank)
 }
 
-fn lane(moment: Moment, rank: Rank, window: f64, columns: usize) -> Vec<Span<'static>> {
-    let (now, start) = (moment.now, moment.now.time_us - window);
+fn row_of(frame: Frame, rank: Rank, window: f64, columns: usize) -> Vec<Span<'static>> {
+    let now = frame.now;
+    let start = frame.now.time_us - window;
     let column =
         |time: f64| (((time - start) / window * columns as f64).max(0.0) as usize).min(columns);
-    let (mut cells, mut last_end) = (vec![None; columns], 0);
-    for span in spans_of(moment, rank).take_while(|span| span.end_us >= start) {
+    let mut cells = vec![None; columns];
+    let mut last_end = 0;
+    for span in spans_of(frame, rank).take_while(|span| span.end_us >= start) {
         let first = column(span.start_us).min(columns.saturating_sub(1));
         let end = column(span.end_us).max(first + 1).min(columns);
-        cells[first..end].iter_mut().for_each(|cell| *cell = Some(kind(&span.name)).max(*cell));
+        for cell in cells[first..end].iter_mut() {
+            *cell = Some(kind(&span.name)).max(*cell);
+        }
         last_end = last_end.max(end);
     }
     // What has not ended has no span yet.
@@ -80,7 +84,7 @@ fn lane(moment: Moment, rank: Rank, window: f64, columns: usize) -> Vec<Span<'st
     let is_broken = matches!(now.state_of(rank), Some(HostState::Dead | HostState::Stuck { .. }));
     let present = if is_broken { Some(BROKEN) } else { running.map(|name| KINDS[kind(name)].1) };
     let glyph = |(position, cell): (usize, &Option<usize>)| {
-        let unfinished = present.filter(|_| position >= last_end.min(columns - 1));
+        let unfinished = if position >= last_end.min(columns - 1) { present } else { None };
         let (glyph, colour) =
             unfinished.or(cell.map(|kind| KINDS[kind].1)).unwrap_or((' ', Color::Reset));
         Span::raw(glyph.to_string()).fg(colour)
@@ -88,8 +92,9 @@ fn lane(moment: Moment, rank: Rank, window: f64, columns: usize) -> Vec<Span<'st
     cells.iter().enumerate().map(glyph).collect()
 }
 
-pub fn page(Request { moment, settings, width }: Request) -> Page {
-    let (now, mut ranks) = (moment.now, rank_standings(moment.now));
+pub fn page(Request { frame, settings, width }: Request) -> Page {
+    let now = frame.now;
+    let mut ranks = rank_standings(frame.now);
     let map = rank_map(&ranks);
     ranks.retain(|each| settings.admits_number(each.0));
     if ranks.len() >= MANY {
@@ -98,7 +103,7 @@ pub fn page(Request { moment, settings, width }: Request) -> Page {
     let latest: Vec<_> = ranks
         .first()
         .into_iter()
-        .flat_map(|first| spans_of(moment, first.0).take(SPANS_SHOWN))
+        .flat_map(|first| spans_of(frame, first.0).take(SPANS_SHOWN))
         .collect();
     let usual = now.time_us - latest.last().map_or(0.0, |span| span.start_us);
     let window = (usual * 2f64.powi(-settings.zoom)).min(now.time_us).max(1e-3);
@@ -112,10 +117,8 @@ pub fn page(Request { moment, settings, width }: Request) -> Page {
     let legend = entries.flat_map(|(name, (glyph, colour))| {
         [Span::raw(glyph.to_string()).fg(colour), quiet(format!(" {name}  "))]
     });
-    let (from, to) = (
-        format!("├ {} ", paint::time(now.time_us - window)),
-        format!(" {} ┤", paint::time(now.time_us)),
-    );
+    let from = format!("├ {} ", paint::time(now.time_us - window));
+    let to = format!(" {} ┤", paint::time(now.time_us));
     let middle = width.saturating_sub(NAMES + 2 + from.chars().count() + to.chars().count());
     let axis = format!(
         "{}{from}{:─^middle$}{to}",
@@ -128,7 +131,7 @@ pub fn page(Request { moment, settings, width }: Request) -> Page {
         page.leaf(vec![rank.into()], move |width| {
             let name = fit(&format!("rank {rank}"), NAMES);
             Line::from(
-                [vec![name.into()], lane(moment, rank, window, width.saturating_sub(NAMES))]
+                [vec![name.into()], row_of(frame, rank, window, width.saturating_sub(NAMES))]
                     .concat(),
             )
         });

@@ -45,7 +45,8 @@ fn link_line(link: &LinkState, width: usize) -> Line<'static> {
     if link.rate_gbs == 0.0 {
         return Line::from(vec![format!("{}  ", link.name).into(), mark(link.condition)]);
     }
-    let ((from, arrow, to), colour) = (ends(&link.name), heat(link.load));
+    let (from, arrow, to) = ends(&link.name);
+    let colour = heat(link.load);
     let mut spans = vec![fit(from, 15).into()];
     spans.extend(bar(link.load, (width / 5).clamp(4, 50), colour));
     let figures = format!(" {:>4.0}% of {:>6.1} GB/s  ", link.load * 100.0, link.rate_gbs);
@@ -59,15 +60,19 @@ fn link_line(link: &LinkState, width: usize) -> Line<'static> {
 }
 
 /// A real job's links are not known, only what each GPU moves.
-fn add_devices<'a>(page: &mut Page<'a>, Request { moment, settings, .. }: Request<'a>) {
+fn add_devices<'a>(page: &mut Page<'a>, Request { frame, settings, .. }: Request<'a>) {
     for (number, device) in
-        (0u32..).zip(&moment.now.devices).filter(|each| settings.admits_number(each.0))
+        (0u32..).zip(&frame.now.devices).filter(|each| settings.admits_number(each.0))
     {
         page.leaf(vec![u64::MAX - 1 - u64::from(number)], move |_| {
             let is_here = |rank| {
-                moment.now.ranks.iter().any(|worker| (worker.rank, worker.device) == (rank, number))
+                frame
+                    .now
+                    .ranks
+                    .iter()
+                    .any(|rank_state| (rank_state.rank, rank_state.device) == (rank, number))
             };
-            let rate = moment.rate(|frame| {
+            let rate = frame.rate(|frame| {
                 let members = frame
                     .groups
                     .iter()
@@ -75,7 +80,8 @@ fn add_devices<'a>(page: &mut Page<'a>, Request { moment, settings, .. }: Reques
                     .filter(|member| is_here(member.rank));
                 Some(members.fold(0, |sum: u64, member| sum.wrapping_add(member.moved_bytes)))
             });
-            let ranks = moment.now.ranks.iter().filter(|worker| worker.device == number).count();
+            let ranks =
+                frame.now.ranks.iter().filter(|rank_state| rank_state.device == number).count();
             format!(
                 "GPU {number} {}: {}, collectives at {}",
                 device.name,
@@ -87,9 +93,9 @@ fn add_devices<'a>(page: &mut Page<'a>, Request { moment, settings, .. }: Reques
     }
 }
 
-pub fn page(request @ Request { moment, settings, .. }: Request) -> Page {
+pub fn page(request @ Request { frame, settings, .. }: Request) -> Page {
     let mut nodes = BTreeMap::<Option<u32>, Vec<&LinkState>>::new();
-    for link in moment.now.links.iter().filter(|link| settings.admits_text(&[&link.name])) {
+    for link in frame.now.links.iter().filter(|link| settings.admits_text(&[&link.name])) {
         nodes.entry(link.node).or_default().push(link);
     }
     let alarm_of = |link: &LinkState| (link.condition, (link.load * 20.0) as u8);
@@ -101,7 +107,7 @@ pub fn page(request @ Request { moment, settings, .. }: Request) -> Page {
     };
     let things =
         || nodes.iter().filter_map(|(node, links)| Some(((*node)?, level(links)))).collect();
-    let heading = match (moment.now.is_simulated, nodes.is_empty()) {
+    let heading = match (frame.now.is_simulated, nodes.is_empty()) {
         (false, _) => "A real job's links are not measured, only its GPUs' traffic",
         (true, true) => "No link has carried anything",
         (true, false) => "Links that have carried traffic, and their load; the worst come first",
@@ -117,7 +123,8 @@ pub fn page(request @ Request { moment, settings, .. }: Request) -> Page {
     nodes.sort_by_cached_key(|(_, links)| Reverse(worst(links)));
     for (position, (node, mut links)) in nodes.into_iter().enumerate() {
         links.sort_by_key(|link| Reverse(alarm_of(link)));
-        let (key, first) = (node.map_or(u64::MAX, u64::from), links[0]);
+        let key = node.map_or(u64::MAX, u64::from);
+        let first = links[0];
         let summary = format!(
             "  {}; {} is {:.0}% busy  ",
             count(links.len(), "link"),
@@ -129,12 +136,12 @@ pub fn page(request @ Request { moment, settings, .. }: Request) -> Page {
         if page.branch(settings, (vec![key], position == 0), move |_| {
             Line::from(vec![name.clone().bold(), quiet(&summary), mark(first.condition)])
         }) {
-            (0..).zip(links).for_each(|(row, link)| {
+            for (row, link) in (0..).zip(links) {
                 page.leaf(vec![key, row], move |width| link_line(link, width))
-            });
+            }
         }
     }
-    if !moment.now.is_simulated {
+    if !frame.now.is_simulated {
         add_devices(&mut page, request);
     }
     page

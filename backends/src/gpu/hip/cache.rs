@@ -1,31 +1,25 @@
 //! Compiled kernels on disk. Whatever goes wrong here only costs another compilation.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::PathBuf;
-
-fn digest(of: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    of.hash(&mut hasher);
-    hasher.finish()
-}
 
 /// The file for what `inputs` compile to.
 pub struct Entry(PathBuf);
 
 impl Entry {
-    pub fn new(inputs: impl Hash) -> Option<Self> {
+    pub fn new(inputs: &[&str]) -> Option<Self> {
         let variable =
             |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
         let folder =
             variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?;
-        Some(Self(folder.join(format!("ringwright/hip-{:016x}", digest(inputs)))))
+        let digest = blake3::hash(inputs.join("\0").as_bytes()).to_hex();
+        Some(Self(folder.join(format!("ringwright/hip-{digest:.16}"))))
     }
 
     pub fn read(&self) -> Option<Vec<u8>> {
         let bytes = std::fs::read(&self.0).ok()?;
         let (code, check) = bytes.split_last_chunk()?;
-        (digest(code).to_le_bytes() == *check).then(|| code.into())
+        (blake3::hash(code).as_bytes() == check).then(|| code.into())
     }
 
     /// Ranks that start together each write a file of their own, and rename it.
@@ -33,7 +27,7 @@ impl Entry {
         let folder = self.0.parent()?;
         std::fs::create_dir_all(folder).ok()?;
         let mut file = tempfile::NamedTempFile::new_in(folder).ok()?;
-        file.write_all(&[code, &digest(code).to_le_bytes()].concat()).ok()?;
+        file.write_all(&[code, blake3::hash(code).as_bytes()].concat()).ok()?;
         file.persist(&self.0).ok().map(drop)
     }
 }

@@ -5,10 +5,11 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr;
 
 use parking_lot::Mutex;
+use ringwright_bindings::comgr::Functions as Comgr;
+use ringwright_bindings::hiprtc::{Functions as Rtc, hiprtcProgram, hiprtcResult};
 use ringwright_os::libraries;
 use ringwright_types::{Error, Result};
 
-use super::abi::{Comgr, Program, Rtc};
 use super::{Runtime, cache};
 
 macro_rules! sources {
@@ -16,19 +17,22 @@ macro_rules! sources {
 }
 
 /// Each file's name and text. The first includes the others.
-const SOURCES: [(&str, &str); 12] = sources![
+const SOURCES: [(&str, &str); 15] = sources![
     "kernels.cu",
-    "abi.cuh",
+    "abi.h",
+    "abort.cuh",
+    "channel.cuh",
     "flat.cuh",
+    "handshake.cuh",
+    "host_driven.cuh",
     "interpreter.cuh",
-    "mailbox.cuh",
-    "moves.cuh",
+    "ll.cuh",
     "numbers.cuh",
-    "packets.cuh",
+    "peers.cuh",
     "prelude.cuh",
-    "slab.cuh",
-    "steps.cuh",
-    "tiles.cuh"
+    "reduce_copy.cuh",
+    "scratch.cuh",
+    "wait.cuh"
 ];
 const RTC: &[&str] = &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"];
 const COMGR: &[&str] = &["libamd_comgr.so.3", "libamd_comgr.so.2", "libamd_comgr.so"];
@@ -48,12 +52,18 @@ pub fn kernels(hip: &Runtime, target: &str, clock_kilohertz: c_int) -> Result<&'
     if let Some(image) = images.get(&options) {
         return Ok(image);
     }
-    let entry = cache::Entry::new((SOURCES, &options, hip.version, &hip.folder));
+    let runtime = format!("{} {:?}", hip.version, hip.folder);
+    let mut inputs = vec![&*runtime];
+    inputs.extend(SOURCES.map(|(_, text)| text));
+    inputs.extend(options.iter().map(String::as_str));
+    let entry = cache::Entry::new(&inputs);
     let compile_and_keep = || {
         let code = compile(hip, target, &options).map_err(|cause| {
             Error::Unavailable(format!("cannot compile the kernels for {target}: {cause}"))
         })?;
-        entry.iter().for_each(|entry| _ = entry.write(&code));
+        if let Some(entry) = &entry {
+            entry.write(&code);
+        }
         Ok(code)
     };
     let code = entry.as_ref().and_then(cache::Entry::read).map_or_else(compile_and_keep, Ok)?;
@@ -62,7 +72,8 @@ pub fn kernels(hip: &Runtime, target: &str, clock_kilohertz: c_int) -> Result<&'
 
 /// hiprtc crashes on an architecture that its compiler does not list.
 fn is_known(comgr: &Comgr, target: &str) -> bool {
-    let (processor, mut count) = (format!("--{}", target.split(':').next().unwrap_or(target)), 0);
+    let processor = format!("--{}", target.split(':').next().unwrap_or(target));
+    let mut count = 0;
     // SAFETY: the pointers are to locals, and a name is a static string.
     unsafe {
         (comgr.amd_comgr_get_isa_count)(&raw mut count);
@@ -77,9 +88,15 @@ fn is_known(comgr: &Comgr, target: &str) -> bool {
 fn compile(hip: &Runtime, target: &str, options: &[String]) -> Result<Vec<u8>, String> {
     let library = |names: &'static [&str]| {
         let found = libraries::load(names, hip.folder.as_deref());
-        found.map(|found| found.1).ok_or(format!("{} is not installed", names[names.len() - 1]))
+        found
+            .map(|(_, library)| library)
+            .ok_or(format!("{} is not installed", names[names.len() - 1]))
     };
-    let (rtc, comgr) = (Rtc::load(library(RTC)?)?, Comgr::load(library(COMGR)?)?);
+    let unusable = |error| libraries::cause(&error);
+    // SAFETY: the library is hiprtc, whose functions have the types of its header.
+    let rtc = unsafe { Rtc::from_library(library(RTC)?) }.map_err(unusable)?;
+    // SAFETY: as above.
+    let comgr = unsafe { Comgr::from_library(library(COMGR)?) }.map_err(unusable)?;
     if !is_known(&comgr, target) {
         return Err("this ROCm does not know that architecture; install a newer one".into());
     }
@@ -87,11 +104,13 @@ fn compile(hip: &Runtime, target: &str, options: &[String]) -> Result<Vec<u8>, S
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
     let names = SOURCES.map(|source| source.0.as_ptr().cast::<c_char>());
     let texts = SOURCES.map(|source| source.1.as_ptr().cast::<c_char>());
-    let (headers, mut program) = (SOURCES.len() as c_int - 1, ptr::null_mut());
+    let headers = SOURCES.len() as c_int - 1;
+    let mut program = ptr::null_mut();
     // SAFETY: the strings end in zeros and outlive the program, and each buffer has the size that
     // hiprtc has asked for.
     unsafe {
-        let (header_texts, header_names) = (texts[1..].as_ptr(), names[1..].as_ptr());
+        let header_texts = texts[1..].as_ptr().cast_mut();
+        let header_names = names[1..].as_ptr().cast_mut();
         if (rtc.hiprtcCreateProgram)(
             &raw mut program,
             texts[0],
@@ -103,14 +122,19 @@ fn compile(hip: &Runtime, target: &str, options: &[String]) -> Result<Vec<u8>, S
         {
             return Err("hiprtcCreateProgram failed".into());
         }
-        let fetch = |size: unsafe extern "C" fn(Program, *mut usize) -> c_int,
-                     get: unsafe extern "C" fn(Program, *mut c_char) -> c_int| {
-            let mut count = 0;
-            size(program, &raw mut count);
-            let mut bytes = vec![0u8; count];
-            (count > 0 && get(program, bytes.as_mut_ptr().cast()) == 0).then_some(bytes)
-        };
-        let status = (rtc.hiprtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
+        let fetch =
+            |size: unsafe extern "C" fn(hiprtcProgram, *mut usize) -> hiprtcResult,
+             get: unsafe extern "C" fn(hiprtcProgram, *mut c_char) -> hiprtcResult| {
+                let mut count = 0;
+                size(program, &raw mut count);
+                let mut bytes = vec![0u8; count];
+                (count > 0 && get(program, bytes.as_mut_ptr().cast()) == 0).then_some(bytes)
+            };
+        let status = (rtc.hiprtcCompileProgram)(
+            program,
+            options.len() as c_int,
+            options.as_ptr().cast_mut(),
+        );
         let code = (status == 0).then(|| fetch(rtc.hiprtcGetCodeSize, rtc.hiprtcGetCode)).flatten();
         let log = fetch(rtc.hiprtcGetProgramLogSize, rtc.hiprtcGetProgramLog).unwrap_or_default();
         (rtc.hiprtcDestroyProgram)(&raw mut program);
@@ -160,8 +184,7 @@ mod tests {
             let listing =
                 Command::new("llvm-objdump-19").arg("-d").arg(file.path()).output().unwrap();
             let listing = String::from_utf8(listing.stdout).unwrap();
-            for mark in
-                marks.into_iter().chain(["<run_plans>:", "<run_packets>:", "<run_step_orders>:"])
+            for mark in marks.into_iter().chain(["<run_plans>:", "<run_ll>:", "<run_work_items>:"])
             {
                 assert!(listing.contains(mark), "{target} lacks {mark}");
             }
@@ -173,18 +196,18 @@ mod tests {
     #[ignore = "needs ROCm"]
     fn with_rocm_an_unknown_architecture_is_an_error() {
         for target in ["gfx9999", "", "gfx90"] {
-            let refusal = kernels(Runtime::get().unwrap(), target, 100_000).unwrap_err();
-            assert!(refusal.to_string().contains("does not know"), "{refusal}");
+            let error_text = kernels(Runtime::get().unwrap(), target, 100_000).unwrap_err();
+            assert!(error_text.to_string().contains("does not know"), "{error_text}");
         }
     }
 
     #[test]
     #[ignore = "needs ROCm, and no GPU of AMD's"]
     fn with_rocm_no_device_is_reported() {
-        let refusal = Vendor::Amd.device_count().unwrap_err().to_string();
+        let error_text = Vendor::Amd.device_count().unwrap_err().to_string();
         assert!(
-            refusal.starts_with("HIP is not available") && refusal.contains("error 100"),
-            "{refusal}"
+            error_text.starts_with("HIP is not available") && error_text.contains("error 100"),
+            "{error_text}"
         );
     }
 }

@@ -1,0 +1,190 @@
+// The low-latency (LL) protocol: data and flags travel together, so it takes one trip and no fence.
+//
+// Latency here is the length of one thread's path, so a thread carries one word for one peer. Row
+// `y` of the block serves rank `y`, and this rank's own row does the handshakes.
+#pragma once
+#include "abort.cuh"
+#include "reduce_copy.cuh"
+
+constexpr u32 LL_ROW_THREADS = LL_BUFFER_BYTES / 8;
+
+// A word of data in an LL buffer. Only 8 bytes are written atomically, so each half has a flag. The
+// receiver clears what it has read, so that no stale data can pass for new.
+struct LlPacket {
+  static constexpr u64 FLAG = 1ull << 32;
+  static constexpr u32 BYTES = 16;
+  u64 low;
+  u64 high;
+
+  static INLINE void write(u64 at, u64 word) {
+    store_pair(at, FLAG | (u32)word, FLAG | (word >> 32));
+  }
+  static INLINE void clear(u64 at) { store_pair(at, 0, 0); }
+
+  // Returns whether both halves have arrived.
+  INLINE bool try_read(u64 at) {
+    load_pair(at, low, high);
+    return (low & high & FLAG) != 0;
+  }
+
+  INLINE u64 data() const { return (high << 32) | (u32)low; }
+};
+
+__shared__ u64 received[MAX_LL_RANKS][LL_ROW_THREADS];
+
+INLINE u64 load_word(u64 at, u32 bytes) {
+  return bytes == 8 && at % 8 == 0 ? *(const u64*)at : load_unaligned(at, bytes);
+}
+
+INLINE void store_word(u64 at, u32 bytes, u64 word) {
+  if (bytes == 8 && at % 8 == 0) {
+    *(u64*)at = word;
+  } else {
+    store_unaligned(at, bytes, word);
+  }
+}
+
+template <class F>
+INLINE u64 scaled_as(u64 word, u64 scale) {
+  Totals<F, 1> totals = {};
+  totals.accumulate(&word, SUM, true, true, scale);
+  totals.finish(&word, 0);
+  return word;
+}
+
+OUTLINED u64 scaled_word(u64 word, u32 data_type, u64 scale) {
+#define SCALE(Format) word = scaled_as<Format>(word, scale)
+  FOR_TYPE(data_type, SCALE)
+#undef SCALE
+  return word;
+}
+
+template <class F>
+INLINE u64 reduce_column(u32 ranks, const Reduction& reduction) {
+  Totals<F, 1> totals = {};
+  u64 word = received[0][threadIdx.x];
+  totals.accumulate(&word, SUM, true);
+#pragma unroll 1
+  for (u32 rank = 1; rank < ranks; rank++) {
+    totals.accumulate(&received[rank][threadIdx.x], reduction.op, false);
+  }
+  totals.finish(&word, reduction.divisor);
+  return word;
+}
+
+// The offset of this thread's packet among the receiver's LL buffers. Each channel has two buffers
+// for each other rank, which are used alternately.
+INLINE u32 packet_offset(const DevComm& comm, u32 channel, u32 sender, u32 receiver, u64 sequence) {
+  u32 pair = channel * (comm.ranks - 1) + sender - (sender > receiver);
+  u32 buffer = pair * 2 + (u32)sequence % 2;
+  return buffer * LL_ROW_THREADS * LlPacket::BYTES + threadIdx.x * LlPacket::BYTES;
+}
+
+// Returns false on failure.
+INLINE bool receive_word(const DevComm& comm, u32 channel, u32 peer, u64 sequence, u64& word) {
+  u64 at = comm.buffer + comm.ll_buffers + packet_offset(comm, channel, peer, comm.rank, sequence);
+  LlPacket packet;
+  if (!wait_for(peer, FOR_HANDSHAKE, [&] { return packet.try_read(at); })) {
+    return false;
+  }
+  LlPacket::clear(at);
+  word = packet.data();
+  return true;
+}
+
+// Peers touch only the LL buffers, so a failure needs no revocation and no wait.
+OUTLINED void abort_ll() {
+  u64 failure = publish_failure();
+  for (u32 peer = 0; peer < block_state.comm.ranks; peer++) {
+    pass_failure(peer_field(block_state.comm, peer, PEER_COMM_BUFFER), failure);
+  }
+}
+
+// Returns false on failure.
+INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
+  const DevComm& comm = args.comm;
+  const Channel channel = {comm, number, number};
+  const LlPeer& row = args.peers[threadIdx.y];
+  bool is_own_row = threadIdx.y == comm.rank;
+  u32 peer = is_own_row ? least_of(threadIdx.x, comm.ranks - 1) : threadIdx.y;
+  u32 offset = number * args.chunk_bytes + threadIdx.x * 8;
+  u32 bytes = least_of(8u, args.bytes - offset);
+  bool has_word = threadIdx.x * 8 < args.chunk_bytes && offset < args.bytes;
+  bool sends = has_word && row.send_offset != NONE;
+  bool receives = has_word && row.receive_offset != NONE;
+  bool does_handshake = is_own_row && threadIdx.x < comm.ranks && peer != comm.rank;
+
+  u64 earlier_failure = load_relaxed(comm.buffer + COMM_FAILURE);
+  u64 sequence = channel.sequence(peer);
+  u64 word = sends ? load_word(args.input + row.send_offset + offset, bytes) : 0;
+  // The own row's last thread has the least to do.
+  bool keeps_record = is_own_row && threadIdx.x == blockDim.x - 1;
+  if (keeps_record) {
+    reset_block_state(comm);
+    select_record(channel, args.signature);
+  }
+  __syncthreads();
+  if (args.reduction.scaling != UNSCALED) {
+    word = scaled_word(word, args.reduction.data_type, scale_of(args.reduction));
+  }
+
+  bool has_failed = earlier_failure != 0;
+  if (has_failed) {
+    note_failure(earlier_failure);
+  } else if (!is_own_row) {
+    if (sends) {
+      LlPacket::write(row.comm_buffer + comm.ll_buffers +
+                          packet_offset(comm, number, comm.rank, peer, sequence),
+                      word);
+    }
+    has_failed = receives && !receive_word(comm, number, peer, sequence, word);
+  } else if (does_handshake) {
+    send_handshake(channel.peer_pad(args.peers[peer].comm_buffer), sequence, args.signature[0],
+                   args.signature[1], 0, 0);
+    has_failed = receive_handshake<false>(channel, peer, sequence, args.signature).kind == 0;
+  }
+  received[threadIdx.y][threadIdx.x] = word;
+  has_failed = __syncthreads_or(has_failed);
+  if (does_handshake) {
+    channel.commit_sequence(peer, sequence);
+  }
+  if (has_failed) {
+    return false;
+  }
+  if (keeps_record) {
+    close_record(args.chunk_bytes);
+  }
+
+  if (args.reduces) {
+    if (threadIdx.y != 0) {
+      return true;
+    }
+#define REDUCE_COLUMN(Format) word = reduce_column<Format>(comm.ranks, args.reduction)
+    // The switch's jump table is a cache miss, which the commonest types are spared.
+    if (args.reduction.data_type == F32) {
+      REDUCE_COLUMN(Native<float>);
+    } else if (args.reduction.data_type == BF16) {
+      REDUCE_COLUMN(Bfloat16);
+    } else {
+      FOR_TYPE(args.reduction.data_type, REDUCE_COLUMN);
+    }
+#undef REDUCE_COLUMN
+  }
+  if (receives) {
+    store_word(args.output + row.receive_offset + offset, bytes, word);
+  }
+  return true;
+}
+
+INLINE void run_ll_channels(const LlArgs& args) {
+#pragma unroll 1
+  for (u32 channel = blockIdx.x; channel < args.channels; channel += gridDim.x) {
+    if (run_ll_channel(args, channel)) {
+      continue;
+    }
+    if (threadIdx.x == 0 && threadIdx.y == 0) {
+      abort_ll();
+    }
+    return;
+  }
+}

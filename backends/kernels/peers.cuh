@@ -1,0 +1,90 @@
+// Which peers a channel has, and where their words are in the comm buffers.
+#pragma once
+#include "abi.h"
+
+INLINE u32 evaluate(const Index& index, u32 round, u32 member, u32 partner) {
+  int level = index.start + index.per_round * (int)round + index.per_member * (int)member;
+  if (index.modulus != 0) {
+    level %= (int)index.modulus;
+    if (level < 0) {
+      level += index.modulus;
+    }
+  }
+  if (index.form == LINEAR) {
+    return index.base + level;
+  }
+  if (index.form == PARTNER) {
+    return partner;
+  }
+  if (index.form == POWER) {
+    return index.base + (1 << level);
+  }
+  if (index.form == FLIP) {
+    return index.base ^ (1 << level);
+  }
+  return ((index.base >> level) ^ (index.form == OTHER_HALF)) << level;
+}
+
+// The addresses in a rank's entry of the comm buffer's table of peers.
+enum PeerField { PEER_COMM_BUFFER = 0, PEER_POOL = 8, PEER_STATUS = 16 };
+
+INLINE u64 peer_field(const DevComm& comm, u32 peer, PeerField field) {
+  return *(const u64*)(comm.buffer + COMM_PEERS + PEER_BYTES * peer + field);
+}
+
+// One channel's signal pads. The pads form a table, with a row for each channel and a column for
+// each peer. A send and its receive are in different rows.
+struct Channel {
+  const DevComm& comm;
+  u32 own_row;
+  u32 peer_row;
+
+  INLINE u64 own_pad_index(u32 peer) const { return (u64)own_row * comm.ranks + peer; }
+  INLINE u64 peer_pad_index() const { return (u64)peer_row * comm.ranks + comm.rank; }
+
+  // The pad in which this rank hears from `peer`.
+  INLINE u64 own_pad(u32 peer) const {
+    return comm.buffer + comm.signal_pads + SIGNAL_PAD_BYTES * own_pad_index(peer);
+  }
+
+  // The pad in which the owner of `comm_buffer` hears from this rank.
+  INLINE u64 peer_pad(u64 comm_buffer) const {
+    return comm_buffer + comm.signal_pads + SIGNAL_PAD_BYTES * peer_pad_index();
+  }
+
+  // The word that counts the operations that this rank has finished with `peer`.
+  INLINE u64 sequence_address(u32 peer) const {
+    return comm.buffer + comm.sequences + 8 * own_pad_index(peer);
+  }
+
+  // The number of the operation in progress with `peer`.
+  INLINE u64 sequence(u32 peer) const { return load_relaxed(sequence_address(peer)) + 1; }
+
+  INLINE void commit_sequence(u32 peer, u64 sequence) const {
+    store_relaxed(sequence_address(peer), sequence);
+  }
+};
+
+// The ranks with which a channel exchanges handshakes.
+struct PeerSets {
+  const Peers* sets;
+  u32 count;
+  u32 partner;
+
+  // Visits each peer on one thread of the block.
+  template <class Visit>
+  INLINE void each(u32 rank, Visit visit) const {
+    u32 member = threadIdx.x;
+#pragma unroll 1
+    for (u32 set = 0; set < count; set++) {
+#pragma unroll 1
+      for (; member < sets[set].count; member += blockDim.x) {
+        u32 peer = evaluate(sets[set].rank, 0, member, partner);
+        if (peer != rank) {
+          visit(peer);
+        }
+      }
+      member -= sets[set].count;
+    }
+  }
+};

@@ -1,0 +1,336 @@
+//! The kernels' arguments. `kernels/abi.h` is generated from this file by its test.
+
+use bytemuck::{Pod, Zeroable};
+use ringwright_engine::{protocol, tuner};
+
+/// The threads of a block that runs plans or work items.
+pub const THREADS: u32 = 512;
+/// With the `DevComm`, these words fill the 4 KiB that a kernel's arguments may have.
+pub const PLAN_WORDS: usize = 496;
+/// It stands for an offset or an index that is absent.
+pub const NONE: u32 = u32::MAX;
+pub const MAX_FLAT_OPS: usize = 4;
+const MAX_FLAT_RANKS: usize = protocol::MAX_FLAT_RANKS;
+const MAX_LL_RANKS: usize = tuner::MAX_LL_RANKS as usize;
+
+#[repr(C)]
+pub enum Storage {
+    Input,
+    Output,
+    /// One of a ring of scratch slots, which the receiver frees with a credit.
+    CreditSlot,
+    /// A scratch slot that is used once.
+    SingleSlot,
+    Semaphore,
+}
+
+#[repr(C)]
+pub enum FlatStorage {
+    Unused,
+    OwnInput,
+    OwnOutput,
+    PeerInput,
+    PeerOutput,
+    ReduceSlot,
+    BroadcastSlot,
+}
+
+#[repr(C)]
+pub enum OpKind {
+    Reduce,
+    Copy,
+    WaitOrSignal,
+}
+
+#[repr(C)]
+pub enum OpFlag {
+    LastReduction = 1,
+    EndsLoop = 2,
+    EndsStage = 4,
+}
+
+#[repr(C)]
+pub enum Scaling {
+    Unscaled,
+    ScaleGiven,
+    ScaleInMemory,
+}
+
+#[repr(C)]
+pub enum IndexForm {
+    Linear,
+    Power,
+    Flip,
+    Half,
+    OtherHalf,
+    Partner,
+}
+
+/// A rank's view of its communicator.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DevComm {
+    pub buffer: u64,
+    pub status: u64,
+    pub timeout_ns: u64,
+    pub tag: u64,
+    /// This and the next three are offsets into any rank's comm buffer.
+    pub sequences: u64,
+    pub signal_pads: u64,
+    pub ll_buffers: u64,
+    pub scratch: u64,
+    pub rank: u32,
+    pub ranks: u32,
+    pub scratch_units: u32,
+    pub channels: u32,
+    /// How many of `PlanArgs::words` the interpreter needs. A flat plan has 0.
+    pub interpreted_words: u32,
+    pub one_device: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Reduction {
+    /// The factor, or its address.
+    pub scale: u64,
+    /// It is 0 if nothing is divided.
+    pub divisor: f64,
+    pub data_type: u16,
+    pub op: u16,
+    /// A `Scaling`.
+    pub scaling: u32,
+}
+
+/// An expression in a loop's round and a set's member, as the engine's `plan::Index` defines it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Index {
+    pub base: u32,
+    pub start: u32,
+    pub modulus: u32,
+    pub per_round: i16,
+    pub per_member: i16,
+    /// An `IndexForm`.
+    pub form: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Peers {
+    pub rank: Index,
+    pub count: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Operand {
+    pub peers: Peers,
+    /// The shard or the slot.
+    pub at: Index,
+    /// For a credit slot, the number of its first message, and the messages for each chunk.
+    pub first_message: u32,
+    pub messages_per_chunk: u32,
+    /// A `Storage`.
+    pub storage: u16,
+    pub semaphore: u16,
+}
+
+/// Its operands follow it. A wait has only a source, and a signal has only a destination.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Op {
+    pub shard: Index,
+    pub span: Index,
+    pub rounds: u32,
+    /// An `OpKind`.
+    pub kind: u8,
+    /// A set of `OpFlag`s.
+    pub flags: u8,
+    pub num_sources: u8,
+    pub num_destinations: u8,
+}
+
+/// The sets of peers for its handshake follow it, and then its ops.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Program {
+    pub num_peer_sets: u16,
+    pub num_ops: u16,
+    pub needs_scratch: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Plan {
+    pub chunk_bytes: u64,
+    pub chunks: u64,
+    pub shard_stride: u64,
+    pub chunk_stride: u64,
+    pub shard_end: u64,
+    pub end: u64,
+    /// The programs of even and of odd channels, as indices into `PlanArgs::words`.
+    pub programs: [u16; 2],
+    pub channels_per_group: u16,
+    pub is_direct: u16,
+}
+
+/// One collective, send or receive.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Work {
+    pub input: u64,
+    pub output: u64,
+    pub signature: [u64; 2],
+    pub reduction: Reduction,
+    /// The second plan is the fallback.
+    pub plans: [Plan; 2],
+    pub partner: u32,
+    /// The first row of the signal pads in which this rank hears from its peers.
+    pub own_first_row: u16,
+    /// The first row of the signal pads in which its peers hear from it.
+    pub peer_first_row: u16,
+    pub first_block: u16,
+    pub blocks: u16,
+    pub channels: u16,
+    pub has_fallback: u8,
+    pub is_collective: u8,
+}
+
+/// What an op does with its operands, once their addresses are known.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct OpHeader {
+    pub kind: u8,
+    pub is_last_reduction: u8,
+    pub num_sources: u8,
+    pub num_destinations: u8,
+    /// The source that is scaled, or `NONE`.
+    pub own_input: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FlatOperand {
+    /// A `FlatStorage`.
+    pub storage: u8,
+    /// Its place among the op's sources or destinations.
+    pub position: u8,
+    /// Its shard or its slot.
+    pub at: u8,
+    /// The shard whose length the op has.
+    pub shard: u8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FlatPeer {
+    pub comm_buffer: u64,
+    /// Where the peer sees this rank's input and output.
+    pub remote_addrs: [u64; 2],
+    /// A source and a destination for each op. They involve the peer, or are this rank's own.
+    pub operands: [[FlatOperand; 2]; MAX_FLAT_OPS],
+}
+
+/// A work's plan and then its fallback, with their operands worked out by the host.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FlatPlans {
+    pub num_ops: [u8; 2],
+    pub needs_scratch: [u8; 2],
+    pub starts_with_fallback: u32,
+    /// The iterations of a staged plan's first channel.
+    pub iterations: u64,
+    pub headers: [OpHeader; MAX_FLAT_OPS],
+    pub peers: [FlatPeer; MAX_FLAT_RANKS],
+}
+
+/// The arguments of `run_plans`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct PlanArgs {
+    pub comm: DevComm,
+    /// Several `Work`s and the programs that they share, or one `Work` and its `FlatPlans`.
+    pub words: [u64; PLAN_WORDS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct LlPeer {
+    pub comm_buffer: u64,
+    /// The offset into the input of what goes to the peer, or `NONE`.
+    pub send_offset: u32,
+    /// The offset into the output of what comes from the peer, or `NONE`.
+    pub receive_offset: u32,
+}
+
+/// The arguments of `run_ll`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct LlArgs {
+    pub comm: DevComm,
+    pub input: u64,
+    pub output: u64,
+    pub signature: [u64; 2],
+    pub reduction: Reduction,
+    pub chunk_bytes: u32,
+    pub bytes: u32,
+    pub channels: u32,
+    /// Whether all that is received is reduced into one result.
+    pub reduces: u32,
+    pub peers: [LlPeer; MAX_LL_RANKS],
+}
+
+/// The arguments of `run_work_items`, which is one burst of a host-driven launch.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct WorkerArgs {
+    pub work_queue: u64,
+    pub status: u64,
+    /// How long workers wait for a host whose heartbeat has stopped.
+    pub timeout_ns: u64,
+    pub phase: u32,
+    pub rank: u32,
+}
+
+/// The start of a work item. The addresses of its sources and then its destinations follow.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct WorkItemHeader {
+    /// The two counts are one word, which the host writes last and a worker clears when done.
+    pub num_sources: u32,
+    pub num_destinations: u32,
+    pub bytes: u32,
+    /// The source that is scaled, or `NONE`.
+    pub scaled_source: u32,
+    pub reduction: Reduction,
+}
+
+/// The argument of Level Zero's `verify`. Each work-item's count of wrong elements follows it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct VerifyArgs {
+    pub actual: u64,
+    pub expected: u64,
+    pub elements: u64,
+    pub element_bytes: u64,
+}
+
+impl From<ringwright_engine::arithmetic::Reduction> for Reduction {
+    fn from(reduction: ringwright_engine::arithmetic::Reduction) -> Self {
+        let scaling = match reduction.scale {
+            None => Scaling::Unscaled,
+            Some(_) if reduction.is_scale_in_memory => Scaling::ScaleInMemory,
+            Some(_) => Scaling::ScaleGiven,
+        };
+        Self {
+            scale: reduction.scale.unwrap_or(0),
+            divisor: reduction.divisor.unwrap_or(0.0),
+            data_type: reduction.data_type as u16,
+            op: reduction.op as u16,
+            scaling: scaling as u32,
+        }
+    }
+}
+
+#[cfg(test)]
+mod header;

@@ -1,0 +1,147 @@
+//! The call logs that a job's processes write under `exec`, as a scenario or a memory report.
+
+mod memory;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use indexmap::IndexSet;
+pub use memory::MemoryReport;
+use ringwright_scenarios::write::{Cluster, ScenarioFile, Size};
+use ringwright_sim::catalogue::{Catalogue, STAND_IN};
+use ringwright_telemetry::trace::{Event, Joined, Line};
+use ringwright_types::Rank;
+use ringwright_types::units::MIB;
+
+use crate::align::align;
+use crate::setting::{Imported, ONLY_THE_START_FITS};
+use crate::trace::{self, Call, Trace};
+
+#[derive(Default)]
+pub struct CallLogs {
+    /// A loop's lines are alike, so each is stored once.
+    lines: Vec<Line>,
+    /// Each rank's lines in order, as indices into `lines`.
+    ranks: BTreeMap<Rank, Vec<u32>>,
+}
+
+impl CallLogs {
+    /// A process that was killed may have left half a line, which is ignored.
+    pub fn read(folder: &Path) -> io::Result<Self> {
+        let mut files = Vec::new();
+        for entry in std::fs::read_dir(folder)? {
+            let entry = entry?;
+            files.push((entry.metadata()?.modified()?, entry.path()));
+        }
+        files.sort();
+        let mut logs = Self::default();
+        let mut indices = HashMap::new();
+        for (_, path) in files {
+            for text in BufReader::new(File::open(path)?).split(b'\n') {
+                let index = indices.entry(text?).or_insert_with_key(|text| {
+                    logs.lines.push(serde_json::from_slice(text).ok()?);
+                    Some(logs.lines.len() as u32 - 1)
+                });
+                if let Some(index) = *index {
+                    let rank = logs.lines[index as usize].rank;
+                    logs.ranks.entry(rank).or_default().push(index);
+                }
+            }
+        }
+        Ok(logs)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.creations().next().is_none()
+    }
+
+    fn lines_of(&self, rank: Rank) -> impl Iterator<Item = &Line> {
+        self.ranks[&rank].iter().map(|&index| &self.lines[index as usize])
+    }
+
+    /// Each communicator's id, and what a member knew when it joined.
+    fn creations(&self) -> impl Iterator<Item = (&str, &Joined)> {
+        self.lines.iter().filter_map(|line| match &line.event {
+            Event::Joined(joined) => Some((&*line.group, joined)),
+            _ => None,
+        })
+    }
+
+    fn trace(&self) -> Trace {
+        let mut trace = Trace::default();
+        let mut communicators = HashMap::new();
+        for (id, joined) in self.creations() {
+            communicators
+                .entry(id)
+                .or_insert_with(|| trace.add_communicator(&joined.name, joined.members.clone()));
+        }
+        let members = trace.communicators.iter().flat_map(|each| &each.members);
+        trace.world_size = members.max().map_or(0, |last| last + 1);
+        for &rank in self.ranks.keys() {
+            let mut streams = IndexSet::new();
+            for line in self.lines_of(rank) {
+                let Some(&communicator) = communicators.get(&*line.group) else { continue };
+                let event = match &line.event {
+                    Event::Joined(_) => trace::Event::Create(communicator),
+                    Event::Called { calls, .. } if calls.is_empty() => continue,
+                    Event::Called { stream, calls } => {
+                        let (stream, _) = streams.insert_full(*stream);
+                        let calls = calls.clone();
+                        trace::Event::Call(Call { communicator, stream, calls, divergence: None })
+                    }
+                    Event::Left => trace::Event::Destroy(communicator),
+                };
+                trace.push(rank, event);
+            }
+        }
+        trace
+    }
+
+    /// `None` if the job made no communicator.
+    pub fn scenario(&self) -> Option<Imported> {
+        let (_, widest) = self.creations().max_by_key(|(_, joined)| joined.members.len())?;
+        let trace = self.trace();
+        let ranks = trace.world_size;
+        let folded = align(&trace);
+        let mut notes = Vec::new();
+        if folded.is_cut {
+            notes.push(ONLY_THE_START_FITS.into());
+        }
+        if self.ranks.len() < ranks as usize {
+            notes.push(format!(
+                "{} of the job's {ranks} ranks ran here, so groups and transfers that had none of \
+                 them are missing",
+                self.ranks.len()
+            ));
+        }
+        let mut comments = vec![
+            "A job's communicators and calls. Add its own memory and its time between calls".into(),
+            "with `alloc` and `compute`.".into(),
+        ];
+        comments.extend(notes.iter().map(|note| format!("Note: {note}.")));
+        let gpu = Catalogue::built_in().product(&widest.device, widest.device_bytes);
+        if gpu.is_none() {
+            comments.push(format!("The device is not in the catalogue; {STAND_IN} stands in."));
+        }
+        let cluster = cluster(gpu, widest, ranks);
+        let file = ScenarioFile { cluster, workload: folded.steps(), ..ScenarioFile::default() };
+        Some(Imported { scenario: file.to_yaml(&comments), notes })
+    }
+}
+
+fn cluster(gpu: Option<&'static str>, widest: &Joined, ranks: u32) -> Cluster {
+    let nodes = if ranks.is_multiple_of(widest.nodes) { widest.nodes } else { 1 };
+    let ranks_per_node = ranks / nodes;
+    let shares_gpus = gpu.is_some() && ranks_per_node.is_multiple_of(widest.ranks_per_device);
+    let ranks_per_gpu = if shares_gpus { widest.ranks_per_device } else { 1 };
+    Cluster {
+        gpu: gpu.unwrap_or(STAND_IN),
+        memory: gpu.map(|_| Size(widest.device_bytes / MIB * MIB)),
+        nodes,
+        gpus_per_node: ranks_per_node / ranks_per_gpu,
+        ranks_per_gpu: (ranks_per_gpu > 1).then_some(ranks_per_gpu),
+        ..Cluster::default()
+    }
+}

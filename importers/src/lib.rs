@@ -1,0 +1,19 @@
+//! Reads what real jobs leave behind. This crate is internal to Ringwright.
+//!
+//! Call logs, NCCL's logs and flight-recorder dumps each become a `Trace`, which lists every rank's
+//! calls. `align` merges those lists into a scenario's steps, and `fold` finds the loops in them.
+
+mod align;
+mod call_logs;
+mod files;
+mod flight_recorder;
+mod fold;
+mod nccl_logs;
+pub mod nccl_tests;
+mod setting;
+mod steps;
+mod trace;
+
+pub use call_logs::{CallLogs, MemoryReport};
+pub use files::import;
+pub use setting::Imported;

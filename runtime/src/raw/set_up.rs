@@ -1,0 +1,82 @@
+//! Joining a communicator in steps, so that a rank's peers learn of its failure at each of them.
+
+use std::sync::Arc;
+
+use ringwright_engine::bootstrap::{self, RankAndSize, RoundId};
+use ringwright_engine::config::CommOptions;
+
+use crate::pending::Label;
+use crate::{CommunicatorId, Device, Error, PendingCommunicator, Result};
+
+/// The settings of one communicator.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Its name in messages and in `ringwright top`.
+    pub name: Option<String>,
+    /// The most thread blocks that a call may use.
+    pub max_blocks: u32,
+    /// If it is false, traffic goes through host memory.
+    pub allows_peer_access: bool,
+    /// Whether processes that share a GPU run on it one at a time, as they do without MPS.
+    pub is_time_sliced: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let CommOptions { max_blocks, allows_peer_access, is_time_sliced } = CommOptions::default();
+        Self { name: None, max_blocks, allows_peer_access, is_time_sliced }
+    }
+}
+
+impl Options {
+    pub(super) fn lower(&self) -> CommOptions {
+        let Self { max_blocks, allows_peer_access, is_time_sliced, .. } = *self;
+        CommOptions { max_blocks, allows_peer_access, is_time_sliced }
+    }
+}
+
+/// The place where the ranks of a new communicator meet.
+pub struct Rendezvous {
+    id: u128,
+    inner: Arc<bootstrap::Rendezvous>,
+}
+
+impl Rendezvous {
+    /// Finds the place that an id names.
+    pub fn open(id: CommunicatorId) -> Result<Self> {
+        let (id, inner) = id.resolve()?;
+        Ok(Self { id, inner })
+    }
+
+    /// Says that this process will join as `rank`, so that the others notice if it dies first. Call
+    /// it before anything slow, such as opening a GPU.
+    pub fn announce(&self, rank: u32, ranks: u32) {
+        self.inner.reserve(self.id, RankAndSize { rank, ranks });
+    }
+
+    /// Fails the other ranks' set-ups.
+    pub fn fail(&self, error: Error) {
+        self.inner.fail(RoundId::first(self.id), error);
+    }
+
+    /// Starts to join. `world_rank` is the rank's number in the whole job, by which messages name it.
+    pub fn join(
+        &self,
+        device: &Device,
+        rank: u32,
+        ranks: u32,
+        world_rank: u32,
+        options: &Options,
+    ) -> Result<PendingCommunicator> {
+        let label = Label { name: options.name.clone(), origin: String::new(), world_rank };
+        let place = (self.id, self.inner.clone());
+        PendingCommunicator::create(
+            device,
+            place,
+            RankAndSize { rank, ranks },
+            label,
+            options.lower(),
+        )
+    }
+}

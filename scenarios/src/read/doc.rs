@@ -1,0 +1,99 @@
+//! A scenario's document, which can still be changed.
+
+use std::path::{Path, PathBuf};
+
+use ringwright_text::{BadInput, Source};
+use ringwright_workloads::model::training::Training;
+
+use super::{from_document, model};
+use crate::Scenario;
+use crate::document::{Node, Read, Value};
+
+const MODEL_STEPS: [&str; 2] = ["training", "inference"];
+
+#[derive(Clone)]
+pub struct ScenarioDoc {
+    name: String,
+    /// Where relative paths start.
+    folder: PathBuf,
+    document: Node,
+}
+
+/// The first map under `node` that has `key`: the path to that key, and its value.
+fn find<'a>(node: &'a Node, key: &str) -> Option<(String, &'a Node)> {
+    let within = |name: &str, child: &'a Node| {
+        find(child, key).map(|(path, found)| (format!("{name}.{path}"), found))
+    };
+    match &node.value {
+        Value::List(items) => {
+            items.iter().enumerate().find_map(|(at, item)| within(&at.to_string(), item))
+        }
+        Value::Map(entries) => entries.iter().find_map(|(name, value)| {
+            if name.is(key) { Some((key.into(), value)) } else { within(name.text().ok()?, value) }
+        }),
+        _ => None,
+    }
+}
+
+impl ScenarioDoc {
+    pub fn read(path: &Path, overrides: &[String]) -> Read<Self> {
+        Self::new(&crate::examples::file_or_example(path)?, path.parent().unwrap_or(path))?
+            .with(overrides)
+    }
+
+    pub fn new(source: &Source, folder: &Path) -> Read<Self> {
+        Ok(Self {
+            name: source.name.clone(),
+            folder: folder.into(),
+            document: Node::parse(source)?,
+        })
+    }
+
+    /// A key may start with `training` or `inference`, for the first such step.
+    pub fn with(&self, overrides: &[String]) -> Read<Self> {
+        let mut doc = self.clone();
+        for assignment in overrides {
+            let in_full = |step: &&str| {
+                let rest = assignment.strip_prefix(step).filter(|rest| rest.starts_with('.'))?;
+                Some(find(&doc.document, step)?.0 + rest)
+            };
+            let in_full = MODEL_STEPS.iter().find_map(in_full);
+            doc.document.set(in_full.as_ref().unwrap_or(assignment))?;
+        }
+        Ok(doc)
+    }
+
+    pub fn scenario(&self) -> Read<Scenario> {
+        from_document(&self.document, &self.name, &self.folder)
+    }
+
+    /// The scenario without its workload, and its first `training` step, whatever that one's layout.
+    pub fn training(&self) -> Read<(Scenario, Training)> {
+        let scenario = self.with(&["workload=[]".into()])?.scenario()?;
+        let missing = || BadInput(format!("{}: there is no `training` step to plan", self.name));
+        let (_, step) = find(&self.document, "training").ok_or_else(missing)?;
+        let job = model::training(step, &scenario.cluster, &self.folder)?;
+        match find(step, "global_batch") {
+            Some(_) => Ok((scenario, job)),
+            None => Err(step.error("a plan needs a `global_batch`")),
+        }
+    }
+
+    /// All but the workload and its faults, in a form that can be saved in any folder.
+    pub fn hardware_yaml(&self) -> String {
+        let mut document = self.document.clone();
+        for key in ["from", "catalogue"] {
+            let given = find(&self.document, key)
+                .filter(|found| found.0.to_lowercase() == format!("cluster.{key}"));
+            let path = given
+                .and_then(|found| std::path::absolute(self.folder.join(found.1.text().ok()?)).ok());
+            path.and_then(|path| {
+                document.set(&format!("cluster.{key}={}", serde_json::to_string(&path).ok()?)).ok()
+            });
+        }
+        let entries = document.entries().unwrap_or_default().iter();
+        let kept = entries
+            .filter(|(key, _)| !["workload", "faults", "expect"].iter().any(|name| key.is(name)));
+        kept.map(|(key, value)| format!("{key}: {value}\n")).collect()
+    }
+}

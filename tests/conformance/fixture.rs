@@ -1,0 +1,196 @@
+//! Devices for each target, and a thread for each rank.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use ringwright_engine::comm::{Context, ContextDesc};
+use ringwright_engine::topology::Location;
+use ringwright_runtime::internal::Host;
+use ringwright_runtime::{
+    Algorithm, Backend, Communicator, CommunicatorId, Config, Device, Stream,
+};
+use ringwright_sim::catalogue::Catalogue;
+use ringwright_sim::cluster::{Cluster, NodeType};
+use ringwright_sim::library::Library;
+use ringwright_sim::quirks::Quirk;
+use ringwright_sim::{SimSettings, Simulation, quirks};
+
+use crate::job::{Barrier, DEADLINE, Job};
+use crate::target::{Hardware, Target};
+
+/// Opening one is slow, so tests share them.
+pub static GPUS: Mutex<BTreeMap<Backend, Vec<Device>>> = Mutex::new(BTreeMap::new());
+
+pub struct Fixture {
+    pub ranks: u32,
+    target: Target,
+    /// Set if each rank is a process.
+    job: Option<&'static Job>,
+    /// Ranks take these in turn.
+    devices: Vec<Device>,
+}
+
+/// One rank's things.
+pub struct Member<'a> {
+    pub rank: u32,
+    pub ranks: u32,
+    pub device: Device,
+    pub communicator: Communicator,
+    pub stream: Stream,
+    pub threads: &'a Barrier,
+    /// Across machines the cheapest algorithm seldom folds in rank order.
+    pub is_on_one_machine: bool,
+}
+
+impl Member<'_> {
+    /// Call between allocating and enqueuing. compute-sanitizer knows only the buffers that existed
+    /// when a kernel was launched, so with `SANITIZING` set, all ranks allocate before any launches.
+    pub fn settle(&self) {
+        if std::env::var_os("SANITIZING").is_some() {
+            self.threads.wait();
+        }
+    }
+}
+
+/// The default settings, with a deadline that ends a broken test.
+pub fn config(change: impl FnOnce(&mut Config)) -> Config {
+    let mut config = Config::default();
+    config.timeout = Some(DEADLINE);
+    change(&mut config);
+    config
+}
+
+impl Fixture {
+    pub fn new(target: Target, ranks: u32, job: Option<&'static Job>) -> Self {
+        let open = |backend: Backend| {
+            let open = |index| Device::open(backend, index, Config::default()).unwrap();
+            (0..backend.device_count().unwrap()).map(open).collect::<Vec<_>>()
+        };
+        let devices = match target.hardware {
+            Hardware::HostDrivenHost => vec![Device::from_context(Context::new(
+                Arc::new(Host::host_driven()),
+                Config::default(),
+            ))],
+            Hardware::Real(Backend::Host) => open(Backend::Host),
+            Hardware::Real(backend) => {
+                GPUS.lock().unwrap().entry(backend).or_insert_with(|| open(backend)).clone()
+            }
+            Hardware::Sim => {
+                let catalogue = Catalogue::built_in();
+                let node = NodeType::new(catalogue.gpu("h100-sxm").unwrap(), ranks);
+                let cluster = Cluster::uniform(node, 1, catalogue.network("infiniband").unwrap());
+                let options = SimSettings { moves_bytes: true, ..SimSettings::default() };
+                let simulation =
+                    Simulation::new(&cluster, &Library::default(), options).unwrap().for_threads();
+                let devices = simulation.devices(&Config::default());
+                devices.into_iter().map(|gpu| Device::from_context(gpu.build())).collect()
+            }
+        };
+        Self { ranks, target, job, devices }
+    }
+
+    /// The same devices, with each run of `size` ranks claiming to be a node of its own.
+    pub fn in_nodes_of(&self, size: u32) -> Self {
+        let moved = |(device, rank): (Device, u32)| {
+            let context = device.context();
+            let location = Location { node: (rank / size).into(), ..context.location };
+            Device::from_context(ContextDesc { location, ..context.desc() }.build())
+        };
+        Self {
+            devices: self.devices(&Config::default()).into_iter().zip(0..).map(moved).collect(),
+            ..*self
+        }
+    }
+
+    pub fn with_quirk_on_last_rank(&self, quirk: Quirk) -> Self {
+        let mut devices = self.devices(&Config::default());
+        let last = devices.last_mut().unwrap();
+        let quirky = quirks::wrap(last.context().device.clone(), &[quirk]);
+        *last = Device::from_context(Context::new(quirky, Config::default()));
+        Self { devices, ..*self }
+    }
+
+    /// How many ranks share the first device's ledger.
+    pub fn sharing(&self) -> u32 {
+        self.job.map_or(self.ranks.div_ceil(self.devices.len() as u32), |_| 1)
+    }
+
+    /// Each rank's device, with a fresh ledger and pool.
+    pub fn devices(&self, config: &Config) -> Vec<Device> {
+        let mut config = config.clone();
+        config.transport = self.target.transport.unwrap_or(config.transport);
+        let devices: Vec<_> =
+            self.devices.iter().map(|device| device.with_config(config.clone())).collect();
+        devices.iter().cycle().take(self.ranks as usize).cloned().collect()
+    }
+
+    fn is_on_one_machine(&self) -> bool {
+        self.target.machines.unwrap_or(1) == 1
+    }
+
+    /// Settings under which sums are folded in rank order.
+    pub fn in_rank_order(&self, change: impl FnOnce(&mut Config)) -> Config {
+        let mut config = config(change);
+        config.algorithm = (!self.is_on_one_machine()).then_some(Algorithm::TwoShot);
+        config
+    }
+
+    /// An id of the kind by which this fixture's ranks meet.
+    pub fn new_id(&self) -> CommunicatorId {
+        self.job.map_or_else(CommunicatorId::unique, |_| {
+            CommunicatorId::from_bytes(CommunicatorId::new_shared().unwrap())
+        })
+    }
+
+    /// Compares this process's results with each other, and with those of the other processes.
+    pub fn assert_all_equal(&self, results: &[Vec<u8>]) {
+        let is_same = results.iter().all(|result| *result == results[0]);
+        assert!(
+            is_same && self.job.is_none_or(|job| job.agrees_on(&results[0])),
+            "the results are not bit-identical"
+        );
+    }
+
+    /// Runs `body` on this process's ranks of a new communicator, and returns their results in order.
+    pub fn run<T: Send>(&self, config: &Config, body: impl Fn(Member) -> T + Sync) -> Vec<T> {
+        let devices = self.devices(config);
+        let threads = Barrier::new(self.ranks, self.job);
+        let member = |(communicator, device): (Communicator, Device)| {
+            let rank = communicator.rank();
+            let stream = device.stream().unwrap();
+            Member {
+                rank,
+                ranks: self.ranks,
+                device,
+                communicator,
+                stream,
+                threads: &threads,
+                is_on_one_machine: self.is_on_one_machine(),
+            }
+        };
+        if let Some(job) = self.job {
+            let device = devices[job.rank as usize].clone();
+            let communicator =
+                Communicator::create(&device, job.share_id(), job.rank, self.ranks).unwrap();
+            let status = communicator.comm_status();
+            let expected = self.target.network;
+            assert!(status.transport().contains(expected), "no {expected}: {:?}", status.fallbacks);
+            return vec![body(member((communicator, device)))];
+        }
+        let members: Vec<_> = Communicator::create_all(&devices)
+            .unwrap()
+            .into_iter()
+            .zip(devices)
+            .map(member)
+            .collect();
+        std::thread::scope(|scope| {
+            let running: Vec<_> =
+                members.into_iter().map(|member| scope.spawn(|| body(member))).collect();
+            let results: Vec<_> = running.into_iter().map(|thread| thread.join()).collect();
+            results
+                .into_iter()
+                .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        })
+    }
+}

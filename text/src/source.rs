@@ -1,0 +1,40 @@
+//! Text files that are read whole.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use encoding_rs::UTF_8;
+use ringwright_types::units::{Bytes, MIB};
+
+use crate::error::{BadInput, file_error};
+use crate::terminal::printable;
+
+const MAX_FILE_BYTES: u64 = 16 * MIB;
+
+/// A text, and the name by which messages refer to it.
+pub struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+impl Source {
+    pub fn file(path: &Path) -> Result<Self, BadInput> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|error| file_error(path, error))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            let cause = format!("the file is over the limit of {}", Bytes(MAX_FILE_BYTES));
+            return Err(file_error(path, cause));
+        }
+        Ok(Self { name: printable(&path.to_string_lossy()), text: decode(&bytes) })
+    }
+}
+
+/// Decodes UTF-8, or the encoding that a byte-order mark names. Bad bytes become U+FFFD.
+pub fn decode(bytes: &[u8]) -> String {
+    let (text, _, _) = UTF_8.decode(bytes);
+    // Neither character shows in an editor, and each would become part of a key or a value.
+    text.replace('\u{a0}', " ").replace('\0', "")
+}
