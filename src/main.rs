@@ -53,25 +53,25 @@ fn main() -> ExitCode {
     }
     let Arguments { command } = Arguments::parse();
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time().init();
-    let verdict = |is_well| if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    let exit_code = |is_well| if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     let code = match command {
-        Command::Sim(arguments) => commands::sim::main(&arguments).map(verdict),
-        Command::Run(arguments) => commands::run::main(&arguments).map(verdict),
-        Command::Bench(arguments) => commands::bench::main(&arguments).map(verdict),
+        Command::Sim(arguments) => commands::sim::main(&arguments).map(exit_code),
+        Command::Run(arguments) => commands::run::main(&arguments).map(exit_code),
+        Command::Bench(arguments) => commands::bench::main(&arguments).map(exit_code),
         Command::Exec(arguments) => commands::exec::main(&arguments),
-        Command::Top(arguments) => commands::top::main(&arguments).map(verdict),
-        Command::Plan(arguments) => commands::plan::main(&arguments).map(verdict),
-        Command::Topo(arguments) => commands::topo::main(&arguments).map(verdict),
-        Command::Import(arguments) => commands::import::main(&arguments).map(verdict),
-        Command::Compare(arguments) => commands::compare::main(&arguments).map(verdict),
-        Command::Doctor(arguments) => commands::doctor::main(&arguments).map(verdict),
-        Command::Soak(arguments) => commands::soak::main(&arguments).map(verdict),
-        Command::List(arguments) => commands::list::main(&arguments).map(verdict),
+        Command::Top(arguments) => commands::top::main(&arguments).map(exit_code),
+        Command::Plan(arguments) => commands::plan::main(&arguments).map(exit_code),
+        Command::Topo(arguments) => commands::topo::main(&arguments).map(exit_code),
+        Command::Import(arguments) => commands::import::main(&arguments).map(exit_code),
+        Command::Compare(arguments) => commands::compare::main(&arguments).map(exit_code),
+        Command::Doctor(arguments) => commands::doctor::main(&arguments).map(exit_code),
+        Command::Soak(arguments) => commands::soak::main(&arguments).map(exit_code),
+        Command::List(arguments) => commands::list::main(&arguments).map(exit_code),
         Command::Schema => {
             output::result(&ringwright_scenarios::schema(), true).map(|()| ExitCode::SUCCESS)
         }
         Command::Completions(arguments) => {
-            commands::completions::main(&arguments, Arguments::command()).map(verdict)
+            commands::completions::main(&arguments, Arguments::command()).map(exit_code)
         }
     };
     ringwright_net::drain();

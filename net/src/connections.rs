@@ -35,7 +35,7 @@ pub trait ConnectionEvents: FrameSink {
     /// Frames for a process that may be alive have been lost.
     fn on_unreachable(&'static self, process: ProcessId, cause: &str);
     /// A caller that waits in these rounds has been turned away.
-    fn on_refusal(&'static self, rounds: &[RoundId], cause: &str);
+    fn on_rejected(&'static self, rounds: &[RoundId], cause: &str);
     /// The rounds in which this process waits for `root`.
     fn rounds_at(&self, root: ProcessId) -> Vec<RoundId>;
 }

@@ -86,6 +86,6 @@ fn serve(socket: Socket, manager: &ConnectionManager) {
 fn refuse(socket: &Socket, cause: &str, manager: &ConnectionManager) -> io::Result<()> {
     let (_, rounds) = read_hello(socket, manager)?;
     let written = (&***socket).write_all(&Frame::Accept(Err(cause.into())).head(0));
-    manager.events().on_refusal(&rounds, cause);
+    manager.events().on_rejected(&rounds, cause);
     written
 }

@@ -185,7 +185,7 @@ struct Retired {
     drop_at: Option<Instant>,
 }
 
-/// A rank's memory is dropped only in [`Self::collect`] or by its owner. Ranks are therefore lent to
+/// A rank's memory is dropped only in [`Self::collect`] or by its owner. Ranks are therefore passed to
 /// other threads only while a list is locked.
 #[derive(Default)]
 pub struct LocalRanks {
@@ -246,7 +246,7 @@ impl LocalRanks {
         }
     }
 
-    /// Lends `write` a range of a rank's memory, if that takes data from peers.
+    /// Gives `write` a range of a rank's memory, if that takes data from peers.
     pub fn fill<T>(
         &self,
         to: (Key, Rank),

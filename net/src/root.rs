@@ -89,17 +89,17 @@ impl BootstrapRoot {
         message: Option<Vec<u8>>,
     ) -> Outgoing {
         let is_post = message.is_some();
-        let refusal = |error| {
+        let rejection = |error| {
             let answer = Frame::Answer { round_id, rank: Some(rank), messages: Err(error) };
             Outgoing::from_iter(is_post.then_some((from, answer)))
         };
         if let Err(error) = self.check_round(from, round_id, rank, ranks) {
-            return refusal(error);
+            return rejection(error);
         }
         match self.fill_slot(from, round_id, rank, ranks, message) {
             Ok(0) => self.complete(round_id),
             Ok(_) => Outgoing::new(),
-            Err(error) => [refusal(error.clone()), self.fail(round_id, error)].concat(),
+            Err(error) => [rejection(error.clone()), self.fail(round_id, error)].concat(),
         }
     }
 

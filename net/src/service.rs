@@ -359,7 +359,7 @@ impl ConnectionEvents for NetService {
         });
     }
 
-    fn on_refusal(&'static self, rounds: &[RoundId], cause: &str) {
+    fn on_rejected(&'static self, rounds: &[RoundId], cause: &str) {
         let error = Error::Unavailable(format!("the process at which the ranks meet {cause}"));
         for &round_id in rounds {
             self.with(&self.root, |root| root.fail(round_id, error.clone()));

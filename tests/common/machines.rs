@@ -12,7 +12,8 @@ const JOB_DEADLINE: Duration = Duration::from_secs(180);
 const SHAPER: &str = "root tbf burst 16k latency 1s rate";
 
 /// Has machines use libfabric, with a provider that needs no hardware.
-pub const FABRIC: &[(&str, &str)] = &[("FI_PROVIDER", "tcp"), ("RINGWRIGHT_SOCKET_IFNAME", "eth0")];
+pub const LIBFABRIC: &[(&str, &str)] =
+    &[("FI_PROVIDER", "tcp"), ("RINGWRIGHT_SOCKET_IFNAME", "eth0")];
 
 /// Each namespace lasts as long as the process that holds it. The first is the switch's.
 pub struct Machines(Vec<Child>);

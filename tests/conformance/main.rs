@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, HashSet};
 use fixture::Fixture;
 use job::Job;
 use libtest_mimic::{Arguments, Trial};
-use machines::{FABRIC, Machines};
+use machines::{LIBFABRIC, Machines};
 use ringwright_runtime::Backend;
 use target::{Hardware, TARGETS, Target};
 
@@ -132,7 +132,7 @@ fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
     command
         .env(TEST_VARIABLE, name)
-        .envs(FABRIC.iter().copied().filter(|_| target.network == "libfabric"));
+        .envs(LIBFABRIC.iter().copied().filter(|_| target.network == "libfabric"));
     let machines = Machines::new(machines);
     machines.launch(&command, ranks).finish();
 }

@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use commands::*;
 use libtest_mimic::{Arguments, Trial};
-use machines::{FABRIC, Machines, Processes};
+use machines::{LIBFABRIC, Machines, Processes};
 use ringwright_os::libraries;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -43,7 +43,7 @@ fn survivors_name_a_killed_rank_and_shrink(machines: u32, variables: &[(&str, &s
     for victim in [0, 2] {
         let mut job =
             machines.launch(program("fail", variables).env("RINGWRIGHT_TIMEOUT", "none"), 4);
-        assert_eq!(job.lines(4)[0].1.contains("libfabric"), variables == FABRIC);
+        assert_eq!(job.lines(4)[0].1.contains("libfabric"), variables == LIBFABRIC);
         job.children[victim].kill().unwrap();
         let start = Instant::now();
         let errors = job.lines(3);
@@ -124,7 +124,7 @@ fn nothing_grows_over_10_000_communicators(machines: u32, _: &[(&str, &str)]) {
     Machines::new(machines).launch(&program("cycle", &[]), 2).finish();
 }
 
-fn an_unusable_fabric_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
+fn an_unusable_provider_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
     let machines = Machines::new(machines);
     // The second opens on the first interface, which leads nowhere.
     for (provider, cause) in
@@ -142,29 +142,29 @@ fn an_unusable_fabric_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
 }
 
 /// Runs a job over a libfabric that refuses some sends, as `fault` says.
-fn over_faulty_fabric(machines: &Machines, role: &str, fault: (&str, &str)) -> Processes {
+fn over_faulty_provider(machines: &Machines, role: &str, fault: (&str, &str)) -> Processes {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/faulty_fabric.c");
     let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/faulty-fabric");
     let build = r#"mkdir -p "$1" && real=$(cc -print-file-name=libfabric.so) &&
         cc -Wall -Werror -shared -fPIC -DREAL="\"$real\"" "$0" -o "$1/libfabric.so.1""#;
     assert!(Command::new("sh").args(["-c", build, source, folder]).status().unwrap().success());
-    let mut command = program(role, FABRIC);
+    let mut command = program(role, LIBFABRIC);
     command.envs([fault, ("LD_LIBRARY_PATH", folder), ("RINGWRIGHT_TIMEOUT", "none")]);
     machines.launch(&command, 2)
 }
 
-fn a_fabric_for_small_messages_only_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
+fn a_provider_for_small_messages_only_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
     let machines = Machines::new(machines);
-    let mut job = over_faulty_fabric(&machines, "pause", ("FAULTY_FABRIC_MAX_BYTES", "8192"));
+    let mut job = over_faulty_provider(&machines, "pause", ("FAULTY_FABRIC_MAX_BYTES", "8192"));
     let said = job.lines(2);
     assert!(said.iter().all(|(_, line)| line.contains("falls back to TCP")), "{said:?}");
     go_on(&mut job);
     assert_eq!(job.finish(), "1\n1\n");
 }
 
-fn an_error_of_the_fabric_fails_every_rank(machines: u32, _: &[(&str, &str)]) {
+fn an_error_of_the_provider_fails_every_rank(machines: u32, _: &[(&str, &str)]) {
     let machines = Machines::new(machines);
-    let mut job = over_faulty_fabric(&machines, "fail", ("FAULTY_FABRIC_SENDS", "2000"));
+    let mut job = over_faulty_provider(&machines, "fail", ("FAULTY_FABRIC_SENDS", "2000"));
     job.lines(2);
     let errors = job.lines(2);
     let names_the_cause =
@@ -179,7 +179,7 @@ fn main() {
         return ROLES.iter().find(|known| known.0 == role).unwrap().1();
     }
     let mut trials = Vec::new();
-    let has_fabric = libraries::find(&["libfabric.so.1"]).is_some();
+    let has_libfabric = libraries::find(&["libfabric.so.1"]).is_some();
     macro_rules! add {
         ($setting:literal, $machines:literal, $variables:expr, $is_present:expr, [$($test:ident),+]) => {$(
             let trial = Trial::test(concat!($setting, "::", stringify!($test)), || {
@@ -223,23 +223,23 @@ fn main() {
     add!(
         "fabric",
         2,
-        FABRIC,
-        Machines::can_be_made() && has_fabric,
+        LIBFABRIC,
+        Machines::can_be_made() && has_libfabric,
         [
             survivors_name_a_killed_rank_and_shrink,
             a_cut_link_ends_at_the_deadline,
-            an_unusable_fabric_falls_back_to_tcp,
+            an_unusable_provider_falls_back_to_tcp,
             a_launchers_processes_give_one_report
         ]
     );
     add!(
         "fabric",
         2,
-        FABRIC,
+        LIBFABRIC,
         Machines::can_be_made() && std::path::Path::new("/usr/include/rdma/fabric.h").exists(),
         [
-            a_fabric_for_small_messages_only_falls_back_to_tcp,
-            an_error_of_the_fabric_fails_every_rank
+            a_provider_for_small_messages_only_falls_back_to_tcp,
+            an_error_of_the_provider_fails_every_rank
         ]
     );
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)

@@ -176,7 +176,7 @@ impl RegistrationCache {
     /// Returns the mapping, if there is one to close.
     fn import(&self, owner: Rank, entry: usize, id: u64) -> Option<Address> {
         let handle = self.read_handle(owner, entry);
-        // The owner may have been rewriting the entry, and has then rung again.
+        // The owner may have been rewriting the entry, and has then written the doorbell again.
         if self.mapped.load_status(owner, entry_offset(entry) + ID) != id {
             return None;
         }

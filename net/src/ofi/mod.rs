@@ -126,7 +126,7 @@ impl Ofi {
                 if has_moved { backoff = Backoff::default() } else { backoff.pause() }
             }
         };
-        let thread = std::thread::Builder::new().name("ringwright-fabric".into()).spawn(progress);
+        let thread = std::thread::Builder::new().name("ringwright-ofi".into()).spawn(progress);
         thread.map_err(|error| Error::Unavailable(format!("cannot start a thread: {error}")))?;
         let name = port.name.clone();
         *state = Some(State {

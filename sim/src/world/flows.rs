@@ -300,7 +300,7 @@ impl World {
             };
             let ExecutionPlan { plan, fallback, .. } =
                 Arc::into_inner(self.tuner.execution_plan(&call))
-                    .expect("only `SharedRoutines` shares");
+                    .expect("only `SharedPlans` shares");
             match fallback {
                 Some(fallback) if falls_back => (fallback, partner),
                 _ => (plan, partner),

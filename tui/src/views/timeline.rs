@@ -15,7 +15,7 @@ use crate::paint;
 use crate::paint::{fit, quiet};
 
 const NAMES: usize = 12;
-/// Unless zoomed, the window holds about this many of a rank's latest spans.
+/// Unless zoomed, the view holds about this many of a rank's latest spans.
 const SPANS_SHOWN: usize = 24;
 
 type Glyph = (char, Color);
@@ -53,11 +53,11 @@ fn spans_of<'a>(frame: Frame<'a>, rank: Rank) -> impl Iterator<Item = &'a snapsh
         .filter(move |span| span.rank == rank)
 }
 
-fn row_of(frame: Frame, rank: Rank, window: f64, columns: usize) -> Vec<Span<'static>> {
+fn row_of(frame: Frame, rank: Rank, visible_us: f64, columns: usize) -> Vec<Span<'static>> {
     let now = frame.now;
-    let start = frame.now.time_us - window;
+    let start = frame.now.time_us - visible_us;
     let column =
-        |time: f64| (((time - start) / window * columns as f64).max(0.0) as usize).min(columns);
+        |time: f64| (((time - start) / visible_us * columns as f64).max(0.0) as usize).min(columns);
     let mut cells = vec![None; columns];
     let mut last_end = 0;
     for span in spans_of(frame, rank).take_while(|span| span.end_us >= start) {
@@ -106,7 +106,7 @@ pub fn page(Request { frame, settings, width }: Request) -> Page {
         .flat_map(|first| spans_of(frame, first.0).take(SPANS_SHOWN))
         .collect();
     let usual = now.time_us - latest.last().map_or(0.0, |span| span.start_us);
-    let window = (usual * 2f64.powi(-settings.zoom)).min(now.time_us).max(1e-3);
+    let visible_us = (usual * 2f64.powi(-settings.zoom)).min(now.time_us).max(1e-3);
 
     let names =
         now.calls.iter().map(|call| &*call.name).chain(latest.iter().map(|span| &*span.name));
@@ -117,13 +117,13 @@ pub fn page(Request { frame, settings, width }: Request) -> Page {
     let legend = entries.flat_map(|(name, (glyph, colour))| {
         [Span::raw(glyph.to_string()).fg(colour), quiet(format!(" {name}  "))]
     });
-    let from = format!("├ {} ", paint::time(now.time_us - window));
+    let from = format!("├ {} ", paint::time(now.time_us - visible_us));
     let to = format!(" {} ┤", paint::time(now.time_us));
     let middle = width.saturating_sub(NAMES + 2 + from.chars().count() + to.chars().count());
     let axis = format!(
         "{}{from}{:─^middle$}{to}",
         " ".repeat(NAMES + 2),
-        format!(" {} ", paint::time(window))
+        format!(" {} ", paint::time(visible_us))
     );
     let mut page =
         Page { map, heading: vec![legend.collect(), quiet(axis).into()], rows: Vec::new() };
@@ -131,7 +131,7 @@ pub fn page(Request { frame, settings, width }: Request) -> Page {
         page.leaf(vec![rank.into()], move |width| {
             let name = fit(&format!("rank {rank}"), NAMES);
             Line::from(
-                [vec![name.into()], row_of(frame, rank, window, width.saturating_sub(NAMES))]
+                [vec![name.into()], row_of(frame, rank, visible_us, width.saturating_sub(NAMES))]
                     .concat(),
             )
         });
