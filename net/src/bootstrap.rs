@@ -11,15 +11,13 @@ use ringwright_engine::protocol::NetTransport;
 use ringwright_os::machine;
 use ringwright_types::{Error, Rank, Result, require};
 
-use crate::endpoint::{Endpoint, ProcessId};
+use crate::endpoint::{Endpoint, ID_BYTES, ProcessId};
 use crate::frame::{Frame, ToRoot};
 use crate::ofi;
 use crate::requests::Request;
 use crate::service::{NetService, wait_until};
 use crate::transport::Transport;
 
-/// As NCCL's.
-pub const ID_BYTES: usize = 128;
 /// Changes whenever frames, set-up messages, plans or the layout of a comm buffer do.
 const MAGIC: &[u8; 4] = b"RWv3";
 /// How often the root is asked who is absent.

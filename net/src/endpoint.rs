@@ -6,6 +6,8 @@ use ringwright_os::machine;
 use ringwright_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+/// The size of a unique id, which is NCCL's.
+pub const ID_BYTES: usize = 128;
 /// With the secret, they fill a unique id.
 const MAX_ADDRESSES: usize = 3;
 const VARIABLES: [&str; 2] = ["RINGWRIGHT_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 use ringwright_types::{Error, Result};
 
-use crate::ID_BYTES;
-use crate::endpoint::Secret;
+use crate::endpoint::{ID_BYTES, Secret};
 use crate::process::Unforked;
 
 /// For one attempt to connect, and for a caller to show the secret.

@@ -8,7 +8,6 @@
 
 mod bootstrap;
 mod connections;
-
 mod endpoint;
 mod frame;
 mod handshake;
@@ -25,6 +24,7 @@ mod service;
 mod transport;
 mod tx;
 
-pub use bootstrap::{ID_BYTES, id_at, join, new_id};
+pub use bootstrap::{id_at, join, new_id};
+pub use endpoint::ID_BYTES;
 pub use handshake::{fetch_id, offer_id};
 pub use service::{collect, drain};

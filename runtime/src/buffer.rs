@@ -32,6 +32,24 @@ pub struct Slice<'a, T> {
     element: PhantomData<T>,
 }
 
+impl Device {
+    /// A buffer of `len` zeros.
+    pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        // SAFETY: the range is the new buffer's.
+        Buffer::new(self, len, |address, bytes| unsafe {
+            self.hal().allocator().zero(address, bytes)
+        })
+    }
+
+    /// A buffer that holds a copy of `data`.
+    pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
+        // SAFETY: the range is the new buffer's.
+        Buffer::new(self, data.len(), |address, _| unsafe {
+            self.hal().allocator().write(address, bytemuck::cast_slice(data))
+        })
+    }
+}
+
 impl<T: Element> Buffer<T> {
     pub(crate) fn new(
         device: &Device,

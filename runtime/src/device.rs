@@ -13,7 +13,7 @@ use ringwright_telemetry::socket::Server;
 use ringwright_types::{impl_names, require};
 
 use crate::watch::sampler;
-use crate::{Buffer, Config, Element, Error, Result, Stream};
+use crate::{Config, Error, Result};
 
 /// A kind of device.
 #[derive(
@@ -125,7 +125,7 @@ pub struct Device {
 pub struct MemoryUse {
     /// Held by communicators and the staging pool.
     pub library: u64,
-    /// Held by [`Buffer`]s.
+    /// Held by [`Buffer`](crate::Buffer)s.
     pub buffers: u64,
     /// Free, as the driver reports it.
     pub free: u64,
@@ -181,27 +181,6 @@ impl Device {
             buffers: totals.all - totals.library,
             free: driver.free,
             total: driver.total,
-        })
-    }
-
-    /// A new stream. Ranks that share a device need one each.
-    pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self)
-    }
-
-    /// A buffer of `len` zeros.
-    pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        // SAFETY: the range is the new buffer's.
-        Buffer::new(self, len, |address, bytes| unsafe {
-            self.hal().allocator().zero(address, bytes)
-        })
-    }
-
-    /// A buffer that holds a copy of `data`.
-    pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
-        // SAFETY: the range is the new buffer's.
-        Buffer::new(self, data.len(), |address, _| unsafe {
-            self.hal().allocator().write(address, bytemuck::cast_slice(data))
         })
     }
 

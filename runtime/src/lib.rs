@@ -29,7 +29,6 @@ mod device;
 mod element;
 mod id;
 mod launcher;
-mod pending;
 pub mod raw;
 mod stream;
 #[doc(hidden)]
@@ -37,13 +36,12 @@ pub mod watch;
 
 pub use buffer::{Buffer, Slice};
 pub use call::{Call, Op};
-pub use communicator::Communicator;
+pub use communicator::{Communicator, PendingCommunicator};
 pub use device::{Backend, Device, MemoryUse, config_from_env};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use id::CommunicatorId;
 pub use launcher::Launcher;
-pub use pending::PendingCommunicator;
 pub use ringwright_engine::algorithms::Algorithm;
 pub use ringwright_engine::config::{Config, Transport};
 pub use ringwright_types::{Error, Limit, Result};

@@ -149,8 +149,15 @@ pub(crate) fn wait<T>(
 /// An in-order queue of calls on one device. Dropping it waits for them.
 pub struct Stream(Arc<Queue>);
 
+impl Device {
+    /// A new stream. Ranks that share a device need one each.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+}
+
 impl Stream {
-    pub(crate) fn new(device: &Device) -> Result<Self> {
+    fn new(device: &Device) -> Result<Self> {
         let id = device.hal().queue().create_stream()?;
         let epoch = AtomicU64::new(1);
         let capturing = AtomicBool::new(false);

@@ -2,9 +2,8 @@
 //! This crate is internal to Ringwright.
 
 pub mod model;
+mod step;
 mod workload;
 
-pub use workload::{
-    Action, BenchStep, Call, CallSite, Group, GroupPlace, Members, ModelUse, Position, Step,
-    Workload, visit,
-};
+pub use step::{Action, BenchStep, Call, CallSite, Group, GroupPlace, Members, Step, visit};
+pub use workload::{ModelUse, Position, Workload};

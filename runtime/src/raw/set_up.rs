@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ringwright_engine::bootstrap::{self, RankAndSize, RoundId};
 use ringwright_engine::config::CommOptions;
 
-use crate::pending::Label;
+use crate::communicator::Label;
 use crate::{CommunicatorId, Device, Error, PendingCommunicator, Result};
 
 /// The settings of one communicator.

@@ -71,7 +71,15 @@ fn expand(
     line: u32,
 ) -> [Vec<Step>; 2] {
     let first_site = workload.sites.len();
-    let mut script = Script { workload, groups_made, line, set_up: Vec::new() };
+    let mut script = Script {
+        ranks: workload.ranks,
+        sites: &mut workload.sites,
+        streams: &mut workload.streams,
+        earlier_models: workload.models.len(),
+        groups_made,
+        line,
+        set_up: Vec::new(),
+    };
     let steps = match &model {
         ModelUse::Training(job) => job.expand(&mut script),
         ModelUse::Inference(server) => server.expand(&mut script),

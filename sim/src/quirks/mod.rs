@@ -12,9 +12,9 @@ use ringwright_engine::protocol::WorkBatch;
 use ringwright_types::impl_names;
 pub use wrapper::wrap;
 
+use crate::Time;
 use crate::library::Library;
 use crate::memory::Memory;
-use crate::{SimSettings, Time};
 
 /// A fault of the driver or the platform.
 #[derive(
@@ -86,16 +86,21 @@ pub(crate) trait Defect: Send {
     fn on_launch(&mut self, launching: &Launching) -> Option<Symptom>;
 }
 
-pub(crate) fn defects(library: &Library, options: &SimSettings) -> Vec<Box<dyn Defect>> {
+pub(crate) fn defects(
+    library: &Library,
+    quirks: &[Quirk],
+    nonblocking: bool,
+    seed: u64,
+) -> Vec<Box<dyn Defect>> {
     fn boxed(defect: impl Defect + 'static) -> Box<dyn Defect> {
         Box::new(defect)
     }
-    let broken = options.quirks.iter().find(|&&quirk| quirk != Quirk::IpcExportFails);
-    let races = options.nonblocking && library.has_launch_race();
+    let broken = quirks.iter().find(|&&quirk| quirk != Quirk::IpcExportFails);
+    let races = nonblocking && library.has_launch_race();
     let all = [
         broken.map(|&quirk| boxed(broken_peer_path::BrokenPeerPath(quirk))),
         library.faulty_queue_depth().map(|depth| boxed(work_queue::WorkQueues::new(depth))),
-        races.then(|| boxed(launch_race::LaunchRace::new(options.seed))),
+        races.then(|| boxed(launch_race::LaunchRace::new(seed))),
         library.keeps_stale_mappings().then(|| boxed(stale_mapping::StaleMappings::default())),
     ];
     all.into_iter().flatten().collect()

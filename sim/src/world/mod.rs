@@ -171,7 +171,7 @@ impl World {
             now: 0.0,
             is_vendor: library.is_vendor(),
             links_busy: vec![0.0; if options.records_snapshots { network.link_count() } else { 0 }],
-            defects: quirks::defects(library, &options),
+            defects: quirks::defects(library, &options.quirks, options.nonblocking, options.seed),
             fault_events: Vec::new(),
             retry_budget: library.retry_budget(),
             doomed: None,

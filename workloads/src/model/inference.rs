@@ -82,8 +82,7 @@ impl Inference {
         let doubling = std::iter::successors(Some(1), |batch| Some(2 * batch))
             .take_while(|&batch| batch < self.max_batch);
         for batch in doubling.chain([self.max_batch]) {
-            let name =
-                Arc::<str>::from(format!("decode {batch} of {}", script.workload.models.len()));
+            let name = Arc::<str>::from(format!("decode {batch} of {}", script.earlier_models));
             let pass = self.pass(script, &group, batch, batch);
             script.set_up.push(Step::Capture { name: name.clone(), stream: 0, steps: pass });
             steps.push(Step::Replay { name, stream: 0 });

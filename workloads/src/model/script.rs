@@ -5,10 +5,15 @@ use std::time::Duration;
 
 use ringwright_types::operation::{Collective, DataType, ReduceOp};
 
-use crate::{Action, Call, CallSite, Group, Members, Step, Workload};
+use crate::{Action, Call, CallSite, Group, Members, Step};
 
 pub struct Script<'a> {
-    pub workload: &'a mut Workload,
+    pub ranks: u32,
+    /// The workload's call sites and streams, to which the model adds its own.
+    pub sites: &'a mut Vec<Arc<CallSite>>,
+    pub streams: &'a mut Vec<Arc<str>>,
+    /// How many models the workload has expanded before this one.
+    pub earlier_models: usize,
     pub groups_made: &'a mut u32,
     /// Of the step that is being expanded.
     pub line: u32,
@@ -40,11 +45,11 @@ impl Script<'_> {
             size: Some(size as u32).filter(|&size| size > 1)?,
             stride: stride as u32,
         };
-        if size == u64::from(self.workload.ranks) {
-            return Some(Group::world(self.workload.ranks));
+        if size == u64::from(self.ranks) {
+            return Some(Group::world(self.ranks));
         }
         // A name that is used again would leak the earlier model's group.
-        let earlier = self.workload.models.len();
+        let earlier = self.earlier_models;
         let suffix = if earlier > 0 { format!(" {}", earlier + 1) } else { String::new() };
         *self.groups_made += 1;
         let group = Arc::new(Group {
@@ -58,7 +63,7 @@ impl Script<'_> {
     }
 
     pub fn stream(&mut self, name: &str) -> usize {
-        let streams = &mut self.workload.streams;
+        let streams = &mut *self.streams;
         streams.iter().position(|known| **known == *name).unwrap_or_else(|| {
             streams.push(name.into());
             streams.len() - 1
@@ -76,7 +81,7 @@ impl Script<'_> {
 
     /// Like calls share a site, and so a row of the report.
     pub fn site(&mut self, group: &Arc<Group>, stream: usize, calls: Vec<Call>) -> Step {
-        let sites = &mut self.workload.sites;
+        let sites = &mut *self.sites;
         let line = self.line;
         let is_it = |site: &&Arc<CallSite>| {
             (site.line, site.buffer_key()) == (line, (group.number, stream, &calls))

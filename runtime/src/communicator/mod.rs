@@ -1,8 +1,12 @@
 //! Communicators: the engine's, driven by real threads and a real clock.
 
+mod pending;
+
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
+pub(crate) use pending::Label;
+pub use pending::PendingCommunicator;
 use ringwright_engine::bootstrap::RankAndSize;
 use ringwright_engine::comm as engine;
 use ringwright_engine::comm::CommStatus;
@@ -10,10 +14,9 @@ use ringwright_engine::config::CommOptions;
 
 use crate::call::Lowered;
 use crate::clock::now;
-use crate::pending::{Label, PendingCommunicator};
 use crate::stream::{Held, Resource};
 use crate::watch::{call_log, dump};
-use crate::{Call, CommunicatorId, Device, Error, Result, Stream, pending};
+use crate::{Call, CommunicatorId, Device, Error, Result, Stream};
 
 /// One rank's end of a group of ranks.
 ///
