@@ -309,3 +309,13 @@ fn the_chosen_algorithms_cost_no_more_than_a_modelled_ring_or_tree() {
         }
     }
 }
+
+#[test]
+fn a_send_between_processes_is_reported_as_staged() {
+    for (launch, path) in [("process-per-gpu", "staged"), ("thread-per-gpu", "direct")] {
+        let workload = "workload: [ sendrecv: { size: 64MiB } ]";
+        let report =
+            simulate(&format!("cluster: {{ preset: dgx-h100 }}\nlaunch: {launch}\n{workload}"));
+        assert_eq!(report["collectives"][0]["path"], path, "{launch}");
+    }
+}

@@ -242,10 +242,12 @@ fn method(communicator: &mut Communicator, site: &CallSite) -> Method {
     let falls_back = !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
     let plan = execution_plan.plan_for(falls_back);
+    let uses_fallback = falls_back && execution_plan.fallback.is_some();
+    let path = if uses_fallback { plan.protocol.name() } else { execution_plan.protocol };
     let dev_comm = &communicator.status().dev_comm;
     Method {
         algorithm: execution_plan.algorithm,
-        path: execution_plan.protocol,
+        path,
         channels: plan.channels,
         through_host: dev_comm.layout.ranks > 1 && dev_comm.layout.memory_kind == MemoryKind::Host,
         crosses_network: dev_comm.comm_topology.topology.nodes > 1,
