@@ -113,8 +113,6 @@ fn explain(fault: &Fault, run: &RunResult, sites: &[Arc<CallSite>]) -> (Outcome,
     };
     let group = fault.within.iter().map(|(group, _)| format!(" (group `{}`)", group.name));
     let message = format!("{error}{}", group.collect::<String>());
-    let hang =
-        |rank| run.waits.clone().unwrap_or_else(|| plain(rank, message.clone(), &[SAME_CALLS]));
     match error {
         Error::OutOfMemory { .. } => {
             (Outcome::OutOfMemory, plain(reporter, format!("rank {reporter} is {message}"), &[]))
@@ -143,11 +141,15 @@ fn explain(fault: &Fault, run: &RunResult, sites: &[Arc<CallSite>]) -> (Outcome,
             (Outcome::Mismatch, plain(culprit, message + unnoticed, &[SAME_CALLS]))
         }
         Error::Timeout { rank, after, .. } => {
-            let waits = hang(rank);
+            let waits = run.waits.clone().unwrap_or_else(|| plain(rank, message, &[SAME_CALLS]));
             let cause = format!("{}; the deadline passed after {}", waits.cause, Span(after));
             (Outcome::Hang, Diagnosis { cause, ..waits })
         }
-        Error::Left { rank } => (Outcome::Hang, hang(rank)),
+        Error::Left { rank } => {
+            // The waits may lead to a rank that is only late, but the one that left ended the job.
+            let waits = run.waits.clone().filter(|waits| waits.rank == rank);
+            (Outcome::Hang, waits.unwrap_or_else(|| plain(rank, message, &[SAME_CALLS])))
+        }
         Error::Died { rank } => {
             let remedies = &["Restart from a checkpoint, or shrink the group around the rank."];
             (Outcome::Error, plain(rank, message, remedies))
