@@ -242,8 +242,9 @@ fn method(communicator: &mut Communicator, site: &CallSite) -> Method {
     let falls_back = !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
     let plan = execution_plan.plan_for(falls_back);
-    let uses_fallback = falls_back && execution_plan.fallback.is_some();
-    let path = if uses_fallback { plan.protocol.name() } else { execution_plan.protocol };
+    // A simulated library has one name for a call's protocol, whichever plan runs.
+    let has_own_name = execution_plan.protocol != execution_plan.plan.protocol.name();
+    let path = if has_own_name { execution_plan.protocol } else { plan.protocol.name() };
     let dev_comm = &communicator.status().dev_comm;
     Method {
         algorithm: execution_plan.algorithm,
