@@ -47,7 +47,7 @@ fn accept_all(
                 let own = socket.clone();
                 let thread = std::thread::Builder::new().name("ringwright-receive".into());
                 if thread.spawn(move || serve(own, manager)).is_err() {
-                    let _ = refuse(&socket, "cannot start another thread", manager);
+                    let _ = reject(&socket, "cannot start another thread", manager);
                 }
                 continue;
             }
@@ -55,7 +55,7 @@ fn accept_all(
         };
         if let Some(shortage) = process::shortage(&error) {
             drop(spare.take());
-            let _ = accept().and_then(|socket| refuse(&socket, &shortage, manager));
+            let _ = accept().and_then(|socket| reject(&socket, &shortage, manager));
             spare = spare_descriptor();
         }
         if error.kind() != io::ErrorKind::WouldBlock {
@@ -83,7 +83,7 @@ fn serve(socket: Socket, manager: &ConnectionManager) {
     }
 }
 
-fn refuse(socket: &Socket, cause: &str, manager: &ConnectionManager) -> io::Result<()> {
+fn reject(socket: &Socket, cause: &str, manager: &ConnectionManager) -> io::Result<()> {
     let (_, rounds) = read_hello(socket, manager)?;
     let written = (&***socket).write_all(&Frame::Accept(Err(cause.into())).head(0));
     manager.events().on_rejected(&rounds, cause);

@@ -185,8 +185,8 @@ struct Retired {
     drop_at: Option<Instant>,
 }
 
-/// A rank's memory is dropped only in [`Self::collect`] or by its owner. Ranks are therefore passed to
-/// other threads only while a list is locked.
+/// A rank's memory is dropped only in [`Self::collect`] or by its owner. Ranks are therefore passed
+/// to other threads only while a list is locked.
 #[derive(Default)]
 pub struct LocalRanks {
     live: RwLock<HashMap<(Key, Rank), Arc<LocalRank>>>,

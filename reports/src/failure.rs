@@ -146,7 +146,7 @@ fn explain(fault: &Fault, run: &RunResult, sites: &[Arc<CallSite>]) -> (Outcome,
             (Outcome::Hang, Diagnosis { cause, ..waits })
         }
         Error::Left { rank } => {
-            // The waits may lead to a rank that is only late, but the one that left ended the job.
+            // The last snapshot may be older than the failure.
             let waits = run.waits.clone().filter(|waits| waits.rank == rank);
             (Outcome::Hang, waits.unwrap_or_else(|| plain(rank, message, &[SAME_CALLS])))
         }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ringwright_types::Rank;
 use ringwright_types::units::Bytes;
+use ringwright_types::{Error, Rank};
 
 use crate::snapshot::{CallInfo, Diagnosis, Group, HostState, Member, Snapshot, WaitKind};
 
@@ -41,6 +41,14 @@ impl Group {
     pub fn first_waiter(&self) -> Option<Rank> {
         let waits = |member: &&Member| member.channels.iter().any(|channel| channel.wait.is_some());
         self.members.iter().find(waits).map(|member| member.rank)
+    }
+
+    /// The rank that failed this group by leaving it, and the failure's words.
+    fn departure(&self) -> Option<(Rank, &str)> {
+        let rank = self.culprit?;
+        let failure = self.failure.as_deref()?;
+        // Format 1 holds a failure as text only.
+        (failure == Error::Left { rank }.to_string()).then_some((rank, failure))
     }
 
     /// Whether this is the same group, and no member has got any further.
@@ -107,6 +115,20 @@ impl Snapshot {
             rank = edge.peer;
             chain.push(edge);
         }
+        // The waits may lead to a rank that is only late, but one that has left ended the job.
+        let waited_in = |group: &&Group| chain.iter().any(|edge| edge.group == &*group.name);
+        let departure = self.groups.iter().filter(waited_in).find_map(Group::departure);
+        if let Some((leaver, failure)) = departure
+            && leaver != rank
+        {
+            return Some(Diagnosis {
+                headline: "hang".into(),
+                rank: leaver,
+                cause: failure.into(),
+                chain: Vec::new(),
+                remedies: vec![SAME_CALLS.into()],
+            });
+        }
         let (cause, remedies) = match chain.iter().position(|edge| edge.waiter == rank) {
             Some(start) => {
                 rank = chain[start..].iter().map(|edge| edge.waiter).fold(rank, Rank::min);
@@ -172,4 +194,26 @@ fn explain_cycle(cycle: &[Edge]) -> (String, Vec<String>) {
         (format!("{who} wait for each other in different calls"), SAME_CALLS)
     };
     (cause, vec![remedy.into()])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::snapshot::Channel;
+
+    #[test]
+    fn a_rank_that_has_left_is_blamed_before_one_that_is_late() {
+        let wait = Some((WaitKind::Handshake, 1));
+        let channel = Channel { number: 0, call: 0, share_done: 0.0, moved_bytes: 0, wait };
+        let members = vec![Member { rank: 0, moved_bytes: 0, channels: vec![channel] }];
+        let mut snapshot = Snapshot {
+            groups: vec![Group { members, ..Group::default() }],
+            calls: vec![CallInfo::default()],
+            ..Snapshot::default()
+        };
+        assert_eq!(snapshot.explain_waits(None).unwrap().rank, 1);
+        snapshot.groups[0].failure = Some(Error::Left { rank: 3 }.to_string());
+        snapshot.groups[0].culprit = Some(3);
+        assert_eq!(snapshot.explain_waits(None).unwrap().rank, 3);
+    }
 }

@@ -10,6 +10,7 @@ mod ranks;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::Instant;
 
 use commands::*;
@@ -174,15 +175,25 @@ fn an_error_of_the_provider_fails_every_rank(machines: u32, _: &[(&str, &str)]) 
     job.finish();
 }
 
+/// Tests take turns, since they keep the cores busy and measure time.
+static TURN: Mutex<()> = Mutex::new(());
+
 fn main() {
     if let Ok(role) = std::env::var(ROLE_VARIABLE) {
         return ROLES.iter().find(|known| known.0 == role).unwrap().1();
     }
     let mut trials = Vec::new();
     let has_libfabric = libraries::find(&["libfabric.so.1"]).is_some();
+    // This one only waits, for a minute, so it runs beside the others.
+    let waits_long = Trial::test("tcp::a_cut_link_ends_without_a_deadline", || {
+        a_cut_link_ends_without_a_deadline(2, &[]);
+        Ok(())
+    });
+    trials.push(waits_long.with_ignored_flag(!Machines::can_be_made()));
     macro_rules! add {
         ($setting:literal, $machines:literal, $variables:expr, $is_present:expr, [$($test:ident),+]) => {$(
             let trial = Trial::test(concat!($setting, "::", stringify!($test)), || {
+                let _turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
                 $test($machines, $variables);
                 Ok(())
             });
@@ -215,7 +226,6 @@ fn main() {
             survivors_name_a_killed_rank_and_shrink,
             a_stopped_rank_is_named_at_the_deadline,
             a_cut_link_ends_at_the_deadline,
-            a_cut_link_ends_without_a_deadline,
             a_launchers_processes_give_one_report
         ]
     );
@@ -242,6 +252,6 @@ fn main() {
             an_error_of_the_provider_fails_every_rank
         ]
     );
-    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)
+    libtest_mimic::run(&Arguments { test_threads: Some(2), ..Arguments::from_args() }, trials)
         .exit();
 }

@@ -266,10 +266,11 @@ impl Observer<'_> {
                 Some(Role::Receive) => "recv",
                 Some(Role::Local) | None => operation.collective.name(),
             };
+            let protocol = execution_plan.protocol_name(false);
             calls.push(CallInfo {
                 name: name.into(),
                 bytes: operation.size(ranks),
-                algorithm: format!("{}, {}", execution_plan.algorithm, execution_plan.protocol),
+                algorithm: format!("{}, {}", execution_plan.algorithm, protocol),
                 place: (self.describe_tag)(tag),
             });
             calls.len() - 1

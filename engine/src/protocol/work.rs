@@ -17,9 +17,10 @@ pub const MAX_FLAT_RANKS: usize = 8;
 #[derive(Debug)]
 pub struct ExecutionPlan {
     pub operation: Operation,
-    /// The names of the algorithm and of the protocol, as reports show them.
+    /// The algorithm's name, as reports show it.
     pub algorithm: &'static str,
-    pub protocol: &'static str,
+    /// A simulated vendor's name for the protocol, whichever plan runs.
+    pub vendor_protocol: Option<&'static str>,
     pub pad_set: PadSet,
     pub reduction: Reduction,
     pub plan: Plan,
@@ -37,6 +38,11 @@ impl ExecutionPlan {
             Some(fallback) if falls_back => fallback,
             _ => &self.plan,
         }
+    }
+
+    /// The name of the protocol that [`Self::plan_for`] runs, as reports show it.
+    pub fn protocol_name(&self, falls_back: bool) -> &'static str {
+        self.vendor_protocol.unwrap_or(self.plan_for(falls_back).protocol.name())
     }
 
     /// The device's own form of the plans, which `compile` makes at the first launch.

@@ -46,7 +46,7 @@ impl<'a> PlanQuery<'a> {
         ExecutionPlan {
             operation: self.operation,
             algorithm: algorithm.name(),
-            protocol: plan.protocol.name(),
+            vendor_protocol: None,
             pad_set: match self.role {
                 Some(Role::Send) => PadSet::Send,
                 Some(Role::Receive) => PadSet::Receive,

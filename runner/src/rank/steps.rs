@@ -242,13 +242,11 @@ fn method(communicator: &mut Communicator, site: &CallSite) -> Method {
     let falls_back = !communicator.may_go_direct()
         || Communicator::must_stage(&operation, site.calls[0].in_place);
     let plan = execution_plan.plan_for(falls_back);
-    // A simulated library has one name for a call's protocol, whichever plan runs.
-    let has_own_name = execution_plan.protocol != execution_plan.plan.protocol.name();
-    let path = if has_own_name { execution_plan.protocol } else { plan.protocol.name() };
+
     let dev_comm = &communicator.status().dev_comm;
     Method {
         algorithm: execution_plan.algorithm,
-        path,
+        path: execution_plan.protocol_name(falls_back),
         channels: plan.channels,
         through_host: dev_comm.layout.ranks > 1 && dev_comm.layout.memory_kind == MemoryKind::Host,
         crosses_network: dev_comm.comm_topology.topology.nodes > 1,

@@ -388,7 +388,7 @@ impl Tuner for Profile {
             self.collective(call, &shape)
         };
         execution_plan.compiled.get_or_init(|| Box::new(wire));
-        Arc::new(ExecutionPlan { protocol: protocol.name(), ..execution_plan })
+        Arc::new(ExecutionPlan { vendor_protocol: Some(protocol.name()), ..execution_plan })
     }
 }
 
