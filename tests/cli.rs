@@ -97,7 +97,7 @@ fn mistakes_end_with_their_outcome_on_the_simulator_and_on_the_host() {
     let mistakes = [
         ("mismatch", on(0, "all_reduce: { size: 8 }") + &on(1, "all_reduce: { size: 1MiB }")),
         ("hang", on(0, "all_reduce: { size: 8 }")),
-        ("hang", on(0, "send: { to: 1, size: 8 }") + &on(1, "send: { to: 0, size: 8 }")),
+        ("hang", on(0, "send: { to: 1, size: 1MiB }") + &on(1, "send: { to: 0, size: 1MiB }")),
         ("hang", on(0, "group: { name: lonely, size: 2 }")),
     ];
     for (outcome, steps) in mistakes {

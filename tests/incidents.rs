@@ -277,8 +277,8 @@ fn the_programs_own_mistakes_are_told_in_plain_words() {
             "rank 1 has finished without taking part in all_reduce of 1 MiB on `world` (line 5)",
         ),
         (
-            "{ send: { to: 1, size: 8 } }".into(),
-            "{ send: { to: 0, size: 8 } }".into(),
+            "{ send: { to: 1, size: 1MiB } }".into(),
+            "{ send: { to: 0, size: 1MiB } }".into(),
             "hang",
             "ranks 0 and 1 each send first",
         ),

@@ -253,11 +253,12 @@ fn a_simulation_of_what_the_real_backend_lacks_says_so() {
         assert_eq!(json(&["sim", &file], 0)["warnings"].to_string(), of_bench);
         of_bench
     };
-    assert!(warnings("preset: dgx-h100, nodes: 2", "ringwright").contains("through host memory"));
-    assert!(warnings("gpu: max-1550, gpus_per_node: 2", "ringwright").contains("Intel"));
+    assert!(
+        warnings("preset: gb200-nvl72, nodes: 2", "ringwright").contains("NVLink between nodes")
+    );
     assert!(warnings("gpu: v100-sxm2-16gb, gpus_per_node: 8", "ringwright").contains("sm75"));
-    assert_eq!(warnings("preset: dgx-h100", "ringwright"), "[]");
-    assert_eq!(warnings("preset: dgx-h100, nodes: 2", "nccl"), "[]");
+    assert_eq!(warnings("preset: dgx-h100, nodes: 2", "ringwright"), "[]");
+    assert_eq!(warnings("preset: gb200-nvl72, nodes: 2", "nccl"), "[]");
 }
 
 #[test]

@@ -15,7 +15,24 @@ constexpr u64 SIGNAL_PAD_BYTES = 0x80;
 constexpr u64 SIGNAL_PAD_SEMAPHORES = 0x40;
 constexpr u64 TAG_SHIFT = 0x38;
 constexpr u64 PEER_ACCESSIBLE = 0x1000000000000;
-constexpr u64 REVOKED = 0x2000000000000;
+constexpr u64 COMM_SEND_SLOTS_LOCK = 0x18;
+constexpr u64 COMM_HOST_POOL = 0x50;
+constexpr u64 COMM_FIFO_HEAD = 0x70;
+constexpr u64 COMM_FIFO_KNOWN_TAIL = 0x78;
+constexpr u64 NET_FIFO_TAIL = 0x0;
+constexpr u64 NET_QUIESCED = 0x40;
+constexpr u64 NET_FAILURE = 0x48;
+constexpr u64 NET_FIFO = 0x80;
+constexpr u64 NET_SIGNAL_PADS = 0x8080;
+constexpr u64 INBOX_HEADER_BYTES = 0x40;
+constexpr u64 FIFO_ENTRIES = 0x200;
+constexpr u64 FIFO_ENTRY_BYTES = 0x40;
+constexpr u64 LAP_BIT = 0x8000000000000000;
+constexpr u64 ON_HOST = 0x2000000000000;
+constexpr u64 COMMAND_HANDSHAKE = 0x1;
+constexpr u64 COMMAND_SIGNAL = 0x2;
+constexpr u64 COMMAND_PUT = 0x3;
+constexpr u64 COMMAND_REVOKE = 0x4;
 constexpr u64 SIGNATURE_MASK = 0xffffffffffff;
 constexpr u64 IN_POOL = 0x1000000000000;
 constexpr u64 POOL_UNIT = 0x3c000;
@@ -38,13 +55,18 @@ constexpr u64 ITEM_BYTES = 0x880;
 constexpr u64 ITEM_PHASE = 0x878;
 constexpr u32 RANK_BITS = 0x1c;
 constexpr u32 PIPELINE_DEPTH = 0x2;
+constexpr u32 MAX_PIPELINE_DEPTH = 0x4;
+constexpr u32 ROW_BITS = 0xc;
+constexpr u32 COUNT_BITS = 0x1c;
 constexpr u32 EXIT_BARRIER = 0x0;
-constexpr u32 BROADCAST_SEMAPHORES = 0x4;
+constexpr u32 PUT_DONE = 0x4;
+constexpr u32 CREDITS = 0x2;
+constexpr u32 BROADCAST_SEMAPHORES = 0x1;
 constexpr u32 MAX_FAN = 0x80;
 constexpr u32 MAX_LL_RANKS = 0x8;
 constexpr u32 LL_BUFFER_BYTES = 0x400;
 constexpr u32 THREADS = 0x200;
-constexpr u32 PLAN_WORDS = 0x1f0;
+constexpr u32 PLAN_WORDS = 0x1ec;
 constexpr u32 NONE = 0xffffffff;
 constexpr u32 MAX_FLAT_RANKS = 0x8;
 constexpr u32 MAX_FLAT_OPS = 0x4;
@@ -59,6 +81,8 @@ enum Storage {
   /// A scratch slot that is used once.
   SINGLE_SLOT,
   SEMAPHORE,
+  /// An eager send's data in an inbox.
+  INBOX,
 };
 
 enum FlatStorage {
@@ -81,6 +105,17 @@ enum OpFlag {
   LAST_REDUCTION = 1,
   ENDS_LOOP = 2,
   ENDS_STAGE = 4,
+  /// A destination may be a remote peer's, so the op takes a send slot.
+  MAY_PUT = 8,
+};
+
+/// The control ops of a program, and its exit barrier. Kernels run them in their only order.
+enum ProgramFlag {
+  ACQUIRES_SCRATCH = 1,
+  ACQUIRES_SEND_SLOTS = 2,
+  /// It waits for room in the inbox, and sends its handshake after its ops.
+  SENDS_EAGERLY = 4,
+  HAS_EXIT_BARRIER = 8,
 };
 
 enum Scaling {
@@ -173,7 +208,8 @@ struct Op {
 struct Program {
   u16 num_peer_sets;
   u16 num_ops;
-  u32 needs_scratch;
+  /// A set of `ProgramFlag`s.
+  u32 flags;
 };
 
 struct Plan {
@@ -187,6 +223,12 @@ struct Plan {
   u16 programs[2];
   u16 channels_per_group;
   u16 is_direct;
+  u32 send_slots_offset;
+  u32 send_slot_bytes;
+  /// It is a power of two.
+  u32 pipeline_depth;
+  /// Whether the network's slots are in host scratch.
+  u32 sends_on_host;
 };
 
 /// One collective, send or receive.
@@ -207,6 +249,9 @@ struct Work {
   u16 channels;
   u8 has_fallback;
   u8 is_collective;
+  u32 starts_with_fallback;
+  /// Whether peers touch only its inbox, and so never have to be waited for.
+  u32 is_eager;
 };
 
 /// What an op does with its operands, once their addresses are known.
@@ -242,9 +287,8 @@ struct FlatPeer {
 struct FlatPlans {
   u8 num_ops[2];
   u8 needs_scratch[2];
-  u32 starts_with_fallback;
   /// The iterations of a staged plan's first channel.
-  u64 iterations;
+  u32 iterations;
   OpHeader headers[MAX_FLAT_OPS];
   FlatPeer peers[MAX_FLAT_RANKS];
 };
@@ -255,11 +299,18 @@ struct DevComm {
   u64 status;
   u64 timeout_ns;
   u64 tag;
-  /// This and the next three are offsets into any rank's comm buffer.
+  /// It is 0 without remote peers.
+  u64 net_buffer;
+  /// This and the next four are offsets into any rank's comm buffer.
   u64 sequences;
   u64 signal_pads;
   u64 ll_buffers;
+  u64 inboxes;
   u64 scratch;
+  /// This and the next two are offsets into any rank's net buffer.
+  u64 net_ll_buffers;
+  u64 net_inboxes;
+  u64 net_scratch;
   u32 rank;
   u32 ranks;
   u32 scratch_units;
@@ -267,6 +318,12 @@ struct DevComm {
   /// How many of `PlanArgs::words` the interpreter needs. A flat plan has 0.
   u32 interpreted_words;
   u32 one_device;
+  u32 inbox_count;
+  u32 inbox_entry_bytes;
+  u16 inbox_entries;
+  /// The row whose handshakes arrive in inboxes.
+  u16 inbox_row;
+  u32 host_shift;
 };
 
 /// The arguments of `run_plans`.
@@ -277,6 +334,7 @@ struct PlanArgs {
 };
 
 struct LlPeer {
+  /// It is 0 for a remote peer.
   u64 comm_buffer;
   /// The offset into the input of what goes to the peer, or `NONE`.
   u32 send_offset;
@@ -308,3 +366,12 @@ struct WorkerArgs {
   u32 phase;
   u32 rank;
 };
+
+static_assert(sizeof(PlanArgs) == 4080, "as in Rust");
+static_assert(sizeof(Work) == 224, "as in Rust");
+static_assert(sizeof(FlatPlans) == 488, "as in Rust");
+static_assert(sizeof(Op) == 48, "as in Rust");
+static_assert(sizeof(Operand) == 56, "as in Rust");
+static_assert(sizeof(LlArgs) == 344, "as in Rust");
+static_assert(sizeof(WorkerArgs) == 32, "as in Rust");
+static_assert(sizeof(WorkItemHeader) == 40, "as in Rust");

@@ -4,11 +4,10 @@
 
 // A failed block gives up on a peer that neither finishes nor fails within this time.
 constexpr u64 QUIESCE_DEADLINE_NS = 5000000000;
-// Peers send handshakes without a fence. This is how long one is given to become visible.
-constexpr u64 HANDSHAKE_LANDING_NS = 1000000;
 
+// Remote peers hear of it from the proxy.
 INLINE void pass_failure(u64 comm_buffer, u64 failure) {
-  if (load_relaxed(comm_buffer + COMM_FAILURE) == 0) {
+  if (comm_buffer != 0 && load_relaxed(comm_buffer + COMM_FAILURE) == 0) {
     store_relaxed(comm_buffer + COMM_FAILURE, failure);
   }
 }
@@ -29,32 +28,29 @@ INLINE u64 publish_failure() {
     store_relaxed(comm.status + STATUS_TAG, comm.tag);
     store_release(comm.status + STATUS_FAILURE, failure);
   }
+  if (comm.net_buffer != 0) {
+    push_command(command_header(COMMAND_REVOKE, {comm, 0, 0}, 0), 0, failure, 0, 0, 0);
+  }
   return failure;
 }
 
-// Takes this rank's handshake back, so that a peer which has not read it never starts.
-INLINE void revoke_handshake(const Channel& channel, u32 peer) {
-  u64 comm_buffer = peer_field(channel.comm, peer, PEER_COMM_BUFFER);
-  u64 sequence = channel.sequence(peer);
-  pass_failure(comm_buffer, block_state.failure);
-  store_relaxed(handshake_in(channel.peer_pad(comm_buffer), sequence),
-                (sequence << TAG_SHIFT) | REVOKED);
-  store_release(channel.sequence_address(peer), sequence);
-}
-
-// Waits until a peer that has entered the operation has left it. Returns false at the deadline.
+// Waits until a peer that has opened the operation has closed it. For a remote peer, it waits for
+// the proxy instead. Returns false at the deadline.
 INLINE bool quiesce(const Channel& channel, u32 peer, u64 start) {
   const DevComm& comm = channel.comm;
-  u64 sequence = channel.sequence(peer) - 1;
-  if (!is_current(load_relaxed(handshake_in(channel.own_pad(peer), sequence)), sequence)) {
-    return true;
+  u64 comm_buffer = peer_field(comm, peer, PEER_COMM_BUFFER);
+  u64 address = comm.net_buffer + NET_QUIESCED;
+  u64 busy_word = 0;
+  if (comm_buffer != 0) {
+    address = comm_buffer + comm.sequences + 8 * channel.peer_pad_index();
+    // This rank has closed the operation, and the word of an open one is one less.
+    busy_word = load_relaxed(channel.sequence_address(peer)) - 1;
   }
-  if (cause_of(load_relaxed(peer_field(comm, peer, PEER_STATUS) + STATUS_REQUEST)) == DIED) {
-    return true;
-  }
-  u64 peer_sequence =
-      peer_field(comm, peer, PEER_COMM_BUFFER) + comm.sequences + 8 * channel.peer_pad_index();
-  while (load_acquire(peer_sequence) < sequence) {
+  u64 request = peer_field(comm, peer, PEER_STATUS) + STATUS_REQUEST;
+  while (load_acquire(address) == busy_word) {
+    if (comm_buffer != 0 && cause_of(load_relaxed(request)) == DIED) {
+      return true;
+    }
     if (nanoseconds() - start > QUIESCE_DEADLINE_NS) {
       return false;
     }
@@ -64,18 +60,27 @@ INLINE bool quiesce(const Channel& channel, u32 peer, u64 start) {
 }
 
 // Ends a failed channel. Returns whether all peers have stopped using this rank's memory.
-OUTLINED bool abort_channel(u32 own_row, u32 peer_row, const PeerSets peers) {
+//
+// It tells each peer of the failure, and then looks whether that peer has opened the operation. A
+// peer does the reverse, with a fence between as well, so one of the two sees the other.
+OUTLINED bool abort_channel(u32 own_row, u32 peer_row, const PeerSets peers,
+                            bool has_sent_handshakes) {
   const DevComm& comm = block_state.comm;
   const Channel channel = {comm, own_row, peer_row};
   if (threadIdx.x == 0) {
     block_state.failure = publish_failure();
   }
   __syncthreads();
-  peers.each(comm.rank, [&](u32 peer) { revoke_handshake(channel, peer); });
-  u64 start = nanoseconds();
-  while (peers.count != 0 && nanoseconds() - start < HANDSHAKE_LANDING_NS) {
-    back_off();
+  peers.each(comm.rank, [&](u32 peer) {
+    pass_failure(peer_field(comm, peer, PEER_COMM_BUFFER), block_state.failure);
+    store_release(channel.sequence_address(peer), 2 * channel.sequence(peer));
+    full_fence_system();
+  });
+  // Without this rank's handshake, no peer can be using its memory.
+  if (!has_sent_handshakes) {
+    return true;
   }
+  u64 start = nanoseconds();
   bool is_peer_running = false;
   peers.each(comm.rank, [&](u32 peer) { is_peer_running |= !quiesce(channel, peer, start); });
   return !__syncthreads_or(is_peer_running);

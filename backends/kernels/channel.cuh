@@ -1,4 +1,7 @@
-// What flat and interpreted plans share: where a chunk's shards are, and a channel's start and end.
+// The protocol in CUDA: a block runs a work's channels, one after another.
+//
+// A resolver finds a channel's peers and each op's operands. `flat.cuh` has one that reads them
+// from lists, and `interpreter.cuh` one that works them out from a plan's loops.
 #pragma once
 #include "abort.cuh"
 #include "reduce_copy.cuh"
@@ -50,15 +53,6 @@ INLINE void execute_op(const Work& work, const Plan& plan, u32 channel, const Op
   reduce_copy(reduction.data_type, args, is_copy ? header.num_sources : 1, runs, longest);
 }
 
-// Claims scratch if the channel needs it. Returns false on failure.
-INLINE bool acquire_scratch(const Channel& channel, const Work& work, u32 number,
-                            bool needs_scratch) {
-  select_record(channel, work.signature);
-  u64 scratch = needs_scratch ? claim_scratch(channel.comm, number, work.is_collective) : 0;
-  own_scratch = scratch;
-  return !needs_scratch || scratch != 0;
-}
-
 // It follows the handshakes. Only a channel that has the comm buffer's own scratch must keep higher
 // channels from it until its end. Marking the others now hides the atomic's latency.
 INLINE void start_channel(const DevComm& comm, const Work& work, const Plan& plan, u32 number) {
@@ -78,5 +72,146 @@ INLINE void end_channel(const DevComm& comm, const Work& work, const Plan& plan,
   }
   if (!plan.is_direct && work.is_collective && own_scratch == comm.scratch) {
     mark_finished(comm, number, work.channels);
+  }
+}
+
+// Looks for a failure after the block has marked the operation as open. `abort_channel` relies on
+// that order. Returns whether there is one.
+INLINE bool sees_failure_once_open(const DevComm& comm) {
+  if (comm.one_device) {
+    full_fence_device();
+  } else {
+    full_fence_system();
+  }
+  u64 failure = load_relaxed(comm.buffer + COMM_FAILURE);
+  if (failure == 0) {
+    failure = remote_failure(comm);
+  }
+  if (failure != 0) {
+    note_failure(failure);
+  }
+  return failure != 0;
+}
+
+// Claims scratch and exchanges handshakes.
+template <class Resolver>
+INLINE Outcome open_channel(Resolver& resolver) {
+  const Channel channel = resolver.channel();
+  const DevComm& comm = channel.comm;
+  const Work& work = resolver.work;
+  bool is_direct = resolver.plan().is_direct;
+  bool has_failed = false;
+  // These loads come first, so that they overlap with the control thread's.
+  resolver.load_peers();
+  if (is_control_thread()) {
+    reset_block_state(comm);
+    select_record(channel, work.signature);
+    u64 earlier_failure = comm.buffer != 0 ? load_relaxed(comm.buffer + COMM_FAILURE) : 0;
+    bool needs_scratch = resolver.has(ACQUIRES_SCRATCH);
+    u64 scratch = needs_scratch ? claim_scratch(comm, resolver.number, work.is_collective) : 0;
+    own_scratch = scratch;
+    has_failed = earlier_failure != 0 || (needs_scratch && scratch == 0);
+    if (earlier_failure != 0) {
+      block_state.failure = earlier_failure;
+    }
+  }
+  // An inbox outlasts every operation, so nobody waits for an eager send or its receive.
+  if (!resolver.is_eager()) {
+    resolver.each_peer([&](const Peer& peer) { channel.open_sequence(peer.rank, peer.sequence); });
+  }
+  if (__syncthreads_or(has_failed)) {
+    return FAILED_BEFORE_HANDSHAKE;
+  }
+  // This runs while the handshakes travel.
+  if (is_control_thread() && comm.buffer != 0) {
+    has_failed = !resolver.is_eager() && sees_failure_once_open(comm);
+    open_record(comm);
+  }
+  if (resolver.has(SENDS_EAGERLY)) {
+    resolver.each_peer([&](const Peer& peer) { has_failed |= !wait_for_inbox(channel, peer); });
+    return __syncthreads_or(has_failed) ? FAILED_BEFORE_HANDSHAKE : PROCEEDS;
+  }
+
+  u64 kind = is_direct ? work.signature[0] : work.signature[0] & SIGNATURE_MASK;
+  resolver.each_peer([&](const Peer& peer) { resolver.send_handshake(peer, kind); });
+  // If any rank started zero-copy and any cannot, all restart through scratch.
+  bool must_restart = is_direct && !(kind & PEER_ACCESSIBLE);
+  resolver.each_peer([&](const Peer& peer) {
+    const Handshake handshake = receive_handshake<true>(comm, resolver.incoming_handshake(peer),
+                                                        peer.rank, peer.sequence, work.signature);
+    has_failed |= handshake.kind == 0;
+    bool is_peer_staged = !(handshake.kind & PEER_ACCESSIBLE);
+    must_restart |= is_direct == is_peer_staged;
+    resolver.keep_addresses(peer, handshake);
+  });
+  if (__syncthreads_or(has_failed)) {
+    return FAILED;
+  }
+  return work.has_fallback && __syncthreads_or(must_restart) ? FALLS_BACK : PROCEEDS;
+}
+
+// Passes the exit barrier, or ends after a failure, and releases the scratch. Returns false on
+// failure.
+template <class Resolver>
+INLINE bool close_channel(Resolver& resolver, Outcome outcome) {
+  const Channel channel = resolver.channel();
+  const DevComm& comm = channel.comm;
+  const Work& work = resolver.work;
+  if (outcome == PROCEEDS && resolver.has(SENDS_EAGERLY)) {
+    resolver.each_peer([&](const Peer& peer) {
+      fence_for_peers(comm);
+      resolver.send_handshake(peer, work.signature[0] & SIGNATURE_MASK);
+    });
+  }
+  // The exit barrier keeps the program from reusing its buffers while peers still read them.
+  if (outcome == PROCEEDS && resolver.has(HAS_EXIT_BARRIER)) {
+    bool has_failed = false;
+    resolver.each_peer([&](const Peer& peer) {
+      u64 address = semaphore_in(channel.peer_pad(peer.comm_buffer), EXIT_BARRIER);
+      signal_semaphore(comm, address, semaphore_word(peer.sequence, 1));
+    });
+    resolver.each_peer([&](const Peer& peer) {
+      u64 address = semaphore_in(channel.own_pad(peer.rank), EXIT_BARRIER);
+      has_failed |= !wait_semaphore(address, peer.rank, semaphore_word(peer.sequence, 1));
+    });
+    outcome = __syncthreads_or(has_failed) ? FAILED : PROCEEDS;
+  }
+  if (!is_failure(outcome)) {
+    resolver.each_peer(
+        [&](const Peer& peer) { channel.commit_sequence(peer.rank, peer.sequence); });
+  } else if (!abort_channel(channel.own_row, channel.peer_row, resolver.peer_sets(),
+                            outcome == FAILED)) {
+    // Scratch that a peer may still write to stays claimed.
+    return false;
+  }
+  if (is_control_thread()) {
+    end_channel(comm, work, resolver.plan(), resolver.number, outcome);
+  }
+  return !is_failure(outcome);
+}
+
+// Runs every `stride`th channel of a work, from `first` on.
+template <class Resolver>
+INLINE void run_channels(const DevComm& comm, const Work& work, u32 first, u32 stride) {
+  bool is_fallback = work.starts_with_fallback;
+#pragma unroll 1
+  for (u32 number = first; number < work.channels;) {
+    Resolver resolver = {comm, work, number, is_fallback};
+    Outcome outcome = resolver.open();
+    if (outcome == PROCEEDS) {
+      if (is_control_thread()) {
+        start_channel(comm, work, resolver.plan(), number);
+      }
+      outcome = resolver.run_ops() ? PROCEEDS : FAILED;
+    }
+    if (!resolver.close(outcome)) {
+      return;
+    }
+    is_fallback = outcome == FALLS_BACK || work.starts_with_fallback;
+    if (outcome == PROCEEDS) {
+      number += stride;
+    }
+    // The next channel reads sequence numbers that other threads have written.
+    __syncthreads();
   }
 }

@@ -72,17 +72,20 @@ INLINE u64 reduce_column(u32 ranks, const Reduction& reduction) {
   return word;
 }
 
-// The offset of this thread's packet among the receiver's LL buffers. Each channel has two buffers
-// for each other rank, which are used alternately.
-INLINE u32 packet_offset(const DevComm& comm, u32 channel, u32 sender, u32 receiver, u64 sequence) {
-  u32 pair = channel * (comm.ranks - 1) + sender - (sender > receiver);
-  u32 buffer = pair * 2 + (u32)sequence % 2;
-  return buffer * LL_ROW_THREADS * LlPacket::BYTES + threadIdx.x * LlPacket::BYTES;
+// The offset of an LL buffer of `owner`'s. Each channel has two for each other rank, which are
+// used alternately. In a net buffer a third follows, in which packets wait for the proxy.
+template <bool IS_REMOTE>
+INLINE u64 ll_buffer(const DevComm& comm, u32 channel, u32 other, u32 owner, u32 index) {
+  u32 pair = channel * (comm.ranks - 1) + other - (other > owner);
+  u32 buffer = pair * (IS_REMOTE ? 3 : 2) + index;
+  u64 first = IS_REMOTE ? comm.net_ll_buffers : comm.ll_buffers;
+  return first + buffer * LL_ROW_THREADS * LlPacket::BYTES;
 }
+constexpr u32 LL_OUTBOX = 2;
 
-// Returns false on failure.
-INLINE bool receive_word(const DevComm& comm, u32 channel, u32 peer, u64 sequence, u64& word) {
-  u64 at = comm.buffer + comm.ll_buffers + packet_offset(comm, channel, peer, comm.rank, sequence);
+// Takes this thread's packet from an LL buffer. Returns false on failure.
+INLINE bool receive_word(u64 buffer, u32 peer, u64& word) {
+  u64 at = buffer + threadIdx.x * LlPacket::BYTES;
   LlPacket packet;
   if (!wait_for(peer, FOR_HANDSHAKE, [&] { return packet.try_read(at); })) {
     return false;
@@ -92,7 +95,7 @@ INLINE bool receive_word(const DevComm& comm, u32 channel, u32 peer, u64 sequenc
   return true;
 }
 
-// Peers touch only the LL buffers, so a failure needs no revocation and no wait.
+// Peers touch only the LL buffers, so a failure needs no wait.
 OUTLINED void abort_ll() {
   u64 failure = publish_failure();
   for (u32 peer = 0; peer < block_state.comm.ranks; peer++) {
@@ -101,13 +104,15 @@ OUTLINED void abort_ll() {
 }
 
 // Returns false on failure.
+template <bool HAS_NETWORK>
 INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   const DevComm& comm = args.comm;
   const Channel channel = {comm, number, number};
   const LlPeer& row = args.peers[threadIdx.y];
   bool is_own_row = threadIdx.y == comm.rank;
   u32 peer = is_own_row ? least_of(threadIdx.x, comm.ranks - 1) : threadIdx.y;
-  u32 offset = number * args.chunk_bytes + threadIdx.x * 8;
+  u32 offset_of_channel = number * args.chunk_bytes;
+  u32 offset = offset_of_channel + threadIdx.x * 8;
   u32 bytes = least_of(8u, args.bytes - offset);
   bool has_word = threadIdx.x * 8 < args.chunk_bytes && offset < args.bytes;
   bool sends = has_word && row.send_offset != NONE;
@@ -129,19 +134,52 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   }
 
   bool has_failed = earlier_failure != 0;
+  u64 peer_buffer = args.peers[peer].comm_buffer;
+  bool is_remote = HAS_NETWORK && peer_buffer == 0;
+  u32 index = (u32)sequence % 2;
+  u64 outbox = ll_buffer<true>(comm, number, peer, comm.rank, LL_OUTBOX);
   if (has_failed) {
     note_failure(earlier_failure);
-  } else if (!is_own_row) {
-    if (sends) {
-      LlPacket::write(row.comm_buffer + comm.ll_buffers +
-                          packet_offset(comm, number, comm.rank, peer, sequence),
-                      word);
+  } else if (!is_own_row && sends) {
+    u64 buffer = is_remote ? comm.net_buffer + outbox
+                           : peer_buffer + ll_buffer<false>(comm, number, comm.rank, peer, index);
+    LlPacket::write(buffer + threadIdx.x * LlPacket::BYTES, word);
+  }
+  // A row's first thread has the proxy send all of the row's packets.
+  bool puts = is_remote && !is_own_row && sends && threadIdx.x == 0;
+  if (HAS_NETWORK) {
+    has_failed = __syncthreads_or(has_failed);
+  }
+  if (u64 failure = HAS_NETWORK && keeps_record ? remote_failure(comm) : 0) {
+    note_failure(failure);
+    has_failed = true;
+  }
+  if (puts && !has_failed) {
+    u32 packets = (least_of(args.chunk_bytes, args.bytes - offset) + 7) / 8;
+    u64 destination = ll_buffer<true>(comm, number, comm.rank, peer, index);
+    const RemoteSignal put = {ON_HOST | outbox, ON_HOST | destination, packets * LlPacket::BYTES,
+                              1};
+    push_signal(channel, peer, sequence, put);
+  }
+  if (!has_failed && !is_own_row && receives) {
+    u64 buffer = is_remote ? comm.net_buffer + ll_buffer<true>(comm, number, peer, comm.rank, index)
+                           : comm.buffer + ll_buffer<false>(comm, number, peer, comm.rank, index);
+    has_failed = !receive_word(buffer, peer, word);
+  } else if (!has_failed && does_handshake) {
+    const u64* signature = args.signature;
+    if (is_remote) {
+      push_handshake(channel, peer, sequence, signature[0], signature[1], 0);
+    } else {
+      u64 outgoing = handshake_in(channel.peer_pad(peer_buffer), sequence);
+      store_handshake(outgoing, sequence, signature[0], signature[1], 0, 0);
     }
-    has_failed = receives && !receive_word(comm, number, peer, sequence, word);
-  } else if (does_handshake) {
-    send_handshake(channel.peer_pad(args.peers[peer].comm_buffer), sequence, args.signature[0],
-                   args.signature[1], 0, 0);
-    has_failed = receive_handshake<false>(channel, peer, sequence, args.signature).kind == 0;
+    u64 incoming =
+        handshake_in(is_remote ? channel.net_pad(peer) : channel.own_pad(peer), sequence);
+    has_failed = receive_handshake<false>(comm, incoming, peer, sequence, signature).kind == 0;
+    if (is_remote && !has_failed && args.peers[peer].send_offset != NONE &&
+        offset_of_channel < args.bytes) {
+      has_failed = !wait_for_put(channel, peer, sequence, 1);
+    }
   }
   received[threadIdx.y][threadIdx.x] = word;
   has_failed = __syncthreads_or(has_failed);
@@ -176,10 +214,11 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   return true;
 }
 
+template <bool HAS_NETWORK>
 INLINE void run_ll_channels(const LlArgs& args) {
 #pragma unroll 1
   for (u32 channel = blockIdx.x; channel < args.channels; channel += gridDim.x) {
-    if (run_ll_channel(args, channel)) {
+    if (run_ll_channel<HAS_NETWORK>(args, channel)) {
       continue;
     }
     if (threadIdx.x == 0 && threadIdx.y == 0) {

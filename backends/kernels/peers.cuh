@@ -32,6 +32,17 @@ INLINE u64 peer_field(const DevComm& comm, u32 peer, PeerField field) {
   return *(const u64*)(comm.buffer + COMM_PEERS + PEER_BYTES * peer + field);
 }
 
+// A peer of the running channel.
+struct Peer {
+  u32 rank;
+  // It is 0 for a remote peer, which is reached only through the proxy.
+  u64 comm_buffer;
+  // The number of this operation between the two ranks.
+  u64 sequence;
+
+  INLINE bool is_remote() const { return comm_buffer == 0; }
+};
+
 // One channel's signal pads. The pads form a table, with a row for each channel and a column for
 // each peer. A send and its receive are in different rows.
 struct Channel {
@@ -47,21 +58,34 @@ struct Channel {
     return comm.buffer + comm.signal_pads + SIGNAL_PAD_BYTES * own_pad_index(peer);
   }
 
+  // The same for a remote peer. It is in host memory, where the proxy can write.
+  INLINE u64 net_pad(u32 peer) const {
+    return comm.net_buffer + NET_SIGNAL_PADS + SIGNAL_PAD_BYTES * own_pad_index(peer);
+  }
+
+  INLINE u64 pad_of(const Peer& peer) const {
+    return peer.is_remote() ? net_pad(peer.rank) : own_pad(peer.rank);
+  }
+
   // The pad in which the owner of `comm_buffer` hears from this rank.
   INLINE u64 peer_pad(u64 comm_buffer) const {
     return comm_buffer + comm.signal_pads + SIGNAL_PAD_BYTES * peer_pad_index();
   }
 
-  // The word that counts the operations that this rank has finished with `peer`.
+  // The word that says which operation this rank has opened or closed with `peer`.
   INLINE u64 sequence_address(u32 peer) const {
     return comm.buffer + comm.sequences + 8 * own_pad_index(peer);
   }
 
   // The number of the operation in progress with `peer`.
-  INLINE u64 sequence(u32 peer) const { return load_relaxed(sequence_address(peer)) + 1; }
+  INLINE u64 sequence(u32 peer) const { return load_relaxed(sequence_address(peer)) / 2 + 1; }
+
+  INLINE void open_sequence(u32 peer, u64 sequence) const {
+    store_relaxed(sequence_address(peer), 2 * sequence - 1);
+  }
 
   INLINE void commit_sequence(u32 peer, u64 sequence) const {
-    store_relaxed(sequence_address(peer), sequence);
+    store_relaxed(sequence_address(peer), 2 * sequence);
   }
 };
 

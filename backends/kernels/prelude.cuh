@@ -57,6 +57,9 @@ INLINE void store_release(u64 at, u64 word) {
   __hip_atomic_store(GLOBAL(u64, at), word, __ATOMIC_RELEASE, SYSTEM);
 }
 INLINE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+INLINE void fence_system() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, ""); }
+INLINE void full_fence_device() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+INLINE void full_fence_system() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 INLINE void load_pair(u64 at, u64& first, u64& second) {
   first = load_relaxed(at);
   second = load_relaxed(at + 8);
@@ -95,6 +98,10 @@ INLINE void store_release(u64 at, u64 word) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(word) : "memory");
 }
 INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+// A full fence also keeps earlier stores before later loads.
+INLINE void full_fence_device() { asm volatile("fence.sc.gpu;" ::: "memory"); }
+INLINE void full_fence_system() { asm volatile("fence.sc.sys;" ::: "memory"); }
 // Each word of a pair is atomic; the pair is not.
 INLINE void load_pair(u64 at, u64& first, u64& second) {
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"

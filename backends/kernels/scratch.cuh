@@ -5,6 +5,9 @@
 #pragma once
 #include "wait.cuh"
 
+// In a name, it says that only the send slots of the comm buffer's scratch are held.
+constexpr u64 ONLY_SEND_SLOTS = IN_POOL << 2;
+
 // It is read from the comm buffer, since a graph's arguments outlive a suspension and the pool
 // does not.
 struct alignas(16) Pool {
@@ -89,6 +92,21 @@ INLINE u64 claim_scratch(const DevComm& comm, u32 channel, bool in_order) {
   return scratch != 0 ? scratch : wait_for_scratch(preferred, channel, in_order);
 }
 
+// A send that finds the pool full takes the comm buffer's send slots, which no receive touches.
+// Their holder has its receiver's handshake, and so will finish. Returns 0 on failure.
+OUTLINED u64 claim_send_slots() {
+  const DevComm& comm = block_state.comm;
+  own_pool = *(const Pool*)(comm.buffer + COMM_POOL);
+  u64 scratch = search_pool(comm, blockIdx.x);
+  wait_for(comm.rank, FOR_SCRATCH, [&] {
+    if (scratch == 0 && atomicExch((u64*)(comm.buffer + COMM_SEND_SLOTS_LOCK), 1) == 0) {
+      scratch = ONLY_SEND_SLOTS | comm.scratch;
+    }
+    return scratch != 0;
+  });
+  return scratch;
+}
+
 // It needs no fence, because the block's reads have returned before its last barrier.
 INLINE void release_scratch(const DevComm& comm, u64 scratch) {
   if (scratch == 0) {
@@ -98,7 +116,8 @@ INLINE void release_scratch(const DevComm& comm, u64 scratch) {
   if (scratch & IN_POOL) {
     atomicAnd(claim_word(unit), ~claim_bits(comm, unit));
   } else {
-    atomicExch((u64*)(comm.buffer + COMM_SCRATCH_LOCK), 0);
+    u64 lock = scratch & ONLY_SEND_SLOTS ? COMM_SEND_SLOTS_LOCK : COMM_SCRATCH_LOCK;
+    atomicExch((u64*)(comm.buffer + lock), 0);
   }
 }
 

@@ -4,7 +4,8 @@
 
 // These follow the engine's `protocol::Cause` and `protocol::progress`.
 enum Cause { MISMATCH = 1, TIMEOUT, ABORTED, LEFT, DIED, NETWORK };
-enum Awaited { FOR_HANDSHAKE = 1, FOR_SEMAPHORE, FOR_SCRATCH };
+// A wait for the proxy is recorded as one for a semaphore.
+enum Awaited { FOR_HANDSHAKE = 1, FOR_SEMAPHORE, FOR_SCRATCH, FOR_PROXY };
 
 // Host memory is slow to read, so a wait looks for failures only this often.
 constexpr u64 FAILURE_CHECK_INTERVAL_NS = 1000000;
@@ -63,15 +64,25 @@ INLINE void close_record(u64 moved_bytes) {
   atomicAdd((u64*)(block_state.record + RECORD_MOVED), moved_bytes + (moved_bytes == 0));
 }
 
+// A failure that a remote rank has passed on, or 0. It is a read over PCIe.
+INLINE u64 remote_failure(const DevComm& comm) {
+  return comm.net_buffer != 0 ? load_relaxed(comm.net_buffer + NET_FAILURE) : 0;
+}
+
 // Records the wait for observers. Returns a failure that has been declared here or at `peer`, or a
 // timeout, or 0.
 OUTLINED u64 handle_long_wait(u32 peer, u64 awaited, u64 waited_ns) {
   const DevComm& comm = block_state.comm;
   store_relaxed(block_state.record + RECORD_TAG, comm.tag);
   store_pair(block_state.record, block_state.signature[0], block_state.signature[1]);
-  store_relaxed(block_state.record + RECORD_WAIT, (awaited << 32) | peer);
-  u64 peer_status = peer_field(comm, peer, PEER_STATUS);
+  u64 recorded = awaited == FOR_PROXY ? FOR_SEMAPHORE : awaited;
+  store_relaxed(block_state.record + RECORD_WAIT, (recorded << 32) | peer);
+  // The proxy finishes a put even if its peer has left or died, which may be after its arrival.
+  u64 peer_status = awaited == FOR_PROXY ? comm.status : peer_field(comm, peer, PEER_STATUS);
   if (u64 word = load_relaxed(comm.buffer + COMM_FAILURE)) {
+    return word;
+  }
+  if (u64 word = remote_failure(comm)) {
     return word;
   }
   if (u64 word = load_relaxed(comm.status + STATUS_REQUEST)) {
@@ -134,26 +145,29 @@ INLINE bool wait_for(u32 peer, Awaited awaited, Ready ready) {
   return false;
 }
 
-INLINE u64 peer_semaphore(const Channel& channel, u64 comm_buffer, u32 semaphore) {
-  return channel.peer_pad(comm_buffer) + SIGNAL_PAD_SEMAPHORES + 8 * semaphore;
+INLINE u64 semaphore_in(u64 pad, u32 semaphore) {
+  return pad + SIGNAL_PAD_SEMAPHORES + 8 * semaphore;
 }
 
-// Signals once the block's earlier writes are visible.
-INLINE void signal_semaphore(const DevComm& comm, u64 address) {
-  if (!comm.one_device) {
-    return store_release(address, 1);
-  }
+// A semaphore's count has the operation's number above it, so no semaphore is ever reset.
+INLINE u64 semaphore_word(u64 sequence, u32 count) { return (sequence << COUNT_BITS) | count; }
+
+// Makes the block's earlier writes visible to its peers before its later ones.
+INLINE void fence_for_peers(const DevComm& comm) {
   // Among the ranks of one GPU, a fence of device scope is enough, and is much faster.
-  fence_device();
-  store_relaxed(address, 1);
+  if (comm.one_device) {
+    fence_device();
+  } else {
+    fence_system();
+  }
 }
 
-// Returns false on failure.
-INLINE bool wait_semaphore(const Channel& channel, u32 peer, u32 semaphore) {
-  u64 address = channel.own_pad(peer) + SIGNAL_PAD_SEMAPHORES + 8 * semaphore;
-  if (!wait_for(peer, FOR_SEMAPHORE, [&] { return load_acquire(address) != 0; })) {
-    return false;
-  }
-  store_relaxed(address, 0);
-  return true;
+INLINE void signal_semaphore(const DevComm& comm, u64 address, u64 word) {
+  fence_for_peers(comm);
+  store_relaxed(address, word);
+}
+
+// Waits until the semaphore has reached `word`. Returns false on failure.
+INLINE bool wait_semaphore(u64 address, u32 peer, u64 word, Awaited awaited = FOR_SEMAPHORE) {
+  return wait_for(peer, awaited, [&] { return load_acquire(address) - word < 1 << COUNT_BITS; });
 }

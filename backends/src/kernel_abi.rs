@@ -6,7 +6,7 @@ use ringwright_engine::{protocol, tuner};
 /// The threads of a block that runs plans or work items.
 pub const THREADS: u32 = 512;
 /// With the `DevComm`, these words fill the 4 KiB that a kernel's arguments may have.
-pub const PLAN_WORDS: usize = 496;
+pub const PLAN_WORDS: usize = 492;
 /// It stands for an offset or an index that is absent.
 pub const NONE: u32 = u32::MAX;
 pub const MAX_FLAT_OPS: usize = 4;
@@ -22,6 +22,8 @@ pub enum Storage {
     /// A scratch slot that is used once.
     SingleSlot,
     Semaphore,
+    /// An eager send's data in an inbox.
+    Inbox,
 }
 
 #[repr(C)]
@@ -47,6 +49,18 @@ pub enum OpFlag {
     LastReduction = 1,
     EndsLoop = 2,
     EndsStage = 4,
+    /// A destination may be a remote peer's, so the op takes a send slot.
+    MayPut = 8,
+}
+
+/// The control ops of a program, and its exit barrier. Kernels run them in their only order.
+#[repr(C)]
+pub enum ProgramFlag {
+    AcquiresScratch = 1,
+    AcquiresSendSlots = 2,
+    /// It waits for room in the inbox, and sends its handshake after its ops.
+    SendsEagerly = 4,
+    HasExitBarrier = 8,
 }
 
 #[repr(C)]
@@ -74,11 +88,18 @@ pub struct DevComm {
     pub status: u64,
     pub timeout_ns: u64,
     pub tag: u64,
-    /// This and the next three are offsets into any rank's comm buffer.
+    /// It is 0 without remote peers.
+    pub net_buffer: u64,
+    /// This and the next four are offsets into any rank's comm buffer.
     pub sequences: u64,
     pub signal_pads: u64,
     pub ll_buffers: u64,
+    pub inboxes: u64,
     pub scratch: u64,
+    /// This and the next two are offsets into any rank's net buffer.
+    pub net_ll_buffers: u64,
+    pub net_inboxes: u64,
+    pub net_scratch: u64,
     pub rank: u32,
     pub ranks: u32,
     pub scratch_units: u32,
@@ -86,6 +107,12 @@ pub struct DevComm {
     /// How many of `PlanArgs::words` the interpreter needs. A flat plan has 0.
     pub interpreted_words: u32,
     pub one_device: u32,
+    pub inbox_count: u32,
+    pub inbox_entry_bytes: u32,
+    pub inbox_entries: u16,
+    /// The row whose handshakes arrive in inboxes.
+    pub inbox_row: u16,
+    pub host_shift: u32,
 }
 
 #[repr(C)]
@@ -156,7 +183,8 @@ pub struct Op {
 pub struct Program {
     pub num_peer_sets: u16,
     pub num_ops: u16,
-    pub needs_scratch: u32,
+    /// A set of `ProgramFlag`s.
+    pub flags: u32,
 }
 
 #[repr(C)]
@@ -172,6 +200,12 @@ pub struct Plan {
     pub programs: [u16; 2],
     pub channels_per_group: u16,
     pub is_direct: u16,
+    pub send_slots_offset: u32,
+    pub send_slot_bytes: u32,
+    /// It is a power of two.
+    pub pipeline_depth: u32,
+    /// Whether the network's slots are in host scratch.
+    pub sends_on_host: u32,
 }
 
 /// One collective, send or receive.
@@ -194,6 +228,9 @@ pub struct Work {
     pub channels: u16,
     pub has_fallback: u8,
     pub is_collective: u8,
+    pub starts_with_fallback: u32,
+    /// Whether peers touch only its inbox, and so never have to be waited for.
+    pub is_eager: u32,
 }
 
 /// What an op does with its operands, once their addresses are known.
@@ -237,9 +274,8 @@ pub struct FlatPeer {
 pub struct FlatPlans {
     pub num_ops: [u8; 2],
     pub needs_scratch: [u8; 2],
-    pub starts_with_fallback: u32,
     /// The iterations of a staged plan's first channel.
-    pub iterations: u64,
+    pub iterations: u32,
     pub headers: [OpHeader; MAX_FLAT_OPS],
     pub peers: [FlatPeer; MAX_FLAT_RANKS],
 }
@@ -256,6 +292,7 @@ pub struct PlanArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct LlPeer {
+    /// It is 0 for a remote peer.
     pub comm_buffer: u64,
     /// The offset into the input of what goes to the peer, or `NONE`.
     pub send_offset: u32,

@@ -65,15 +65,12 @@ pub unsafe fn read_words(address: Address, words: &mut [u64]) {
     }
 }
 
-/// The first word goes last and with a full fence, since revoking a handshake relies on that order.
-///
 /// # Safety
 /// As for [`word`], for each word.
 pub unsafe fn write_words(address: Address, words: &[u64]) {
-    for (index, &value) in words.iter().enumerate().rev() {
-        let order = if index == 0 { Ordering::SeqCst } else { Ordering::Release };
+    for (&value, at) in words.iter().zip((address..).step_by(8)) {
         // SAFETY: as the caller promises.
-        unsafe { word(address + 8 * index as u64) }.store(value, order);
+        unsafe { word(at) }.store(value, Ordering::Release);
     }
 }
 

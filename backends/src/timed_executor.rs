@@ -1,5 +1,6 @@
 //! A channel executor that runs on the host, with a real clock for its deadline.
 
+use ringwright_engine::protocol::proxy::Command;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -15,7 +16,25 @@ const POLLS_PER_CHECK: u32 = 16;
 
 /// The words of a communicator's comm buffers, pools and status blocks. Only an executor is given
 /// this, and it names no other words.
-struct CommWords<'a>(&'a DevComm);
+struct CommWords<'a> {
+    comm: &'a DevComm,
+    has_pushed: bool,
+}
+
+impl<'a> CommWords<'a> {
+    fn of(comm: &'a DevComm) -> Self {
+        Self { comm, has_pushed: false }
+    }
+}
+
+/// The commands of one poll go out together.
+impl Drop for CommWords<'_> {
+    fn drop(&mut self) {
+        if let Some(transport) = self.comm.transport.as_ref().filter(|_| self.has_pushed) {
+            transport.progress();
+        }
+    }
+}
 
 impl SyncMemory for CommWords<'_> {
     fn load(&mut self, address: Address) -> u64 {
@@ -36,12 +55,20 @@ impl SyncMemory for CommWords<'_> {
         old
     }
 
-    fn send(&mut self, peer: Rank, address: Address, words: &[u64]) {
-        match self.0.transport_to(peer) {
-            Some(transport) => transport.put_words(peer, address, words),
-            // SAFETY: as for `load`.
-            None => unsafe { raw::write_words(address, words) },
+    fn send(&mut self, _: Rank, address: Address, words: &[u64]) {
+        // SAFETY: as for `load`.
+        unsafe { raw::write_words(address, words) }
+    }
+
+    fn push(&mut self, command: Command) {
+        if let Some(transport) = &self.comm.transport {
+            transport.push(command);
+            self.has_pushed = true;
         }
+    }
+
+    fn fence(&mut self) {
+        std::sync::atomic::fence(Ordering::SeqCst);
     }
 }
 
@@ -74,12 +101,13 @@ impl TimedExecutor {
     /// `comm` is the executor's own.
     pub fn poll(&mut self, comm: &DevComm) -> ExecutorEvent {
         if let Some(Blocked { wait, .. }) = self.blocked
-            && let Some(transport) = comm.transport_to(wait.peer)
+            && comm.is_remote(wait.peer)
+            && let Some(transport) = &comm.transport
         {
-            transport.progress(wait.peer);
+            transport.progress();
         }
         loop {
-            let event = self.executor.poll(&mut CommWords(comm));
+            let event = self.executor.poll(&mut CommWords::of(comm));
             match event {
                 // The executor has failed, and now has a new state to poll.
                 ExecutorEvent::Blocked(wait) if self.fails_in(wait, comm) => continue,
@@ -91,7 +119,7 @@ impl TimedExecutor {
     }
 
     pub fn abort(&mut self, comm: &DevComm) {
-        self.executor.abort(&mut CommWords(comm));
+        self.executor.abort(&mut CommWords::of(comm));
     }
 
     fn fails_in(&mut self, wait: Wait, comm: &DevComm) -> bool {
@@ -102,6 +130,6 @@ impl TimedExecutor {
             return false;
         }
         let waited = blocked.since.get_or_insert_with(Instant::now).elapsed();
-        self.executor.handle_long_wait(&mut CommWords(comm), wait, waited)
+        self.executor.handle_long_wait(&mut CommWords::of(comm), wait, waited)
     }
 }

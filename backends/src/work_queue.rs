@@ -5,9 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ringwright_engine::arithmetic::{RedOp, ReduceCopyArgs, Reduction};
 use ringwright_engine::plan::MAX_FAN;
 use ringwright_engine::protocol::WorkQueueLayout;
-use ringwright_engine::protocol::work_queue::{
-    HEARTBEAT, ITEM_PHASE, LAUNCH_ID, PHASE, SEND_BOUNCE_BYTES, TIMED_OUT,
-};
+use ringwright_engine::protocol::work_queue::{HEARTBEAT, ITEM_PHASE, LAUNCH_ID, PHASE, TIMED_OUT};
 use ringwright_types::Address;
 use ringwright_types::operation::DataType;
 
@@ -77,21 +75,6 @@ impl WorkQueue {
     pub fn item(&self, worker: u32) -> WorkItem {
         assert!(worker < self.layout.workers);
         WorkItem(self.address + WorkQueueLayout::item(worker))
-    }
-
-    pub fn send_bounce_address(&self, worker: u32) -> Address {
-        self.address + self.layout.send_bounce(worker)
-    }
-
-    /// What a worker has left for the network. Its work item must be done.
-    pub fn send_bounce(&self, worker: u32, bytes: u64) -> &[u8] {
-        assert!(
-            self.layout.has_send_bounce
-                && bytes <= SEND_BOUNCE_BYTES
-                && self.item(worker).is_done()
-        );
-        // SAFETY: the range is within the queue, and a worker writes it only during a work item.
-        unsafe { raw::bytes(self.send_bounce_address(worker), bytes) }
     }
 }
 

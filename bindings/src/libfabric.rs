@@ -9,16 +9,19 @@ impl<T: Copy + Default, const N: usize> Default for __BindgenOpaqueArray8<[T; N]
     }
 }
 pub const FI_EAGAIN: u32 = 11;
-pub const FI_MSG: u32 = 2;
+pub const FI_RMA: u32 = 4;
+pub const FI_TAGGED: u32 = 8;
+pub const FI_READ: u32 = 256;
 pub const FI_RECV: u32 = 1024;
 pub const FI_SEND: u32 = 2048;
-pub const FI_COMPLETION: u32 = 16777216;
-pub const FI_DELIVERY_COMPLETE: u32 = 268435456;
+pub const FI_REMOTE_READ: u32 = 4096;
+pub const FI_HMEM: u64 = 140737488355328;
 pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;
 pub const FI_MR_PROV_KEY: u32 = 64;
 pub const FI_MR_ENDPOINT: u32 = 512;
+pub const FI_MR_HMEM: u32 = 1024;
 pub const FI_CONTEXT: u64 = 576460752303423488;
 pub const FI_CONTEXT2: u64 = 4503599627370496;
 #[repr(C)]
@@ -1148,25 +1151,8 @@ impl Default for fid_domain {
         }
     }
 }
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct fi_msg {
-    pub msg_iov: *const iovec,
-    pub desc: *mut *mut std::ffi::c_void,
-    pub iov_count: usize,
-    pub addr: fi_addr_t,
-    pub context: *mut std::ffi::c_void,
-    pub data: u64,
-}
-impl Default for fi_msg {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
+pub const FI_OPT_ENDPOINT: _bindgen_ty_19 = 0;
+pub type _bindgen_ty_19 = std::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct fi_ops_ep {
@@ -1214,93 +1200,10 @@ pub struct fi_ops_ep {
     pub tx_size_left: ::std::option::Option<unsafe extern "C" fn(ep: *mut fid_ep) -> isize>,
 }
 #[repr(C)]
+#[repr(align(8))]
 #[derive(Default, Copy, Clone)]
 pub struct fi_ops_msg {
-    pub size: usize,
-    pub recv: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *mut std::ffi::c_void,
-            len: usize,
-            desc: *mut std::ffi::c_void,
-            src_addr: fi_addr_t,
-            context: *mut std::ffi::c_void,
-        ) -> isize,
-    >,
-    pub recvv: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut std::ffi::c_void,
-            count: usize,
-            src_addr: fi_addr_t,
-            context: *mut std::ffi::c_void,
-        ) -> isize,
-    >,
-    pub recvmsg: ::std::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
-    >,
-    pub send: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const std::ffi::c_void,
-            len: usize,
-            desc: *mut std::ffi::c_void,
-            dest_addr: fi_addr_t,
-            context: *mut std::ffi::c_void,
-        ) -> isize,
-    >,
-    pub sendv: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            iov: *const iovec,
-            desc: *mut *mut std::ffi::c_void,
-            count: usize,
-            dest_addr: fi_addr_t,
-            context: *mut std::ffi::c_void,
-        ) -> isize,
-    >,
-    pub sendmsg: ::std::option::Option<
-        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize,
-    >,
-    pub inject: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const std::ffi::c_void,
-            len: usize,
-            dest_addr: fi_addr_t,
-        ) -> isize,
-    >,
-    pub senddata: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const std::ffi::c_void,
-            len: usize,
-            desc: *mut std::ffi::c_void,
-            data: u64,
-            dest_addr: fi_addr_t,
-            context: *mut std::ffi::c_void,
-        ) -> isize,
-    >,
-    pub injectdata: ::std::option::Option<
-        unsafe extern "C" fn(
-            ep: *mut fid_ep,
-            buf: *const std::ffi::c_void,
-            len: usize,
-            data: u64,
-            dest_addr: fi_addr_t,
-        ) -> isize,
-    >,
-}
-#[repr(C)]
-#[derive(Debug)]
-pub struct fi_ops_rma {
-    _unused: [u8; 0],
-}
-#[repr(C)]
-#[derive(Debug)]
-pub struct fi_ops_tagged {
-    _unused: [u8; 0],
+    pub _bindgen_opaque_blob: __BindgenOpaqueArray8<[u8; 80usize]>,
 }
 #[repr(C)]
 #[derive(Debug)]
@@ -1440,9 +1343,240 @@ pub struct fi_ops_cm {
         ) -> std::ffi::c_int,
     >,
 }
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_rma_iov {
+    pub addr: u64,
+    pub len: usize,
+    pub key: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_msg_rma {
+    pub msg_iov: *const iovec,
+    pub desc: *mut *mut std::ffi::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub rma_iov: *const fi_rma_iov,
+    pub rma_iov_count: usize,
+    pub context: *mut std::ffi::c_void,
+    pub data: u64,
+}
+impl Default for fi_msg_rma {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_rma {
+    pub size: usize,
+    pub read: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *mut std::ffi::c_void,
+            len: usize,
+            desc: *mut std::ffi::c_void,
+            src_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub readv: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut std::ffi::c_void,
+            count: usize,
+            src_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub readmsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize,
+    >,
+    pub write: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            desc: *mut std::ffi::c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub writev: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut std::ffi::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub writemsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize,
+    >,
+    pub inject: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+        ) -> isize,
+    >,
+    pub writedata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            desc: *mut std::ffi::c_void,
+            data: u64,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub injectdata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            data: u64,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+        ) -> isize,
+    >,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_msg_tagged {
+    pub msg_iov: *const iovec,
+    pub desc: *mut *mut std::ffi::c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub tag: u64,
+    pub ignore: u64,
+    pub context: *mut std::ffi::c_void,
+    pub data: u64,
+}
+impl Default for fi_msg_tagged {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct fi_ops_tagged {
+    pub size: usize,
+    pub recv: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *mut std::ffi::c_void,
+            len: usize,
+            desc: *mut std::ffi::c_void,
+            src_addr: fi_addr_t,
+            tag: u64,
+            ignore: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub recvv: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut std::ffi::c_void,
+            count: usize,
+            src_addr: fi_addr_t,
+            tag: u64,
+            ignore: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub recvmsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize,
+    >,
+    pub send: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            desc: *mut std::ffi::c_void,
+            dest_addr: fi_addr_t,
+            tag: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub sendv: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const iovec,
+            desc: *mut *mut std::ffi::c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            tag: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub sendmsg: ::std::option::Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize,
+    >,
+    pub inject: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            dest_addr: fi_addr_t,
+            tag: u64,
+        ) -> isize,
+    >,
+    pub senddata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            desc: *mut std::ffi::c_void,
+            data: u64,
+            dest_addr: fi_addr_t,
+            tag: u64,
+            context: *mut std::ffi::c_void,
+        ) -> isize,
+    >,
+    pub injectdata: ::std::option::Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const std::ffi::c_void,
+            len: usize,
+            data: u64,
+            dest_addr: fi_addr_t,
+            tag: u64,
+        ) -> isize,
+    >,
+}
 pub struct Functions {
     __library: ::libloading::Library,
     pub fi_strerror: unsafe extern "C" fn(errnum: std::ffi::c_int) -> *const std::ffi::c_char,
+    pub fi_version: unsafe extern "C" fn() -> u32,
     pub fi_getinfo: unsafe extern "C" fn(
         version: u32,
         node: *const std::ffi::c_char,
@@ -1474,14 +1608,26 @@ impl Functions {
     {
         let __library = library.into();
         let fi_strerror = __library.get(b"fi_strerror\0").map(|sym| *sym)?;
+        let fi_version = __library.get(b"fi_version\0").map(|sym| *sym)?;
         let fi_getinfo = __library.get(b"fi_getinfo\0").map(|sym| *sym)?;
         let fi_freeinfo = __library.get(b"fi_freeinfo\0").map(|sym| *sym)?;
         let fi_dupinfo = __library.get(b"fi_dupinfo\0").map(|sym| *sym)?;
         let fi_fabric = __library.get(b"fi_fabric\0").map(|sym| *sym)?;
-        Ok(Functions { __library, fi_strerror, fi_getinfo, fi_freeinfo, fi_dupinfo, fi_fabric })
+        Ok(Functions {
+            __library,
+            fi_strerror,
+            fi_version,
+            fi_getinfo,
+            fi_freeinfo,
+            fi_dupinfo,
+            fi_fabric,
+        })
     }
     pub unsafe fn fi_strerror(&self, errnum: std::ffi::c_int) -> *const std::ffi::c_char {
         (self.fi_strerror)(errnum)
+    }
+    pub unsafe fn fi_version(&self) -> u32 {
+        (self.fi_version)()
     }
     pub unsafe fn fi_getinfo(
         &self,

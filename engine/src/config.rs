@@ -31,6 +31,16 @@ pub enum Transport {
     /// Like `Tcp`, over libfabric with any provider.
     #[strum(to_string = "fabric", serialize = "libfabric")]
     Fabric,
+    /// Like `Tcp`, over the net plugin that `NCCL_NET_PLUGIN` names.
+    #[strum(to_string = "plugin")]
+    Plugin,
+}
+
+impl Transport {
+    /// Whether even the ranks of one machine use a network.
+    pub fn is_network(self) -> bool {
+        matches!(self, Self::Tcp | Self::Fabric | Self::Plugin)
+    }
 }
 
 impl_names!(Transport, "transport");

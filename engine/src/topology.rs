@@ -14,6 +14,48 @@ pub struct Location {
     pub device: u128,
 }
 
+/// Seconds from a kernel's command to the peer's kernel seeing its effect, without the network's
+/// own latency: two trips over PCIe, and both proxies.
+pub const PROXY_LATENCY: f64 = 3.5e-6;
+/// Seconds for which a put occupies a proxy.
+pub const PROXY_PUT_TIME: f64 = 0.3e-6;
+
+/// What a rank's NICs can do together.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct NetworkCosts {
+    /// Seconds for a small message, one way.
+    pub latency: f64,
+    /// Bytes a second, each way.
+    pub rate: f64,
+    /// The least seconds for which a message occupies them.
+    pub message_time: f64,
+    /// Whether a large message starts only when its receiver has asked for it.
+    pub has_rendezvous: bool,
+}
+
+/// Kinds of NIC that differ much in their latency. No driver reports that reliably.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NicClass {
+    /// InfiniBand, RoCE or Slingshot.
+    Rdma,
+    /// Amazon's Elastic Fabric Adapter.
+    Efa,
+    Sockets,
+}
+
+impl NetworkCosts {
+    /// The costs of NICs that carry `rate` bytes a second together. The times are those of the
+    /// simulator's catalogue, and only rank algorithms.
+    pub fn typical(class: NicClass, rate: f64) -> Self {
+        let (latency, message_time, rate) = match class {
+            NicClass::Rdma => (2.5e-6, 0.6e-6, rate),
+            NicClass::Efa => (14e-6, 7.3e-6, rate),
+            NicClass::Sockets => (15e-6, 3e-6, rate.min(3.6e9)),
+        };
+        Self { latency, rate, message_time, has_rendezvous: class != NicClass::Sockets }
+    }
+}
+
 /// Estimates by which algorithms are ranked. Rates are bytes a second out of one device.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Links {
@@ -29,9 +71,15 @@ pub struct Links {
     pub network_rate: f64,
     /// The least seconds that each message to another node then takes. Each channel sends its own.
     pub message_time: f64,
+    /// What a message that is too large to travel inline waits for, beyond `network_latency`.
+    pub rendezvous_latency: f64,
 }
 
 impl Links {
+    pub const PCIE: Self = Self { all_pairs_rate: 8e9, ..Self::uniform(3e-6, 20e9) };
+    /// The channels that fill PCIe.
+    pub const PCIE_CHANNELS: u32 = 32;
+
     /// Links with one latency and one rate, whoever talks to whom.
     pub const fn uniform(latency: f64, rate: f64) -> Self {
         Self {
@@ -41,6 +89,19 @@ impl Links {
             network_latency: latency,
             network_rate: rate,
             message_time: 0.6e-6,
+            rendezvous_latency: 0.0,
+        }
+    }
+
+    /// The same links, with a network whose NICs `sharing` ranks have in common.
+    pub fn with_network(self, network: NetworkCosts, sharing: u32) -> Self {
+        let sharing = f64::from(sharing);
+        Self {
+            network_latency: self.local_latency + PROXY_LATENCY + network.latency,
+            network_rate: network.rate / sharing,
+            message_time: (network.message_time * sharing).max(PROXY_PUT_TIME),
+            rendezvous_latency: if network.has_rendezvous { 2.0 * network.latency } else { 0.0 },
+            ..self
         }
     }
 
@@ -52,6 +113,7 @@ impl Links {
             network_latency: self.network_latency.max(other.network_latency),
             network_rate: self.network_rate.min(other.network_rate),
             message_time: self.message_time.max(other.message_time),
+            rendezvous_latency: self.rendezvous_latency.max(other.rendezvous_latency),
         }
     }
 }

@@ -7,6 +7,7 @@ use ringwright_engine::algorithms::{Algorithm, PlanRequest, Resources, point_to_
 use ringwright_engine::plan::{
     FlowControl, Index, Op, Operand, Peers, Phase, Plan, Protocol, Storage,
 };
+use ringwright_engine::protocol::proxy::NetworkMemory;
 use ringwright_engine::topology::{Links, Location, Topology};
 use ringwright_engine::verify::{Case, Proof, check};
 use ringwright_types::operation::{Collective, DataType, Operation};
@@ -18,7 +19,20 @@ fn topology(ranks: u32, per_node: u32) -> Topology {
 }
 
 fn resources(channels: u32, scratch_bytes: u64) -> Resources {
-    Resources { channels, scratch_bytes, ll_channels: 3, ll_bytes: 256 }
+    Resources {
+        channels,
+        scratch_bytes,
+        ll_channels: 3,
+        ll_bytes: 256,
+        eager_bytes: 256,
+        network: None,
+    }
+}
+
+/// Send slots take room of their own.
+fn with_network(resources: Resources) -> Resources {
+    let scratch_bytes = 2 * resources.scratch_bytes;
+    Resources { network: Some(NetworkMemory::Host), scratch_bytes, ..resources }
 }
 
 fn plans(
@@ -66,7 +80,15 @@ fn check_all(
                 "{algorithm} {path} {operation}, {} ranks in nodes of {}",
                 topology.ranks, topology.ranks_per_node
             );
-            let proof = check(&Case { operation, plans: &plans, resources, in_place, one_stream });
+            let ranks_per_node = topology.ranks_per_node;
+            let proof = check(&Case {
+                operation,
+                plans: &plans,
+                resources,
+                ranks_per_node,
+                in_place,
+                one_stream,
+            });
             let proof = proof.unwrap_or_else(|fault| panic!("{label}: {fault}"));
             assert_eq!(order.get_or_insert_with(|| proof.clone()), &proof, "{label}");
         }
@@ -95,19 +117,20 @@ proptest! {
     ) {
         let count = if collective == Collective::Barrier { 0 } else { count / u64::from(collective.blocks(ranks)).isqrt() };
         let operation = Operation::new(collective, count, DataType::F16).with_root(root % ranks);
-        let all_resources = [resources(channels, 16 << 10), resources(2, 64 << 10)];
+        let all_resources = [resources(channels, 16 << 10), with_network(resources(2, 32 << 10))];
         prop_assert!(!check_all(operation, &topology(ranks, per_node), &all_resources, in_place, one_stream, fits_network).is_empty());
     }
 
     #[test]
-    fn sends_are_proved(count in 0..100_000u64, channels in 2..=5u32, direct: bool, one_stream: bool) {
+    fn sends_are_proved(count in prop_oneof![0..=256u64, 0..100_000u64], channels in 2..=5u32, direct: bool, remote: bool, one_stream: bool) {
         let operation = Operation::new(Collective::SendRecv, count, DataType::U8);
         let topology = &topology(2, 2);
-        let protocol = if direct { Protocol::Direct } else { Protocol::Staged };
+        let protocol = if direct { Protocol::Direct } else if count <= 256 { Protocol::Ll } else { Protocol::Staged };
         let resources = resources(channels, 4096);
+        let resources = if remote { with_network(resources) } else { resources };
         let plan = |rank, role| point_to_point::plan(&PlanRequest { operation, topology, rank, protocol, resources, fits_network: false }, role);
         let plans = [plan(0, Role::Send), plan(1, Role::Receive)];
-        let proof = check(&Case { operation, plans: &plans, resources, in_place: false, one_stream });
+        let proof = check(&Case { operation, plans: &plans, resources, ranks_per_node: if remote { 1 } else { 2 }, in_place: false, one_stream });
         prop_assert!(proof.is_ok(), "{proof:?}");
     }
 }
@@ -157,8 +180,14 @@ fn wide_trees_are_proved() {
                     .max()
             };
             assert!(peers_of(&wide) > peers_of(&binary), "{operation} on {nodes} nodes");
-            let case =
-                Case { operation, plans: &wide, resources, in_place: true, one_stream: true };
+            let case = Case {
+                operation,
+                plans: &wide,
+                resources,
+                ranks_per_node: per_node,
+                in_place: true,
+                one_stream: true,
+            };
             check(&case).unwrap_or_else(|fault| panic!("{operation} on {nodes} nodes: {fault}"));
         }
     }
@@ -205,7 +234,14 @@ fn fault_after(
     let resources = resources(2, 4096);
     let mut plans = plans(algorithm, operation, &topology(4, 4), path, resources, false);
     let verify = |plans: &[Plan]| {
-        check(&Case { operation, plans, resources, in_place: true, one_stream: false })
+        check(&Case {
+            operation,
+            plans,
+            resources,
+            ranks_per_node: 4,
+            in_place: true,
+            one_stream: false,
+        })
     };
     assert!(verify(&plans).is_ok());
     sabotage(&mut plans);
@@ -247,12 +283,11 @@ fn a_missing_round_is_a_deadlock() {
     let fault = fault_after(Algorithm::Ring, Protocol::Staged, |plans| {
         plans[2].programs[0].stages[0][1].rounds -= 1
     });
-    assert!(fault.contains("deadlock") || fault.contains("different offsets"), "{fault}");
+    assert!(fault.contains("deadlock") || fault.contains("out of order"), "{fault}");
     let fault = fault_after(Algorithm::TwoShot, Protocol::Staged, |plans| {
-        plans[0].programs[0].stages[0][0].ops.insert(
-            0,
-            Op::Wait { peers: Peers::one(1), semaphore: Phase::Broadcast.data_ready(0) },
-        );
+        plans[0].programs[0].stages[0][0]
+            .ops
+            .insert(0, Op::Wait { peers: Peers::one(1), semaphore: Phase::Broadcast.data_ready() });
     });
     assert!(fault.contains("deadlock"), "{fault}");
 }
@@ -268,7 +303,7 @@ fn a_slot_reused_without_credit_is_rejected() {
             }
         }
     });
-    assert!(fault.contains("race") || fault.contains("not lowered"), "{fault}");
+    assert!(fault.contains("race") || fault.contains("out of order"), "{fault}");
 }
 
 #[test]
@@ -285,7 +320,7 @@ fn two_writers_of_one_shard_are_a_race() {
 fn finishing_under_a_peers_hands_is_rejected() {
     let fault = fault_after(Algorithm::TwoShot, Protocol::Direct, |plans| {
         for plan in plans.iter_mut() {
-            plan.protocol = Protocol::Staged;
+            plan.programs[0].epilogue.clear();
         }
     });
     assert!(fault.contains("may finish while"), "{fault}");

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringwright_engine::bootstrap::{
-    Bootstrap, BootstrapRequest, Completion, EndpointConfig, RankAndSize, RoundId,
+    Bootstrap, BootstrapRequest, EndpointConfig, NetworkOffer, NetworkRequest, RankAndSize, RoundId,
 };
 use ringwright_engine::protocol::NetTransport;
 use ringwright_os::machine;
@@ -13,13 +13,12 @@ use ringwright_types::{Error, Rank, Result, require};
 
 use crate::endpoint::{Endpoint, ID_BYTES, ProcessId};
 use crate::frame::{Frame, ToRoot};
-use crate::ofi;
 use crate::requests::Request;
 use crate::service::{NetService, wait_until};
 use crate::transport::Transport;
 
 /// Changes whenever frames, set-up messages, plans or the layout of a comm buffer do.
-const MAGIC: &[u8; 4] = b"RWv3";
+const MAGIC: &[u8; 4] = b"RWv4";
 /// How often the root is asked who is absent.
 const ASK_INTERVAL: Duration = Duration::from_millis(100);
 /// A root that is silent for this long is itself the missing rank.
@@ -95,7 +94,7 @@ impl Bootstrap for Client {
         RankAndSize { rank, ranks }: RankAndSize,
         message: Vec<u8>,
     ) -> Box<dyn BootstrapRequest> {
-        self.service.ranks.collect();
+        self.service.collect();
         let request = self.service.requests.add(round_id, self.root, rank);
         self.send(ToRoot::Post { round_id, rank, ranks, message });
         Box::new(Posted { client: *self, request, asked: Mutex::default() })
@@ -115,31 +114,8 @@ impl Bootstrap for Client {
         self.send(ToRoot::Finish { id });
     }
 
-    fn open_ofi(&self, position: usize, is_asked_for: bool) -> Result<Vec<u8>> {
-        let service = self.service;
-        if !is_asked_for && !ofi::is_likely() {
-            return Ok(Vec::new());
-        }
-        service.ofi.open(&service.connections.endpoint, service, position, is_asked_for)
-    }
-
-    fn probe_ofi(&self, peers: &[(&[u8], &[u8])]) -> Completion {
-        let ofi = &self.service.ofi;
-        let send = |&(address, name): &(&[u8], &[u8])| {
-            require!(!name.is_empty(), "another rank has no NIC for libfabric");
-            let peer = Endpoint::from_bytes(address)?;
-            ofi.introduce(&peer, name)?;
-            ofi.test(peer.process);
-            Ok(self.service.connections.introduce(peer))
-        };
-        let sent: Result<Vec<_>> = peers.iter().map(send).collect();
-        Box::new(move || {
-            let mut have_arrived = true;
-            for peer in sent.clone()? {
-                have_arrived &= ofi.has_delivered(peer)?;
-            }
-            Ok(have_arrived)
-        })
+    fn open_network(&self, request: &NetworkRequest) -> Result<Option<NetworkOffer>> {
+        self.service.open_network(request)
     }
 
     fn connect(&self, endpoint_config: EndpointConfig) -> Result<Arc<dyn NetTransport>> {

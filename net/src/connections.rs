@@ -44,7 +44,7 @@ pub trait ConnectionEvents: FrameSink {
 struct PeerProcess {
     endpoint: Option<Endpoint>,
     tx: Option<Arc<TxConnection>>,
-    /// The open connections. Executors look at them often, so the list is replaced and never changed.
+    /// The open connections. A set-up looks at them often, so the list is never changed in place.
     rx: Arc<[Arc<RxConnection>]>,
     is_connecting: bool,
     /// Why it will be taken for dead, once nothing more can arrive from it.
@@ -222,7 +222,7 @@ impl ConnectionManager {
             None => Err("has taken this one for dead".to_owned()),
         };
         // An error shows again when the connection is read.
-        let _ = (&**socket).write_all(&Frame::Accept(answer).head(0));
+        let _ = (&**socket).write_all(&Frame::Accept(answer).encode());
         if let Some((rx, tx)) = added {
             tx.attach(&socket);
             self.receive_until_end(process, &rx);
@@ -296,7 +296,7 @@ impl ConnectionManager {
         let socket = Arc::new(handshake::connect(&to.addresses, to.secret)?);
         let rounds = self.events().rounds_at(to.process);
         let hello = Frame::Hello { endpoint: self.endpoint.clone(), rounds };
-        (&**socket).write_all(&hello.head(0))?;
+        (&**socket).write_all(&hello.encode())?;
         // The listener would take a caller that gave up now for dead, so there is no deadline.
         let _ = keep_alive(&socket);
         match Frame::read(&**socket)? {

@@ -30,7 +30,7 @@ pub struct Endpoint {
 }
 
 /// NCCL's form: prefixes with commas; `^` first excludes them, and `=` makes them whole names.
-fn is_chosen(choice: &str, name: &str) -> bool {
+pub fn is_chosen(choice: &str, name: &str) -> bool {
     let listed = choice.strip_prefix('^').unwrap_or(choice);
     let matches = match listed.strip_prefix('=') {
         Some(names) => names.split(',').any(|each| each.trim() == name),

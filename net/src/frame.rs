@@ -1,11 +1,10 @@
-//! What travels on a connection: two lengths, a frame, and the bytes of a put.
+//! What travels on a connection between two processes: frames, each of which follows its length.
 
 use std::io;
 use std::io::Read;
-use std::ops::Range;
 
 use ringwright_engine::bootstrap::RoundId;
-use ringwright_types::{Address, Error, Rank, Result};
+use ringwright_types::{Error, Rank, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::endpoint::{Endpoint, ProcessId};
@@ -68,6 +67,24 @@ pub enum ToRoot {
     },
 }
 
+/// What two proxies say of a link, outside it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LinkFrame {
+    /// Asks for a link's receiving end. `caller` is the address of the sender's NIC with this number.
+    Listen {
+        from_proxy: u32,
+        nic: usize,
+        caller: Vec<u8>,
+    },
+    Listening {
+        handles: Result<[Vec<u8>; 2]>,
+    },
+    /// All that the link has carried before its `Drain` record with this number has taken effect.
+    Drained {
+        number: u64,
+    },
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Frame {
     /// A connection's first frame: who calls, and in which rounds it waits for the listener.
@@ -75,7 +92,11 @@ pub enum Frame {
         endpoint: Endpoint,
         rounds: Vec<RoundId>,
     },
-    /// The listener's answer to it.
+    /// The first frame of a socket that carries data, and no further frames.
+    Attach {
+        connection: u128,
+    },
+    /// The listener's answer to either.
     Accept(Result<(), String>),
     /// It only makes sure of a connection, or tries one.
     Ping,
@@ -132,25 +153,17 @@ pub enum Frame {
         key: Key,
         update: StatusUpdate,
     },
-    Put {
-        key: Key,
-        rank: Rank,
-        address: Address,
-        is_words: bool,
+    /// For one of the process's proxies. `link` is the number that the sending end has given it.
+    Link {
+        proxy: u32,
+        link: u64,
+        frame: LinkFrame,
     },
 }
 
-/// Where a transport hands what arrives.
+/// Where a connection hands what arrives.
 pub trait FrameSink: Sync {
-    fn deliver(&'static self, from: ProcessId, frame: Frame, payload: &[u8]);
-
-    /// Has `read` fill part of a rank's memory. Returns `None` if that memory takes no data.
-    fn read_into(
-        &self,
-        to: (Key, Rank),
-        range: Range<Address>,
-        read: &dyn Fn(&mut [u8]) -> io::Result<usize>,
-    ) -> Option<io::Result<usize>>;
+    fn deliver(&'static self, from: ProcessId, frame: Frame);
 }
 
 /// The same frame for each of these processes, once.
@@ -160,45 +173,36 @@ pub fn to_each(processes: impl IntoIterator<Item = ProcessId>, frame: &Frame) ->
 }
 
 impl Frame {
-    /// All that goes before a payload of this length.
-    pub fn head(&self, payload: usize) -> Vec<u8> {
-        let mut head = postcard::to_extend(self, vec![0; 8]).unwrap_or_else(|_| vec![0; 8]);
-        let lengths = [head.len() as u32 - 8, payload as u32].map(u32::to_le_bytes);
-        head[..8].copy_from_slice(lengths.as_flattened());
-        head
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = postcard::to_extend(self, vec![0; 4]).unwrap_or_else(|_| vec![0; 4]);
+        let length = bytes.len() as u32 - 4;
+        bytes[..4].copy_from_slice(&length.to_le_bytes());
+        bytes
     }
 
-    /// The frame and the payload that fill `bytes`.
-    pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        postcard::take_from_bytes(bytes.get(8..)?).ok()
+    /// The frame at the start of `bytes` if it is all there, and what follows it.
+    pub fn split(bytes: &[u8]) -> io::Result<Option<(Self, &[u8])>> {
+        let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+        let Some((frame, rest)) = rest.split_at_checked(length_in(*length)?) else {
+            return Ok(None);
+        };
+        Ok(Some((postcard::from_bytes(frame).map_err(|_| io::ErrorKind::InvalidData)?, rest)))
     }
 
-    /// The frame at the start of `bytes` if it is all there, its payload's length, and what follows it.
-    pub fn split(bytes: &[u8]) -> io::Result<Option<(Self, usize, &[u8])>> {
-        let Some((lengths, rest)) = bytes.split_first_chunk() else { return Ok(None) };
-        let [frame, payload] = lengths_in(*lengths)?;
-        let Some((frame, rest)) = rest.split_at_checked(frame) else { return Ok(None) };
-        Ok(Some((
-            postcard::from_bytes(frame).map_err(|_| io::ErrorKind::InvalidData)?,
-            payload,
-            rest,
-        )))
-    }
-
-    /// Waits for a frame that has no payload, and reads no further.
+    /// Waits for a frame, and reads no further.
     pub fn read(mut from: impl Read) -> io::Result<Self> {
-        let mut lengths = [0; 8];
-        from.read_exact(&mut lengths)?;
+        let mut length = [0; 4];
+        from.read_exact(&mut length)?;
         let mut bytes = Vec::new();
-        from.take(lengths_in(lengths)?[0] as u64).read_to_end(&mut bytes)?;
+        from.take(length_in(length)? as u64).read_to_end(&mut bytes)?;
         postcard::from_bytes(&bytes).map_err(|_| io::ErrorKind::InvalidData.into())
     }
 }
 
-/// Of a frame and of its payload.
-fn lengths_in(bytes: [u8; 8]) -> io::Result<[usize; 2]> {
-    let both = u64::from_le_bytes(bytes);
-    let lengths = [both as u32, (both >> 32) as u32];
-    let is_sane = lengths.iter().all(|&length| length <= MAX_BYTES);
-    is_sane.then(|| lengths.map(|length| length as usize)).ok_or(io::ErrorKind::InvalidData.into())
+fn length_in(bytes: [u8; 4]) -> io::Result<usize> {
+    let length = u32::from_le_bytes(bytes);
+    if length > MAX_BYTES {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    Ok(length as usize)
 }

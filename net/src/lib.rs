@@ -4,6 +4,8 @@
 //! A process listens once, and connects to another when it first has something to send. Set-up goes
 //! through one process, the root, so it takes a connection to that alone. A connection lasts as long
 //! as both of its processes, so its end means that the peer has died.
+//!
+//! Data takes other connections, which a proxy makes over a NIC for each peer that it sends to.
 #![allow(unsafe_code)]
 
 mod bootstrap;
@@ -15,8 +17,9 @@ mod listener;
 mod liveness;
 mod local_ranks;
 mod monitor;
-mod ofi;
+mod nic;
 mod process;
+mod proxy;
 mod requests;
 mod root;
 mod rx;

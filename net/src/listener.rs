@@ -7,12 +7,11 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringwright_engine::bootstrap::RoundId;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::connections::ConnectionManager;
-use crate::endpoint::Endpoint;
 use crate::frame::Frame;
+use crate::nic::tcp;
 use crate::process::Unforked;
 use crate::tx::Socket;
 use crate::{handshake, process};
@@ -64,28 +63,30 @@ fn accept_all(
     }
 }
 
-fn read_hello(
-    socket: &Socket,
-    manager: &ConnectionManager,
-) -> io::Result<(Endpoint, Vec<RoundId>)> {
+fn read_first_frame(socket: &Socket, manager: &ConnectionManager) -> io::Result<Frame> {
     socket.set_nodelay(true)?;
     handshake::accept(socket, &manager.endpoint.secret)?;
     socket.set_read_timeout(Some(handshake::IO_TIMEOUT))?;
-    match Frame::read(&***socket)? {
-        Frame::Hello { endpoint, rounds } => Ok((endpoint, rounds)),
-        _ => Err(io::ErrorKind::InvalidData.into()),
-    }
+    Frame::read(&***socket)
 }
 
 fn serve(socket: Socket, manager: &ConnectionManager) {
-    if let Ok((caller, _)) = read_hello(&socket, manager) {
-        manager.serve(socket, caller);
+    match read_first_frame(&socket, manager) {
+        Ok(Frame::Hello { endpoint, .. }) => manager.serve(socket, endpoint),
+        Ok(Frame::Attach { connection }) => {
+            // The caller makes its next socket after the answer, which keeps them in order.
+            tcp::attach(connection, socket.clone());
+            let _ = (&**socket).write_all(&Frame::Accept(Ok(())).encode());
+        }
+        _ => {}
     }
 }
 
 fn reject(socket: &Socket, cause: &str, manager: &ConnectionManager) -> io::Result<()> {
-    let (_, rounds) = read_hello(socket, manager)?;
-    let written = (&***socket).write_all(&Frame::Accept(Err(cause.into())).head(0));
-    manager.events().on_rejected(&rounds, cause);
+    let first_frame = read_first_frame(socket, manager)?;
+    let written = (&***socket).write_all(&Frame::Accept(Err(cause.into())).encode());
+    if let Frame::Hello { rounds, .. } = first_frame {
+        manager.events().on_rejected(&rounds, cause);
+    }
     written
 }

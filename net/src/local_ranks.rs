@@ -1,66 +1,47 @@
-//! This process's ranks as the network sees them: the memory that peers write to, and the copies of
-//! remote peers' status blocks.
+//! This process's ranks as other processes see them, and the copies of remote peers' status blocks.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use ringwright_engine::bootstrap::EndpointConfig;
-use ringwright_engine::protocol::layout::status;
+use ringwright_engine::protocol::layout::{NET_FAILURE, status};
 use ringwright_engine::protocol::{Cause, Failure};
 use ringwright_os::raw;
-use ringwright_types::{Address, Rank};
+use ringwright_types::Rank;
 
 use crate::endpoint::ProcessId;
 use crate::frame::{Key, StatusUpdate};
-use crate::tx::TxConnection;
 
 /// Without a monitor, nobody says when all ranks have gone. By this time their kernels have ended.
 const ORPHAN_WAIT: Duration = Duration::from_secs(10);
-
-pub enum Route {
-    Tcp(Arc<TxConnection>),
-    Ofi(ProcessId),
-}
-
-/// What remote peers may put data into, besides the comm buffer.
-struct Access {
-    pool: Range<Address>,
-    is_revoked: bool,
-}
 
 pub struct LocalRank {
     pub endpoint_config: EndpointConfig,
     /// Each rank's.
     pub processes: Arc<[ProcessId]>,
-    /// To each rank that has been written to, or `None` if it could not be reached.
-    pub routes: Vec<OnceLock<Option<Route>>>,
+
     pub monitor: Mutex<ProcessId>,
     /// Processes that are alive but have no rank of the communicator, and so cannot be its monitor.
     pub declined: Mutex<HashSet<ProcessId>>,
     /// The first network error that this rank has had or heard of.
     pub error: OnceLock<String>,
-    access: RwLock<Access>,
+    sent_bytes: AtomicU64,
     /// Held while status blocks are written, since several connections may tell of one rank.
     writing: Mutex<()>,
-}
-
-fn contains(outer: &Range<Address>, inner: &Range<Address>) -> bool {
-    outer.start <= inner.start && inner.end <= outer.end
 }
 
 impl LocalRank {
     pub fn new(endpoint_config: EndpointConfig, processes: Arc<[ProcessId]>) -> Self {
         Self {
             endpoint_config,
-            routes: processes.iter().map(|_| OnceLock::new()).collect(),
             monitor: Mutex::new(processes[0]),
             processes,
             declined: Mutex::default(),
             error: OnceLock::new(),
-            access: RwLock::new(Access { pool: 0..0, is_revoked: false }),
+            sent_bytes: AtomicU64::new(0),
             writing: Mutex::default(),
         }
     }
@@ -78,12 +59,12 @@ impl LocalRank {
         (0..).zip(&*self.processes).filter(move |(_, of)| **of == process).map(|(rank, _)| rank)
     }
 
-    pub fn set_pool(&self, pool: Range<Address>) {
-        self.access.write().pool = pool;
+    pub fn count_sent(&self, bytes: u64) {
+        self.sent_bytes.fetch_add(bytes, Ordering::Relaxed);
     }
 
-    pub fn revoke_access(&self) {
-        self.access.write().is_revoked = true;
+    pub fn sent_bytes(&self) -> u64 {
+        self.sent_bytes.load(Ordering::Relaxed)
     }
 
     fn load(&self, rank: Rank, offset: u64) -> u64 {
@@ -142,9 +123,25 @@ impl LocalRank {
             self.store(rank, status::FAILURE, update.failure);
         }
         drop(writing);
+        // The details of a failure that this rank only relays may still be on their way.
+        if let Some(failure) = Failure::from_word(update.failure)
+            && (failure.reporter == rank
+                || !matches!(failure.cause, Cause::Mismatch | Cause::Network))
+        {
+            self.on_remote_failure(update.failure);
+        }
         if let Some(request) = Failure::from_word(update.request) {
             self.declare(rank, request);
         }
+    }
+
+    /// Fails this rank's waits and its later calls. Only the first failure is kept.
+    pub fn on_remote_failure(&self, failure: u64) {
+        let config = &self.endpoint_config;
+        let address = config.peers[config.rank as usize].net_buffer + NET_FAILURE;
+        // SAFETY: a rank with remote peers has a net buffer, and all accesses to its words are atomic.
+        let word = unsafe { raw::word(address) };
+        let _ = word.compare_exchange(0, failure, Ordering::Release, Ordering::Relaxed);
     }
 
     /// Writes the word that executors which wait for `rank` look at.
@@ -171,7 +168,7 @@ impl LocalRank {
         }
     }
 
-    /// Fails this rank, because it cannot exchange frames with `peer`.
+    /// Fails this rank, because it cannot exchange messages with `peer`.
     pub fn on_network_error(&self, peer: Rank, cause: &str) {
         let rank = self.endpoint_config.rank;
         self.error.get_or_init(|| cause.into());
@@ -229,41 +226,6 @@ impl LocalRanks {
         self.for_each_live(&mut look);
         self.for_each_retired(&mut look);
         processes
-    }
-
-    pub fn put(&self, to: (Key, Rank), address: Address, bytes: &[u8], is_words: bool) {
-        let range = address..address.saturating_add(bytes.len() as u64);
-        if !is_words {
-            self.fill(to, range, |place| place.copy_from_slice(bytes));
-        } else if let Some(rank) = self.live.read_recursive().get(&to)
-            && contains(&rank.endpoint_config.comm_buffer, &range)
-            && address.is_multiple_of(8)
-        {
-            let words: Vec<_> =
-                bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
-            // SAFETY: the words are aligned and in the comm buffer, which the endpoint keeps alive.
-            unsafe { raw::store_words(address, &words) };
-        }
-    }
-
-    /// Gives `write` a range of a rank's memory, if that takes data from peers.
-    pub fn fill<T>(
-        &self,
-        to: (Key, Rank),
-        range: Range<Address>,
-        write: impl FnOnce(&mut [u8]) -> T,
-    ) -> Option<T> {
-        let live = self.live.read_recursive();
-        let rank = live.get(&to)?;
-        let access = rank.access.read();
-        let is_inside =
-            contains(&rank.endpoint_config.comm_buffer, &range) || contains(&access.pool, &range);
-        if !is_inside || access.is_revoked {
-            return None;
-        }
-        // SAFETY: the range is within memory that the rank keeps while these locks are held, and the
-        // sender holds its slot until it signals.
-        Some(write(unsafe { raw::bytes_mut(range.start, range.end - range.start) }))
     }
 
     /// Lets the next [`Self::collect`] drop a communicator's retired ranks.

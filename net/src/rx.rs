@@ -1,29 +1,26 @@
 //! The receiving side of a connection, which is read by whoever waits for it.
 //!
-//! Waking a thread for each message would take longer than the message. So an executor that waits reads
-//! for itself, and the connection's own thread stands back for as long as executors do.
+//! Waking a thread for each frame would take longer than the frame. So a set-up that waits reads for
+//! itself, and the connection's own thread stands back for as long as it does.
 
 use std::io;
 use std::io::ErrorKind;
 use std::net::{Shutdown, TcpStream};
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringwright_types::{Address, Rank};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{RecvFlags, recv};
 
 use crate::endpoint::ProcessId;
-use crate::frame::{Frame, FrameSink, Key};
+use crate::frame::{Frame, FrameSink};
 use crate::liveness::{CHECK_INTERVAL, is_unanswered};
 use crate::tx::Socket;
 
 const STANDING_BACK: Duration = Duration::from_micros(500);
-/// Larger puts are mostly read straight into their place.
 const BUFFER_BYTES: usize = 8 << 10;
-/// Reads after which an executor goes back to its own work.
+/// Reads after which a set-up goes back to its own work.
 const READS: u32 = 16;
 
 pub struct RxConnection {
@@ -39,8 +36,6 @@ pub struct RxConnection {
 struct Reader {
     buffer: Vec<u8>,
     filled: usize,
-    /// Where the rest of a put belongs.
-    rest: Option<((Key, Rank), Range<Address>)>,
 }
 
 fn read(socket: &TcpStream, into: &mut [u8]) -> io::Result<usize> {
@@ -54,17 +49,7 @@ impl Reader {
     /// Returns whether more may be there.
     fn read(&mut self, connection: &RxConnection) -> io::Result<bool> {
         let socket = &*connection.socket;
-        if let Some((to, rest)) = &mut self.rest {
-            let unwanted = (rest.end - rest.start).min(self.buffer.len() as u64) as usize;
-            let count =
-                match connection.sink.read_into(*to, rest.clone(), &|into| read(socket, into)) {
-                    Some(count) => count?,
-                    None => read(socket, &mut self.buffer[..unwanted])?,
-                };
-            rest.start += count as u64;
-            self.rest.take_if(|(_, rest)| rest.is_empty());
-            return Ok(true);
-        }
+
         // It grows only with what has arrived, whatever a frame claims.
         if self.filled == self.buffer.len() {
             self.buffer.resize(BUFFER_BYTES.max(2 * self.filled), 0);
@@ -72,18 +57,8 @@ impl Reader {
         self.filled += read(socket, &mut self.buffer[self.filled..])?;
         let may_go_on = self.filled == self.buffer.len();
         let mut unread = &self.buffer[..self.filled];
-        while let Some((frame, length, after)) = Frame::split(unread)? {
-            let (payload, after) = after.split_at(length.min(after.len()));
-            match frame {
-                _ if payload.len() == length => {}
-                Frame::Put { key, rank, address, is_words: false } => {
-                    let start = address.saturating_add(payload.len() as u64);
-                    let end = address.saturating_add(length as u64);
-                    self.rest = (start < end).then_some(((key, rank), start..end));
-                }
-                _ => break,
-            }
-            connection.sink.deliver(connection.from, frame, payload);
+        while let Some((frame, after)) = Frame::split(unread)? {
+            connection.sink.deliver(connection.from, frame);
             unread = after;
         }
         let kept = self.filled - unread.len()..self.filled;

@@ -2,23 +2,21 @@
 //! to the part that needs it.
 
 use std::collections::HashSet;
-use std::io;
-use std::ops::Range;
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use ringwright_engine::bootstrap::RoundId;
+use ringwright_engine::bootstrap::{NetworkOffer, NetworkRequest, RoundId};
 use ringwright_os::Backoff;
-use ringwright_types::{Address, Error, Rank, Result};
+use ringwright_types::{Error, Rank, Result};
 
 use crate::connections::{ConnectionEvents, ConnectionManager};
 use crate::endpoint::{Endpoint, ProcessId};
 use crate::frame::{Frame, FrameSink, Key, Outgoing};
-use crate::local_ranks::{LocalRank, LocalRanks, Route};
+use crate::local_ranks::{LocalRank, LocalRanks};
 use crate::monitor::Monitor;
-use crate::ofi::{Ofi, OfiEvents};
+use crate::proxy::{Proxies, ProxyEvents};
 use crate::requests::PendingRequests;
 use crate::root::BootstrapRoot;
 use crate::{listener, process};
@@ -34,7 +32,7 @@ static SERVICE: AtomicPtr<NetService> = AtomicPtr::new(std::ptr::null_mut());
 pub struct NetService {
     owner: u32,
     pub connections: ConnectionManager,
-    pub ofi: Ofi,
+    pub proxies: Proxies,
     pub requests: PendingRequests,
     pub ranks: LocalRanks,
     root: Mutex<BootstrapRoot>,
@@ -51,7 +49,9 @@ pub fn wait_until(deadline: Instant, is_done: impl Fn() -> bool) {
 extern "C" fn flush_at_exit() {
     let Some(service) = NetService::running() else { return };
     let deadline = Instant::now() + EXIT_DEADLINE;
-    service.ofi.stop(deadline);
+    for proxy in service.proxies.list() {
+        proxy.stop(deadline);
+    }
     // The root may be in the middle of answering a round.
     drop(service.root.try_lock_until(deadline));
     for tx in service.connections.all_existing() {
@@ -63,7 +63,7 @@ extern "C" fn flush_at_exit() {
 /// this, since freeing on any other could break a graph capture.
 pub fn collect() {
     if let Some(service) = NetService::running() {
-        service.ranks.collect();
+        service.collect();
     }
 }
 
@@ -71,7 +71,7 @@ pub fn collect() {
 pub fn drain() {
     if let Some(service) = NetService::running() {
         wait_until(Instant::now() + Duration::from_secs(1), || {
-            service.ranks.collect();
+            service.collect();
             !service.ranks.has_retired()
         });
     }
@@ -104,7 +104,7 @@ impl NetService {
         let service: &'static Self = Box::leak(Box::new(Self {
             owner: std::process::id(),
             connections: ConnectionManager::new(endpoint),
-            ofi: Ofi::default(),
+            proxies: Proxies::default(),
             requests: PendingRequests::default(),
             ranks: LocalRanks::default(),
             root: Mutex::default(),
@@ -119,6 +119,24 @@ impl NetService {
         Ok(service)
     }
 
+    pub fn open_network(&'static self, request: &NetworkRequest) -> Result<Option<NetworkOffer>> {
+        let proxies_before = self.proxies.list().len();
+        let offer = self.proxies.open(request, &self.connections.endpoint, self);
+        // Exit handlers run last first, and the proxy must stop before its network's own.
+        if self.proxies.list().len() > proxies_before {
+            ringwright_os::process::at_exit(flush_at_exit);
+        }
+        offer
+    }
+
+    /// Only a program's own thread calls this.
+    pub fn collect(&self) {
+        self.ranks.collect();
+        for proxy in self.proxies.list() {
+            proxy.collect();
+        }
+    }
+
     fn own_process(&self) -> ProcessId {
         self.connections.endpoint.process
     }
@@ -126,9 +144,9 @@ impl NetService {
     /// A frame for this process is delivered at once, so the caller holds none of its locks.
     pub fn send(&'static self, process: ProcessId, frame: &Frame) {
         if process == self.own_process() {
-            self.deliver(process, frame.clone(), &[]);
+            self.deliver(process, frame.clone());
         } else if let Some(tx) = self.connections.connect(process) {
-            tx.send(frame, &[]);
+            tx.send(frame);
         }
     }
 
@@ -161,13 +179,10 @@ impl NetService {
         self.with(&self.monitor, |monitor| monitor.resign(key));
     }
 
-    /// Sends a rank's status straight to the processes that may have had data from it, so that it
-    /// follows that data. Returns the frame that has the monitor tell the rest.
-    pub fn broadcast_status(&self, rank: &LocalRank) -> Outgoing {
-        let endpoint_config = &rank.endpoint_config;
-        let has_remote_peers =
-            endpoint_config.layout.over_network || endpoint_config.comm_topology.topology.nodes > 1;
-        if !has_remote_peers {
+    /// Sends a rank's status straight to the processes that it is connected to. Returns the frame
+    /// that has the monitor tell the rest.
+    fn send_status(&self, rank: &LocalRank) -> Outgoing {
+        if rank.endpoint_config.layout.resources.network.is_none() {
             return Outgoing::new();
         }
         let Some(update) = rank.status() else { return Outgoing::new() };
@@ -176,18 +191,11 @@ impl NetService {
         let mut told = HashSet::new();
         // After a network error, the connections may be what has failed.
         if update.detail.is_none() {
-            for route in rank.routes.iter() {
-                if let Some(Some(Route::Ofi(process))) = route.get()
-                    && told.insert(*process)
-                {
-                    self.ofi.send(*process, &frame, &[]);
-                }
-            }
             for &process in rank.processes.iter() {
                 if let Some(tx) = self.connections.existing(process)
                     && told.insert(process)
                 {
-                    tx.send(&frame, &[]);
+                    tx.send(&frame);
                 }
             }
         }
@@ -214,7 +222,7 @@ impl NetService {
                 return Outgoing::new();
             }
             *rank.monitor.lock() = monitor;
-            let mut outgoing = self.broadcast_status(rank);
+            let mut outgoing = self.send_status(rank);
             if is_retired {
                 outgoing.push((monitor, Frame::Gone { key, rank: rank.endpoint_config.rank }));
             }
@@ -274,26 +282,27 @@ impl NetService {
     /// Fails each rank for which `peer_of` names a peer that it cannot reach.
     fn fail_ranks(&'static self, cause: &str, peer_of: impl Fn(&LocalRank) -> Option<Rank>) {
         self.for_each_rank(|rank, _| match peer_of(rank) {
-            // Only the first is broadcast, since the broadcast may fail in the same way.
-            Some(peer) if rank.error.get().is_none() => {
-                rank.on_network_error(peer, cause);
-                self.broadcast_status(rank)
-            }
-            Some(peer) => {
-                rank.on_network_error(peer, cause);
-                Outgoing::new()
-            }
+            Some(peer) => self.fail_rank(rank, peer, cause),
             None => Outgoing::new(),
         });
+    }
+
+    /// Only a rank's first error is broadcast, since the broadcast may fail in the same way.
+    fn fail_rank(&self, rank: &LocalRank, peer: Rank, cause: &str) -> Outgoing {
+        let is_first = rank.error.get().is_none();
+        rank.on_network_error(peer, cause);
+        if is_first { self.send_status(rank) } else { Outgoing::new() }
     }
 }
 
 impl FrameSink for NetService {
-    fn deliver(&'static self, from: ProcessId, frame: Frame, payload: &[u8]) {
+    fn deliver(&'static self, from: ProcessId, frame: Frame) {
         let monitor = &self.monitor;
         match frame {
-            Frame::Put { key, rank, address, is_words } => {
-                self.ranks.put((key, rank), address, payload, is_words);
+            Frame::Link { proxy, link, frame } => {
+                if let Some(proxy) = self.proxies.get(proxy) {
+                    proxy.deliver(from, link, frame);
+                }
             }
             Frame::Status { key, update } => self.ranks.for_each_live(|rank| {
                 if rank.key() == key {
@@ -326,23 +335,16 @@ impl FrameSink for NetService {
             Frame::Unknown { key } => self.on_unknown(key, from),
             Frame::Dead { process } => self.connections.suspect(process),
             Frame::Released { key } => self.ranks.release(key),
-            Frame::Hello { .. } | Frame::Accept(_) | Frame::Ping => {}
+            Frame::Hello { .. } | Frame::Attach { .. } | Frame::Accept(_) | Frame::Ping => {}
         }
-    }
-
-    fn read_into(
-        &self,
-        to: (Key, Rank),
-        range: Range<Address>,
-        read: &dyn Fn(&mut [u8]) -> io::Result<usize>,
-    ) -> Option<io::Result<usize>> {
-        self.ranks.fill(to, range, read)
     }
 }
 
 impl ConnectionEvents for NetService {
     fn on_death(&'static self, process: ProcessId, was_connected: bool) {
-        self.ofi.remove_peer(process);
+        for proxy in self.proxies.list() {
+            proxy.on_death(process);
+        }
         self.ranks.for_each_live(|rank| rank.on_death(process));
         self.with(&self.root, |root| root.on_death(process));
         self.with(&self.monitor, |monitor| monitor.on_death(process));
@@ -371,18 +373,20 @@ impl ConnectionEvents for NetService {
     }
 }
 
-impl OfiEvents for NetService {
-    fn check_alive(&'static self, process: ProcessId) {
-        self.send(process, &Frame::Ping);
+impl ProxyEvents for NetService {
+    fn send(&'static self, process: ProcessId, frame: &Frame) {
+        NetService::send(self, process, frame);
     }
 
-    fn on_error(&'static self, process: Option<ProcessId>, cause: &str) {
-        self.fail_ranks(cause, |rank| {
-            rank.endpoint_config.ofi_addresses.as_ref()?;
-            match process {
-                Some(process) => rank.ranks_of(process).find(|&peer| rank.is_remote(peer)),
-                None => Some(rank.endpoint_config.rank),
-            }
-        });
+    fn is_dead(&self, process: ProcessId) -> bool {
+        self.connections.is_dead(process)
+    }
+
+    fn broadcast_status(&'static self, rank: &LocalRank) {
+        self.send_all(self.send_status(rank));
+    }
+
+    fn on_error(&'static self, rank: &LocalRank, peer: Rank, cause: &str) {
+        self.send_all(self.fail_rank(rank, peer, cause));
     }
 }

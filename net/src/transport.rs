@@ -1,26 +1,24 @@
-//! One rank's end of a communicator's network: what it sends, and by which route.
+//! One rank's end of a communicator between processes: its status, and its place at a proxy.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use ringwright_engine::bootstrap::EndpointConfig;
-use ringwright_engine::protocol::{Cause, Failure, NetTransport};
-use ringwright_types::{Address, Rank, Result};
+use ringwright_engine::protocol::proxy::{Command, Region};
+use ringwright_engine::protocol::{Cause, Failure, NetRegion, NetTransport};
+use ringwright_types::Result;
 
 use crate::endpoint::Endpoint;
 use crate::frame::Frame;
-use crate::local_ranks::{LocalRank, Route};
-use crate::ofi::MAX_PAYLOAD;
-use crate::service::{NetService, wait_until};
-
-/// How long a rank that leaves waits for its last data to be sent.
-const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
+use crate::local_ranks::LocalRank;
+use crate::proxy::{EndpointId, Proxy, ProxyEvents};
+use crate::service::NetService;
 
 pub struct Transport {
     service: &'static NetService,
     rank: Arc<LocalRank>,
+    /// A rank without remote peers has none.
+    proxy: Option<&'static Proxy>,
     is_established: AtomicBool,
 }
 
@@ -50,53 +48,19 @@ impl Transport {
         } else {
             service.send(rank.processes[0], &Frame::Ping);
         }
-        Ok(Self { service, rank, is_established: false.into() })
+        let config = &rank.endpoint_config;
+        let offer = config.offers.get(config.rank as usize);
+        let proxy = offer.and_then(|offer| service.proxies.get(offer.proxy));
+        let transport = Self { service, rank, proxy, is_established: false.into() };
+        if let Some(proxy) = proxy {
+            proxy.add(transport.id(), transport.rank.clone());
+        }
+        Ok(transport)
     }
 
-    fn route(&self, peer: Rank) -> Option<Route> {
-        let connections = &self.service.connections;
-        let endpoint_config = &self.rank.endpoint_config;
-        let process = self.rank.processes[peer as usize];
-        let Some(names) = &endpoint_config.ofi_addresses else {
-            return connections.connect(process).map(Route::Tcp);
-        };
-        if connections.is_dead(process) {
-            return None;
-        }
-        let introduced = Endpoint::from_bytes(endpoint_config.comm_topology.address_of(peer))
-            .and_then(|endpoint| self.service.ofi.introduce(&endpoint, &names[peer as usize]));
-        if let Err(error) = introduced {
-            self.rank.on_network_error(peer, &error.to_string());
-            self.broadcast_status();
-            return None;
-        }
-        Some(Route::Ofi(process))
-    }
-
-    fn send(&self, peer: Rank, address: Address, bytes: &[u8], is_words: bool) {
-        let put = |address| Frame::Put { key: self.rank.key(), rank: peer, address, is_words };
-        match self.rank.routes[peer as usize].get_or_init(|| self.route(peer)) {
-            Some(Route::Tcp(tx)) if is_words => tx.send(&put(address), bytes),
-            Some(Route::Tcp(tx)) => tx.send_with_next(&put(address), bytes),
-            Some(Route::Ofi(process)) => {
-                let addresses = (address..).step_by(MAX_PAYLOAD);
-                for (piece, address) in bytes.chunks(MAX_PAYLOAD).zip(addresses) {
-                    self.service.ofi.send(*process, &put(address), piece);
-                }
-            }
-            None => {}
-        }
-    }
-
-    /// A process may end without running its exit handlers, as Python's child processes do.
-    fn flush(&self) {
-        let deadline = Instant::now() + FLUSH_DEADLINE;
-        for route in self.rank.routes.iter().filter_map(|route| route.get()?.as_ref()) {
-            wait_until(deadline, || match route {
-                Route::Tcp(tx) => tx.is_flushed(),
-                Route::Ofi(process) => self.service.ofi.has_delivered(*process) != Ok(false),
-            });
-        }
+    fn id(&self) -> EndpointId {
+        let EndpointConfig { id, attempt, rank, .. } = self.rank.endpoint_config;
+        ((id as u64).wrapping_add(attempt), rank)
     }
 
     fn has_left_in_good_order(&self) -> bool {
@@ -109,35 +73,38 @@ impl Transport {
 
 impl NetTransport for Transport {
     fn name(&self) -> &'static str {
-        if self.rank.endpoint_config.ofi_addresses.is_some() { "libfabric" } else { "TCP" }
+        self.proxy.map_or("no network", Proxy::name)
     }
 
-    fn put(&self, peer: Rank, address: Address, bytes: &[u8]) {
-        self.send(peer, address, bytes, false);
-    }
-
-    fn put_words(&self, peer: Rank, address: Address, words: &[u64]) {
-        self.send(peer, address, bytemuck::cast_slice(words), true);
-    }
-
-    fn progress(&self, peer: Rank) {
-        if self.rank.endpoint_config.ofi_addresses.is_none() {
-            self.service.connections.progress(self.rank.processes[peer as usize]);
+    fn push(&self, command: Command) {
+        if let Some(proxy) = self.proxy {
+            proxy.push(self.id(), command);
         }
     }
 
-    unsafe fn set_pool(&self, pool: Range<Address>) {
-        self.rank.set_pool(pool);
+    fn progress(&self) {
+        if let Some(proxy) = self.proxy {
+            proxy.progress();
+        }
     }
 
-    fn revoke_access(&self) {
-        self.rank.revoke_access();
+    fn set_region(&self, region: Region, memory: Option<NetRegion>) {
+        if let Some(proxy) = self.proxy {
+            proxy.set_region(self.id(), &*self.rank.endpoint_config.device, region, memory);
+        }
     }
 
     fn broadcast_status(&self) {
-        for (monitor, frame) in self.service.broadcast_status(&self.rank) {
-            self.service.send(monitor, &frame);
+        if let Some(proxy) = self.proxy
+            && self.has_left_in_good_order()
+        {
+            proxy.drain(&self.rank.processes);
         }
+        self.service.broadcast_status(&self.rank);
+    }
+
+    fn sent_bytes(&self) -> u64 {
+        self.rank.sent_bytes()
     }
 
     fn error(&self) -> Option<String> {
@@ -154,8 +121,8 @@ impl Drop for Transport {
         let service = self.service;
         let key = self.rank.key();
         let is_established = *self.is_established.get_mut();
-        if self.has_left_in_good_order() {
-            self.flush();
+        if let Some(proxy) = self.proxy {
+            proxy.remove(self.id());
         }
         service.ranks.remove(&self.rank, is_established);
         service.ranks.orphan(|rank| rank.key() == key && service.has_lost_monitor(rank));

@@ -1,23 +1,19 @@
 //! The sending side of a connection, on which sending never waits.
 //!
-//! What the socket does not take at once is queued for a thread. Plans bound that by their windows.
+//! What the socket does not take at once is queued for a thread.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::io;
-use std::io::IoSlice;
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use rustix::net::{SendAncillaryBuffer, SendFlags, send, sendmsg};
+use rustix::net::{SendFlags, send};
 
 use crate::frame::Frame;
 use crate::process::Unforked;
-
-/// Copying this much is quicker than a system call.
-const MAX_HELD: usize = 32 << 10;
 
 pub type Socket = Arc<Unforked<TcpStream>>;
 
@@ -26,8 +22,7 @@ struct State {
     /// `None` until there is a connection.
     socket: Option<Socket>,
     queue: VecDeque<Vec<u8>>,
-    /// Frames that go with the next.
-    held: Vec<u8>,
+
     /// The thread is started when it is first needed, and most connections never need it.
     has_writer: bool,
     /// Whether bytes that have left the queue are still being written.
@@ -63,33 +58,16 @@ impl TxConnection {
         if state.socket.is_none() && !state.is_closed {
             state.socket = Some(socket.clone());
             let waiting = Vec::from(std::mem::take(&mut state.queue)).concat();
-            self.send_or_queue(&mut state, &mut [IoSlice::new(&waiting)]);
+            self.send_or_queue(&mut state, &waiting);
         }
     }
 
-    pub fn send(self: &Arc<Self>, frame: &Frame, payload: &[u8]) {
-        let head = frame.head(payload.len());
-        let mut state = self.state.lock();
-        let mut held = std::mem::take(&mut state.held);
-        self.send_or_queue(&mut state, &mut [&held, &head, payload].map(IoSlice::new));
-        held.clear();
-        if state.held.is_empty() {
-            state.held = held;
-        }
+    pub fn send(self: &Arc<Self>, frame: &Frame) {
+        let bytes = frame.encode();
+        self.send_or_queue(&mut self.state.lock(), &bytes);
     }
 
-    /// For a frame that is of no use before the next.
-    pub fn send_with_next(self: &Arc<Self>, frame: &Frame, payload: &[u8]) {
-        let mut state = self.state.lock();
-        if state.held.len() + payload.len() > MAX_HELD {
-            drop(state);
-            return self.send(frame, payload);
-        }
-        state.held.extend(frame.head(payload.len()));
-        state.held.extend(payload);
-    }
-
-    fn send_or_queue(self: &Arc<Self>, state: &mut MutexGuard<State>, mut parts: &mut [IoSlice]) {
+    fn send_or_queue(self: &Arc<Self>, state: &mut MutexGuard<State>, bytes: &[u8]) {
         let mut sent = 0;
         if let Some(socket) = &state.socket
             && state.queue.is_empty()
@@ -97,14 +75,12 @@ impl TxConnection {
         {
             let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
             // An error shows again when the thread tries.
-            sent =
-                sendmsg(&***socket, parts, &mut SendAncillaryBuffer::default(), flags).unwrap_or(0);
+            sent = send(&***socket, bytes, flags).unwrap_or(0);
         }
-        IoSlice::advance_slices(&mut parts, sent);
-        if parts.is_empty() || state.is_closed {
+        if sent == bytes.len() || state.is_closed {
             return;
         }
-        state.queue.push_back(parts.iter().map(|part| &**part).collect::<Vec<_>>().concat());
+        state.queue.push_back(bytes[sent..].to_vec());
         if state.socket.is_none() {
             return;
         }

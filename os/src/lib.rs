@@ -3,9 +3,11 @@
 #![allow(unsafe_code)]
 
 mod backoff;
+pub mod descriptors;
 pub mod libraries;
 pub mod machine;
 mod mapping;
+pub mod pci;
 pub mod process;
 pub mod raw;
 

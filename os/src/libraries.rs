@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 pub use libloading::os::unix::Library;
-use libloading::os::unix::{RTLD_LAZY, RTLD_LOCAL};
+use libloading::os::unix::{RTLD_LAZY, RTLD_LOCAL, RTLD_NOW};
 
 /// The names of a library, newest first.
 type Names = &'static [&'static str];
@@ -25,6 +25,13 @@ fn open(path: &Path, flags: i32) -> Option<Library> {
     let flags = RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE | flags;
     // SAFETY: loading runs the library's initialisers, which are the vendor's own.
     unsafe { Library::open(Some(path), flags) }.ok()
+}
+
+/// Loads a file by its path or from the loader's path. The error is the loader's own words.
+pub fn open_file(path: &Path) -> Result<Library, String> {
+    // SAFETY: loading runs the library's initialisers, and the user has named or installed it.
+    unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE) }
+        .map_err(|error| cause(&error))
 }
 
 pub fn already_loaded(names: Names) -> Option<(&'static str, Library)> {

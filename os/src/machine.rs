@@ -12,6 +12,10 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
+pub fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }

@@ -1,23 +1,38 @@
 //! Host memory that other processes of the same user can map.
 //!
-//! It has no name and is not in `/dev/shm`: a peer opens the owner's descriptor through `/proc`,
-//! and the memory goes with its last mapping, however the processes end.
+//! It has no name and is not in `/dev/shm`: a peer gets the owner's descriptor, and the memory goes
+//! with its last mapping, however the processes end.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::{fs, ptr};
 
+use bytemuck::{Pod, Zeroable};
 use ringwright_types::{Address, Error, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, fallocate, fchmod, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
+use crate::descriptors::{self, ExportedFd};
+
 pub struct Mapping {
     address: Address,
     bytes: u64,
-    /// Open for as long as others may want to map it.
-    file: Option<File>,
+    /// It is kept for as long as others may want to map it.
+    export: Option<(File, ExportedFd)>,
+}
+
+/// How another process finds a mapping.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Key {
+    process: u64,
+    descriptor: u64,
+    inode: u64,
+    bytes: u64,
+    /// For a process that cannot see the owner in `/proc`.
+    over_socket: descriptors::Key,
 }
 
 fn refused(what: &str, error: impl std::fmt::Display) -> Error {
@@ -32,52 +47,66 @@ impl Mapping {
         match fchmod(&file, Mode::RUSR | Mode::WUSR)
             .and_then(|()| fallocate(&file, FallocateFlags::empty(), 0, bytes.max(1)))
         {
-            Ok(()) => Self::map(file.into(), bytes.max(1)),
+            Ok(()) => {
+                let file = File::from(file);
+                let mut mapping = Self::map(&file, bytes.max(1))?;
+                let exported = ExportedFd::new(&file)?;
+                mapping.export = Some((file, exported));
+                Ok(mapping)
+            }
             Err(Errno::NOMEM | Errno::NOSPC) => Err(Error::OutOfMemory { requested: bytes }),
             Err(error) => Err(refused("size", error)),
         }
     }
 
-    fn map(file: File, bytes: u64) -> Result<Self> {
+    fn map(file: &File, bytes: u64) -> Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an address that nothing uses, and the advice is for that range.
         let start = unsafe {
-            let start = mmap(ptr::null_mut(), bytes as usize, access, MapFlags::SHARED, &file, 0)
+            let start = mmap(ptr::null_mut(), bytes as usize, access, MapFlags::SHARED, file, 0)
                 .map_err(|error| refused("map", error))?;
             // A forked data loader would otherwise keep the memory alive.
             let _ = madvise(start, bytes as usize, Advice::LinuxDontFork);
             start
         };
-        Ok(Self { address: start.expose_provenance() as Address, bytes, file: Some(file) })
+        Ok(Self { address: start.expose_provenance() as Address, bytes, export: None })
     }
 
     pub fn key(&self) -> Result<Vec<u8>> {
-        let file = self.file.as_ref().ok_or_else(|| refused("export", "it is sealed"))?;
-        let inode = file.metadata().map_err(|error| refused("export", error))?.ino();
-        let words = [std::process::id().into(), file.as_raw_fd() as u64, inode, self.bytes];
-        Ok(bytemuck::cast_slice(&words).to_vec())
+        let (file, exported) =
+            self.export.as_ref().ok_or_else(|| refused("export", "it is sealed"))?;
+        let key = Key {
+            process: std::process::id().into(),
+            descriptor: file.as_raw_fd() as u64,
+            inode: file.metadata().map_err(|error| refused("export", error))?.ino(),
+            bytes: self.bytes,
+            over_socket: exported.0,
+        };
+        Ok(bytemuck::bytes_of(&key).to_vec())
     }
 
     pub fn open(key: &[u8]) -> Result<Self> {
-        let [process, descriptor, inode, bytes]: [u64; 4] =
-            bytemuck::try_pod_read_unaligned(key)
-                .map_err(|_| refused("open", "it was not exported"))?;
-        let path = format!("/proc/{process}/fd/{descriptor}");
-        // In another process namespace the same numbers lead to some other file.
-        let is_it =
-            |found: fs::Metadata| found.is_file() && (found.ino(), found.len()) == (inode, bytes);
-        let file = match fs::metadata(&path).map(is_it) {
-            Ok(true) => File::options().read(true).write(true).open(&path),
-            Ok(false) => return Err(refused("open", "its owner is in another process namespace")),
-            Err(error) => Err(error),
+        let key: Key = bytemuck::try_pod_read_unaligned(key)
+            .map_err(|_| refused("open", "it was not exported"))?;
+        let path = format!("/proc/{}/fd/{}", key.process, key.descriptor);
+        // In another process namespace the same numbers lead to some other file, or to none.
+        let is_it = |found: fs::Metadata| {
+            found.is_file() && (found.ino(), found.len()) == (key.inode, key.bytes)
         };
-        let mut mapping = Self::map(file.map_err(|error| refused("open", error))?, bytes)?;
-        mapping.seal();
-        Ok(mapping)
+        let file = if fs::metadata(&path).is_ok_and(is_it) {
+            File::options()
+                .read(true)
+                .write(true)
+                .open(&path)
+                .map_err(|error| refused("open", error))?
+        } else {
+            descriptors::take(key.over_socket)?.into()
+        };
+        Self::map(&file, key.bytes)
     }
 
     pub fn seal(&mut self) {
-        self.file = None;
+        self.export = None;
     }
 
     pub fn address(&self) -> Address {

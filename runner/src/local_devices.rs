@@ -1,5 +1,7 @@
 //! The real devices onto which a workload's ranks are folded.
 
+use ringwright_engine::comm::ContextDesc;
+use ringwright_engine::topology::Location;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,6 +29,33 @@ pub struct LocalDevices {
     pub own: Range<Rank>,
     ranks: u32,
     pub job: Option<Job>,
+    pub has_pretended_nodes: bool,
+}
+
+/// The nodes that `RINGWRIGHT_PRETEND_NODES` divides the ranks into, to try a network on one machine.
+fn pretended_nodes(ranks: u32) -> Result<Option<u32>, BadInput> {
+    const VARIABLE: &str = "RINGWRIGHT_PRETEND_NODES";
+    let Some(text) = std::env::var(VARIABLE).ok().filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    match text.trim().parse() {
+        Ok(nodes) if nodes > 0 && ranks.is_multiple_of(nodes) => Ok(Some(nodes)),
+        _ => Err(BadInput(format!("{VARIABLE}: {ranks} ranks do not divide into {text:?} nodes"))),
+    }
+}
+
+/// A device for each rank, which claims to be in the node of its run of `size` ranks.
+fn in_pretended_nodes(
+    devices: &[(usize, Device)],
+    own: Range<Rank>,
+    size: u32,
+) -> Vec<(usize, Device)> {
+    let moved = |(rank, (index, device)): (Rank, &(usize, Device))| {
+        let context = device.context();
+        let location = Location { node: (rank / size).into(), ..context.location };
+        (*index, Device::from_context(ContextDesc { location, ..context.desc() }.build()))
+    };
+    own.zip(devices.iter().cycle()).map(moved).collect()
 }
 
 impl LocalDevices {
@@ -65,7 +94,7 @@ impl LocalDevices {
             let context = Context::new(quirks::wrap(plain, quirks), config.clone());
             Ok((index, Device::from_context(context)))
         };
-        let devices: Vec<_> =
+        let mut devices: Vec<_> =
             (0..present.min(share as usize)).map(open).collect::<Result<_, Error>>()?;
         let sharing = share.div_ceil(devices.len() as u32);
         let Capabilities { queues, queues_remedy: remedy, .. } =
@@ -78,8 +107,19 @@ impl LocalDevices {
             )));
         }
         let own = process * share..(process + 1) * share;
+        let pretended_nodes = pretended_nodes(ranks)?;
+        if let Some(nodes) = pretended_nodes {
+            devices = in_pretended_nodes(&devices, own.clone(), ranks / nodes);
+        }
         let job = launcher.map(Job::join);
-        Ok(Self { backend, devices, own, ranks, job: job.transpose()? })
+        Ok(Self {
+            backend,
+            devices,
+            own,
+            ranks,
+            job: job.transpose()?,
+            has_pretended_nodes: pretended_nodes.is_some(),
+        })
     }
 
     pub fn ranks(&self) -> u32 {

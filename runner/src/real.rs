@@ -42,7 +42,12 @@ impl LocalDevices {
             Some(job) => (job.start(), job.rendezvous.clone()),
             None => {
                 let transport = self.context_of(self.own.start).config.transport;
-                let (id, rendezvous) = CommunicatorId::for_transport(transport)?.resolve()?;
+                let id = if self.has_pretended_nodes {
+                    CommunicatorId::from_bytes(CommunicatorId::new_shared()?)
+                } else {
+                    CommunicatorId::for_transport(transport)?
+                };
+                let (id, rendezvous) = id.resolve()?;
                 // The low bits of a workload's ids number its groups.
                 (id.rotate_right(16), rendezvous)
             }

@@ -35,10 +35,10 @@ impl CommunicatorId {
 
     /// An id for threads of this process, with a network only if the transport needs one.
     pub fn for_transport(transport: Transport) -> Result<Self> {
-        match transport {
-            Transport::Tcp | Transport::Fabric => Self::new_shared().map(Self::from_bytes),
-            _ => Ok(Self::unique()),
+        if transport.is_network() {
+            return Self::new_shared().map(Self::from_bytes);
         }
+        Ok(Self::unique())
     }
 
     /// The bytes of an id for any processes, which holds this one's addresses and a secret. This

@@ -9,11 +9,10 @@ use ringwright_engine::comm::ContextDesc;
 use ringwright_engine::config::Config;
 use ringwright_engine::hal::{
     AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
-    MemoryInfo, Queue, RegisteredMemory, StreamId, gpu_channels,
+    MemoryInfo, Queue, Rdma, RegisteredMemory, StreamId,
 };
 use ringwright_engine::memory::{MemoryModel, ResourceLimits, SimHooks};
-use ringwright_engine::protocol::{DevComm, ExecMode, MemoryKind, WorkBatch};
-use ringwright_engine::topology::Location;
+use ringwright_engine::protocol::{DevComm, MemoryKind, WorkBatch};
 use ringwright_engine::tuner::Tuner;
 use ringwright_types::{Address, Error, Limit, Result, require};
 use rustc_hash::FxHashMap;
@@ -24,7 +23,7 @@ use crate::flow::SharedPlans;
 use crate::library::Library;
 use crate::network::SimNetwork;
 use crate::world::{Command, Event, FaultEvent, Fidelity, History, SimSettings, World};
-use crate::{Time, quirks};
+use crate::{Time, quirks, twin};
 
 struct Shared {
     world: Mutex<World>,
@@ -92,34 +91,19 @@ impl Simulation {
     /// What makes a context on each GPU of the cluster.
     pub fn devices(&self, config: &Config) -> Vec<ContextDesc> {
         let network = self.network();
-        let mut estimates = None;
         let quirks = self.0.world.lock().options.quirks.clone();
+        let is_vendor = self.0.memory_model.is_some();
         let device = |number: u32| {
-            let node = network.node_type(number);
-            estimates.take_if(|(known, _)| !std::ptr::eq(*known, node));
-            let info = Capabilities {
-                name: node.gpu.name.clone(),
-                location: Location {
-                    node: network.domain(number).into(),
-                    process: network.position(number).node.into(),
-                    device: number.into(),
-                },
-                links: estimates.get_or_insert_with(|| (node, network.estimates(number))).1,
-                channels: gpu_channels(node.gpu.multiprocessors, node.interconnect.is_fast()),
-                resident_channels: Some(node.gpu.multiprocessors),
-                queues: 31,
-                queues_remedy: "a GPU has 32 hardware queues",
-                peer_access: node.p2p,
-                one_address_space: true,
-                exec_mode: ExecMode::Kernel,
-            };
+            let info = twin::capabilities(network, number, is_vendor);
+            // A vendor's library has its network in its profile.
+            let offer = twin::network_offer(network, number).filter(|_| !is_vendor);
             let gpu = Arc::new(Gpu { shared: self.0.clone(), number, info });
             let memory_model = self.0.memory_model.clone();
             ContextDesc {
                 tuner: self.0.tuner.clone(),
                 // The vendors' libraries trust the driver.
-                probes_links: memory_model.is_none(),
-                hooks: SimHooks { limits: Some(gpu.clone()), memory_model },
+                probes_links: !is_vendor,
+                hooks: SimHooks { limits: Some(gpu.clone()), memory_model, network: offer },
                 ..ContextDesc::new(quirks::wrap(gpu, &quirks), config.clone())
             }
         };
@@ -258,6 +242,9 @@ impl Device for Gpu {
 
     fn bench_ops(&self) -> &dyn BenchOps {
         self
+    }
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        None
     }
 }
 

@@ -13,6 +13,7 @@ mod memory;
 pub mod network;
 pub mod quirks;
 mod timing;
+mod twin;
 mod world;
 
 pub use device::Simulation;

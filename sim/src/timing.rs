@@ -4,11 +4,23 @@
 //! and no sooner than the channel itself could move the bytes.
 
 use ringwright_engine::plan::{Actions, Plan, Protocol};
-use ringwright_engine::protocol::{DevComm, ExecutionPlan, MemoryKind};
+use ringwright_engine::protocol::proxy::INLINE_BYTES;
+use ringwright_engine::protocol::{DevComm, ExecutionPlan, MemoryKind, PadSet};
+use ringwright_engine::topology::PROXY_LATENCY;
 use ringwright_types::Rank;
 
 use crate::Time;
 use crate::network::{LinkId, Routing, STEP_TIME, SimNetwork};
+
+/// A step of host-driven execution is a submission and its completion. Level Zero's has not been
+/// measured, so this is the backend's own estimate.
+const HOST_DRIVEN_STEP: Time = 20e-6;
+/// What a proxy takes for each command, at each end.
+const COMMAND_TIME: Time = 0.05e-6;
+/// The bytes a second at which each proxy copies an inline put.
+const INLINE_COPY_RATE: f64 = 10e9;
+/// A kernel's first load from host memory takes this much longer than one from its own.
+const HOST_READ_TIME: Time = 1.0e-6;
 
 /// From the end of a kernel to the start of Ringwright's next. A GPU starts its ranks' kernels in
 /// turn, and fetches the arguments of one that is not in a graph from the host.
@@ -43,8 +55,10 @@ impl Wire {
         if let Some(wire) = execution_plan.compiled.get().and_then(|kept| kept.downcast_ref()) {
             return *wire;
         }
-        let is_ll = execution_plan.plan.protocol == Protocol::Ll;
-        let (launch, step) = match (is_ll, execution_plan.is_flat(comm.layout.ranks)) {
+        let is_ll = execution_plan.plan.protocol == Protocol::Ll
+            && execution_plan.pad_set == PadSet::Collective;
+        let (launch, step) = match (is_ll, execution_plan.is_flat(&comm.layout)) {
+            _ if comm.layout.work_queue.is_some() => (HOST_DRIVEN_STEP, HOST_DRIVEN_STEP),
             (true, _) => (0.4e-6, 0.5e-6),
             (_, true) => (2.2e-6, 1.6e-6),
             _ => (5.5e-6, STEP_TIME),
@@ -52,7 +66,7 @@ impl Wire {
         Self {
             launch,
             step,
-            network_step: 0.0,
+            network_step: if comm.layout.resources.network.is_some() { PROXY_LATENCY } else { 0.0 },
             network_share: 1.0,
             inflation: [if is_ll { 2.0 } else { 1.0 }; 2],
             channel_rate: None,
@@ -109,6 +123,40 @@ impl Pricing<'_> {
             (latency, false) => latency,
         };
         on_grid(latency)
+    }
+
+    /// What a proxy adds to the handshakes of its rank's plan. It sends those of all channels to
+    /// one peer together, and to one peer after another.
+    pub fn handshake_delay(&self, plan: &Plan) -> Time {
+        if self.comm.layout.resources.network.is_none() {
+            return 0.0;
+        }
+        let peers: u32 = plan.programs[0].handshake_sets.iter().map(|set| set.count).sum();
+        let local_peers = self.comm.comm_topology.topology.ranks_per_node;
+        let remote_peers = peers.saturating_sub(local_peers).max(1);
+        let commands = f64::from(remote_peers * plan.channels) * COMMAND_TIME;
+        let messages = f64::from(remote_peers - 1) * self.network.cluster.network.kind.message_time;
+        on_grid(commands.max(messages))
+    }
+
+    /// From the end of a put's transfer to its signal's arrival, and to its send slot being free.
+    pub fn put_latencies(&self, plan: &Plan, to: Rank, bytes: u64) -> [Time; 2] {
+        let kind = &self.network.cluster.network.kind;
+        let signal = self.latency(plan.rank, to);
+        let is_on_host = plan.send_slots.is_none_or(|slots| slots.on_host)
+            || self.comm.layout.memory_kind == MemoryKind::Host;
+        let latencies = if is_on_host && bytes <= INLINE_BYTES {
+            let copy = bytes as f64 / INLINE_COPY_RATE;
+            [signal + 2.0 * copy + HOST_READ_TIME, PROXY_LATENCY + copy]
+        } else if kind.rdma {
+            // The announcement, the receiver's request and the data each cross the network.
+            let crossing = signal - PROXY_LATENCY;
+            let arrival = signal + 2.0 * crossing + kind.bulk_latency;
+            [arrival, arrival + crossing]
+        } else {
+            [signal + kind.bulk_latency, PROXY_LATENCY]
+        };
+        latencies.map(on_grid)
     }
 
     /// Appends the step's loads.

@@ -336,3 +336,34 @@ pub fn more_than_2_to_the_31_elements(fixture: &Fixture) {
         );
     }
 }
+
+pub fn small_sends_do_not_wait_for_their_receives(fixture: &Fixture) {
+    fixture.run(&config(|_| {}), |member| {
+        let Member { rank, ranks, ref device, ref communicator, ref stream, .. } = member;
+        let next = (rank + 1) % ranks;
+        let previous = (rank + ranks - 1) % ranks;
+        // Every rank sends before it receives. The larger message makes sequence numbers skip.
+        for round in 0..45 {
+            let lengths = [1024, 0, 1, 1023, 16, 7];
+            let message = |from: u32, length: usize| random::<u8>(round, from, length);
+            let sent = lengths.map(|length| device.upload(&message(rank, length)).unwrap());
+            let received = lengths.map(|length| device.zeros::<u8>(length).unwrap());
+            let large = [(); 2].map(|()| device.zeros::<u8>(20_000).unwrap());
+            member.settle();
+            for buffer in &sent {
+                communicator.enqueue(stream, Call::send(buffer, next)).unwrap();
+            }
+            for buffer in &received {
+                communicator.enqueue(stream, Call::recv(buffer, previous)).unwrap();
+            }
+            if round % 7 == 0 {
+                let calls = [Call::send(&large[0], next), Call::recv(&large[1], previous)];
+                communicator.enqueue_group(stream, calls).unwrap();
+            }
+            stream.synchronize().unwrap();
+            for (buffer, length) in received.iter().zip(lengths) {
+                assert_eq!(buffer.to_vec().unwrap(), message(previous, length), "round {round}");
+            }
+        }
+    });
+}

@@ -86,7 +86,11 @@ impl Fixture {
                 devices.into_iter().map(|gpu| Device::from_context(gpu.build())).collect()
             }
         };
-        Self { ranks, target, job, devices }
+        let fixture = Self { ranks, target, job, devices };
+        match target.pretended_nodes_of {
+            Some(size) => fixture.in_nodes_of(size),
+            None => fixture,
+        }
     }
 
     /// The same devices, with each run of `size` ranks claiming to be a node of its own.
@@ -125,7 +129,7 @@ impl Fixture {
     }
 
     fn is_on_one_machine(&self) -> bool {
-        self.target.machines.unwrap_or(1) == 1
+        !self.target.spans_nodes()
     }
 
     /// Settings under which sums are folded in rank order.
@@ -137,9 +141,10 @@ impl Fixture {
 
     /// An id of the kind by which this fixture's ranks meet.
     pub fn new_id(&self) -> CommunicatorId {
-        self.job.map_or_else(CommunicatorId::unique, |_| {
-            CommunicatorId::from_bytes(CommunicatorId::new_shared().unwrap())
-        })
+        if self.job.is_none() && self.is_on_one_machine() {
+            return CommunicatorId::unique();
+        }
+        CommunicatorId::from_bytes(CommunicatorId::new_shared().unwrap())
     }
 
     /// Compares this process's results with each other, and with those of the other processes.
@@ -151,11 +156,28 @@ impl Fixture {
         );
     }
 
+    fn create_all(&self, devices: &[Device]) -> Vec<Communicator> {
+        if self.is_on_one_machine() {
+            return Communicator::create_all(devices).unwrap();
+        }
+        let id = self.new_id();
+        std::thread::scope(|scope| {
+            let create = |(device, rank)| {
+                scope.spawn(move || Communicator::create(device, id, rank, self.ranks))
+            };
+            let threads: Vec<_> = devices.iter().zip(0..).map(create).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap().unwrap()).collect()
+        })
+    }
+
     /// Runs `body` on this process's ranks of a new communicator, and returns their results in order.
     pub fn run<T: Send>(&self, config: &Config, body: impl Fn(Member) -> T + Sync) -> Vec<T> {
         let devices = self.devices(config);
         let threads = Barrier::new(self.ranks, self.job);
         let member = |(communicator, device): (Communicator, Device)| {
+            let status = communicator.comm_status();
+            let expected = self.target.network;
+            assert!(status.transport().contains(expected), "no {expected}: {:?}", status.fallbacks);
             let rank = communicator.rank();
             let stream = device.stream().unwrap();
             Member {
@@ -172,17 +194,11 @@ impl Fixture {
             let device = devices[job.rank as usize].clone();
             let communicator =
                 Communicator::create(&device, job.share_id(), job.rank, self.ranks).unwrap();
-            let status = communicator.comm_status();
-            let expected = self.target.network;
-            assert!(status.transport().contains(expected), "no {expected}: {:?}", status.fallbacks);
+
             return vec![body(member((communicator, device)))];
         }
-        let members: Vec<_> = Communicator::create_all(&devices)
-            .unwrap()
-            .into_iter()
-            .zip(devices)
-            .map(member)
-            .collect();
+        let members: Vec<_> =
+            self.create_all(&devices).into_iter().zip(devices).map(member).collect();
         std::thread::scope(|scope| {
             let running: Vec<_> =
                 members.into_iter().map(|member| scope.spawn(|| body(member))).collect();

@@ -11,7 +11,10 @@ mod job;
 mod lifecycle;
 #[path = "../common/machines.rs"]
 mod machines;
+mod network;
 mod numbers;
+#[path = "../common/plugin.rs"]
+mod plugin;
 mod reference;
 mod registration;
 mod streams;
@@ -23,8 +26,9 @@ use fixture::Fixture;
 use job::Job;
 use libtest_mimic::{Arguments, Trial};
 use machines::{LIBFABRIC, Machines};
+use plugin::CopyPlugin;
 use ringwright_runtime::Backend;
-use target::{Hardware, TARGETS, Target};
+use target::{Hardware, TARGETS, TWO_FULL_NODES, Target};
 
 type Body = (&'static str, fn(&Fixture));
 
@@ -51,6 +55,7 @@ const SEVERAL_RANKS: &[Body] = bodies![
     numbers::special_values,
     numbers::arbitrary_bits_round_as_on_the_processor,
     numbers::the_same_bits_on_every_path_and_run,
+    collectives::small_sends_do_not_wait_for_their_receives,
     streams::two_communicators_contend_for_the_pool,
     streams::a_barrier_waits_for_everyone,
     streams::a_graph_made_while_a_call_waits_replays,
@@ -80,12 +85,18 @@ const REGISTRATION: &[Body] = bodies![
     registration::registrations_are_bounded_and_end_with_their_memory,
 ];
 
+const TRAFFIC: &[Body] = bodies![network::only_a_nodes_share_of_an_all_reduce_leaves_it];
+
 /// Tells a process of a job which test it is part of.
 const TEST_VARIABLE: &str = "CONFORMANCE_TEST";
 
 fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
-    let is_plain = target.machines.is_none() && target.hardware != Hardware::HostDrivenHost;
-    let has_local_peers = target.machines.is_none_or(|machines| machines < ranks);
+    let is_plain = target.machines.is_none()
+        && !target.spans_nodes()
+        && target.hardware != Hardware::HostDrivenHost;
+    let has_local_peers = target.machines.is_none_or(|machines| machines < ranks)
+        && target.pretended_nodes_of.is_none();
+    let is_whole_suite = target.name != TWO_FULL_NODES;
     let sets = [
         (ANY_RANKS, true),
         (SEVERAL_RANKS, ranks > 1),
@@ -99,7 +110,12 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
         (REGISTRATION, target.name == "cuda_processes"),
         (SHARED_MEMORY, ranks > 1 && has_local_peers && target.transport.is_none()),
     ];
-    sets.into_iter().filter(|set| set.1).flat_map(|set| set.0.iter().copied())
+    let counts_traffic =
+        target.machines > Some(1) && target.hardware == Hardware::Real(Backend::Cuda);
+    let sets = sets.map(|(set, applies)| (set, applies && is_whole_suite)).into_iter();
+    sets.chain([(TRAFFIC, counts_traffic)])
+        .filter(|set| set.1)
+        .flat_map(|set| set.0.iter().copied())
 }
 
 /// The names of the tests in the covering set.
@@ -109,7 +125,11 @@ fn covering_set() -> HashSet<String> {
         for &ranks in target.rank_counts {
             for (body, _) in bodies(target, ranks) {
                 // The targets with several machines differ only in their networks.
-                let kind = if target.machines > Some(1) { "machines" } else { target.name };
+                let kind = match target.hardware {
+                    _ if !target.spans_nodes() => target.name,
+                    Hardware::Real(Backend::Cuda) => "gpus across nodes",
+                    _ => "machines",
+                };
                 let is_repeated = body == TWO_RANKS[0].0
                     && !["host", "cuda", "hip", "level_zero"].contains(&kind);
                 if !is_repeated {
@@ -128,13 +148,22 @@ fn covering_set() -> HashSet<String> {
         .collect()
 }
 
-fn run_processes(name: &str, target: Target, machines: u32, ranks: u32) {
+/// A process chooses its networks once, so each test of one has processes of its own.
+fn run_processes(name: &str, target: Target, ranks: u32) {
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-    command
-        .env(TEST_VARIABLE, name)
-        .envs(LIBFABRIC.iter().copied().filter(|_| target.network == "libfabric"));
-    let machines = Machines::new(machines);
-    machines.launch(&command, ranks).finish();
+    command.env(TEST_VARIABLE, name);
+    if target.network == "libfabric" {
+        command.envs(LIBFABRIC.iter().copied());
+    }
+    let plugin = target.uses_plugin().then(|| CopyPlugin::build(11));
+    if let Some(plugin) = &plugin {
+        command.env("NCCL_NET_PLUGIN", plugin.path());
+    }
+    if target.machines > Some(1) {
+        command.env("TEST_DRIVER_OWN_GPU", "1");
+    }
+    let processes = if target.machines.is_some() { ranks } else { 1 };
+    Machines::new(target.machines.unwrap_or(1)).launch(&command, processes).finish();
 }
 
 /// So that a driver's leak checker can tell what is left.
@@ -156,15 +185,18 @@ fn main() {
             for (name, body) in bodies(target, ranks) {
                 let name = format!("{}::{ranks}::{name}", target.name);
                 if own_test.as_ref() == Some(&name) {
-                    let job = Box::leak(Box::new(Job::join()));
-                    body(&Fixture::new(target, ranks, Some(job)));
-                    job.wait();
+                    let job = target.machines.map(|_| &*Box::leak(Box::new(Job::join())));
+                    body(&Fixture::new(target, ranks, job));
+                    if let Some(job) = job {
+                        job.wait();
+                    }
                     return close_gpus();
                 }
                 let trial = Trial::test(name.clone(), move || {
-                    match target.machines {
-                        Some(machines) => run_processes(&name, target, machines, ranks),
-                        None => body(&Fixture::new(target, ranks, None)),
+                    if target.machines.is_some() || target.spans_nodes() {
+                        run_processes(&name, target, ranks);
+                    } else {
+                        body(&Fixture::new(target, ranks, None));
                     }
                     Ok(())
                 });

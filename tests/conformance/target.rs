@@ -21,6 +21,9 @@ pub struct Target {
     pub machines: Option<u32>,
     /// Replaces the one that a test asks for.
     pub transport: Option<Transport>,
+    /// Set if the ranks are threads of one process, in pretended nodes of this size that reach each
+    /// other only through a network.
+    pub pretended_nodes_of: Option<u32>,
     /// What the ranks must turn out to use.
     pub network: &'static str,
 }
@@ -29,6 +32,11 @@ const HOST: Hardware = Hardware::Real(Backend::Host);
 const CUDA: Hardware = Hardware::Real(Backend::Cuda);
 const HIP: Hardware = Hardware::Real(Backend::Hip);
 const LEVEL_ZERO: Hardware = Hardware::Real(Backend::LevelZero);
+
+const PLUGIN: &str = "a net plugin";
+const GPUDIRECT: &str = "a net plugin with GPUDirect";
+/// It runs only the tests that count traffic.
+pub const TWO_FULL_NODES: &str = "cuda_2_full_nodes";
 
 pub const TARGETS: &[Target] = &[
     threads("sim", Hardware::Sim, &[1, 2, 3, 4, 8]),
@@ -42,12 +50,22 @@ pub const TARGETS: &[Target] = &[
     processes("host_4_machines_tcp", HOST, &[4], 4, "TCP"),
     processes("host_2_machines_fabric", HOST, &[4], 2, "libfabric"),
     processes("host_4_machines_fabric", HOST, &[4], 4, "libfabric"),
+    processes("host_2_machines_plugin", HOST, &[4], 2, PLUGIN),
     processes("host_driven_2_machines_tcp", Hardware::HostDrivenHost, &[3], 2, "TCP, in steps"),
     processes("cuda_processes", CUDA, &[2, 4], 1, ""),
     Target {
         transport: Some(Transport::Tcp),
         ..processes("cuda_processes_tcp", CUDA, &[3], 1, "TCP, in steps")
     },
+    processes("cuda_2_machines_tcp", CUDA, &[8], 2, "TCP"),
+    processes("cuda_4_machines_tcp", CUDA, &[8], 4, "TCP"),
+    processes("cuda_2_machines_fabric", CUDA, &[8], 2, "libfabric"),
+    processes("cuda_4_machines_fabric", CUDA, &[8], 4, "libfabric"),
+    processes("cuda_2_machines_plugin", CUDA, &[8], 2, GPUDIRECT),
+    processes("cuda_4_machines_plugin", CUDA, &[8], 4, GPUDIRECT),
+    processes(TWO_FULL_NODES, CUDA, &[16], 2, "TCP"),
+    pretended("cuda_pretended_nodes_tcp", &[4], 2, "TCP"),
+    pretended("cuda_pretended_nodes_plugin", &[4], 2, GPUDIRECT),
     processes("hip_processes", HIP, &[2], 1, ""),
     processes("level_zero_processes", LEVEL_ZERO, &[2], 1, ""),
     Target {
@@ -57,7 +75,15 @@ pub const TARGETS: &[Target] = &[
 ];
 
 const fn threads(name: &'static str, hardware: Hardware, rank_counts: &'static [u32]) -> Target {
-    Target { name, hardware, rank_counts, machines: None, transport: None, network: "" }
+    Target {
+        name,
+        hardware,
+        rank_counts,
+        machines: None,
+        transport: None,
+        pretended_nodes_of: None,
+        network: "",
+    }
 }
 
 const fn processes(
@@ -70,7 +96,23 @@ const fn processes(
     Target { machines: Some(machines), network, ..threads(name, hardware, rank_counts) }
 }
 
+const fn pretended(
+    name: &'static str,
+    rank_counts: &'static [u32],
+    size: u32,
+    network: &'static str,
+) -> Target {
+    Target { pretended_nodes_of: Some(size), network, ..threads(name, CUDA, rank_counts) }
+}
+
 impl Target {
+    pub fn uses_plugin(self) -> bool {
+        self.network.starts_with(PLUGIN)
+    }
+
+    pub fn spans_nodes(self) -> bool {
+        self.machines > Some(1) || self.pretended_nodes_of.is_some()
+    }
     pub fn is_present(self) -> bool {
         !matches!(self.hardware, Hardware::Real(backend) if backend.device_count().is_err())
             && (self.machines.unwrap_or(1) == 1 || Machines::can_be_made())

@@ -22,8 +22,13 @@ namespace {
 
 enum { OK, INVALID, FULL, NOT_READY = 600 };
 enum { HOST = 1, DEVICE };
-constexpr int GPUS = 2, MULTIPROCESSORS = 8;
+constexpr int MULTIPROCESSORS = 8;
 constexpr size_t CAPACITY = 16ull << 30;
+
+// With TEST_DRIVER_OWN_GPU, each rank's process sees one GPU of its own, as a launcher may have it.
+const bool HAS_OWN_GPU = getenv("TEST_DRIVER_OWN_GPU") && getenv("RANK");
+const int GPUS = HAS_OWN_GPU ? 1 : 2;
+const int FIRST_GPU = HAS_OWN_GPU ? atoi(getenv("RANK")) : 0;
 
 using Work = std::function<void()>;
 
@@ -98,7 +103,9 @@ int note(void* address, Block block) {
 }
 
 int map(void** address, size_t bytes, int file, int kind) {
-  *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  static std::atomic<size_t> next_address = GPU_MEMORY_START;
+  void* wanted = kind == DEVICE ? (void*)next_address.fetch_add((bytes | 0xfffff) + 1) : nullptr;
+  *address = mmap(wanted, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   return *address == MAP_FAILED ? INVALID : note(*address, {bytes, file, kind});
 }
 
@@ -135,6 +142,9 @@ int copy(void* to, const void* from, size_t bytes, Stream* stream) {
 
 #define API extern "C" __attribute__((visibility("default"))) int
 
+// For tests: the bytes that this process's kernels have reduced or copied into host memory.
+API test_driver_host_bytes(size_t* bytes) { return *bytes = bytes_stored_on_host, OK; }
+
 API cuInit(unsigned) { return OK; }
 API cuDriverGetVersion(int* version) { return *version = 12000, OK; }
 API cuGetErrorString(int code, const char** text) {
@@ -143,9 +153,11 @@ API cuGetErrorString(int code, const char** text) {
 API cuDeviceGetCount(int* count) { return *count = GPUS, OK; }
 API cuDeviceGet(int* device, int ordinal) { return *device = ordinal, OK; }
 API cuDeviceGetName(char* name, int, int) { return strcpy(name, "CUDA on a CPU"), OK; }
-API cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, 1 + device, 16), OK; }
+API cuDeviceGetUuid_v2(char* uuid, int device) {
+  return memset(uuid, 1 + FIRST_GPU + device, 16), OK;
+}
 API cuDeviceGetPCIBusId(char* text, int room, int device) {
-  return snprintf(text, room, "0000:%02x:00.0", device), OK;
+  return snprintf(text, room, "00f0:%02x:00.0", FIRST_GPU + device), OK;
 }
 API cuDeviceGetAttribute(int* value, int name, int) {
   return *value = name == 16 ? MULTIPROCESSORS : 9, OK;
@@ -239,6 +251,9 @@ API cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned) {
   std::string path =
       "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
   return map(address, handle.bytes, open(path.c_str(), O_RDWR | O_CLOEXEC), DEVICE);
+}
+API cuMemcpyAsync(void* to, void* from, size_t bytes, Stream* stream) {
+  return copy(to, from, bytes, stream);
 }
 API cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes, Stream* stream) {
   return copy(to, from, bytes, stream);

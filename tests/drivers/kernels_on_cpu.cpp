@@ -80,12 +80,24 @@ Word atomicExch(Word* word, Word value) {
 #define __longlong_as_double(bits) __builtin_bit_cast(double, bits)
 #define __double_as_longlong(value) __builtin_bit_cast(long long, value)
 #define __fdividef(a, b) ((float)(a) / (float)(b))
+#include "../../backends/kernels/prelude.cuh"
+std::atomic<size_t> bytes_stored_on_host;
+
+static void store_counted_vector(u64 at, Vector value) {
+  if (at < GPU_MEMORY_START || at >= GPU_MEMORY_END) {
+    bytes_stored_on_host.fetch_add(sizeof(value), std::memory_order_relaxed);
+  }
+  store_vector(at, value);
+}
+#define store_vector store_counted_vector
 #include "../../backends/kernels/kernels.cu"
 
 const Kernel* find_kernel(const char* name) {
   static const Kernel ALL[] = {
       {"run_plans", 1, sizeof(PlanArgs), [](const u64* all) { run_plans(*(PlanArgs*)all); }},
       {"run_ll", 1, sizeof(LlArgs), [](const u64* all) { run_ll(*(LlArgs*)all); }},
+      {"run_ll_with_network", 1, sizeof(LlArgs),
+       [](const u64* all) { run_ll_with_network(*(LlArgs*)all); }},
       {"run_work_items", 1, sizeof(WorkerArgs),
        [](const u64* all) { run_work_items(*(WorkerArgs*)all); }},
       {"post_launch_id", 2, 8, [](const u64* all) { post_launch_id(all[0], all[1]); }},

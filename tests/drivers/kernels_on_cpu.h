@@ -1,4 +1,5 @@
 #pragma once
+#include <atomic>
 
 struct Dimensions {
   unsigned x, y;
@@ -13,3 +14,8 @@ struct Kernel {
 const Kernel* find_kernel(const char* name);
 void run_block(const Kernel& kernel, const char* arguments, unsigned number, unsigned blocks,
                Dimensions size);
+
+// All GPU memory is within these addresses, so that a store to host memory can be told by its own.
+constexpr size_t GPU_MEMORY_START = 1ull << 44;
+constexpr size_t GPU_MEMORY_END = 1ull << 46;
+extern std::atomic<size_t> bytes_stored_on_host;

@@ -2,8 +2,11 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/plugin.rs"]
+mod plugin;
 
 use common::{Finished, scenario};
+use plugin::CopyPlugin;
 use serde_json::Value;
 
 const JOB: &str = "
@@ -46,7 +49,7 @@ fn a_path_that_fails_gives_way_to_the_next() {
     for (fault, processes, concession) in [
         ("none", "2", ""),
         ("export 0 999", "2", "falls back to shared host memory"),
-        ("host-export 0 999", "2", "falls back to TCP"),
+        ("host-export 0 999", "2", "falls back to the network"),
         ("peer 0 999", "1", "falls back to shared host memory"),
     ] {
         let (status, report) = run(fault, processes);
@@ -90,5 +93,28 @@ fn a_program_for_rccl_runs_under_exec() {
         command.env("RINGWRIGHT_BACKEND", backend).env("RINGWRIGHT_TIMEOUT", "30s");
         let finished = Finished::from(command.output().unwrap());
         assert_eq!((finished.status, &*finished.stdout), (Some(0), "right\n"), "{finished:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs the test drivers"]
+fn gpudirect_that_fails_its_probe_gives_way_to_host_memory() {
+    let plugin = CopyPlugin::build(11);
+    for (fault, cause) in
+        [("", ""), ("drop-gpu", "wrong bytes"), ("register-gpu", "cannot register GPU memory")]
+    {
+        let mut command = common::command(&["run", &scenario(JOB), "--backend", "cuda", "--json"]);
+        command.envs([
+            ("RINGWRIGHT_PRETEND_NODES", "2"),
+            ("RINGWRIGHT_SOCKET_IFNAME", "=lo"),
+            ("NCCL_NET_PLUGIN", &plugin.path()),
+            ("COPY_PLUGIN_FAULT", fault),
+        ]);
+        let finished = Finished::from(command.output().unwrap());
+        let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+        let warnings = report["warnings"].to_string();
+        assert_eq!((finished.status, &report["checked"]), (Some(0), &true.into()), "{report:#}");
+        assert_eq!(warnings.contains("without GPUDirect"), !fault.is_empty(), "{warnings}");
+        assert!(warnings.contains(cause) && !warnings.contains("TCP"), "{warnings}");
     }
 }

@@ -1,29 +1,38 @@
-// A libfabric that passes everything on to the one at REAL, but refuses sends: those longer than
-// FAULTY_FABRIC_MAX_BYTES, and those after the first FAULTY_FABRIC_SENDS.
+// A libfabric that passes everything on to the one at REAL, but refuses reads that are longer than
+// FAULTY_FABRIC_MAX_BYTES, and sends after the first FAULTY_FABRIC_SENDS.
 #include <dlfcn.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
 #include <stdlib.h>
 
 #define CALL(name) ((__typeof__(&name))dlsym(dlopen(REAL, RTLD_NOW | RTLD_DEEPBIND), #name))
 
 static struct fi_ops_fabric real_fabric, faulty_fabric;
 static struct fi_ops_domain real_domain, faulty_domain;
-static struct fi_ops_msg real_messages, faulty_messages;
+static struct fi_ops_tagged real_messages, faulty_messages;
+static struct fi_ops_rma real_rma, faulty_rma;
 
 static int exceeds(size_t amount, const char* variable) {
   return getenv(variable) && amount > strtoul(getenv(variable), NULL, 10);
 }
 
-static ssize_t send_message(struct fid_ep* endpoint, const struct fi_msg* message, uint64_t flags) {
-  static size_t sent;
-  if (exceeds(message->msg_iov->iov_len, "FAULTY_FABRIC_MAX_BYTES")) {
+static ssize_t read_remote(struct fid_ep* endpoint, void* into, size_t bytes, void* memory,
+                           fi_addr_t peer, uint64_t address, uint64_t key, void* context) {
+  if (exceeds(bytes, "FAULTY_FABRIC_MAX_BYTES")) {
     return -FI_EMSGSIZE;
   }
+  return real_rma.read(endpoint, into, bytes, memory, peer, address, key, context);
+}
+
+static ssize_t send_message(struct fid_ep* endpoint, const void* data, size_t bytes, void* memory,
+                            fi_addr_t peer, uint64_t tag, void* context) {
+  static size_t sent;
   if (exceeds(sent, "FAULTY_FABRIC_SENDS")) {
     return -FI_EIO;
   }
-  ssize_t status = real_messages.sendmsg(endpoint, message, flags);
+  ssize_t status = real_messages.send(endpoint, data, bytes, memory, peer, tag, context);
   sent += status == 0;
   return status;
 }
@@ -34,9 +43,12 @@ static int open_endpoint(struct fid_domain* domain, struct fi_info* info, struct
   if (status != 0) {
     return status;
   }
-  faulty_messages = real_messages = *(*made)->msg;
-  faulty_messages.sendmsg = send_message;
-  (*made)->msg = &faulty_messages;
+  faulty_messages = real_messages = *(*made)->tagged;
+  faulty_messages.send = send_message;
+  (*made)->tagged = &faulty_messages;
+  faulty_rma = real_rma = *(*made)->rma;
+  faulty_rma.read = read_remote;
+  (*made)->rma = &faulty_rma;
   return 0;
 }
 
@@ -69,5 +81,6 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
 }
 
 struct fi_info* fi_dupinfo(const struct fi_info* info) { return CALL(fi_dupinfo)(info); }
+uint32_t fi_version(void) { return CALL(fi_version)(); }
 void fi_freeinfo(struct fi_info* info) { CALL(fi_freeinfo)(info); }
 const char* fi_strerror(int number) { return CALL(fi_strerror)(number); }

@@ -5,6 +5,8 @@ mod commands;
 mod common;
 #[path = "../common/machines.rs"]
 mod machines;
+#[path = "../common/plugin.rs"]
+mod plugin;
 mod ranks;
 
 use std::io::{Read, Write};
@@ -16,6 +18,7 @@ use std::time::Instant;
 use commands::*;
 use libtest_mimic::{Arguments, Trial};
 use machines::{LIBFABRIC, Machines, Processes};
+use plugin::CopyPlugin;
 use ringwright_os::libraries;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -175,6 +178,58 @@ fn an_error_of_the_provider_fails_every_rank(machines: u32, _: &[(&str, &str)]) 
     job.finish();
 }
 
+fn every_version_of_a_net_plugin_carries_a_job(machines: u32, _: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    for version in 9..=11 {
+        let plugin = CopyPlugin::build(version);
+        let variables = [("NCCL_NET_PLUGIN", &*plugin.path())];
+        let job = machines.launch(&program("fail", &variables), 2);
+        let said = job.lines(2);
+        assert!(said.iter().all(|(_, line)| line.contains("a net plugin")), "{version}: {said:?}");
+        let mut job = machines.launch(&program("pause", &variables), 2);
+        job.lines(2);
+        go_on(&mut job);
+        assert_eq!(job.finish(), "1\n1\n");
+    }
+}
+
+fn a_missing_plugin_falls_back_to_tcp(machines: u32, _: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    let mut job = machines.launch(&program("pause", &[("NCCL_NET_PLUGIN", "absent")]), 2);
+    let said = job.lines(2);
+    let names_the_cause =
+        |line: &str| line.contains("falls back to TCP") && line.contains("absent");
+    assert!(said.iter().all(|(_, line)| names_the_cause(line)), "{said:?}");
+    go_on(&mut job);
+    assert_eq!(job.finish(), "1\n1\n");
+}
+
+fn an_error_of_the_plugin_fails_every_rank(machines: u32, _: &[(&str, &str)]) {
+    let machines = Machines::new(machines);
+    let plugin = CopyPlugin::build(11);
+    let variables = [
+        ("NCCL_NET_PLUGIN", &*plugin.path()),
+        ("COPY_PLUGIN_FAULT", "2000"),
+        ("RINGWRIGHT_TIMEOUT", "none"),
+    ];
+    let mut job = machines.launch(&program("fail", &variables), 2);
+    job.lines(2);
+    let errors = job.lines(2);
+    let names_the_cause =
+        |line: &str| line.contains("cannot reach rank") && line.contains("the link is down");
+    assert!(errors.iter().all(|(_, line)| names_the_cause(line)), "{errors:?}");
+    go_on(&mut job);
+    job.finish();
+}
+
+fn containers_with_their_own_process_ids_share_memory(machines: u32, _: &[(&str, &str)]) {
+    let mut contained = Command::new("unshare");
+    contained.args(["-Urpf", "--mount-proc", "--kill-child"]).arg(std::env::current_exe().unwrap());
+    let job = Machines::new(machines).launch(contained.env(ROLE_VARIABLE, "fail"), 2);
+    let said = job.lines(2);
+    assert!(said.iter().all(|(_, line)| line.contains("shared device memory")), "{said:?}");
+}
+
 /// Tests take turns, since they keep the cores busy and measure time.
 static TURN: Mutex<()> = Mutex::new(());
 
@@ -227,6 +282,24 @@ fn main() {
             a_stopped_rank_is_named_at_the_deadline,
             a_cut_link_ends_at_the_deadline,
             a_launchers_processes_give_one_report
+        ]
+    );
+    add!(
+        "one_machine",
+        1,
+        &[],
+        Machines::can_be_made(),
+        [containers_with_their_own_process_ids_share_memory]
+    );
+    add!(
+        "plugin",
+        2,
+        &[],
+        Machines::can_be_made(),
+        [
+            every_version_of_a_net_plugin_carries_a_job,
+            a_missing_plugin_falls_back_to_tcp,
+            an_error_of_the_plugin_fails_every_rank
         ]
     );
     add!("tcp", 4, &[], Machines::can_be_slowed(), [pairs_name_the_slow_machine]);

@@ -1,6 +1,8 @@
 //! What only NVIDIA's driver has.
 
 use std::ffi::{CStr, c_int};
+use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
 
 use cudarc::driver::sys;
@@ -77,7 +79,28 @@ pub(super) fn examine(device: CUdevice, name: &str) -> Result<DeviceFacts> {
         )));
     }
     let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    Ok(DeviceFacts { image: PTX.as_bytes(), multiprocessors, can_publish: true })
+    // From Hopper on, a GPU orders a NIC's writes before its own later reads of host memory. That
+    // does not hold where the host is reached by another link than the NIC, as on Grace.
+    let needs_flush = major < 9 || cfg!(target_arch = "aarch64");
+    Ok(DeviceFacts { image: PTX.as_bytes(), multiprocessors, can_publish: true, needs_flush })
+}
+
+pub fn bus_id(device: CUdevice) -> Result<[u8; 16]> {
+    let mut text = [0u8; 16];
+    call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 16, device)).map(|()| text)
+}
+
+/// The range must be of whole pages. Only the open kernel driver exports any.
+pub fn dmabuf_of(device: CUdevice, range: Range<Address>) -> Option<OwnedFd> {
+    let supported = Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
+    fetch!(cuDeviceGetAttribute(supported, device)).ok().filter(|&value| value == 1)?;
+    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    let bytes = (range.end - range.start) as usize;
+    let mut descriptor: c_int = -1;
+    call!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), range.start, bytes, kind, 0))
+        .ok()?;
+    // SAFETY: the driver has opened the descriptor for this caller.
+    Some(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
 /// Native atomics between two GPUs mean NVLink.

@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 use ringwright_engine::hal::{
     AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
-    MemoryInfo, Queue, RegisteredMemory, Sharing, StreamId,
+    MemoryInfo, Queue, Rdma, RegisteredMemory, Sharing, StreamId,
 };
 use ringwright_engine::protocol::{DevComm, MemoryKind, WorkBatch};
 use ringwright_os::{Backoff, Mapping};
@@ -47,6 +47,9 @@ impl Device for Gpu {
 
     fn bench_ops(&self) -> &dyn BenchOps {
         self
+    }
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        Some(self)
     }
 }
 

@@ -1,17 +1,18 @@
 //! Turns a batch into kernel arguments. A plan is encoded once, and kept with its `ExecutionPlan`.
 
+use ringwright_engine::protocol::proxy::NetworkMemory;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use ringwright_engine::plan::{
-    FlowControl, Form, Index, Op, Operand, Peers, Plan, Program, Protocol, Storage,
+    Control, FlowControl, Form, Index, Op, Operand, Peers, Plan, Program, Protocol, Storage,
 };
 use ringwright_engine::protocol::layout::PEER_ACCESSIBLE;
 use ringwright_engine::protocol::{DevComm, ExecutionPlan, PadSet, Work, WorkBatch};
 use ringwright_types::{Result, require};
 
 use super::flatten;
-use crate::kernel_abi::{self as abi, IndexForm, OpFlag, OpKind};
+use crate::kernel_abi::{self as abi, IndexForm, OpFlag, OpKind, ProgramFlag};
 
 const DIRECT_CHUNK_BYTES: u64 = 32 << 10;
 const WORK_WORDS: usize = size_of::<abi::Work>() / 8;
@@ -25,13 +26,16 @@ enum Compiled {
 
 fn compiled<'a>(execution_plan: &'a ExecutionPlan, comm: &DevComm) -> &'a Compiled {
     execution_plan.compiled_with(|| {
-        if execution_plan.plan.protocol == Protocol::Ll {
+        let is_collective = execution_plan.pad_set == PadSet::Collective;
+        if execution_plan.plan.protocol == Protocol::Ll && is_collective {
             return Compiled::Ll(Box::new(flatten::ll_args(&execution_plan.plan)));
         }
-        if let Some(flat) = flatten::flat(execution_plan, comm.layout.ranks) {
+        if let Some(flat) = flatten::flat(execution_plan, &comm.layout) {
             return Compiled::Flat(Box::new(flat));
         }
-        let programs = |plan: &Plan| plan.programs.iter().map(encode_program).collect();
+        let programs = |plan: &Plan| {
+            plan.programs.iter().map(|program| encode_program(program, comm)).collect()
+        };
         let fallback = execution_plan.fallback.as_ref().map(programs);
         Compiled::Programs([programs(&execution_plan.plan), fallback.unwrap_or_default()])
     })
@@ -65,7 +69,7 @@ fn encode_operand(operand: &Operand) -> abi::Operand {
         Storage::Input => abi::Storage::Input,
         Storage::Output => abi::Storage::Output,
         Storage::Slot { phase, flow_control } => {
-            encoded.semaphore = phase.data_ready(0).into();
+            encoded.semaphore = phase.data_ready().into();
             if let FlowControl::Credits { first, per_chunk } = flow_control {
                 encoded.first_message = first;
                 encoded.messages_per_chunk = per_chunk;
@@ -74,7 +78,8 @@ fn encode_operand(operand: &Operand) -> abi::Operand {
                 abi::Storage::SingleSlot
             }
         }
-        Storage::LlBuffer => unreachable!("LL plans are flattened"),
+        // A collective's LL plan is flattened.
+        Storage::LlBuffer => abi::Storage::Inbox,
     };
     abi::Operand { storage: storage as u16, ..encoded }
 }
@@ -118,20 +123,47 @@ fn encode_op(op: &Op) -> (abi::Op, Vec<abi::Operand>) {
         }
         Op::Wait { peers, semaphore } => from.push(encode_semaphore(*peers, *semaphore)),
         Op::Signal { peers, semaphore } => to.push(encode_semaphore(*peers, *semaphore)),
+        Op::Control(_) => unreachable!("control ops become a program's flags"),
     }
     encoded.num_sources = from.len() as u8;
     encoded.num_destinations = to.len() as u8;
     (encoded, [from, to].concat())
 }
 
-fn encode_program(program: &Program) -> Vec<u64> {
+/// Whether any round of the op may write to a remote peer.
+fn may_put(op: &Op, rounds: u32, comm: &DevComm) -> bool {
+    let has_remote_peer = |operand: &Operand| {
+        let peers = operand.peers;
+        let distinct_rounds = if peers.rank.per_round == 0 { 1 } else { rounds };
+        peers == Peers::PARTNER
+            || (0..distinct_rounds)
+                .flat_map(|round| peers.at(round, 0))
+                .any(|peer| comm.is_remote(peer))
+    };
+    comm.layout.resources.network.is_some() && op.destinations().iter().any(has_remote_peer)
+}
+
+fn program_flags(program: &Program) -> u32 {
+    let has_exit_barrier = program.epilogue.iter().any(|op| matches!(op, Op::Wait { .. }));
+    let flags = [
+        (program.opens_with(Control::AcquireScratch), ProgramFlag::AcquiresScratch),
+        (program.opens_with(Control::AcquireSendSlots), ProgramFlag::AcquiresSendSlots),
+        (program.opens_with(Control::AwaitInbox), ProgramFlag::SendsEagerly),
+        (has_exit_barrier, ProgramFlag::HasExitBarrier),
+    ];
+    flags.into_iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag as u32).sum()
+}
+
+fn encode_program(program: &Program, comm: &DevComm) -> Vec<u64> {
+    let is_encoded = |op: &&Op| !matches!(op, Op::Control(_));
+    let all_ops = program.stages.iter().flatten().flat_map(|body| &body.ops);
     fn append(bytes: &mut Vec<u8>, value: impl Pod) {
         bytes.extend_from_slice(bytemuck::bytes_of(&value));
     }
     let header = abi::Program {
         num_peer_sets: program.handshake_sets.len() as u16,
-        num_ops: program.stages.iter().flatten().map(|body| body.ops.len() as u16).sum(),
-        needs_scratch: program.needs_scratch.into(),
+        num_ops: all_ops.filter(is_encoded).count() as u16,
+        flags: program_flags(program),
     };
     let mut bytes = Vec::new();
     append(&mut bytes, header);
@@ -140,9 +172,13 @@ fn encode_program(program: &Program) -> Vec<u64> {
     }
     for stage in &program.stages {
         for (loop_index, body) in stage.iter().enumerate() {
-            for (op_index, op) in body.ops.iter().enumerate() {
+            let mut ops = body.ops.iter().filter(is_encoded).peekable();
+            while let Some(op) = ops.next() {
                 let (mut encoded, operands) = encode_op(op);
-                if op_index + 1 == body.ops.len() {
+                if may_put(op, body.rounds, comm) {
+                    encoded.flags |= OpFlag::MayPut as u8;
+                }
+                if ops.peek().is_none() {
                     encoded.rounds = body.rounds;
                     encoded.flags |= OpFlag::EndsLoop as u8;
                     if loop_index + 1 == stage.len() {
@@ -172,16 +208,26 @@ fn encode_comm(batch: &WorkBatch) -> abi::DevComm {
         status: comm.own().status,
         timeout_ns: timeout_ns(comm.timeout),
         tag: batch.tag,
+        net_buffer: comm.own().net_buffer,
         sequences: layout.sequence(0),
         signal_pads: layout.signal_pad(0),
         ll_buffers: layout.ll_buffer(0, 0, 0, 0),
+        inboxes: layout.inbox_entry(0, 0),
         scratch: layout.scratch(),
+        net_ll_buffers: layout.net_ll_buffer(0, 0, 0, 0),
+        net_inboxes: layout.net_inbox_entry(0, 0),
+        net_scratch: layout.net_scratch(),
         rank: comm.rank,
         ranks: layout.ranks,
         scratch_units: layout.scratch_units(),
         channels: layout.resources.channels,
         interpreted_words: 0,
         one_device: comm.one_device.into(),
+        inbox_count: layout.inboxes,
+        inbox_entry_bytes: layout.inbox_entry_bytes() as u32,
+        inbox_entries: layout.inbox_entries as u16,
+        inbox_row: layout.first_row(PadSet::Receive) as u16,
+        host_shift: layout.resources.network.map_or(0, NetworkMemory::host_shift),
     }
 }
 
@@ -198,7 +244,10 @@ pub fn ll_args(batch: &WorkBatch) -> Option<abi::LlArgs> {
         signature: work.execution_plan.operation.signature(),
         reduction: work.reduction.into(),
         peers: std::array::from_fn(|rank| abi::LlPeer {
-            comm_buffer: batch.dev_comm.peers.get(rank).map_or(0, |peer| peer.comm_buffer),
+            comm_buffer: match batch.dev_comm.peers.get(rank) {
+                Some(peer) if !batch.dev_comm.is_remote(rank as u32) => peer.comm_buffer,
+                _ => 0,
+            },
             ..flattened.peers[rank]
         }),
         ..**flattened
@@ -220,9 +269,7 @@ pub fn plan_args(batch: &WorkBatch, max_blocks: u32, args: &mut abi::PlanArgs) -
         let Compiled::Programs(programs) = compiled(&work.execution_plan, batch.dev_comm) else {
             unreachable!("an LL or flat plan is alone in its batch")
         };
-        let is_registered =
-            work.remote_addrs.is_some() || work.starts_with_fallback(batch.dev_comm);
-        require!(!is_registered, "a plan for registered buffers is not flat");
+        require!(work.remote_addrs.is_none(), "a plan for registered buffers is not flat");
         for (plan, programs) in encoded.plans.iter_mut().zip(programs) {
             for (parity, words) in programs.iter().enumerate() {
                 // A group's sends all have one program, and so have its receives.
@@ -257,7 +304,6 @@ fn flat_plan_args(
         encoded.comm_buffer = peer.comm_buffer;
         encoded.remote_addrs = work.buffers_for(rank);
     }
-    flat.starts_with_fallback = work.starts_with_fallback(batch.dev_comm).into();
     let encoded = encode_work(batch, work, 0, max_blocks);
     let (head, rest) = args.words.split_at_mut(WORK_WORDS);
     head.copy_from_slice(bytemuck::cast_slice(&[encoded]));
@@ -280,6 +326,10 @@ fn encode_plan(plan: &Plan) -> abi::Plan {
         programs: [0; 2],
         channels_per_group: plan.channels_per_group as u16,
         is_direct: is_direct.into(),
+        send_slots_offset: plan.send_slots.map_or(0, |slots| slots.offset as u32),
+        send_slot_bytes: plan.send_slots.map_or(0, |slots| slots.slot_bytes as u32),
+        pipeline_depth: plan.pipeline_depth as u32,
+        sends_on_host: plan.send_slots.is_some_and(|slots| slots.on_host).into(),
     };
     // A direct plan has no semaphores between its chunks, so any size will do. Small ones keep the
     // channels close together in memory, which is 3% faster on an H200.
@@ -312,5 +362,7 @@ fn encode_work(batch: &WorkBatch, work: &Work, first_block: u32, max_blocks: u32
         channels: plan.channels as u16,
         has_fallback: fallback.is_some().into(),
         is_collective: (*pad_set == PadSet::Collective).into(),
+        starts_with_fallback: work.starts_with_fallback(batch.dev_comm).into(),
+        is_eager: (plan.protocol == Protocol::Ll).into(),
     }
 }

@@ -7,4 +7,6 @@ pub struct DeviceFacts {
     pub multiprocessors: u32,
     /// Whether a kernel can make what it has written to ordinary memory visible to other GPUs.
     pub can_publish: bool,
+    /// As `Rdma::needs_flush`.
+    pub needs_flush: bool,
 }

@@ -2,9 +2,9 @@
 
 use bytemuck::Zeroable;
 use ringwright_engine::plan::{
-    Actions, BufferKind, Cursor, FlowControl, Index, Op, Operand, Phase, Plan, Storage,
+    Actions, BufferKind, Control, Cursor, FlowControl, Index, Op, Operand, Phase, Plan, Storage,
 };
-use ringwright_engine::protocol::ExecutionPlan;
+use ringwright_engine::protocol::{CommLayout, ExecutionPlan};
 use ringwright_types::Rank;
 
 use crate::kernel_abi::{self as abi, FlatStorage, NONE, OpKind};
@@ -28,7 +28,7 @@ pub fn ll_args(plan: &Plan) -> abi::LlArgs {
                 sources.iter().flat_map(|s| destinations.iter().map(move |d| (s, d)))
             {
                 let sender = match source.kind {
-                    BufferKind::LlBuffer { sender } => sender,
+                    BufferKind::LlBuffer => source.sender,
                     _ => {
                         ll_args.peers[destination.rank as usize].send_offset = source.offset as u32;
                         plan.rank
@@ -45,8 +45,8 @@ pub fn ll_args(plan: &Plan) -> abi::LlArgs {
 }
 
 /// `None` unless the plans are flat, and their ops fit in the kernel's arguments.
-pub fn flat(execution_plan: &ExecutionPlan, ranks: u32) -> Option<abi::FlatPlans> {
-    if !execution_plan.is_flat(ranks) {
+pub fn flat(execution_plan: &ExecutionPlan, layout: &CommLayout) -> Option<abi::FlatPlans> {
+    if !execution_plan.is_flat(layout) {
         return None;
     }
     let mut flat = abi::FlatPlans::zeroed();
@@ -59,13 +59,13 @@ pub fn flat(execution_plan: &ExecutionPlan, ranks: u32) -> Option<abi::FlatPlans
             let (header, sides) = operands(op, plan.rank)?;
             *flat.headers.get_mut(number)? = header;
             for (side, operands) in sides.iter().enumerate() {
-                assign_threads(operands, &mut flat.peers[..ranks as usize], number, side)?;
+                assign_threads(operands, &mut flat.peers[..layout.ranks as usize], number, side)?;
             }
             flat.num_ops[plan_index] += 1;
             number += 1;
         }
-        flat.needs_scratch[plan_index] = program.needs_scratch.into();
-        flat.iterations = plan.iterations(0);
+        flat.needs_scratch[plan_index] = program.opens_with(Control::AcquireScratch).into();
+        flat.iterations = plan.iterations(0) as u32;
     }
     Some(flat)
 }

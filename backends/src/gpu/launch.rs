@@ -38,7 +38,10 @@ impl Gpu {
             // Rows are whole wavefronts, so that no row's wait holds another up.
             let row = args.chunk_bytes.div_ceil(8).next_multiple_of(WAVEFRONT);
             let grid = (batch.blocks_for(&batch.works[0], max_blocks), row, args.comm.ranks);
-            return self.enqueue(stream, 1, |stream| self.kernels.ll.launch(grid, stream, [&args]));
+            let kernels = &self.kernels;
+            let kernel =
+                if args.comm.net_buffer == 0 { &kernels.ll } else { &kernels.ll_with_network };
+            return self.enqueue(stream, 1, |stream| kernel.launch(grid, stream, [&args]));
         }
         let mut args = PlanArgs::zeroed();
         let blocks = encode::plan_args(batch, max_blocks, &mut args)?;

@@ -12,7 +12,9 @@ mod graphs;
 mod hip;
 mod kernels;
 mod launch;
+mod links;
 mod memory;
+mod rdma;
 mod sharing;
 mod status;
 mod throttle;
@@ -33,8 +35,8 @@ use graphs::Graphs;
 use kernels::Kernels;
 use memory::{Blocks, Kind};
 use parking_lot::{Mutex, RwLock};
-use ringwright_engine::hal::{Capabilities, StreamId, gpu_channels};
-use ringwright_engine::protocol::{ExecMode, MemoryKind};
+use ringwright_engine::hal::{Capabilities, GpuDesc, StreamId};
+use ringwright_engine::protocol::MemoryKind;
 use ringwright_os::Backoff;
 use ringwright_types::{Address, Error, Result};
 use throttle::LaunchThrottle;
@@ -72,6 +74,7 @@ pub struct Gpu {
     driver: Driver,
     info: Capabilities,
     can_publish: bool,
+    needs_flush: bool,
     kernels: Kernels,
     /// Carries the copies that are ordered with no other stream.
     service: Shared<sys::CUstream_st>,
@@ -119,25 +122,32 @@ impl Gpu {
         let queues = vendor.queues();
         let resident = kernels.plans.blocks_per_multiprocessor(crate::kernel_abi::THREADS)?
             * facts.multiprocessors;
-        let is_linked = driver.is_linked_to_all(device);
-        let info = Capabilities {
+        let links = driver.links(device);
+        let desc = GpuDesc {
+            family: driver.family(),
             name,
             location: location_of(driver.identity(device)?),
-            links: vendor::links(is_linked),
-            channels: gpu_channels(facts.multiprocessors, is_linked).min(resident),
-            resident_channels: Some(resident),
+            multiprocessors: facts.multiprocessors,
+            resident_blocks: resident,
+            peer_links: links.kind,
             // One queue is for the service stream.
             queues: queues.count() - 1,
             queues_remedy: queues.remedy,
-            peer_access: true,
-            one_address_space: false,
-            exec_mode: ExecMode::Auto,
+        };
+        let info = Capabilities {
+            pci_address: driver.pci_address(device),
+            // AMD's older and consumer GPUs hold writes that come over PCIe in a cache, the HDP,
+            // which no kernel of another GPU flushes here.
+            orders_peer_writes: facts.can_publish || links.unlinked_peers.is_empty(),
+            unlinked_peers: links.unlinked_peers,
+            ..Capabilities::of_gpu(desc)
         };
         let spare = (0..info.queues).map(|_| new_stream(driver)).collect::<Result<_>>()?;
         let gpu = Self {
             driver,
             info,
             can_publish: facts.can_publish,
+            needs_flush: facts.needs_flush,
             kernels,
             service: Shared(raw(new_stream(driver)?)),
             bounce_buffer: Mutex::new(memory::allocate(

@@ -16,6 +16,8 @@ pub const GRANULE: u64 = 2 << 20;
 
 enum Region {
     Host(Mapping),
+    /// A peer's host memory, which all communicators map and pin once: its key and its users.
+    Mapped(Mapping, Vec<u8>, u32),
     /// A peer's GPU memory, which a process can open only once: its key and its users.
     Opened(Vec<u8>, u32),
 }
@@ -39,10 +41,19 @@ pub fn export(driver: Driver, address: Address) -> Result<Vec<u8>> {
 
 impl Regions {
     pub fn pin(&mut self, driver: Driver, mapping: Mapping) -> Result<Address> {
+        self.pin_as(driver, mapping, Region::Host)
+    }
+
+    fn pin_as(
+        &mut self,
+        driver: Driver,
+        mapping: Mapping,
+        region: impl FnOnce(Mapping) -> Region,
+    ) -> Result<Address> {
         let address = mapping.address();
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         call!(driver, cuMemHostRegister_v2(pointer(address), mapping.bytes() as usize, flags))?;
-        self.live.insert(address, Region::Host(mapping));
+        self.live.insert(address, region(mapping));
         if fetch!(driver, cuMemHostGetDevicePointer_v2(pointer(address), 0)) != Ok(address) {
             self.release(address);
             return Err(Error::Driver(
@@ -61,16 +72,20 @@ impl Regions {
         driver: Driver,
         IpcHandle { kind, key, .. }: &IpcHandle,
     ) -> Result<Address> {
-        if *kind == MemoryKind::Host {
-            return self.pin(driver, Mapping::open(key)?);
-        }
-        let is_it = |region: &Region| matches!(region, Region::Opened(known, _) if known == key);
+        let is_it = |region: &Region| match region {
+            Region::Mapped(_, known, _) | Region::Opened(known, _) => known == key,
+            Region::Host(_) => false,
+        };
         self.live.extend(self.released.extract_if(.., |(_, region)| is_it(region)));
-        if let Some((&address, Region::Opened(_, users))) =
+        if let Some((&address, Region::Mapped(.., users) | Region::Opened(_, users))) =
             self.live.iter_mut().find(|(_, region)| is_it(region))
         {
             *users += 1;
             return Ok(address);
+        }
+        if *kind == MemoryKind::Host {
+            let region = |mapping| Region::Mapped(mapping, key.clone(), 1);
+            return self.pin_as(driver, Mapping::open(key)?, region);
         }
         let bytes: [u8; 64] =
             key[..].try_into().map_err(|_| Error::Driver("the memory was not exported".into()))?;
@@ -87,7 +102,9 @@ impl Regions {
     }
 
     pub fn release(&mut self, address: Address) {
-        if let Some(Region::Opened(_, users)) = self.live.get_mut(&address) {
+        if let Some(Region::Mapped(.., users) | Region::Opened(_, users)) =
+            self.live.get_mut(&address)
+        {
             *users -= 1;
             if *users > 0 {
                 return;
@@ -105,7 +122,9 @@ impl Regions {
         for (address, region) in self.released.drain(..) {
             // A failure here means that the context is already lost, and its mappings with it.
             let _ = match &region {
-                Region::Host(_) => call!(driver, cuMemHostUnregister(pointer(address))),
+                Region::Host(mapping) | Region::Mapped(mapping, ..) => {
+                    call!(driver, cuMemHostUnregister(pointer(mapping.address())))
+                }
                 Region::Opened(..) => call!(driver, cuIpcCloseMemHandle(address)),
             };
         }

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 
 use cudarc::driver::sys::CUdevice;
-use ringwright_engine::topology::Links;
+use ringwright_engine::hal::GpuFamily;
 use ringwright_types::{Error, Result};
 
 use super::context::Context;
@@ -139,20 +139,10 @@ impl Driver {
         }
     }
 
-    pub(super) fn is_linked_to_all(self, device: CUdevice) -> bool {
-        let is_linked = |peer| match self {
-            Self::Cuda => cuda::has_nvlink(device, peer),
-            Self::Hip(hip) => hip.has_xgmi(device, peer),
-        };
-        self.devices().all(|peer| peer == device || is_linked(peer))
-    }
-}
-
-/// The rates only rank algorithms.
-pub(super) fn links(is_linked: bool) -> Links {
-    if is_linked {
-        Links::uniform(2e-6, 200e9)
-    } else {
-        Links { all_pairs_rate: 8e9, ..Links::uniform(3e-6, 20e9) }
+    pub(super) fn family(self) -> GpuFamily {
+        match self {
+            Self::Cuda => GpuFamily::Cuda,
+            Self::Hip(_) => GpuFamily::Hip,
+        }
     }
 }

@@ -39,9 +39,10 @@ impl Gpu {
         unsafe { BenchOps::enqueue(self, first, verify) }?;
         // SAFETY: as above.
         unsafe { BenchOps::enqueue(self, first, BenchOp::StartClock(word)) }?;
-        self.enqueue(first, 1, |stream| {
-            self.kernels.ll.launch((1, 64, 1), stream, [&abi::LlArgs::zeroed()])
-        })?;
+        for kernel in [self.kernels.ll, self.kernels.ll_with_network] {
+            let args = abi::LlArgs::zeroed();
+            self.enqueue(first, 1, |stream| kernel.launch((1, 64, 1), stream, [&args]))?;
+        }
         self.warm_up_bursts(first);
         for &stream in &streams {
             // SAFETY: a delay uses no memory.

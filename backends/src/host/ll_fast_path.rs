@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ringwright_engine::arithmetic::ReduceCopyArgs;
 use ringwright_engine::plan::{Actions, BufferKind, BufferRef, Cursor, Protocol};
 use ringwright_engine::protocol::layout::TAG_SHIFT;
-use ringwright_engine::protocol::{DevComm, Work, WorkBatch, layout, progress};
+use ringwright_engine::protocol::{DevComm, PadSet, Work, WorkBatch, layout, progress};
 use ringwright_engine::tuner::MAX_LL_RANKS;
 use ringwright_types::{Address, Rank};
 
@@ -34,8 +34,11 @@ fn expand(work: &Work) -> Ops {
     let mut ops = Ops::default();
     let mut cursor = Cursor::new(plan, 0, 0);
     let mut actions = Actions::default();
+    let mut has_handshakes = false;
     while cursor.next(plan, &mut actions) {
-        if actions.reads_ll_buffer() || !ops.after_handshakes.is_empty() {
+        if actions.control.is_some() {
+            has_handshakes = true;
+        } else if has_handshakes {
             ops.after_handshakes.push(std::mem::take(&mut actions));
         } else {
             ops.before_handshakes.push(std::mem::take(&mut actions));
@@ -85,9 +88,9 @@ impl<'a> Exchange<'a> {
     #[inline]
     fn address(&self, buffer: &BufferRef) -> Address {
         let start = match buffer.kind {
-            BufferKind::LlBuffer { sender } => match &self.inline_data[sender as usize] {
+            BufferKind::LlBuffer => match &self.inline_data[buffer.sender as usize] {
                 Some(data) => ptr::from_ref(data).expose_provenance() as Address,
-                None => self.ll_buffer(sender, buffer.rank),
+                None => self.ll_buffer(buffer.sender, buffer.rank),
             },
             BufferKind::Input => self.work.input,
             _ => self.work.output,
@@ -170,14 +173,16 @@ pub unsafe fn run(batch: &WorkBatch, vectors: Vectors, operands: &mut Addresses)
     let failure = unsafe { raw::word(comm_buffer + layout::FAILURE) };
     if plan.protocol != Protocol::Ll
         || plan.channels != 1
-        || exchange.peers().any(|peer| comm.transport_to(peer).is_some())
+        || work.execution_plan.pad_set != PadSet::Collective
+        || comm.layout.resources.network.is_some()
         || failure.load(Ordering::Acquire) != 0
     {
         return false;
     }
     let ops = work.execution_plan.compiled_with(|| expand(work));
     for peer in exchange.peers() {
-        exchange.sequences[peer as usize] = exchange.sequence(peer).load(Ordering::Relaxed) + 1;
+        exchange.sequences[peer as usize] =
+            layout::current_sequence(exchange.sequence(peer).load(Ordering::Relaxed));
     }
     exchange.execute(&ops.before_handshakes, vectors, operands);
     let signature = work.execution_plan.operation.signature();
@@ -190,7 +195,8 @@ pub unsafe fn run(batch: &WorkBatch, vectors: Vectors, operands: &mut Addresses)
     }
     exchange.execute(&ops.after_handshakes, vectors, operands);
     for peer in exchange.peers() {
-        exchange.sequence(peer).store(exchange.sequences[peer as usize], Ordering::Release);
+        let closed = layout::closed(exchange.sequences[peer as usize]);
+        exchange.sequence(peer).store(closed, Ordering::Release);
         // The peer has most likely read this line by now, and the next handshake goes there too.
         prefetch_for_write(exchange.handshake_words(comm.rank, peer)[0]);
     }

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use reduce::Vectors;
 use ringwright_engine::hal::{
     AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
-    MemoryInfo, Queue, RegisteredMemory, Sharing, StreamId,
+    MemoryInfo, Queue, Rdma, RegisteredMemory, Sharing, StreamId,
 };
 use ringwright_engine::protocol::{DevComm, ExecMode, MemoryKind, WorkBatch};
 use ringwright_engine::topology::Links;
@@ -45,18 +45,17 @@ impl Default for Host {
         let info = Capabilities {
             name: format!("host ({vectors:?})").to_lowercase(),
             location: location_of(0),
-            links: Links {
-                network_latency: 20e-6,
-                network_rate: 1.5e9,
-                message_time: 5e-6,
-                ..Links::uniform(0.3e-6, 10e9)
-            },
+            pci_address: None,
+            links: Links::uniform(0.3e-6, 10e9),
+            unlinked_peers: Vec::new(),
             channels: 2,
             resident_channels: None,
             queues: u32::MAX,
             queues_remedy: "",
             peer_access: true,
+            orders_peer_writes: true,
             one_address_space: true,
+            memory_is_host: true,
             exec_mode: ExecMode::Kernel,
         };
         Self {
@@ -74,6 +73,8 @@ impl Host {
     pub fn host_driven() -> Self {
         let mut host = Self::default();
         host.info.exec_mode = ExecMode::HostDriven;
+        // The network then takes the way that it takes on such a GPU.
+        host.info.memory_is_host = false;
         host
     }
 
@@ -107,6 +108,9 @@ impl Device for Host {
 
     fn bench_ops(&self) -> &dyn BenchOps {
         self
+    }
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        None
     }
 }
 

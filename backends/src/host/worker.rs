@@ -36,13 +36,11 @@ pub struct Worker {
 struct Reducer {
     vectors: Vectors,
     operands: Addresses,
-    /// It holds a reduction that goes over the network.
-    result: Vec<u8>,
 }
 
 impl Worker {
     pub fn new(vectors: Vectors) -> Self {
-        let reducer = Reducer { vectors, operands: Addresses::default(), result: Vec::new() };
+        let reducer = Reducer { vectors, operands: Addresses::default() };
         Self { executors: Vec::new(), bursts: None, reducer }
     }
 
@@ -112,32 +110,11 @@ impl Reducer {
     }
 
     fn execute_op(&mut self, executor: &ChannelExecutor) {
-        let comm = executor.dev_comm();
         note_work();
         for (args, sources, destinations) in executor.reduce_copies() {
-            let local =
-                destinations.iter().filter(|buffer| comm.transport_to(buffer.rank).is_none());
-            let locate = |buffer| executor.address(buffer);
-            self.operands.set(sources.iter().map(locate), local.map(locate));
-            let has_remote = self.operands.destinations.len() < destinations.len();
-            let mut sent = self.operands.sources[0];
-            if has_remote && !args.is_copy() {
-                self.result.resize(self.result.len().max(args.bytes as usize), 0);
-                sent = self.result.as_mut_ptr().expose_provenance() as u64;
-                self.operands.destinations.push(sent);
-            }
+            self.operands.set(sources.iter().copied(), destinations.iter().copied());
             // SAFETY: the launch keeps its buffers alive, and the executor holds their semaphores.
             unsafe { self.vectors.perform(&args, &self.operands) };
-            if !has_remote {
-                continue;
-            }
-            // SAFETY: it is one of the operands above.
-            let data = unsafe { raw::bytes(sent, args.bytes) };
-            for buffer in destinations {
-                if let Some(transport) = comm.transport_to(buffer.rank) {
-                    transport.put(buffer.rank, executor.address(buffer), data);
-                }
-            }
         }
     }
 

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use ringwright_engine::arithmetic::ReduceCopyArgs;
-use ringwright_engine::plan::BufferRef;
 use ringwright_engine::protocol::executor::ExecutorEvent;
-use ringwright_engine::protocol::work_queue::SEND_BOUNCE_BYTES;
 use ringwright_engine::protocol::{DevComm, WorkBatch};
-use ringwright_types::{Address, Rank};
+use ringwright_types::Address;
 
 use crate::raw::Addresses;
 use crate::timed_executor::TimedExecutor;
 use crate::work_queue::{WorkItem, WorkQueue};
 
 const ITEM_ALIGNMENT: u64 = 128;
+/// Smaller work items would spend their time on the trip to the host.
+const MIN_ITEM_BYTES: u64 = 64 << 10;
 
 /// How much of an op has been handed out.
 #[derive(Clone, Copy, Default)]
@@ -31,21 +31,13 @@ struct ChannelState {
     is_finished: bool,
 }
 
-#[derive(Default)]
-struct WorkerState {
-    /// The channel whose work item it has.
-    channel: Option<usize>,
-    bytes: u64,
-    /// Where its send bounce goes when the work item is done.
-    sends: Vec<(Rank, Address)>,
-}
-
 pub struct WorkDispatcher {
     comm: Arc<DevComm>,
     queue: WorkQueue,
     max_item_bytes: u64,
     channels: Vec<ChannelState>,
-    workers: Vec<WorkerState>,
+    /// For each worker, the channel whose work item it has.
+    workers: Vec<Option<usize>>,
     idle_workers: Vec<u32>,
     operands: Addresses,
 }
@@ -63,14 +55,13 @@ impl WorkDispatcher {
         let bytes_in_flight: u64 =
             plans.map(|plan| plan.chunking.chunk_bytes * u64::from(plan.channels)).sum();
         let workers = queue.layout.workers.min(batch.max_blocks);
-        let share =
-            if queue.layout.has_send_bounce { 0 } else { bytes_in_flight / u64::from(workers) };
+        let share = bytes_in_flight / u64::from(workers);
         Self {
             comm: batch.dev_comm.clone(),
             queue,
-            max_item_bytes: share.next_multiple_of(ITEM_ALIGNMENT).max(SEND_BOUNCE_BYTES),
+            max_item_bytes: share.next_multiple_of(ITEM_ALIGNMENT).max(MIN_ITEM_BYTES),
             channels: TimedExecutor::for_batch(batch, u32::MAX).map(state).collect(),
-            workers: (0..workers).map(|_| WorkerState::default()).collect(),
+            workers: vec![None; workers as usize],
             idle_workers: (0..workers).rev().collect(),
             operands: Addresses::default(),
         }
@@ -85,7 +76,7 @@ impl WorkDispatcher {
     }
 
     pub fn items_in_flight(&self) -> impl Iterator<Item = WorkItem> {
-        let busy = (0..).zip(&self.workers).filter(|(_, worker)| worker.channel.is_some());
+        let busy = (0..).zip(&self.workers).filter(|(_, worker)| worker.is_some());
         busy.map(|(number, _)| self.queue.item(number))
     }
 
@@ -113,7 +104,7 @@ impl WorkDispatcher {
         for item in self.items_in_flight() {
             item.finish();
         }
-        self.workers.fill_with(WorkerState::default);
+        self.workers.fill(None);
         self.idle_workers = (0..self.workers.len() as u32).rev().collect();
         for channel in self.channels.iter_mut().filter(|channel| channel.items_in_flight > 0) {
             channel.dispatched = None;
@@ -126,12 +117,8 @@ impl WorkDispatcher {
         let mut has_any = false;
         for (number, worker) in (0..).zip(&mut self.workers) {
             let is_done = |_: &mut usize| self.queue.item(number).is_done();
-            let Some(channel) = worker.channel.take_if(is_done) else { continue };
-            for (peer, address) in worker.sends.drain(..) {
-                if let Some(transport) = &self.comm.transport {
-                    transport.put(peer, address, self.queue.send_bounce(number, worker.bytes));
-                }
-            }
+            let Some(channel) = worker.take_if(is_done) else { continue };
+
             self.channels[channel].items_in_flight -= 1;
             self.idle_workers.push(number);
             has_any = true;
@@ -149,21 +136,12 @@ impl WorkDispatcher {
                 return;
             };
             let Some(worker_number) = self.idle_workers.pop() else { return };
-            let worker = &mut self.workers[worker_number as usize];
             let offset = dispatched.bytes;
             let bytes = (args.bytes - offset).min(self.max_item_bytes);
-            let locate = |buffer| channel.executor.address(buffer) + offset;
-            let is_remote = |buffer: &&BufferRef| self.comm.transport_to(buffer.rank).is_some();
-            let remote = destinations.iter().filter(is_remote);
-            let local = destinations.iter().filter(|buffer| !is_remote(buffer));
-            worker.sends.extend(remote.map(|buffer| (buffer.rank, locate(buffer))));
-            self.operands.set(sources.iter().map(locate), local.map(locate));
-            if !worker.sends.is_empty() {
-                self.operands.destinations.push(self.queue.send_bounce_address(worker_number));
-            }
+            let locate = |start: &Address| start + offset;
+            self.operands.set(sources.iter().map(locate), destinations.iter().map(locate));
             self.queue.item(worker_number).write(&ReduceCopyArgs { bytes, ..args }, &self.operands);
-            worker.channel = Some(number);
-            worker.bytes = bytes;
+            self.workers[worker_number as usize] = Some(number);
             channel.items_in_flight += 1;
             dispatched.bytes += bytes;
             if dispatched.bytes >= args.bytes {

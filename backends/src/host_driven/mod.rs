@@ -1,8 +1,8 @@
 //! Host-driven execution: a thread of the host runs the protocol, and the device only moves bytes.
 //!
 //! A stream waits between bursts of work without occupying the device, which processes that share
-//! one need, and the host can use a network. The thread never calls a driver, because a program's
-//! thread may hold the driver's lock until the stream has drained.
+//! one need. The thread never calls a driver, because a program's thread
+//! may hold the driver's lock until the stream has drained.
 
 pub mod dispatcher;
 mod progress;
@@ -76,7 +76,7 @@ pub unsafe fn submit(
     };
     let engine = ENGINES.lock().entry(address).or_insert_with(new_engine).clone();
     let mut bursts = 1;
-    if has_stream_waits && layout.yields_device {
+    if has_stream_waits {
         bursts = MAX_BURSTS.min(1 + batch.works.iter().map(count_waits).sum::<u32>());
     }
     let launch = Submitted { batch: batch.to_owned_batch(), bursts, is_captured };

@@ -4,19 +4,21 @@ use std::path::Path;
 
 use cbindgen::{Builder, Config, ItemType, RenameRule};
 use ringwright_engine::protocol::layout::{self, status};
-use ringwright_engine::protocol::{self, executor, progress, work_queue};
+use ringwright_engine::protocol::proxy::{self, CommandKind};
+use ringwright_engine::protocol::{self, progress, work_queue};
 use ringwright_engine::{plan, tuner};
 use ringwright_types::operation::DataType;
 
 use super::*;
 
-const EXPORTED: [&str; 16] = [
+const EXPORTED: [&str; 17] = [
     "WorkItemHeader",
     "VerifyArgs",
     "Storage",
     "FlatStorage",
     "OpKind",
     "OpFlag",
+    "ProgramFlag",
     "Scaling",
     "IndexForm",
     "Operand",
@@ -43,7 +45,24 @@ fn constants() -> String {
         ("SIGNAL_PAD_SEMAPHORES", layout::SEMAPHORES),
         ("TAG_SHIFT", layout::TAG_SHIFT.into()),
         ("PEER_ACCESSIBLE", layout::PEER_ACCESSIBLE),
-        ("REVOKED", layout::REVOKED),
+        ("COMM_SEND_SLOTS_LOCK", layout::SEND_SLOTS_LOCK),
+        ("COMM_HOST_POOL", layout::HOST_POOL),
+        ("COMM_FIFO_HEAD", layout::FIFO_HEAD),
+        ("COMM_FIFO_KNOWN_TAIL", layout::FIFO_KNOWN_TAIL),
+        ("NET_FIFO_TAIL", layout::NET_FIFO_TAIL),
+        ("NET_QUIESCED", layout::NET_QUIESCED),
+        ("NET_FAILURE", layout::NET_FAILURE),
+        ("NET_FIFO", layout::NET_FIFO),
+        ("NET_SIGNAL_PADS", layout::NET_SIGNAL_PADS),
+        ("INBOX_HEADER_BYTES", layout::INBOX_HEADER_BYTES),
+        ("FIFO_ENTRIES", proxy::FIFO_ENTRIES),
+        ("FIFO_ENTRY_BYTES", proxy::FIFO_ENTRY_BYTES),
+        ("LAP_BIT", proxy::LAP_BIT),
+        ("ON_HOST", proxy::ON_HOST),
+        ("COMMAND_HANDSHAKE", CommandKind::Handshake as u64),
+        ("COMMAND_SIGNAL", CommandKind::Signal as u64),
+        ("COMMAND_PUT", CommandKind::Put as u64),
+        ("COMMAND_REVOKE", CommandKind::Revoke as u64),
         ("SIGNATURE_MASK", layout::SIGNATURE_MASK),
         ("IN_POOL", layout::IN_POOL),
         ("POOL_UNIT", layout::POOL_UNIT),
@@ -68,8 +87,13 @@ fn constants() -> String {
     let narrow = [
         ("RANK_BITS", protocol::Failure::RANK_BITS),
         ("PIPELINE_DEPTH", plan::PIPELINE_DEPTH as u32),
-        ("EXIT_BARRIER", executor::EXIT_BARRIER.into()),
-        ("BROADCAST_SEMAPHORES", plan::Phase::Broadcast.data_ready(0).into()),
+        ("MAX_PIPELINE_DEPTH", plan::MAX_PIPELINE_DEPTH as u32),
+        ("ROW_BITS", proxy::ROW_BITS),
+        ("COUNT_BITS", layout::COUNT_BITS),
+        ("EXIT_BARRIER", plan::EXIT_BARRIER.into()),
+        ("PUT_DONE", plan::PUT_DONE.into()),
+        ("CREDITS", plan::Phase::Reduce.credit().into()),
+        ("BROADCAST_SEMAPHORES", plan::Phase::Broadcast.data_ready().into()),
         ("MAX_FAN", plan::MAX_FAN),
         ("MAX_LL_RANKS", MAX_LL_RANKS as u32),
         ("LL_BUFFER_BYTES", tuner::LL_BUFFER_BYTES as u32),
@@ -116,6 +140,20 @@ fn generate(source: &Path) -> String {
     ];
     for (standard, own) in types {
         header = header.replace(standard, own);
+    }
+    let sizes = [
+        ("PlanArgs", size_of::<PlanArgs>()),
+        ("Work", size_of::<Work>()),
+        ("FlatPlans", size_of::<FlatPlans>()),
+        ("Op", size_of::<Op>()),
+        ("Operand", size_of::<Operand>()),
+        ("LlArgs", size_of::<LlArgs>()),
+        ("WorkerArgs", size_of::<WorkerArgs>()),
+        ("WorkItemHeader", size_of::<WorkItemHeader>()),
+    ];
+    header.push('\n');
+    for (name, bytes) in sizes {
+        header += &format!("static_assert(sizeof({name}) == {bytes}, \"as in Rust\");\n");
     }
     header
 }

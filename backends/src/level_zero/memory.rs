@@ -15,10 +15,10 @@ use ringwright_bindings::level_zero as abi;
 use ringwright_engine::protocol::MemoryKind;
 use ringwright_types::{Address, Error, Result};
 
-use super::descriptors;
-use super::descriptors::{ExportedFd, Key};
 use super::driver::{Gpu, Owned, call, status, structure};
 use crate::raw;
+use ringwright_os::descriptors;
+use ringwright_os::descriptors::{ExportedFd, Key};
 
 const ALIGNMENT: usize = 256;
 const DMA_BUF: u32 = abi::ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF;

@@ -4,11 +4,12 @@
 //! and channels run on the host, and a thread keeps them going while nobody polls.
 
 mod command_lists;
-mod descriptors;
 mod driver;
 mod memory;
 mod worker;
 
+use ringwright_engine::hal::PeerLinks;
+use ringwright_engine::hal::{GpuDesc, GpuFamily, Rdma};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -21,8 +22,7 @@ use ringwright_engine::hal::{
     AllocDesc, Allocator, BenchOp, BenchOps, Capabilities, Device, GraphId, Graphs, Ipc, IpcHandle,
     MemoryInfo, Queue, RegisteredMemory, Sharing, StreamId,
 };
-use ringwright_engine::protocol::{DevComm, ExecMode, MemoryKind, WorkBatch};
-use ringwright_engine::topology::Links;
+use ringwright_engine::protocol::{DevComm, MemoryKind, WorkBatch};
 use ringwright_os::Backoff;
 use ringwright_types::{Address, Error, Result};
 use worker::Worker;
@@ -31,7 +31,6 @@ use crate::location::location_of;
 use crate::queues::Queues;
 use crate::raw;
 
-const CHANNELS: u32 = 32;
 /// For a copy of the buffer's size, which may have to wait for a program's own kernels.
 const COPY_DEADLINE: Duration = Duration::from_secs(60);
 /// How long a peer's memory may take to accept a word.
@@ -93,23 +92,17 @@ impl LevelZero {
             || Error::Unavailable(format!("there is no GPU {ordinal}: {} are visible", gpus.len()));
         let gpu = gpus.get(ordinal).ok_or_else(missing)?;
         let is_linked = |peer: &Gpu| peer.uuid == gpu.uuid || gpu.is_linked_to(peer);
-        let info = Capabilities {
+        let info = Capabilities::of_gpu(GpuDesc {
+            family: GpuFamily::LevelZero,
             name: gpu.name.clone(),
             location: location_of(gpu.uuid),
-            // They only rank algorithms. Each op is a trip through the host.
-            links: if gpus.iter().all(is_linked) {
-                Links::uniform(20e-6, 100e9)
-            } else {
-                Links { all_pairs_rate: 8e9, ..Links::uniform(20e-6, 20e9) }
-            },
-            channels: CHANNELS,
-            resident_channels: None,
+            // No kernel waits, so these do not matter.
+            multiprocessors: 0,
+            resident_blocks: 0,
+            peer_links: if gpus.iter().all(is_linked) { PeerLinks::Own } else { PeerLinks::Pcie },
             queues: u32::MAX,
             queues_remedy: "",
-            peer_access: true,
-            one_address_space: false,
-            exec_mode: ExecMode::HostDriven,
-        };
+        });
         let lists = CommandListPool::new(gpu)?;
         let shared = Arc::new(Shared { queues: Queues::new(), is_closing: AtomicBool::new(false) });
         let own = shared.clone();
@@ -191,6 +184,9 @@ impl Device for LevelZero {
 
     fn bench_ops(&self) -> &dyn BenchOps {
         self
+    }
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        None
     }
 }
 

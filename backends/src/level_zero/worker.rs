@@ -16,9 +16,8 @@ use crate::queues::{self, Task};
 use crate::raw;
 use crate::work_queue::WorkQueue;
 
-/// The stream's own queue, for launches that send nothing over a network.
-const OWN_QUEUE: WorkQueueLayout =
-    WorkQueueLayout { workers: 480, yields_device: false, has_send_bounce: false };
+/// The stream's own queue, which has more workers than a communicator's.
+const OWN_QUEUE: WorkQueueLayout = WorkQueueLayout { workers: 480 };
 const MAX_VERIFY_GROUPS: u32 = 256;
 const _: () = assert!(WorkQueueLayout::item(OWN_QUEUE.workers) <= BUFFER_BYTES);
 
@@ -114,14 +113,8 @@ impl Worker {
             self.own_queue = vec![0; OWN_QUEUE.bytes() as usize / 8];
         }
         let own_address = self.own_queue.as_mut_ptr().expose_provenance() as Address;
-        let queue = match batch.dev_comm.layout.work_queue {
-            // SAFETY: the dispatcher holds the communicator, which owns this queue.
-            Some(layout) if layout.has_send_bounce => unsafe {
-                WorkQueue::new(batch.dev_comm.work_queue, layout)
-            },
-            // SAFETY: this worker owns both the queue and the dispatcher.
-            _ => unsafe { WorkQueue::new(own_address, OWN_QUEUE) },
-        };
+        // SAFETY: this worker owns both the queue and the dispatcher.
+        let queue = unsafe { WorkQueue::new(own_address, OWN_QUEUE) };
         WorkDispatcher::new(batch, queue)
     }
 }

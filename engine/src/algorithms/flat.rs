@@ -42,5 +42,6 @@ pub fn by_shards(request: &PlanRequest) -> Plan {
     if recipients.is_some_and(|set| set.contains(rank)) {
         program.recv_output(everyone, Index::members_from(0));
     }
-    request.assemble(request.sharding(request.ranks()), slots.total(), vec![program])
+    let counts = slots.counts().sending(request.ranks());
+    request.assemble(request.sharding(request.ranks()), counts, vec![program])
 }

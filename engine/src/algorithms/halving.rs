@@ -7,7 +7,8 @@ use ringwright_types::operation::{Collective, Operation};
 
 use super::{Definition, PlanRequest};
 use crate::plan::{
-    Builder, FlowControl, Form, Index, Op, Operand, Peers, Phase, Plan, Sharding, Slots, Storage,
+    Builder, FlowControl, Form, Index, Op, Operand, Peers, Phase, Plan, Sharding, SlotCounts,
+    Slots, Storage,
 };
 use crate::topology::Topology;
 
@@ -74,7 +75,7 @@ fn plan(request: &PlanRequest) -> Plan {
         program.handshake_with(Peers::one(outer_peer));
     }
     let sharding = Sharding::Interleaved { bytes: request.operation.block_bytes(), shards: core };
-    request.assemble(sharding, 3 * core, vec![program])
+    request.assemble(sharding, SlotCounts::plain(3 * core).sending(core), vec![program])
 }
 
 /// At level `l` a rank and its partner differ in bit `l` and trade `2^l` shards.

@@ -16,9 +16,10 @@ use ringwright_types::units::{KIB, MIB};
 use ringwright_types::{Rank, impl_names};
 
 use crate::plan::{
-    Builder, CHANNEL_GRAIN, Chunking, Index, PIPELINE_DEPTH, Peers, Plan, Program, Protocol,
-    Sharding,
+    Builder, CHANNEL_GRAIN, Chunking, Index, Opening, Peers, Plan, Program, Protocol, SendSlots,
+    Sharding, SlotCounts,
 };
+use crate::protocol::proxy::{INLINE_BYTES, NetworkMemory};
 use crate::topology::Topology;
 
 /// What a GPU's block reduces in one pass. A staged chunk that is a little more takes a whole pass more.
@@ -76,6 +77,10 @@ pub struct Resources {
     pub scratch_bytes: u64,
     pub ll_channels: u32,
     pub ll_bytes: u64,
+    /// The largest send that need not wait for its receive.
+    pub eager_bytes: u64,
+    /// It is set if some peers are remote.
+    pub network: Option<NetworkMemory>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -176,7 +181,11 @@ impl PlanRequest<'_> {
             program.handshake_with(Peers::one((self.rank + 1) % self.ranks()));
             program.handshake_with(Peers::one((self.rank + self.ranks() - 1) % self.ranks()));
         }
-        program.finish()
+        let opening = match (self.operation.collective, self.resources.network) {
+            (Collective::SendRecv, _) | (_, None) => Opening::Plain,
+            (_, Some(_)) => Opening::WithSendSlots,
+        };
+        program.finish(opening)
     }
 
     /// Each channel group sends messages of its own, so across nodes `n` of them take about
@@ -194,30 +203,63 @@ impl PlanRequest<'_> {
         ((bytes_a_message as f64 / CHANNEL_GROUP_RATE / links.message_time).sqrt() as u64).max(1)
     }
 
-    /// Makes a plan of programs that share chunks and use up to `slots` slots of scratch.
-    pub fn assemble(&self, sharding: Sharding, slots: u32, programs: Vec<Builder>) -> Plan {
+    /// Makes a plan of programs that share chunks.
+    pub fn assemble(&self, sharding: Sharding, slots: SlotCounts, programs: Vec<Builder>) -> Plan {
+        let programs = programs.into_iter().map(|program| self.finish(program)).collect();
+        self.assemble_programs(sharding, slots, programs)
+    }
+
+    fn assemble_programs(
+        &self,
+        sharding: Sharding,
+        slots: SlotCounts,
+        programs: Vec<Program>,
+    ) -> Plan {
         let has = self.resources;
         let channels_per_group = programs.len() as u32;
         let (channels, grain, max_chunk) = match self.protocol {
             Protocol::Ll => (has.ll_channels, has.ll_bytes, has.ll_bytes),
             Protocol::Direct => (has.channels, CHANNEL_GRAIN, DIRECT_CHUNK),
             Protocol::Staged => {
-                let room = has.scratch_bytes / u64::from(slots);
+                let room = has.scratch_bytes / self.scratch_chunks(slots);
                 (has.channels, CHANNEL_GRAIN, if room < PASS { room } else { room - room % PASS })
             }
         };
         let most =
             u64::from(channels / channels_per_group).min(self.worthwhile_channel_groups(sharding));
         let groups = sharding.shard_bytes().div_ceil(grain).clamp(1, most) as u32;
+        let chunking = Chunking::new(sharding, groups, max_chunk);
         Plan {
             rank: self.rank,
             protocol: self.protocol,
-            chunking: Chunking::new(sharding, groups, max_chunk),
-            programs: programs.into_iter().map(|program| self.finish(program)).collect(),
+            chunking,
+            programs,
             channels: groups * channels_per_group,
             channels_per_group,
-            pipeline_depth: PIPELINE_DEPTH,
+            pipeline_depth: slots.pipeline_depth,
+            send_slots: self.send_slots(slots, chunking.chunk_bytes),
         }
+    }
+
+    /// The chunks that a scratch buffer must hold.
+    fn scratch_chunks(&self, slots: SlotCounts) -> u64 {
+        let sent = if self.resources.network.is_some() { slots.sent_at_once } else { 0 };
+        u64::from(slots.received) + u64::from(sent) * slots.pipeline_depth
+    }
+
+    fn send_slots(&self, slots: SlotCounts, chunk_bytes: u64) -> Option<SendSlots> {
+        let memory = self.resources.network.filter(|_| self.protocol == Protocol::Staged)?;
+        let scratch_bytes = self.resources.scratch_bytes;
+        let host_bytes = memory.host_bytes(scratch_bytes);
+        let fits_host = self.scratch_chunks(slots) * chunk_bytes <= host_bytes;
+        let on_host = match memory {
+            NetworkMemory::Scratch => false,
+            NetworkMemory::ScratchOrHost => fits_host && chunk_bytes <= INLINE_BYTES,
+            NetworkMemory::Host => true,
+        };
+        let end = if on_host { host_bytes } else { scratch_bytes };
+        let slot_bytes = chunk_bytes * u64::from(slots.sent_at_once);
+        Some(SendSlots { offset: end - slot_bytes * slots.pipeline_depth, slot_bytes, on_host })
     }
 }
 

@@ -35,7 +35,7 @@ fn plan(request: &PlanRequest) -> Plan {
         let sources = [Source::InputsOf(everyone)];
         program.reduce(Index::ZERO, sources, [Destination::WholeOutput], true);
     }
-    request.assemble(request.sharding(1), slots.total(), vec![program])
+    request.assemble(request.sharding(1), slots.counts().sending(request.ranks()), vec![program])
 }
 
 fn broadcast(request: &PlanRequest, grid: Grid) -> Plan {
@@ -48,5 +48,5 @@ fn broadcast(request: &PlanRequest, grid: Grid) -> Plan {
     } else {
         program.recv_output(Peers::one(root), Index::ZERO);
     }
-    request.assemble(request.sharding(1), slots.total(), vec![program])
+    request.assemble(request.sharding(1), slots.counts(), vec![program])
 }

@@ -8,7 +8,8 @@ use ringwright_types::operation::{Collective, Operation};
 
 use super::{Definition, PlanRequest};
 use crate::plan::{
-    Builder, FlowControl, Index, Op, Operand, Peers, Phase, Plan, Protocol, Slots, Storage,
+    Builder, FlowControl, Index, Op, Operand, Peers, Phase, Plan, Protocol, SlotCounts, Slots,
+    Storage,
 };
 use crate::topology::Topology;
 
@@ -16,7 +17,7 @@ pub const DEFINITION: Definition = Definition { cost, plan };
 
 /// Peers in one round.
 const WIDTH: u32 = 32;
-const INVITATION: u8 = Phase::Reduce.credit(0);
+const INVITATION: u8 = Phase::Reduce.credit();
 
 pub fn is_one_round(operation: &Operation, ranks: u32) -> bool {
     operation.collective == Collective::AllToAll && ranks <= WIDTH
@@ -71,7 +72,11 @@ fn plan(request: &PlanRequest) -> Plan {
         if streams {
             program.send_input(Peers::range(0, ranks), Index::members_from(0));
             program.recv_input(Peers::range(0, ranks), Index::members_from(0));
-            return request.assemble(request.sharding(1), slots.total(), vec![program]);
+            return request.assemble(
+                request.sharding(1),
+                slots.counts().sending(ranks),
+                vec![program],
+            );
         }
         let origin = if collective.has_root() { 0 } else { -i64::from(rank) };
         let full_rounds = ranks / WIDTH;
@@ -89,7 +94,8 @@ fn plan(request: &PlanRequest) -> Plan {
             exchange(&mut program, request, round, splits, joins);
         }
     }
-    request.assemble(request.sharding(1), ranks.min(WIDTH), vec![program])
+    let width = ranks.min(WIDTH);
+    request.assemble(request.sharding(1), SlotCounts::plain(width).sending(width), vec![program])
 }
 
 fn exchange(

@@ -1,7 +1,10 @@
 //! Send and receive. The peer is a parameter of the launch, so one plan serves every peer.
 
 use super::PlanRequest;
-use crate::plan::{Builder, Destination, Edge, Index, Peers, Phase, Plan, Protocol, Slots, Source};
+use crate::plan::{
+    Builder, Destination, Edge, Index, MAX_PIPELINE_DEPTH, Opening, PIPELINE_DEPTH, Peers, Phase,
+    Plan, Protocol, Slots, Source,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -30,5 +33,14 @@ pub fn plan(request: &PlanRequest, role: Role) -> Plan {
     if let Some((source, destination)) = operands {
         program.reduce(Index::ZERO, [source], [destination], false);
     }
-    request.assemble(request.sharding(1), slots.total(), vec![program])
+    let has_network = request.resources.network.is_some();
+    let opening = match (role, request.protocol) {
+        (Role::Send, Protocol::Ll) => Opening::EagerSend,
+        (Role::Send, Protocol::Staged) if has_network => Opening::SendThroughNetwork,
+        _ => Opening::Plain,
+    };
+    // A credit takes long to cross a network, so more and smaller messages are on their way.
+    let depth = if has_network { MAX_PIPELINE_DEPTH } else { PIPELINE_DEPTH };
+    let programs = vec![program.finish(opening)];
+    request.assemble_programs(request.sharding(1), slots.counts_at_depth(depth), programs)
 }

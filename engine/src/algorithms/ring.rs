@@ -57,7 +57,7 @@ fn chain(request: &PlanRequest, grid: Grid) -> Plan {
     };
     let slots = relay::slots(collective, grid, 1);
     let program = relay::program(request, grid, slots, &tree_node, 0);
-    request.assemble(request.sharding(grid.relays().count), slots.total(), vec![program])
+    request.assemble(request.sharding(grid.relays().count), slots.counts(), vec![program])
 }
 
 fn circle(request: &PlanRequest, grid: Grid) -> Plan {
@@ -121,5 +121,5 @@ fn circle(request: &PlanRequest, grid: Grid) -> Plan {
         program.reduce(shards(grid.nodes - 1).0, [arriving], [outputs], false);
         program.recv_output(local_ranks, shards(grid.nodes - 1).1);
     }
-    request.assemble(request.sharding(request.ranks()), slots.total(), vec![program])
+    request.assemble(request.sharding(request.ranks()), slots.counts(), vec![program])
 }

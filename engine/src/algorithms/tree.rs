@@ -106,5 +106,5 @@ fn plan(request: &PlanRequest) -> Plan {
         relay::program(request, grid, slots, tree_node, tree * grid.ranks_per_node)
     };
     let sharding = request.sharding(tree_nodes.len() as u32 * grid.ranks_per_node);
-    request.assemble(sharding, slots.total(), (0..).zip(&tree_nodes).map(program).collect())
+    request.assemble(sharding, slots.counts(), (0..).zip(&tree_nodes).map(program).collect())
 }

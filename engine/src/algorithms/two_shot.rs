@@ -69,5 +69,9 @@ fn around_root(request: &PlanRequest) -> Plan {
     } else if spreads {
         program.copy_local(others.count);
     }
-    request.assemble(request.sharding(others.count), slots.total(), vec![program])
+    request.assemble(
+        request.sharding(others.count),
+        slots.counts().sending(others.count),
+        vec![program],
+    )
 }

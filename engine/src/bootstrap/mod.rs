@@ -2,13 +2,14 @@
 //!
 //! All of it is built from one operation, an all-gather of small messages, which is called a round.
 
-mod net_probe;
 mod network;
+mod network_choice;
 mod rendezvous;
 mod round;
 
-pub use net_probe::NET_PROBE_DEADLINE;
-pub(crate) use net_probe::{NetChoice, NetProbe};
-pub use network::{Bootstrap, BootstrapRequest, Completion, EndpointConfig, OfiAddresses};
+pub use network::{
+    Bootstrap, BootstrapRequest, EndpointConfig, NetworkKind, NetworkOffer, NetworkRequest,
+};
+pub(crate) use network_choice::{ChosenNetwork, NetworkChoice, NetworkFaults};
 pub use rendezvous::{AllGatherRequest, Rendezvous};
 pub use round::{FailedRounds, RankAndSize, RoundId, check_claim};

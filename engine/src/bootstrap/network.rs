@@ -1,14 +1,15 @@
 //! What the engine needs of a network to set up ranks in several processes. The `net` crate has it.
 
 use std::any::Any;
-use std::ops::Range;
 use std::sync::Arc;
 
-use ringwright_types::{Address, Error, Rank, Result};
+use ringwright_types::{Error, Rank, Result};
+use serde::{Deserialize, Serialize};
 
 use super::round::{RankAndSize, RoundId};
 use crate::hal::Device;
 use crate::protocol::{CommLayout, CommTopology, NetTransport, PeerAddrs};
+use crate::topology::{Location, NetworkCosts};
 
 /// Carries each rank's message to one process, the root, and all ranks' messages back.
 ///
@@ -39,22 +40,61 @@ pub trait Bootstrap: Send + Sync {
     /// Says that the communicator's initialisation needs no further round.
     fn finish(&self, comm: u128);
 
-    /// Opens this process's libfabric endpoint, and returns its address. That is empty if there is
-    /// no endpoint and none is asked for.
-    fn open_ofi(&self, local_rank: usize, is_asked_for: bool) -> Result<Vec<u8>>;
-
-    /// Sends a test message over libfabric to each process, which is given by its bootstrap address
-    /// and its libfabric address.
-    fn probe_ofi(&self, peers: &[(&[u8], &[u8])]) -> Completion;
+    /// Opens a device's nearest NICs, unless they are open. Returns `None` if the machine has none
+    /// of that kind and none is asked for. TCP is always there.
+    fn open_network(&self, request: &NetworkRequest) -> Result<Option<NetworkOffer>>;
 
     fn connect(&self, config: EndpointConfig) -> Result<Arc<dyn NetTransport>>;
 }
 
-/// Says whether test messages have arrived.
-pub type Completion = Box<dyn Fn() -> Result<bool> + Send + Sync>;
+/// The networks, in the order in which they are tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum NetworkKind {
+    Plugin,
+    Libfabric,
+    Tcp,
+}
 
-/// Each rank's libfabric address.
-pub type OfiAddresses = Arc<Vec<Vec<u8>>>;
+impl NetworkKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plugin => "a net plugin",
+            Self::Libfabric => "libfabric",
+            Self::Tcp => "TCP",
+        }
+    }
+
+    pub(crate) fn next(self) -> Option<Self> {
+        match self {
+            Self::Plugin => Some(Self::Libfabric),
+            Self::Libfabric => Some(Self::Tcp),
+            Self::Tcp => None,
+        }
+    }
+}
+
+pub struct NetworkRequest<'a> {
+    pub kind: NetworkKind,
+    /// Whether the settings name this kind.
+    pub is_asked_for: bool,
+    pub device: &'a Arc<dyn Device>,
+    pub location: Location,
+    /// NICs are dealt out by this number to devices that have no PCI address.
+    pub local_rank: usize,
+}
+
+/// The network that a rank has opened.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct NetworkOffer {
+    pub kind: NetworkKind,
+    /// Which of its process's proxies serves the rank.
+    pub proxy: u32,
+    /// The ranks of a node that have the same number share their NICs.
+    pub nics: u64,
+    pub costs: NetworkCosts,
+    /// Whether the NICs claim to reach the device's memory.
+    pub has_gpudirect: bool,
+}
 
 /// One rank's part in a round. Dropping it before the round is complete withdraws its message.
 pub trait BootstrapRequest: Send + Sync {
@@ -73,13 +113,12 @@ pub struct EndpointConfig {
     pub rank: Rank,
     pub comm_topology: Arc<CommTopology>,
     pub layout: CommLayout,
-    /// They are set if the ranks have agreed on libfabric.
-    pub ofi_addresses: Option<OfiAddresses>,
+    /// Each rank's. It is empty without remote peers.
+    pub offers: Arc<[NetworkOffer]>,
     pub device: Arc<dyn Device>,
     /// The transport writes what it learns of a remote peer to that one's status block.
     pub peers: Arc<[PeerAddrs]>,
-    /// Remote peers write to it.
-    pub comm_buffer: Range<Address>,
+
     /// The owner of all that memory. It is kept until every rank has dropped its transport or died.
     pub memory: Arc<dyn Any + Send + Sync>,
 }

@@ -241,6 +241,7 @@ impl Communicator {
         let theirs = comm_topology.locations[task.peer as usize];
         // Only the receiver's buffer is accessed by its peer.
         let peer_accessible = (own.node, own.process) == (theirs.node, theirs.process)
+            && !self.dev_comm.is_remote(task.peer)
             && comm_topology.allows_peer_buffers(&self.dev_comm.layout)
             && (task.role != Role::Receive || self.is_peer_accessible(task.output));
         Work {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::status::CommStatus;
+use crate::bootstrap::NetworkFaults;
 use crate::config::Config;
 use crate::hal::Device;
 use crate::memory::{DeviceMemory, ScratchPools, SimHooks};
@@ -49,6 +50,7 @@ impl ContextDesc {
             tuner,
             location,
             probes_links,
+            network_faults: NetworkFaults::default(),
             communicators: Mutex::default(),
         })
     }
@@ -62,6 +64,7 @@ pub struct Context {
     pub(super) probes_links: bool,
     pub memory: Arc<DeviceMemory>,
     pub pools: Arc<ScratchPools>,
+    pub(super) network_faults: NetworkFaults,
     communicators: Mutex<Vec<Weak<CommStatus>>>,
 }
 

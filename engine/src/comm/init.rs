@@ -1,8 +1,9 @@
 //! Creating a communicator, as a state machine that is polled with the time.
 //!
-//! Ranks exchange their `PeerInfo`, allocate and exchange their buffers, send each other probes,
-//! and check them. Each round ends with the same result on every rank, so all go on, all retry with
-//! less, or all fail. A split has one round of the parent's ranks before those.
+//! Ranks exchange their `PeerInfo`, agree on a network if they need one, allocate and exchange
+//! their buffers, send each other probes, and check them. Each round ends with the same result on
+//! every rank, so all go on, all retry with less, or all fail. A split has one round of the
+//! parent's ranks before those.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,11 +15,11 @@ use serde::de::DeserializeOwned;
 use super::communicator::Communicator;
 use super::init_args::{Derivation, InitArgs};
 use super::init_attempt::{Attempt, Fallbacks};
+use super::net_probe::NetProbe;
 use super::parent::{Parent, ParentCall};
 use super::split::{SplitChild, SplitChoice, SplitResult};
 use super::status::CommStatus;
-use crate::bootstrap::{AllGatherRequest, NetChoice, NetProbe, OfiAddresses, RoundId};
-use crate::config::Transport;
+use crate::bootstrap::{AllGatherRequest, ChosenNetwork, NetworkChoice, RoundId};
 use crate::memory::{LocalBuffers, MappedPeers, PeerHandles};
 use crate::protocol::{CommTopology, Failure, PeerInfo};
 
@@ -38,10 +39,12 @@ type Agreement<T = ()> = AllGatherRequest<Result<T>>;
 enum InitState {
     Split(AllGatherRequest<SplitResult>),
     PeerInfo(Agreement<Arc<CommTopology>>),
-    NetProbe(Box<NetProbe>),
+    ChoosingNetwork(Attempt, NetworkChoice),
     Allocated(Attempt, Option<Arc<LocalBuffers>>, Agreement<Arc<PeerHandles>>),
     Mapped(Attempt, Option<Arc<MappedPeers>>, Agreement),
     Connected(Attempt, Option<Box<Communicator>>, Agreement),
+    Probing(Attempt, Option<Box<Communicator>>, Box<NetProbe>),
+    Probed(Attempt, Option<Box<Communicator>>, Agreement),
     /// Nothing of the failed attempt is held. Once that is so on all ranks, this one has room.
     Cleared(Attempt, Agreement),
     Over,
@@ -59,6 +62,8 @@ enum Transition {
     To(InitState),
     /// All ranks have failed this attempt with this error.
     Retry(Attempt, Error),
+    /// All ranks know that this attempt's network has failed its probe.
+    RetryNetwork(Attempt, Error),
     Return(InitProgress),
 }
 
@@ -76,7 +81,6 @@ pub struct CommInit {
     /// Whether all ranks have ended with the same error, so that none needs to be told.
     has_agreed_error: bool,
     fallbacks: Fallbacks,
-    ofi_addresses: Option<OfiAddresses>,
 }
 
 pub fn check_rank(rank: Rank, ranks: u32) -> Result<()> {
@@ -93,6 +97,13 @@ fn exchange_peer_info(args: &InitArgs) -> Result<InitState> {
     let round = RoundId::first(args.id);
     let request = args.rendezvous.all_gather(round, args.member(), args.peer_info(), summarise)?;
     Ok(InitState::PeerInfo(request))
+}
+
+fn establish(communicator: Box<Communicator>) -> Transition {
+    if let Some(transport) = &communicator.status.dev_comm.transport {
+        transport.establish();
+    }
+    Transition::Return(InitProgress::Ready(communicator))
 }
 
 impl CommInit {
@@ -112,7 +123,6 @@ impl CommInit {
             own_error: None,
             has_agreed_error: false,
             fallbacks: Fallbacks::default(),
-            ofi_addresses: None,
         }
     }
 
@@ -153,12 +163,13 @@ impl CommInit {
         match &self.state {
             InitState::Split(request) => request.missing_rank(),
             InitState::PeerInfo(request) => request.missing_rank(),
-            InitState::NetProbe(probe) => probe.missing_rank(),
+            InitState::ChoosingNetwork(_, choice) => choice.missing_rank(),
             InitState::Allocated(.., request) => request.missing_rank(),
             InitState::Mapped(.., request)
             | InitState::Connected(.., request)
+            | InitState::Probed(.., request)
             | InitState::Cleared(_, request) => request.missing_rank(),
-            InitState::Over => None,
+            InitState::Probing(..) | InitState::Over => None,
         }
     }
 
@@ -168,11 +179,13 @@ impl CommInit {
                 Ok(Some(result)) => (*result).clone().ok(),
                 _ => None,
             },
-            InitState::NetProbe(probe) => Some(probe.comm_topology.clone()),
-            InitState::Allocated(attempt, ..)
+            InitState::ChoosingNetwork(attempt, _)
+            | InitState::Probing(attempt, ..)
+            | InitState::Probed(attempt, ..)
+            | InitState::Allocated(attempt, ..)
             | InitState::Mapped(attempt, ..)
             | InitState::Connected(attempt, ..)
-            | InitState::Cleared(attempt, _) => Some(attempt.comm_topology.clone()),
+            | InitState::Cleared(attempt, _) => Some(attempt.members.clone()),
             InitState::Split(_) | InitState::Over => None,
         }
     }
@@ -243,7 +256,15 @@ impl CommInit {
         loop {
             match self.poll_round(now)? {
                 Transition::To(state) => self.state = state,
-                Transition::Retry(attempt, error) => self.retry(&attempt, error)?,
+                Transition::Retry(attempt, error) => {
+                    let next = attempt.next(&self.args.context, &error, &mut self.fallbacks);
+                    self.retry(next, error)?;
+                }
+                Transition::RetryNetwork(attempt, error) => {
+                    let next =
+                        attempt.next_network(&self.args.context, &error, &mut self.fallbacks);
+                    self.retry(next, error)?;
+                }
                 Transition::Return(InitProgress::Pending) => break,
                 Transition::Return(end) => return Ok(end),
             }
@@ -279,15 +300,11 @@ impl CommInit {
                 self.has_agreed_error = result.is_err();
                 self.handle_comm_topology((*result).clone()?)
             }
-            InitState::NetProbe(probe) => {
-                let Some(choice) = probe.poll(&mut self.round, now)? else { return PENDING };
-                let comm_topology = probe.comm_topology.clone();
-                match choice {
-                    NetChoice::Ofi(addresses) => self.ofi_addresses = Some(addresses),
-                    NetChoice::Tcp => {}
-                    NetChoice::TcpAfter(error) => self.fallbacks.note_tcp(&error, &comm_topology),
-                }
-                self.allocate(Attempt::first(&self.args.context, comm_topology))
+            InitState::ChoosingNetwork(attempt, choice) => {
+                let Some(result) = choice.poll()? else { return PENDING };
+                self.has_agreed_error = result.is_err();
+                let next = attempt.with_network(&self.args.context, result?, &mut self.fallbacks);
+                self.allocate(next)
             }
             InitState::Cleared(attempt, request) => {
                 let Some(result) = request.poll()? else { return PENDING };
@@ -319,7 +336,6 @@ impl CommInit {
                     &self.args,
                     mapped.take().expect(OWN_RESULT),
                     self.round.number,
-                    self.ofi_addresses.clone(),
                     &self.fallbacks,
                 );
                 let request = self.agree_on(&communicator)?;
@@ -330,11 +346,34 @@ impl CommInit {
                 if let Err(error) = (*result).clone() {
                     return Ok(Transition::Retry(attempt.clone(), error));
                 }
+                let attempt = attempt.clone();
                 let communicator = communicator.take().expect(OWN_RESULT);
-                if let Some(transport) = &communicator.status.dev_comm.transport {
-                    transport.establish();
+                let status = &communicator.status;
+                match attempt.probes_network().then(|| NetProbe::begin(status, now)).flatten() {
+                    None => Ok(establish(communicator)),
+                    Some(Ok(probe)) => {
+                        let state = InitState::Probing(attempt, Some(communicator), probe.into());
+                        Ok(Transition::To(state))
+                    }
+                    Some(Err(error)) => {
+                        let request = self.agree_on(&Err::<(), _>(error))?;
+                        Ok(Transition::To(InitState::Probed(attempt, Some(communicator), request)))
+                    }
                 }
-                Ok(Transition::Return(InitProgress::Ready(communicator)))
+            }
+            InitState::Probing(attempt, communicator, probe) => {
+                let Some(result) = probe.poll(now) else { return PENDING };
+                let attempt = attempt.clone();
+                let communicator = communicator.take();
+                let request = self.agree_on(&result)?;
+                Ok(Transition::To(InitState::Probed(attempt, communicator, request)))
+            }
+            InitState::Probed(attempt, communicator, request) => {
+                let Some(result) = request.poll()? else { return PENDING };
+                match (*result).clone() {
+                    Ok(()) => Ok(establish(communicator.take().expect(OWN_RESULT))),
+                    Err(error) => Ok(Transition::RetryNetwork(attempt.clone(), error)),
+                }
             }
             InitState::Over => Err(Error::Invalid("the set-up has already ended".into())),
         }
@@ -360,26 +399,42 @@ impl CommInit {
             let communicator = Attempt::first(&args.context, comm_topology).complete_alone(args)?;
             return Ok(Transition::Return(InitProgress::Ready(communicator)));
         }
-        let transport = comm_topology.settings.transport;
-        if matches!(transport, Transport::Tcp | Transport::Fabric) && !comm_topology.has_bootstrap()
-        {
+        if comm_topology.settings.transport.is_network() && !comm_topology.has_bootstrap() {
             self.fallbacks.note_no_network();
         }
-        match NetProbe::begin(&args.rendezvous, args.member(), &comm_topology, &mut self.round)? {
-            Some(probe) => Ok(Transition::To(InitState::NetProbe(Box::new(probe)))),
-            None => self.allocate(Attempt::first(&self.args.context, comm_topology)),
-        }
+        self.allocate(Attempt::first(&self.args.context, comm_topology))
     }
 
-    fn allocate(&mut self, attempt: Attempt) -> Result<Transition> {
+    fn allocate(&mut self, mut attempt: Attempt) -> Result<Transition> {
+        let context = &self.args.context;
+        match (&self.args.rendezvous.bootstrap, context.memory.hooks().network) {
+            _ if !attempt.lacks_network() => {}
+            (Some(bootstrap), _) => {
+                self.round = self.round.next();
+                let choice = NetworkChoice::begin(
+                    &self.args.rendezvous,
+                    &**bootstrap,
+                    (self.round, self.args.member()),
+                    attempt.network_request(&self.args),
+                    &context.network_faults,
+                )?;
+                return Ok(Transition::To(InitState::ChoosingNetwork(attempt, choice)));
+            }
+            (None, Some(offer)) => {
+                let network = ChosenNetwork::simulated(offer);
+                attempt = attempt.with_network(context, network, &mut self.fallbacks);
+            }
+            // The ranks are in one process, whatever nodes they claim.
+            (None, None) => {}
+        }
         let handles = attempt.allocate(&self.args);
         let local = handles.as_ref().ok().and_then(|handles| handles.local.clone());
         let request = self.all_gather(handles, PeerHandles::new)?;
         Ok(Transition::To(InitState::Allocated(attempt, local, request)))
     }
 
-    fn retry(&mut self, failed: &Attempt, error: Error) -> Result<()> {
-        let Some(next) = failed.next(&self.args.context, &error, &mut self.fallbacks) else {
+    fn retry(&mut self, next: Option<Attempt>, error: Error) -> Result<()> {
+        let Some(next) = next else {
             self.has_agreed_error = true;
             return Err(self.own_error.take().unwrap_or(error));
         };

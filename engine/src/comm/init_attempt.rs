@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use ringwright_types::{Error, Result};
+use ringwright_types::{Error, Rank, Result};
 
 use super::communicator::Communicator;
 use super::context::Context;
 use super::init_args::InitArgs;
 use super::status::CommStatus;
-use crate::bootstrap::{EndpointConfig, OfiAddresses};
+use crate::bootstrap::{ChosenNetwork, EndpointConfig, NetworkKind, NetworkRequest};
 use crate::config::Transport;
 use crate::memory::{BufferHandles, LocalBuffers, MappedPeers, PeerHandles, RankMemory};
+use crate::protocol::proxy::NetworkMemory;
 use crate::protocol::{CommLayout, CommTopology, DevComm, MemoryKind, NetTransport};
+use crate::tuner::LayoutRequest;
 
 /// How the ranks of a node reach each other, in the order in which that is tried.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,12 +24,14 @@ enum TransportTier {
     Network,
 }
 
+const HAS_LAYOUT: &str = "a tuner has a first layout";
 /// Why an initialisation has settled for less than it first tried, as ends of sentences.
 #[derive(Default)]
 pub(super) struct Fallbacks {
     transport: Option<String>,
     memory: Option<String>,
     network: Option<String>,
+    gpudirect: Option<String>,
 }
 
 impl Fallbacks {
@@ -35,12 +39,9 @@ impl Fallbacks {
         self.network = Some("uses host memory, since its ranks have met without a network".into());
     }
 
-    pub fn note_tcp(&mut self, error: &Error, comm_topology: &CommTopology) {
-        self.network = Some(format!("falls back to TCP ({})", reason(error, comm_topology)));
-    }
-
     fn list(&self) -> Vec<String> {
-        [&self.transport, &self.memory, &self.network].into_iter().flatten().cloned().collect()
+        let all = [&self.transport, &self.memory, &self.network, &self.gpudirect];
+        all.into_iter().flatten().cloned().collect()
     }
 }
 
@@ -54,42 +55,160 @@ fn reason(error: &Error, comm_topology: &CommTopology) -> String {
     }
 }
 
+fn without_gpudirect(cause: &str) -> Option<String> {
+    Some(format!("sends through pinned host memory, without GPUDirect ({cause})"))
+}
+
+#[derive(Clone)]
+enum NetworkState {
+    /// If the ranks need one, they try the kinds from this one on. The text says why they do not
+    /// start earlier.
+    Open(NetworkKind, Option<String>),
+    Chosen {
+        network: Arc<ChosenNetwork>,
+        has_gpudirect: bool,
+    },
+}
+
 /// All ranks make the same attempts, since they choose from what they share.
 #[derive(Clone)]
 pub(super) struct Attempt {
-    pub comm_topology: Arc<CommTopology>,
+    /// The ranks as they have described themselves.
+    pub members: Arc<CommTopology>,
+    /// The same, with the links of the chosen network.
+    comm_topology: Arc<CommTopology>,
     tier: TransportTier,
+    network: NetworkState,
     layout: CommLayout,
     /// How often this tier has been tried with more memory.
     retries: u32,
 }
 
 impl Attempt {
-    pub fn first(context: &Context, comm_topology: Arc<CommTopology>) -> Self {
+    pub fn first(context: &Context, members: Arc<CommTopology>) -> Self {
         // A driver's denial of peer access can be wrong, and a probe finds that out.
-        let may_try_devices = comm_topology.peer_access || context.probes_links;
-        let tier = match comm_topology.settings.transport {
-            Transport::Tcp | Transport::Fabric if comm_topology.has_bootstrap() => {
-                TransportTier::Network
-            }
-            _ if may_try_devices && comm_topology.allows_device_pools() => TransportTier::Device,
-            _ => TransportTier::Host,
+        let may_try_devices = members.peer_access || context.probes_links;
+        let transport = members.settings.transport;
+        let tier = if transport.is_network() && members.has_bootstrap() {
+            TransportTier::Network
+        } else if may_try_devices && members.allows_device_pools() {
+            TransportTier::Device
+        } else {
+            TransportTier::Host
         };
-        Self::new(context, comm_topology, tier, 0).expect("a tuner has a first layout")
+        let kind = match transport {
+            Transport::Tcp => NetworkKind::Tcp,
+            Transport::Fabric => NetworkKind::Libfabric,
+            _ => NetworkKind::Plugin,
+        };
+        Self::new(context, members, tier, NetworkState::Open(kind, None), 0).expect(HAS_LAYOUT)
     }
 
     fn new(
         context: &Context,
-        comm_topology: Arc<CommTopology>,
+        members: Arc<CommTopology>,
         tier: TransportTier,
+        network: NetworkState,
         retries: u32,
     ) -> Option<Self> {
-        let mut layout = context.tuner.layout(&comm_topology, retries)?;
-        layout.memory_kind =
-            if tier == TransportTier::Device { MemoryKind::Device } else { MemoryKind::Host };
-        layout.over_network = tier == TransportTier::Network;
-        layout.work_queue = comm_topology.work_queue(layout.over_network);
-        Some(Self { comm_topology, tier, layout, retries })
+        let over_network = tier == TransportTier::Network;
+        let comm_topology = match &network {
+            NetworkState::Chosen { network, .. } if !network.offers.is_empty() => {
+                Arc::new(members.with_network(&network.offers, over_network))
+            }
+            _ => members.clone(),
+        };
+        let request = layout_request(&comm_topology, tier, &network, retries);
+        let mut layout = context.tuner.layout(&comm_topology, request)?;
+        layout.over_network = over_network;
+        layout.work_queue = comm_topology.work_queue();
+        Some(Self { members, comm_topology, tier, network, layout, retries })
+    }
+
+    fn changed(&self, context: &Context, tier: TransportTier, network: NetworkState) -> Self {
+        Self::new(context, self.members.clone(), tier, network, 0).expect(HAS_LAYOUT)
+    }
+
+    /// Whether some ranks share no memory, and have yet to agree on a network.
+    pub fn lacks_network(&self) -> bool {
+        let has_remote_ranks = self.layout.over_network || self.members.topology.nodes > 1;
+        has_remote_ranks && matches!(self.network, NetworkState::Open(..))
+    }
+
+    fn network_kind(&self) -> NetworkKind {
+        match &self.network {
+            NetworkState::Open(kind, _) => *kind,
+            NetworkState::Chosen { network, .. } => network.kind,
+        }
+    }
+
+    pub fn network_request<'a>(&self, args: &'a InitArgs) -> NetworkRequest<'a> {
+        let kind = self.network_kind();
+        let is_asked_for = matches!(
+            (self.members.settings.transport, kind),
+            (Transport::Plugin, NetworkKind::Plugin) | (Transport::Fabric, NetworkKind::Libfabric)
+        );
+        NetworkRequest {
+            kind,
+            is_asked_for,
+            device: &args.context.device,
+            location: args.context.location,
+            local_rank: self
+                .members
+                .local_ranks(args.rank)
+                .partition_point(|&peer| peer < args.rank),
+        }
+    }
+
+    /// The attempt that follows a round of choosing. It lacks a network if the ranks have differed.
+    pub fn with_network(
+        &self,
+        context: &Context,
+        network: Arc<ChosenNetwork>,
+        fallbacks: &mut Fallbacks,
+    ) -> Self {
+        let of_rank = |(rank, cause): &(Rank, String)| {
+            format!("rank {}: {cause}", self.members.world_ranks[*rank as usize])
+        };
+        let earlier = match &self.network {
+            NetworkState::Open(_, cause) => cause.clone(),
+            NetworkState::Chosen { .. } => None,
+        };
+        let cause = earlier.or_else(|| network.fallback.as_ref().map(of_rank));
+        if !network.is_unanimous() {
+            return self.changed(context, self.tier, NetworkState::Open(network.kind, cause));
+        }
+        let name = network.kind.name();
+        fallbacks.network = cause.map(|cause| format!("falls back to {name} ({cause})"));
+        fallbacks.gpudirect =
+            network.gpudirect_fault.as_ref().and_then(|fault| without_gpudirect(&of_rank(fault)));
+        let has_gpudirect = network.has_gpudirect;
+        self.changed(context, self.tier, NetworkState::Chosen { network, has_gpudirect })
+    }
+
+    /// TCP is not tried first, since nothing could take its place.
+    pub fn probes_network(&self) -> bool {
+        self.members.has_bootstrap() && self.network_kind() != NetworkKind::Tcp
+    }
+
+    /// What to try after a probe of the network has failed: host memory, or else the next network.
+    pub fn next_network(
+        &self,
+        context: &Context,
+        error: &Error,
+        fallbacks: &mut Fallbacks,
+    ) -> Option<Self> {
+        let NetworkState::Chosen { network, .. } = &self.network else { return None };
+        let with_gpudirect = self.layout.resources.network == Some(NetworkMemory::ScratchOrHost);
+        context.network_faults.note(network.kind, with_gpudirect, error.root().to_string());
+        let reason = reason(error, &self.members);
+        let next = if with_gpudirect {
+            fallbacks.gpudirect = without_gpudirect(&reason);
+            NetworkState::Chosen { network: network.clone(), has_gpudirect: false }
+        } else {
+            NetworkState::Open(network.kind.next()?, Some(reason))
+        };
+        Some(self.changed(context, self.tier, next))
     }
 
     /// What to try after all ranks have agreed on `error`: less memory, or else the next tier.
@@ -99,11 +218,10 @@ impl Attempt {
         error: &Error,
         fallbacks: &mut Fallbacks,
     ) -> Option<Self> {
-        let comm_topology = &self.comm_topology;
-        let reason = reason(error, comm_topology);
+        let Self { members, tier, network, retries, .. } = self.clone();
+        let reason = reason(error, &members);
         if error.is_memory()
-            && let Some(leaner) =
-                Self::new(context, comm_topology.clone(), self.tier, self.retries + 1)
+            && let Some(leaner) = Self::new(context, members, tier, network.clone(), retries + 1)
         {
             fallbacks.memory = Some(format!("has fewer channels and smaller chunks ({reason})"));
             return Some(leaner);
@@ -112,14 +230,16 @@ impl Attempt {
         if !context.probes_links || error.root().requested().is_some() {
             return None;
         }
-        let (tier, name) = match self.tier {
+        let (tier, name) = match tier {
             TransportTier::Device => (TransportTier::Host, "shared host memory"),
-            TransportTier::Host if comm_topology.has_bootstrap() => (TransportTier::Network, "TCP"),
+            TransportTier::Host if self.members.has_bootstrap() => {
+                (TransportTier::Network, "the network")
+            }
             TransportTier::Host | TransportTier::Network => return None,
         };
         fallbacks.transport = Some(format!("falls back to {name} ({reason})"));
         fallbacks.memory = None;
-        Self::new(context, comm_topology.clone(), tier, 0)
+        Some(self.changed(context, tier, network))
     }
 
     fn rank_memory(&self, args: &InitArgs) -> RankMemory {
@@ -134,7 +254,9 @@ impl Attempt {
 
     pub fn allocate(&self, args: &InitArgs) -> Result<BufferHandles> {
         // Later communicators need room too, so only the leanest layout may take most of it.
-        let leaner = args.context.tuner.layout(&self.comm_topology, self.retries + 1);
+        let request =
+            layout_request(&self.comm_topology, self.tier, &self.network, self.retries + 1);
+        let leaner = args.context.tuner.layout(&self.comm_topology, request);
         self.rank_memory(args).allocate(args.owner(), self.retries, leaner.is_some())
     }
 
@@ -159,7 +281,6 @@ impl Attempt {
         args: &InitArgs,
         mapped: Arc<MappedPeers>,
         number: u64,
-        ofi_addresses: Option<OfiAddresses>,
         fallbacks: &Fallbacks,
     ) -> Result<Box<Communicator>> {
         mapped.close_exports();
@@ -170,7 +291,7 @@ impl Attempt {
             peers: mapped.peers.clone(),
             pools: RwLock::new(mapped.publish_pools()?),
             work_queue: mapped.work_queue(),
-            transport: self.connect(args, &mapped, number, ofi_addresses)?,
+            transport: self.connect(args, &mapped, number)?,
             ..self.dev_comm_without_memory(args)
         };
         self.communicator(
@@ -190,21 +311,24 @@ impl Attempt {
         args: &InitArgs,
         mapped: &Arc<MappedPeers>,
         attempt: u64,
-        ofi_addresses: Option<OfiAddresses>,
     ) -> Result<Option<Arc<dyn NetTransport>>> {
         let Some(bootstrap) = &args.rendezvous.bootstrap else { return Ok(None) };
+        let offers = match &self.network {
+            NetworkState::Chosen { network, .. } => network.offers.clone(),
+            NetworkState::Open(..) => Arc::default(),
+        };
         let transport = bootstrap.connect(EndpointConfig {
             id: args.id,
             attempt,
             rank: args.rank,
             comm_topology: self.comm_topology.clone(),
             layout: self.layout,
-            ofi_addresses,
+            offers,
             device: args.context.device.clone(),
             peers: mapped.peers.clone(),
-            comm_buffer: mapped.comm_buffer().range(),
             memory: mapped.clone(),
         })?;
+        mapped.open_buffers_to(&*transport);
         mapped.open_pool_to(&*transport);
         Ok(Some(transport))
     }
@@ -219,6 +343,7 @@ impl Attempt {
             // Processes that are not time-sliced get the kernels and fences of separate GPUs.
             one_device: topology.ranks_per_device == args.ranks
                 && self.layout.memory_kind == MemoryKind::Device
+                && self.layout.resources.network.is_none()
                 && (topology.one_process || options.is_time_sliced),
             pools: RwLock::default(),
             work_queue: 0,
@@ -232,4 +357,31 @@ impl Attempt {
         let rendezvous = args.rendezvous.rooted_at(self.comm_topology.address_of(0))?;
         Communicator::new(InitArgs { rendezvous, ..args.clone() }, status)
     }
+}
+
+/// Where an attempt has its memory.
+fn layout_request(
+    members: &CommTopology,
+    tier: TransportTier,
+    network: &NetworkState,
+    retries: u32,
+) -> LayoutRequest {
+    let is_host_driven = members.work_queue().is_some();
+    let memory_kind = match tier {
+        TransportTier::Device => MemoryKind::Device,
+        TransportTier::Network if !is_host_driven => MemoryKind::Device,
+        TransportTier::Host | TransportTier::Network => MemoryKind::Host,
+    };
+    let network = match *network {
+        NetworkState::Open(..) => None,
+        _ if members.memory_is_host || memory_kind == MemoryKind::Host => {
+            Some(NetworkMemory::Scratch)
+        }
+        // A host-driven rank's comm buffer is in host memory, so no probe could try its device's.
+        NetworkState::Chosen { has_gpudirect: true, .. } if !is_host_driven => {
+            Some(NetworkMemory::ScratchOrHost)
+        }
+        NetworkState::Chosen { .. } => Some(NetworkMemory::Host),
+    };
+    LayoutRequest { retries, memory_kind, network }
 }

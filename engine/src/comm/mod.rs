@@ -7,6 +7,7 @@ mod init;
 mod init_args;
 mod init_attempt;
 mod management;
+mod net_probe;
 mod observe;
 mod p2p;
 mod parent;

@@ -10,6 +10,7 @@ use ringwright_types::{Error, Rank, Result};
 use crate::memory::MappedPeers;
 use crate::protocol::layout::status;
 use crate::protocol::progress::{ProgressRecord, RECORD_WORDS};
+use crate::protocol::proxy::NetworkMemory;
 use crate::protocol::{Cause, DevComm, Failure, MemoryKind};
 
 /// Which rank of which communicator this is.
@@ -86,10 +87,11 @@ impl CommStatus {
         self.is_leaked.load(Ordering::Relaxed)
     }
 
-    /// Whether the devices failed to reach each other, so that host memory is used unasked.
+    /// Whether the devices failed to reach each other, so that a slower way is used unasked.
     pub fn has_fallen_back(&self) -> bool {
-        self.dev_comm.layout.memory_kind == MemoryKind::Host
-            && self.dev_comm.comm_topology.allows_device_pools()
+        let DevComm { layout, comm_topology, .. } = &*self.dev_comm;
+        (layout.memory_kind == MemoryKind::Host || layout.over_network)
+            && comm_topology.allows_device_pools()
     }
 
     /// How large messages travel, in words. Reports have released these spellings.
@@ -103,8 +105,11 @@ impl CommStatus {
             MemoryKind::Device if comm_topology.topology.one_process => "device memory",
             MemoryKind::Device => "shared device memory",
         });
-        if comm_topology.spans_machines() && !layout.over_network {
+        if transport.is_some() && layout.resources.network.is_some() && !layout.over_network {
             words += &format!(" and {network}");
+        }
+        if transport.is_some() && layout.resources.network == Some(NetworkMemory::ScratchOrHost) {
+            words += " with GPUDirect";
         }
         if layout.work_queue.is_some() {
             words += ", in steps";

@@ -1,6 +1,6 @@
 //! The hardware abstraction layer: the traits that real backends and the simulator implement.
 //!
-//! A [`Device`] is a set of five interfaces, each with its contract. A method that dereferences an
+//! A [`Device`] is a set of interfaces, each with its contract. A method that dereferences an
 //! address is `unsafe`. [`crate::memory::Allocation`] offers the same operations safely on memory
 //! that it owns.
 #![allow(unsafe_code, reason = "devices take raw addresses")]
@@ -10,12 +10,14 @@ mod bench_ops;
 mod capabilities;
 mod ipc;
 mod queue;
+mod rdma;
 
 pub use allocator::{AllocDesc, Allocator, MemoryInfo, Sharing};
 pub use bench_ops::{BenchOp, BenchOps, verify};
-pub use capabilities::{Capabilities, gpu_channels};
+pub use capabilities::{Capabilities, GpuDesc, GpuFamily, PciAddress, PeerLinks};
 pub use ipc::{Ipc, IpcHandle, RegisteredMemory};
 pub use queue::{GraphId, Graphs, Queue, StreamId};
+pub use rdma::{DmaBuf, Rdma};
 
 /// One GPU, the host, or a simulated GPU. Any thread may call any of its interfaces.
 pub trait Device: Send + Sync {
@@ -26,4 +28,6 @@ pub trait Device: Send + Sync {
     fn queue(&self) -> &dyn Queue;
     fn graphs(&self) -> &dyn Graphs;
     fn bench_ops(&self) -> &dyn BenchOps;
+    /// It is `None` where no NIC can reach the device's own memory.
+    fn rdma(&self) -> Option<&dyn Rdma>;
 }

@@ -29,6 +29,12 @@ pub(super) struct Placement {
     pub limit: Option<Limit>,
 }
 
+impl Placement {
+    /// Host memory that only this rank and its NIC use.
+    pub const FOR_NETWORK: Self =
+        Self { kind: MemoryKind::Host, is_shared: false, limit: Some(Limit::LockedMemory) };
+}
+
 impl DeviceMemory {
     pub(crate) fn new(device: Arc<dyn Device>, budget: Option<u64>, hooks: SimHooks) -> Arc<Self> {
         Arc::new(Self { device, budget, hooks, ledger: Mutex::default() })
@@ -111,7 +117,7 @@ impl DeviceMemory {
         }
     }
 
-    /// Allocates a comm buffer, a work queue or a pool.
+    /// Allocates a comm buffer, a net buffer, a work queue or a pool.
     pub(super) fn allocate_for_channels(
         self: &Arc<Self>,
         owner: Owner,

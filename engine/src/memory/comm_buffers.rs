@@ -11,6 +11,7 @@ use super::ledger::{Owner, purpose};
 use super::scratch_pool::{ScratchPool, ScratchPools};
 use crate::hal::{AllocDesc, Device, IpcHandle, Sharing};
 use crate::protocol::layout::{registry, status};
+use crate::protocol::proxy::NetworkMemory;
 use crate::protocol::{CommLayout, CommTopology, MemoryKind, PeerAddrs, WorkQueueLayout};
 
 /// All that decides which memory one rank of a communicator has, and where it comes from.
@@ -27,9 +28,23 @@ pub(crate) struct RankMemory {
 pub(crate) struct LocalBuffers {
     pub(super) comm_buffer: Allocation,
     pub(super) status: Allocation,
-    /// It is given back while the communicator is suspended.
-    pub(super) pool: Mutex<Option<Arc<ScratchPool>>>,
+    pub(super) net_buffer: Option<Allocation>,
+    /// They are given back while the communicator is suspended.
+    pub(super) pools: Mutex<Option<Arc<Pools>>>,
     pub(super) work_queue: Option<Allocation>,
+}
+
+/// The pools that a rank holds.
+pub(crate) struct Pools {
+    pub(super) scratch: Arc<ScratchPool>,
+    pub(super) host: Option<Arc<Allocation>>,
+}
+
+/// A rank's pool, exported, and the address of its host pool or 0.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct PoolHandle {
+    pub(super) scratch: IpcHandle,
+    host_address: Address,
 }
 
 /// One rank's allocations, exported.
@@ -37,7 +52,8 @@ pub(crate) struct LocalBuffers {
 pub(crate) struct BufferHandles {
     pub(super) comm_buffer: IpcHandle,
     pub(super) status: IpcHandle,
-    pool: Option<IpcHandle>,
+    net_buffer: Address,
+    pool: Option<PoolHandle>,
     /// A peer may write to a comm buffer for as long as it is a member, so ranks that are created
     /// within a process all hold each other's memory. Otherwise the transport keeps it alive.
     #[serde(skip)]
@@ -54,9 +70,10 @@ pub(crate) struct PeerHandles {
 
 /// Every rank's pool, exported.
 pub(crate) struct PoolHandles {
-    pub(super) of_ranks: Vec<Option<IpcHandle>>,
+    pub(super) of_ranks: Vec<Option<PoolHandle>>,
     /// The addresses as their owners see them, or 0 for a rank without a pool.
     pub(super) exported: Arc<[Address]>,
+    pub(super) host_addresses: Arc<[Address]>,
 }
 
 impl PeerHandles {
@@ -64,6 +81,7 @@ impl PeerHandles {
         let addresses = |handles: &BufferHandles| PeerAddrs {
             comm_buffer: handles.comm_buffer.address,
             status: handles.status.address,
+            net_buffer: handles.net_buffer,
         };
         let exported = of_ranks.iter().map(addresses).collect();
         let pools = PoolHandles::new(of_ranks.iter().map(|handles| handles.pool.clone()).collect());
@@ -72,9 +90,15 @@ impl PeerHandles {
 }
 
 impl PoolHandles {
-    pub fn new(of_ranks: Vec<Option<IpcHandle>>) -> Self {
-        let address = |pool: &Option<IpcHandle>| pool.as_ref().map_or(0, |handle| handle.address);
-        Self { exported: of_ranks.iter().map(address).collect(), of_ranks }
+    pub fn new(of_ranks: Vec<Option<PoolHandle>>) -> Self {
+        let addresses = |of: fn(&PoolHandle) -> Address| {
+            of_ranks.iter().map(|pool| pool.as_ref().map_or(0, of)).collect()
+        };
+        Self {
+            exported: addresses(|pool| pool.scratch.address),
+            host_addresses: addresses(|pool| pool.host_address),
+            of_ranks,
+        }
     }
 }
 
@@ -88,20 +112,29 @@ impl RankMemory {
         if self.comm_topology.may_register(&self.layout) { registry::END } else { status::BYTES }
     }
 
-    /// Where the rank's pool goes. Its comm buffer goes there too, unless execution is host-driven.
-    fn pool_placement(&self) -> Placement {
+    /// Whether another process will map this rank's memory.
+    fn has_importers(&self) -> bool {
         let Self { rank, comm_topology, layout, .. } = self;
         let process = |rank: &Rank| comm_topology.locations[*rank as usize].process;
-        let has_other_processes =
-            comm_topology.local_ranks(*rank).iter().any(|peer| process(peer) != process(rank));
-        let limit = match layout.memory_kind {
-            MemoryKind::Host => Limit::LockedMemory,
-            MemoryKind::Device => Limit::Bar1,
+        let local_ranks = comm_topology.local_ranks(*rank);
+        !layout.over_network && local_ranks.iter().any(|peer| process(peer) != process(rank))
+    }
+
+    /// Where the rank's pool goes. Its comm buffer goes there too, unless execution is host-driven.
+    fn pool_placement(&self) -> Placement {
+        let Self { comm_topology, layout, .. } = self;
+        let limit = match (layout.memory_kind, layout.resources.network) {
+            (MemoryKind::Host, _) => Some(Limit::LockedMemory),
+            (MemoryKind::Device, Some(NetworkMemory::Host)) => None,
+            (MemoryKind::Device, _) => Some(Limit::Bar1),
         };
+        // A rank that is alone on its node here has local peers in other communicators, and one
+        // pool then serves them all.
+        let spans_machines = layout.resources.network.is_some() && comm_topology.has_bootstrap();
         Placement {
             kind: layout.memory_kind,
-            is_shared: has_other_processes && !layout.over_network,
-            limit: (comm_topology.topology.nodes > 1).then_some(limit),
+            is_shared: self.has_importers() || spans_machines && !layout.over_network,
+            limit: limit.filter(|_| comm_topology.topology.nodes > 1),
         }
     }
 
@@ -114,7 +147,11 @@ impl RankMemory {
         leaves_headroom: bool,
     ) -> Result<BufferHandles> {
         let layout = &self.layout;
-        let placement = Placement { kind: layout.comm_buffer_kind(), ..self.pool_placement() };
+        let placement = Placement {
+            kind: layout.comm_buffer_kind(),
+            is_shared: self.has_importers(),
+            ..self.pool_placement()
+        };
         if leaves_headroom {
             if placement.kind == MemoryKind::Device {
                 self.memory.require_budget_headroom(layout.bytes())?;
@@ -129,19 +166,22 @@ impl RankMemory {
         )?;
         comm_buffer.zero(layout.scratch())?;
         let status = self.allocate_status(self.status_bytes(), placement.is_shared)?;
-        let pool = self.acquire_pool(retries)?;
+        let net_buffer = self.allocate_net_buffer(owner.clone())?;
+        let pools = self.acquire_pools(retries)?;
         let work_queue = match layout.work_queue {
             Some(work_queue) => Some(self.allocate_work_queue(owner, work_queue)?),
             None => None,
         };
         Ok(BufferHandles {
             comm_buffer: self.export(&comm_buffer, placement.kind)?,
-            pool: self.export_pool(pool.as_deref())?,
+            net_buffer: net_buffer.as_ref().map_or(0, Allocation::address),
+            pool: self.export_pools(pools.as_deref())?,
             status: self.export(&status, MemoryKind::Host)?,
             local: Some(Arc::new(LocalBuffers {
                 comm_buffer,
                 status,
-                pool: Mutex::new(pool),
+                net_buffer,
+                pools: Mutex::new(pools),
                 work_queue,
             })),
         })
@@ -170,13 +210,38 @@ impl RankMemory {
         Ok(queue)
     }
 
-    pub(super) fn acquire_pool(&self, retries: u32) -> Result<Option<Arc<ScratchPool>>> {
-        self.pools.acquire(self.pool_placement(), self.layout.work_queue.is_some(), retries)
+    fn allocate_net_buffer(&self, owner: Owner) -> Result<Option<Allocation>> {
+        let bytes = self.layout.net_bytes();
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let placement = Placement::FOR_NETWORK;
+        let buffer =
+            self.memory.allocate_for_channels(owner, purpose::NET_BUFFER, bytes, placement)?;
+        buffer.zero(self.layout.net_scratch())?;
+        Ok(Some(buffer))
+    }
+
+    pub(super) fn acquire_pools(&self, retries: u32) -> Result<Option<Arc<Pools>>> {
+        let is_host_driven = self.layout.work_queue.is_some();
+        let pool = self.pools.acquire(self.pool_placement(), is_host_driven, retries)?;
+        let Some(scratch) = pool else { return Ok(None) };
+        let host = match self.layout.resources.network {
+            Some(network) => self.pools.acquire_host_pool(&scratch, network),
+            None => Ok(None),
+        };
+        match host {
+            Ok(host) => Ok(Some(Arc::new(Pools { scratch, host }))),
+            // Channels then use the scratch of the comm buffer and of the net buffer.
+            Err(error) if error.is_memory() => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     fn export(&self, allocation: &Allocation, kind: MemoryKind) -> Result<IpcHandle> {
         let address = allocation.address();
-        if self.layout.over_network {
+        let is_alone = self.comm_topology.local_ranks(self.rank).len() == 1;
+        if self.layout.over_network || is_alone {
             // Nobody maps it, so a driver that cannot export is no obstacle.
             let owner = self.comm_topology.locations[self.rank as usize];
             return Ok(IpcHandle { owner, kind, address, key: Vec::new() });
@@ -184,7 +249,11 @@ impl RankMemory {
         self.device().ipc().export(address, kind)
     }
 
-    pub(super) fn export_pool(&self, pool: Option<&ScratchPool>) -> Result<Option<IpcHandle>> {
-        pool.map(|pool| self.export(&pool.memory, self.layout.memory_kind)).transpose()
+    pub(super) fn export_pools(&self, pools: Option<&Pools>) -> Result<Option<PoolHandle>> {
+        let Some(Pools { scratch, host }) = pools else { return Ok(None) };
+        Ok(Some(PoolHandle {
+            scratch: self.export(&scratch.memory, self.layout.memory_kind)?,
+            host_address: host.as_deref().map_or(0, Allocation::address),
+        }))
     }
 }

@@ -11,6 +11,8 @@ use crate::protocol::MemoryKind;
 pub mod purpose {
     pub const COMM_BUFFER: &str = "arena";
     pub const SCRATCH_POOL: &str = "staging pool";
+    pub const NET_BUFFER: &str = "net buffer";
+    pub const HOST_POOL: &str = "network staging pool";
     pub const WORK_QUEUE: &str = "steps";
 }
 

@@ -1,15 +1,17 @@
 //! Importing the other ranks' memory, and trying each link to it with real bytes.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use ringwright_types::{Address, Error, Rank, Result};
 
 use super::allocation::Allocation;
-use super::comm_buffers::{LocalBuffers, PeerHandles, PoolHandles, RankMemory};
+use super::comm_buffers::{LocalBuffers, PeerHandles, PoolHandle, PoolHandles, RankMemory};
 use crate::hal::{Device, IpcHandle};
 use crate::protocol::layout::{self, PEER_BYTES, POOL_UNIT, status};
-use crate::protocol::{NetTransport, PeerAddrs, PoolTable};
+use crate::protocol::proxy::{NetworkMemory, Region};
+use crate::protocol::{MemoryKind, NetRegion, NetTransport, PeerAddrs, PoolTable};
 
 /// All the memory that one rank's channels can touch. It stays mapped for as long as this lives.
 pub(crate) struct MappedPeers {
@@ -23,6 +25,7 @@ pub(crate) struct MappedPeers {
     pool_imports: Mutex<Vec<Address>>,
     /// Where this rank sees each rank's pool, or 0.
     pools: Mutex<Arc<[Address]>>,
+    host_pools: Mutex<Arc<[Address]>>,
     /// Local copies of the status blocks of remote peers, which the transport keeps up to date.
     mirrors: Option<Allocation>,
 }
@@ -55,6 +58,7 @@ impl MappedPeers {
             imports: Vec::new(),
             pool_imports: Mutex::default(),
             pools: Mutex::default(),
+            host_pools: Mutex::default(),
             mirrors: None,
         };
         if mapped.keeps_addresses() {
@@ -116,7 +120,9 @@ impl MappedPeers {
         let device = self.own.device();
         let mut addresses = pools.exported.clone();
         for &peer in self.own.comm_topology.local_ranks(self.own.rank) {
-            let Some(handle) = &pools.of_ranks[peer as usize] else { continue };
+            let Some(PoolHandle { scratch: handle, .. }) = &pools.of_ranks[peer as usize] else {
+                continue;
+            };
             if self.keeps_addresses() {
                 device.ipc().import(handle)?;
             } else if !self.is_remote(peer) {
@@ -125,6 +131,7 @@ impl MappedPeers {
             }
         }
         *self.pools.lock() = addresses;
+        *self.host_pools.lock() = pools.host_addresses.clone();
         Ok(())
     }
 
@@ -140,14 +147,14 @@ impl MappedPeers {
 
     /// Lets go of this rank's pool, which is freed if no other communicator holds it.
     pub fn release_pool(&self) {
-        drop(self.local.pool.lock().take());
+        drop(self.local.pools.lock().take());
     }
 
     /// Undoes [`Self::release_pool`], and exports the pool if there is room for one.
-    pub fn acquire_pool(&self) -> Result<Option<IpcHandle>> {
-        let mut pool = self.local.pool.lock();
-        *pool = self.own.acquire_pool(0)?;
-        self.own.export_pool(pool.as_deref())
+    pub fn acquire_pool(&self) -> Result<Option<PoolHandle>> {
+        let mut pools = self.local.pools.lock();
+        *pools = self.own.acquire_pools(0)?;
+        self.own.export_pools(pools.as_deref())
     }
 
     /// Lists the peers and the mapped pools in the comm buffer, where kernels look them up. Returns
@@ -155,23 +162,31 @@ impl MappedPeers {
     pub fn publish_pools(&self) -> Result<Arc<PoolTable>> {
         let addresses = self.pools.lock().clone();
         let own_address = addresses[self.own.rank as usize];
-        let mut table = PoolTable { addresses, scratch_count: 0, claims: 0 };
+        let host_addresses = self.host_pools.lock().clone();
+        let own_host_address = host_addresses[self.own.rank as usize];
+        let mut table = PoolTable { addresses, host_addresses, scratch_count: 0, claims: 0 };
         if own_address != 0
-            && let Some(pool) = &*self.local.pool.lock()
+            && let Some(pools) = &*self.local.pools.lock()
         {
-            table.scratch_count = pool.units() / self.own.layout.scratch_units();
-            table.claims = pool.claims().address();
+            table.scratch_count = pools.scratch.units() / self.own.layout.scratch_units();
+            table.claims = pools.scratch.claims().address();
         }
         if !self.own.device().capabilities().one_address_space {
-            let mut words = vec![own_address, table.scratch_count.into()];
-            words.resize((layout::PEERS - layout::POOL) as usize / 8, 0);
-            for (peer, &pool) in self.peers.iter().zip(&*table.addresses) {
-                words.extend([peer.comm_buffer, pool, peer.status, 0]);
+            let own_words = vec![own_address, table.scratch_count.into(), own_host_address];
+            self.write_words(layout::POOL, own_words)?;
+            let mut words = Vec::new();
+            for ((rank, peer), &pool) in (0..).zip(&*self.peers).zip(&*table.addresses) {
+                let comm_buffer = if self.is_remote(rank) { 0 } else { peer.comm_buffer };
+                words.extend([comm_buffer, pool, peer.status, 0]);
             }
-            let bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-            self.local.comm_buffer.write(layout::POOL, &bytes)?;
+            self.write_words(layout::PEERS, words)?;
         }
         Ok(Arc::new(table))
+    }
+
+    fn write_words(&self, offset: u64, words: Vec<u64>) -> Result<()> {
+        let bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+        self.local.comm_buffer.write(offset, &bytes)
     }
 
     fn probed_peers(&self) -> Vec<Rank> {
@@ -256,6 +271,10 @@ impl MappedPeers {
         &self.local.comm_buffer
     }
 
+    pub fn net_buffer(&self) -> Option<&Allocation> {
+        self.local.net_buffer.as_ref()
+    }
+
     /// It is 0 unless execution is host-driven.
     pub fn work_queue(&self) -> Address {
         self.local.work_queue.as_ref().map_or(0, Allocation::address)
@@ -263,18 +282,39 @@ impl MappedPeers {
 
     /// It is 0 without a pool.
     pub fn pool_bytes(&self) -> u64 {
-        self.local.pool.lock().as_ref().map_or(0, |pool| pool.memory.bytes())
+        self.local.pools.lock().as_ref().map_or(0, |pools| pools.scratch.memory.bytes())
     }
 
-    /// Lets remote peers write to this rank's pool if it is mapped, and otherwise to none.
+    /// Lets the network use the comm buffer and the net buffer.
+    pub fn open_buffers_to(&self, transport: &dyn NetTransport) {
+        let region = |memory| self.net_region(memory, self.local.clone());
+        transport.set_region(Region::CommBuffer, region(Some(&self.local.comm_buffer)));
+        transport.set_region(Region::NetBuffer, region(self.net_buffer()));
+    }
+
+    /// Lets the network use this rank's pools if they are mapped, and otherwise none.
     pub fn open_pool_to(&self, transport: &dyn NetTransport) {
         let is_mapped = self.pools.lock()[self.own.rank as usize] != 0;
-        let range = match &*self.local.pool.lock() {
-            Some(pool) if is_mapped => pool.memory.range(),
-            _ => 0..0,
+        let Some(pools) = self.local.pools.lock().clone().filter(|_| is_mapped) else {
+            transport.set_region(Region::Pool, None);
+            return transport.set_region(Region::HostPool, None);
         };
-        // SAFETY: the pool is released only after it has been unmapped and this has been called.
-        unsafe { transport.set_pool(range) };
+        let region = |memory| self.net_region(memory, pools.clone());
+        transport.set_region(Region::Pool, region(Some(&pools.scratch.memory)));
+        transport.set_region(Region::HostPool, region(pools.host.as_deref()));
+    }
+
+    /// Returns `None` for memory that the network has no use for.
+    fn net_region(
+        &self,
+        memory: Option<&Allocation>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Option<NetRegion> {
+        let memory = memory?;
+        let is_on_gpu =
+            memory.kind() == MemoryKind::Device && !self.own.comm_topology.memory_is_host;
+        let has_gpudirect = self.own.layout.resources.network? == NetworkMemory::ScratchOrHost;
+        (has_gpudirect || !is_on_gpu).then(|| NetRegion { range: memory.range(), is_on_gpu, owner })
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the simulator adds to a device's memory. A real device has none of it.
 
+use crate::bootstrap::NetworkOffer;
 use std::sync::Arc;
 
 use ringwright_types::{Limit, Result};
@@ -10,6 +11,8 @@ use crate::protocol::{DevComm, MemoryKind, Work};
 pub struct SimHooks {
     pub limits: Option<Arc<dyn ResourceLimits>>,
     pub memory_model: Option<Arc<dyn MemoryModel>>,
+    /// The network that the ranks of different nodes have, in place of one that they agree on.
+    pub network: Option<NetworkOffer>,
 }
 
 /// The resources other than device memory that a simulated machine rations. A real machine

@@ -11,6 +11,7 @@ use super::allocation::{Allocation, DeviceMemory, Placement};
 use super::ledger::{Owner, purpose};
 use crate::protocol::MemoryKind;
 use crate::protocol::layout::POOL_UNIT;
+use crate::protocol::proxy::NetworkMemory;
 
 /// The claim bits of a larger pool would not be searched quickly.
 const MAX_BYTES: u64 = 4 * GIB;
@@ -19,6 +20,8 @@ pub(super) struct ScratchPool {
     pub memory: Allocation,
     /// Executors on the host cannot claim in a device's memory, so they have their bits here.
     host_claims: Option<Allocation>,
+    /// Its counterparts in host memory, for the network, by their sizes.
+    host_pools: Mutex<FxHashMap<u64, Weak<Allocation>>>,
 }
 
 impl ScratchPool {
@@ -86,7 +89,7 @@ impl ScratchPools {
         let Some(memory) = self.allocate_what_fits(wanted, placement)? else { return Ok(None) };
 
         let claim_bytes = (memory.bytes() / POOL_UNIT).div_ceil(64) * 8;
-        let mut pool = ScratchPool { memory, host_claims: None };
+        let mut pool = ScratchPool { memory, host_claims: None, host_pools: Mutex::default() };
         if is_host_driven {
             pool.host_claims = Some(self.memory.allocate_unlisted(claim_bytes, MemoryKind::Host)?);
         }
@@ -94,6 +97,33 @@ impl ScratchPools {
         let pool = Arc::new(pool);
         pools.insert(key, Arc::downgrade(&pool));
         Ok(Some(pool))
+    }
+
+    /// Returns the host memory that goes with a pool, if the network needs any. Whoever claims a
+    /// scratch buffer of the pool has its counterpart there too.
+    pub(super) fn acquire_host_pool(
+        &self,
+        pool: &ScratchPool,
+        network: NetworkMemory,
+    ) -> Result<Option<Arc<Allocation>>> {
+        let bytes = network.host_bytes(pool.memory.bytes());
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let mut host_pools = pool.host_pools.lock();
+        if let Some(known) = host_pools.get(&bytes).and_then(Weak::upgrade) {
+            return Ok(Some(known));
+        }
+        let placement = Placement::FOR_NETWORK;
+        let memory = self.memory.allocate_for_channels(
+            Owner::Shared,
+            purpose::HOST_POOL,
+            bytes,
+            placement,
+        )?;
+        let memory = Arc::new(memory);
+        host_pools.insert(bytes, Arc::downgrade(&memory));
+        Ok(Some(memory))
     }
 
     fn allocate_what_fits(

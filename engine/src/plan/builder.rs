@@ -7,7 +7,8 @@
 use ringwright_types::Rank;
 
 use super::{
-    FlowControl, Index, Loop, Op, Operand, PIPELINE_DEPTH, Peers, Phase, Program, Protocol, Storage,
+    FlowControl, Index, Loop, Op, Opening, Operand, PIPELINE_DEPTH, Peers, Phase, Program,
+    Protocol, Storage,
 };
 
 /// How a scratch buffer is divided. All ranks of an operation must divide it alike.
@@ -20,9 +21,36 @@ pub struct Slots {
     pub edges: u32,
 }
 
+/// What a plan needs of a scratch buffer, in chunks.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotCounts {
+    /// For all the messages that can be on their way to a rank.
+    pub received: u32,
+    /// The most that one op sends to remote peers.
+    pub sent_at_once: u32,
+    pub pipeline_depth: u64,
+}
+
 impl Slots {
-    pub fn total(self) -> u32 {
-        (self.inputs + self.outputs + self.edges).max(1) * PIPELINE_DEPTH as u32
+    /// The counts for a plan whose ops each send one chunk to remote peers.
+    pub fn counts(self) -> SlotCounts {
+        self.counts_at_depth(PIPELINE_DEPTH)
+    }
+
+    pub fn counts_at_depth(self, pipeline_depth: u64) -> SlotCounts {
+        let sequences = (self.inputs + self.outputs + self.edges).max(1);
+        SlotCounts { received: sequences * pipeline_depth as u32, sent_at_once: 1, pipeline_depth }
+    }
+}
+
+impl SlotCounts {
+    /// The counts for slots without credits.
+    pub fn plain(received: u32) -> Self {
+        Self { received, sent_at_once: 1, pipeline_depth: PIPELINE_DEPTH }
+    }
+
+    pub fn sending(self, sent_at_once: u32) -> Self {
+        Self { sent_at_once, ..self }
     }
 }
 
@@ -107,13 +135,7 @@ impl Builder {
         if self.stage().is_empty() {
             self.repeat(1);
         }
-        let in_scratch = |operand: &Operand| matches!(operand.storage, Storage::Slot { .. });
-        self.program.needs_scratch |= self.rounds > 0
-            && match &op {
-                Op::Reduce { sources, .. } => sources.iter().any(in_scratch),
-                Op::Copy { source, .. } => in_scratch(source),
-                Op::Signal { .. } | Op::Wait { .. } => false,
-            };
+
         self.stage().last_mut().expect("just ensured").ops.push(op);
     }
 
@@ -240,7 +262,7 @@ impl Builder {
         });
     }
 
-    pub fn finish(mut self) -> Program {
+    pub fn finish(mut self, opening: Opening) -> Program {
         let count_messages = |operand: &mut Operand, is_source: bool| {
             if let Storage::Slot { phase, flow_control: FlowControl::Credits { per_chunk, .. } } =
                 &mut operand.storage
@@ -265,11 +287,12 @@ impl Builder {
                         count_messages(source, true);
                         count_messages(destination, false);
                     }
-                    Op::Signal { .. } | Op::Wait { .. } => {}
+                    Op::Signal { .. } | Op::Wait { .. } | Op::Control(_) => {}
                 }
             }
         }
         self.program.stages.retain(|stage| !stage.is_empty());
+        self.program.lower(self.protocol, opening);
         self.program
     }
 }

@@ -4,13 +4,21 @@ use std::ops::Range;
 
 use ringwright_types::Rank;
 
-use super::{FlowControl, Op, Operand, Plan, Storage};
+use super::{Control, FlowControl, Op, Operand, Phase, Plan, Storage};
 
-/// One of the binary semaphores between this rank and `peer`.
+/// A value of one of the counting semaphores between this rank and `peer`. A signal sets the
+/// count, and a wait lasts until it has been reached. Each operation counts from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Semaphore {
     pub peer: Rank,
     pub index: u8,
+    pub count: u32,
+}
+
+impl Semaphore {
+    pub fn is_data_ready(index: u8) -> bool {
+        index < Phase::Reduce.credit()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,7 +26,7 @@ pub enum BufferKind {
     Input,
     Output,
     Scratch,
-    LlBuffer { sender: Rank },
+    LlBuffer,
 }
 
 /// The start of an operand, in the memory of `rank`.
@@ -26,6 +34,8 @@ pub enum BufferKind {
 pub struct BufferRef {
     pub rank: Rank,
     pub kind: BufferKind,
+    /// The rank that writes a message. In an input or an output it is `rank`.
+    pub sender: Rank,
     pub offset: u64,
 }
 
@@ -41,6 +51,8 @@ pub struct ReduceCopy {
 /// One op: all waits, then all reduce-copies in any order, then all signals.
 #[derive(Clone, Debug, Default)]
 pub struct Actions {
+    /// If it is set, the rest is empty.
+    pub control: Option<Control>,
     pub waits: Vec<Semaphore>,
     pub reduce_copies: Vec<ReduceCopy>,
     pub buffers: Vec<BufferRef>,
@@ -49,6 +61,7 @@ pub struct Actions {
 
 impl Actions {
     pub fn clear(&mut self) {
+        self.control = None;
         self.waits.clear();
         self.reduce_copies.clear();
         self.buffers.clear();
@@ -64,12 +77,6 @@ impl Actions {
     pub fn destinations(&self, of: &ReduceCopy) -> &[BufferRef] {
         &self.buffers[of.destinations.clone()]
     }
-
-    /// Whether the op reads an LL buffer, which only the sender's handshake makes valid.
-    pub fn reads_ll_buffer(&self) -> bool {
-        let mut sources = self.reduce_copies.iter().flat_map(|each| self.sources(each));
-        sources.any(|buffer| matches!(buffer.kind, BufferKind::LlBuffer { .. }))
-    }
 }
 
 /// A position in one channel of a plan.
@@ -78,6 +85,9 @@ pub struct Cursor {
     channel: u32,
     partner: Rank,
     iterations: u64,
+    /// How many ops of the prologue and of the epilogue have been spelled out.
+    prologue_ops: usize,
+    epilogue_ops: usize,
     stage: usize,
     iteration: u64,
     body: usize,
@@ -98,12 +108,17 @@ impl Cursor {
     /// Replaces `actions` with the next op's. Returns false after the last op.
     pub fn next(&mut self, plan: &Plan, actions: &mut Actions) -> bool {
         actions.clear();
-        let stages = &plan.program(self.channel).stages;
-        if self.iterations == 0 {
-            return false;
+        let program = plan.program(self.channel);
+        if let Some(op) = program.prologue.get(self.prologue_ops) {
+            self.prologue_ops += 1;
+            self.expand(plan, op, 0, actions);
+            return true;
         }
-        let Some(stage) = stages.get(self.stage) else {
-            return false;
+        let Some(stage) = program.stages.get(self.stage).filter(|_| self.iterations > 0) else {
+            let Some(op) = program.epilogue.get(self.epilogue_ops) else { return false };
+            self.epilogue_ops += 1;
+            self.expand(plan, op, 0, actions);
+            return true;
         };
         let body = &stage[self.body];
         let group = u64::from(self.channel / plan.channels_per_group);
@@ -130,8 +145,8 @@ impl Cursor {
         true
     }
 
-    /// An op as it runs in the middle of a long message, where all slots are reused. Its reduce-copies are
-    /// those of the last chunk.
+    /// An op as it runs in the middle of a long message, where all slots are reused. Its
+    /// reduce-copies are those of the last chunk.
     pub fn steady(plan: &Plan, op: &Op, round: u32, partner: Rank, actions: &mut Actions) {
         actions.clear();
         let cursor = Self {
@@ -149,9 +164,11 @@ impl Cursor {
         let partner = self.partner;
         let semaphores = |peers: &super::Peers, semaphore: u8| {
             let others = peers.at(round, partner).filter(|&peer| peer != plan.rank);
-            others.map(move |peer| Semaphore { peer, index: semaphore })
+            let count = self.iteration as u32 + 1;
+            others.map(move |peer| Semaphore { peer, index: semaphore, count })
         };
         match op {
+            Op::Control(control) => actions.control = Some(*control),
             Op::Signal { peers, semaphore } => {
                 actions.signals.extend(semaphores(peers, *semaphore))
             }
@@ -163,6 +180,7 @@ impl Cursor {
                     let own = BufferRef {
                         rank: plan.rank,
                         kind,
+                        sender: plan.rank,
                         offset: plan.chunking.offset(shard, chunk),
                     };
                     for operand in operands {
@@ -213,7 +231,12 @@ impl Cursor {
     ) -> Option<BufferRef> {
         let peer = operand.peers.rank.at(self.round, member, self.partner);
         let at = operand.at.at(self.round, member, self.partner);
-        let buffer = |kind| BufferRef { rank: peer, kind, offset: plan.chunking.offset(at, chunk) };
+        let buffer = |kind| BufferRef {
+            rank: peer,
+            kind,
+            sender: peer,
+            offset: plan.chunking.offset(at, chunk),
+        };
         let (sender, receiver) = if is_source { (peer, plan.rank) } else { (plan.rank, peer) };
         let (phase, flow_control) = match operand.storage {
             Storage::Input => return Some(buffer(BufferKind::Input)),
@@ -222,44 +245,42 @@ impl Cursor {
             Storage::LlBuffer => {
                 return Some(BufferRef {
                     rank: receiver,
-                    kind: BufferKind::LlBuffer { sender },
+                    kind: BufferKind::LlBuffer,
+                    sender,
                     offset: 0,
                 });
             }
             Storage::Slot { phase, flow_control } => (phase, flow_control),
         };
-        // The first messages find their slots free and nobody waits for the last ones' slots,
-        // so every semaphore is reset when the operation ends.
-        let (slot, scratch_slot, reused, needed_again) = match flow_control {
-            FlowControl::Implicit => (0, u64::from(at), false, false),
+        // The first messages find their slots free, and nobody waits for the last ones' slots.
+        let depth = plan.pipeline_depth;
+        let (number, scratch_slot, is_reused, is_needed_again) = match flow_control {
+            FlowControl::Implicit => (self.iteration, u64::from(at), false, false),
             FlowControl::Credits { first, per_chunk } => {
                 let number = self.iteration * u64::from(per_chunk) + u64::from(first + self.round);
                 let total = self.iterations * u64::from(per_chunk);
-                let slot = number % plan.pipeline_depth;
-                (
-                    slot,
-                    u64::from(at) * plan.pipeline_depth + slot,
-                    number >= plan.pipeline_depth,
-                    number + plan.pipeline_depth < total,
-                )
+                let slot = u64::from(at) * depth + number % depth;
+                (number, slot, number >= depth, number + depth < total)
             }
         };
-        let data_ready = Semaphore { peer, index: phase.data_ready(slot) };
-        let credit = Semaphore { peer, index: phase.credit(slot) };
+        let count = number as u32 + 1;
+        let data_ready = Semaphore { peer, index: phase.data_ready(), count };
+        let credit = Semaphore { peer, index: phase.credit(), count };
         if is_source {
             actions.waits.push(data_ready);
-            if needed_again {
+            if is_needed_again {
                 actions.signals.push(credit);
             }
         } else {
-            if reused {
-                actions.waits.push(credit);
+            if is_reused {
+                actions.waits.push(Semaphore { count: count - depth as u32, ..credit });
             }
             actions.signals.push(data_ready);
         }
         Some(BufferRef {
             rank: receiver,
             kind: BufferKind::Scratch,
+            sender,
             offset: scratch_slot * plan.chunking.chunk_bytes,
         })
     }

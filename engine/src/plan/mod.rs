@@ -4,11 +4,13 @@ mod builder;
 mod chunking;
 mod cursor;
 mod index;
+mod lowering;
 
-pub use builder::{Builder, Destination, Edge, Slots, Source};
+pub use builder::{Builder, Destination, Edge, SlotCounts, Slots, Source};
 pub use chunking::{ALIGNMENT, Chunking, Sharding};
 pub use cursor::{Actions, BufferKind, BufferRef, Cursor, ReduceCopy, Semaphore};
 pub use index::{Form, Index, Peers};
+pub use lowering::Opening;
 use ringwright_types::{Rank, impl_names};
 
 /// The least share of a shard that is worth a channel of its own.
@@ -17,10 +19,15 @@ pub(crate) const CHANNEL_GRAIN: u64 = 4 << 10;
 pub const MAX_FAN: u32 = 128;
 /// The largest set of ranks that one operand names; the rest of the fan is for single links.
 pub const MAX_PEERS: u32 = MAX_FAN - 8;
-/// Messages that a sender may be ahead of its receiver, in every plan that a real device runs.
+/// The messages that a sender may be ahead of its receiver, unless a plan chooses more.
 pub const PIPELINE_DEPTH: u64 = 2;
-/// Each [`PIPELINE_DEPTH`] slots have this many semaphores: data-ready and credit, for both phases.
-pub const SEMAPHORES_PER_PAD: u8 = 8;
+/// The deepest pipeline that a kernel runs.
+pub const MAX_PIPELINE_DEPTH: u64 = 4;
+/// The semaphore by which a rank says that it has finished with a peer's buffers. The direct
+/// protocol has no messages, so it borrows one of theirs.
+pub const EXIT_BARRIER: u8 = Phase::Reduce.data_ready();
+/// The semaphore by which a rank's own proxy says that a put to the peer has left its send slot.
+pub const PUT_DONE: u8 = 4;
 
 /// How bytes get from one rank to another.
 #[derive(
@@ -60,26 +67,24 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The semaphore that says that a slot holds a message.
-    pub const fn data_ready(self, slot: u64) -> u8 {
-        self as u8 * 4
-            + (slot % PIPELINE_DEPTH) as u8
-            + SEMAPHORES_PER_PAD * (slot / PIPELINE_DEPTH) as u8
+    /// The semaphore that counts the messages which have arrived.
+    pub const fn data_ready(self) -> u8 {
+        self as u8
     }
 
-    /// The semaphore that says that a slot may be written.
-    pub const fn credit(self, slot: u64) -> u8 {
-        self.data_ready(slot) + PIPELINE_DEPTH as u8
+    /// The semaphore that counts the messages which the receiver has finished with.
+    pub const fn credit(self) -> u8 {
+        2 + self as u8
     }
 }
 
 /// What keeps a sender from overwriting a slot that is still in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlowControl {
-    /// [`Plan::pipeline_depth`] slots in rotation, handed back by the receiver. This operand's message is number
-    /// `first + round` of the `per_chunk` that the pair exchanges for each chunk.
+    /// [`Plan::pipeline_depth`] slots in rotation, handed back by the receiver. This operand's
+    /// message is number `first + round` of the `per_chunk` that the pair exchanges for each chunk.
     Credits { first: u32, per_chunk: u32 },
-    /// One slot, protected by the algorithm's other messages.
+    /// One slot and one message for each chunk, protected by the algorithm's other messages.
     Implicit,
 }
 
@@ -92,7 +97,7 @@ pub enum Storage {
     Output,
     /// A message to or from each peer; `at` is its slot in the receiver's scratch.
     Slot { phase: Phase, flow_control: FlowControl },
-    /// A message to or from each peer, in the receiver's LL buffer.
+    /// A message to or from each peer, in the receiver's LL buffer. A send's is in its inbox.
     LlBuffer,
 }
 
@@ -118,11 +123,34 @@ pub enum Op {
         is_last_reduction: bool,
     },
     /// An independent copy for each member.
-    Copy { shard: Index, source: Operand, destination: Operand },
-    /// Signals the semaphore at each peer.
-    Signal { peers: Peers, semaphore: u8 },
-    /// Waits until each peer has signalled the semaphore, and resets it.
-    Wait { peers: Peers, semaphore: u8 },
+    Copy {
+        shard: Index,
+        source: Operand,
+        destination: Operand,
+    },
+    /// Signals the semaphore at each peer, once for each chunk.
+    Signal {
+        peers: Peers,
+        semaphore: u8,
+    },
+    /// Waits for each peer's signal.
+    Wait {
+        peers: Peers,
+        semaphore: u8,
+    },
+    Control(Control),
+}
+
+/// The ops that open a channel. Lowering adds them, and no algorithm writes one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    AcquireScratch,
+    /// A send claims scratch only for its send slots, and only if its partner is remote.
+    AcquireSendSlots,
+    SendHandshakes,
+    AwaitHandshakes,
+    /// Waits until the partner's inbox has room for a message.
+    AwaitInbox,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -140,12 +168,17 @@ pub struct Program {
     /// The ranks to exchange signatures and addresses with, each named once. The rank itself may
     /// be among them and is skipped.
     pub handshake_sets: Vec<Peers>,
+    /// The ops that run once, before the stages.
+    pub prologue: Vec<Op>,
     pub stages: Vec<Stage>,
-    /// Whether any message arrives in this rank's scratch.
-    pub needs_scratch: bool,
+    /// The ops that run once, after the stages.
+    pub epilogue: Vec<Op>,
 }
 
 impl Program {
+    pub fn opens_with(&self, control: Control) -> bool {
+        self.prologue.contains(&Op::Control(control))
+    }
     pub fn handshake_peers(&self, rank: Rank, partner: Rank) -> impl Iterator<Item = Rank> {
         self.handshake_sets
             .iter()
@@ -164,8 +197,20 @@ pub struct Plan {
     pub channels: u32,
     /// Consecutive channels that work on the same chunks, each on its own shards.
     pub channels_per_group: u32,
-    /// A multiple of [`PIPELINE_DEPTH`]. Only simulated libraries have more.
+    /// The slots that each sequence of messages rotates through. It is a power of two.
     pub pipeline_depth: u64,
+    /// It is set in a staged plan of a communicator that has a network.
+    pub send_slots: Option<SendSlots>,
+}
+
+/// Where a channel leaves the messages that its proxy sends to remote peers. Each op that sends
+/// takes the next of [`Plan::pipeline_depth`] slots, at the end of the channel's scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendSlots {
+    pub offset: u64,
+    pub slot_bytes: u64,
+    /// Whether these, and the slots that remote peers write, are in the channel's host scratch.
+    pub on_host: bool,
 }
 
 impl Plan {

@@ -9,18 +9,20 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{CommLayout, MemoryKind, registry};
 use super::work_queue::WorkQueueLayout;
+use crate::bootstrap::NetworkOffer;
 use crate::config::{CommOptions, SharedSettings, Transport};
+use crate::hal::PciAddress;
 use crate::topology::{Links, Location, Topology};
 
-/// More workers than this would only wait for the network.
-const SENDING_WORKERS: u32 = 16;
+/// More workers than this would only wait for the host.
+const MAX_WORKERS: u32 = 16;
 
 /// What executes a device's plans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ExecMode {
     /// The device runs whole plans.
     Kernel,
-    /// Execution is host-driven across machines and on a time-sliced device, and otherwise not.
+    /// Execution is host-driven on a time-sliced device, and otherwise not.
     Auto,
     /// The host runs the plans, and hands the device their reduce-copies through a work queue.
     HostDriven,
@@ -33,13 +35,17 @@ pub struct PeerInfo {
     pub address: Vec<u8>,
     pub world_rank: Rank,
     pub location: Location,
+    pub pci_address: Option<PciAddress>,
     pub links: Links,
+    pub unlinked_peers: Vec<PciAddress>,
+    pub memory_is_host: bool,
     pub channels: u32,
     pub resident_channels: Option<u32>,
     pub queues: u32,
     pub queues_remedy: Cow<'static, str>,
     pub exec_mode: ExecMode,
     pub peer_access: bool,
+    pub orders_peer_writes: bool,
     pub settings: SharedSettings,
     pub options: CommOptions,
 }
@@ -57,6 +63,9 @@ pub struct CommTopology {
     /// Whether a device runs ranks of several processes, one process at a time.
     pub time_sliced: bool,
     ranks_by_node: FxHashMap<u64, Vec<Rank>>,
+    /// The most consecutive ranks that one node's are spread over.
+    pub widest_node: u32,
+    pub memory_is_host: bool,
     /// The first rank of this process that has given the initialisation up.
     pub(crate) aborted_by: OnceLock<Rank>,
     pub channels: u32,
@@ -74,6 +83,13 @@ fn processes_share_a_device(locations: &[Location]) -> bool {
     })
 }
 
+/// Whether two members of a node are known to have only PCIe between them.
+fn has_unlinked_pair(peers: &[PeerInfo], local_ranks: &[Rank]) -> bool {
+    let members = || local_ranks.iter().map(|&rank| &peers[rank as usize]);
+    let is_member = |address| members().any(|member| member.pci_address == Some(address));
+    members().any(|member| member.unlinked_peers.iter().copied().any(is_member))
+}
+
 impl CommTopology {
     /// `peers` has one entry for each rank, in order.
     pub fn new(peers: &[PeerInfo]) -> Result<Self> {
@@ -83,7 +99,16 @@ impl CommTopology {
             require!(theirs == settings, "rank 0 has {settings:?}, but rank {rank} has {theirs:?}");
         }
         let locations: Vec<Location> = peers.iter().map(|peer| peer.location).collect();
-        let links = peers.iter().map(|peer| peer.links).fold(peers[0].links, Links::slower_of);
+        let mut ranks_by_node = FxHashMap::<u64, Vec<Rank>>::default();
+        for (rank, location) in (0..).zip(&locations) {
+            ranks_by_node.entry(location.node).or_default().push(rank);
+        }
+        let mut links = peers.iter().map(|peer| peer.links).fold(peers[0].links, Links::slower_of);
+        let mut channels = peers.iter().map(|peer| peer.channels).min().unwrap_or(0);
+        if ranks_by_node.values().any(|local_ranks| has_unlinked_pair(peers, local_ranks)) {
+            links = links.slower_of(Links::PCIE);
+            channels = channels.min(Links::PCIE_CHANNELS);
+        }
         let topology = Topology::new(&locations, links);
 
         let sharing = topology.ranks_per_device;
@@ -98,12 +123,17 @@ impl CommTopology {
             "the ranks have different kinds of device"
         );
 
-        let mut ranks_by_node = FxHashMap::<u64, Vec<Rank>>::default();
-        for (rank, location) in (0..).zip(&locations) {
-            ranks_by_node.entry(location.node).or_default().push(rank);
-        }
-        let options =
+        let span = |ranks: &Vec<Rank>| ranks[ranks.len() - 1] - ranks[0] + 1;
+        let widest_node = ranks_by_node.values().map(span).max().unwrap_or(1);
+        let mut options =
             peers.iter().map(|peer| peer.options).fold(peers[0].options, CommOptions::stricter_of);
+        let loses_order = |ranks: &Vec<Rank>| {
+            let mut members = ranks.iter().map(|&rank| &peers[rank as usize]);
+            let first_device = locations[ranks[0] as usize].device;
+            members.clone().any(|member| member.location.device != first_device)
+                && members.any(|member| !member.orders_peer_writes)
+        };
+        options.allows_peer_access &= !ranks_by_node.values().any(loses_order);
         let time_sliced = exec_mode != ExecMode::Kernel
             && options.is_time_sliced
             && processes_share_a_device(&locations);
@@ -116,8 +146,10 @@ impl CommTopology {
             exec_mode,
             time_sliced,
             ranks_by_node,
+            widest_node,
+            memory_is_host: peers.iter().all(|peer| peer.memory_is_host),
             aborted_by: OnceLock::new(),
-            channels: peers.iter().map(|peer| peer.channels).min().unwrap_or(0),
+            channels,
             resident_channels: peers.iter().filter_map(|peer| peer.resident_channels).min(),
             peer_access: peers.iter().all(|peer| peer.peer_access),
             settings,
@@ -125,22 +157,37 @@ impl CommTopology {
         })
     }
 
+    /// The same members, with the links of the network that each has opened. With `over_network`,
+    /// every rank counts as a node of its own.
+    pub(crate) fn with_network(&self, offers: &[NetworkOffer], over_network: bool) -> Self {
+        let mut users = FxHashMap::<(u64, u64), u32>::default();
+        for (location, offer) in self.locations.iter().zip(offers) {
+            *users.entry((location.node, offer.nics)).or_default() += 1;
+        }
+        let own = self.topology.links;
+        let links_of = |(location, offer): (&Location, &NetworkOffer)| {
+            own.with_network(offer.costs, users[&(location.node, offer.nics)])
+        };
+        let links = self.locations.iter().zip(offers).map(links_of).reduce(Links::slower_of);
+        let mut topology = Topology { links: links.unwrap_or(own), ..self.topology };
+        let mut widest_node = self.widest_node;
+        if over_network {
+            topology.nodes = topology.ranks;
+            topology.ranks_per_node = 1;
+            widest_node = 1;
+        }
+        Self { topology, widest_node, ..self.clone() }
+    }
+
     /// Whether the ranks have found each other over a network, and so may be several processes.
     pub fn has_bootstrap(&self) -> bool {
         !self.addresses.is_empty()
     }
 
-    pub(crate) fn spans_machines(&self) -> bool {
-        self.topology.nodes > 1 && self.has_bootstrap()
-    }
-
-    /// Whether the settings and the network let pools be in the devices' memory.
+    /// Whether the settings let pools be in the devices' memory.
     pub(crate) fn allows_device_pools(&self) -> bool {
-        // A network writes only to host memory.
-        let needs_host_pools = self.exec_mode != ExecMode::Kernel && self.spans_machines();
         matches!(self.settings.transport, Transport::Auto | Transport::Staged)
             && self.options.allows_peer_access
-            && !needs_host_pools
     }
 
     /// Whether the settings and the links let ranks address each other's buffers.
@@ -150,7 +197,9 @@ impl CommTopology {
 
     /// Whether all ranks can address each other's buffers without registering them.
     pub(crate) fn may_go_direct(&self, layout: &CommLayout) -> bool {
-        self.topology.one_process && self.allows_peer_buffers(layout)
+        self.topology.one_process
+            && layout.resources.network.is_none()
+            && self.allows_peer_buffers(layout)
     }
 
     /// Whether registered buffers may go direct between processes.
@@ -163,22 +212,17 @@ impl CommTopology {
     }
 
     /// Returns `None` unless execution is host-driven.
-    pub(crate) fn work_queue(&self, over_network: bool) -> Option<WorkQueueLayout> {
-        let has_send_bounce = over_network || self.spans_machines();
-        let yields_device = self.time_sliced || self.exec_mode == ExecMode::HostDriven;
-        let may_be_host_driven = self.topology.ranks > 1 && self.exec_mode != ExecMode::Kernel;
-        if !may_be_host_driven || !(has_send_bounce || yields_device) {
+    pub(crate) fn work_queue(&self) -> Option<WorkQueueLayout> {
+        let is_host_driven = self.time_sliced || self.exec_mode == ExecMode::HostDriven;
+        if self.topology.ranks == 1 || !is_host_driven {
             return None;
         }
         let workers = match self.resident_channels {
             // Workers end a burst together, so those of a process's ranks must all be resident.
-            Some(resident) if self.time_sliced && !has_send_bounce => {
-                resident / 2 / self.most_ranks_at_one_location()
-            }
-            _ => self.channels.min(SENDING_WORKERS),
+            Some(resident) if self.time_sliced => resident / 2 / self.most_ranks_at_one_location(),
+            _ => self.channels.min(MAX_WORKERS),
         };
-        let workers = workers.min(self.options.max_blocks).max(1);
-        Some(WorkQueueLayout { workers, yields_device, has_send_bounce })
+        Some(WorkQueueLayout { workers: workers.min(self.options.max_blocks).max(1) })
     }
 
     fn most_ranks_at_one_location(&self) -> u32 {
@@ -196,7 +240,9 @@ impl CommTopology {
     /// Whether two ranks reach each other only through the network.
     pub fn is_remote(&self, layout: &CommLayout, rank: Rank, peer: Rank) -> bool {
         let node = |rank: Rank| self.locations[rank as usize].node;
-        self.has_bootstrap() && rank != peer && (layout.over_network || node(rank) != node(peer))
+        layout.resources.network.is_some()
+            && rank != peer
+            && (layout.over_network || node(rank) != node(peer))
     }
 
     /// The ranks of `rank`'s node in order, itself too.

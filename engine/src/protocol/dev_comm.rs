@@ -8,6 +8,7 @@ use ringwright_types::{Address, Rank};
 
 use super::comm_topology::CommTopology;
 use super::layout::CommLayout;
+use super::proxy::{NetOffset, Region};
 use super::transport::NetTransport;
 
 /// A rank's memory as this rank addresses it.
@@ -15,6 +16,8 @@ use super::transport::NetTransport;
 pub struct PeerAddrs {
     pub comm_buffer: Address,
     pub status: Address,
+    /// It is 0 without remote peers. Only the simulator follows another rank's.
+    pub net_buffer: Address,
 }
 
 /// The ranks' scratch pools as this rank addresses them.
@@ -26,6 +29,8 @@ pub struct PoolTable {
     pub scratch_count: u32,
     /// The bits by which they are claimed.
     pub claims: Address,
+    /// Each rank's host pool at its owner's address, or 0. Only the simulator follows another's.
+    pub host_addresses: Arc<[Address]>,
 }
 
 /// The counterpart of NCCL's `ncclDevComm`. Only its pools change, and only while no batch runs.
@@ -47,11 +52,22 @@ pub struct DevComm {
 }
 
 impl DevComm {
-    /// The transport, if the peer's memory can only be written through it.
+    /// Whether the peer is reached only through the proxy.
     #[inline]
-    pub fn transport_to(&self, peer: Rank) -> Option<&dyn NetTransport> {
-        let transport = self.transport.as_deref()?;
-        self.comm_topology.is_remote(&self.layout, self.rank, peer).then_some(transport)
+    pub fn is_remote(&self, peer: Rank) -> bool {
+        self.comm_topology.is_remote(&self.layout, self.rank, peer)
+    }
+
+    /// The address that an offset has at the rank whose memory it names.
+    pub fn net_address(&self, pools: &PoolTable, rank: Rank, offset: NetOffset) -> Address {
+        let index = rank as usize;
+        let start = match offset.region() {
+            Region::CommBuffer => self.peers[index].comm_buffer,
+            Region::Pool => pools.addresses[index],
+            Region::NetBuffer => self.peers[index].net_buffer,
+            Region::HostPool => pools.host_addresses[index],
+        };
+        start + offset.offset()
     }
 
     pub fn own(&self) -> PeerAddrs {

@@ -1,14 +1,17 @@
 //! The layout of a rank's comm buffer, of its status block and of the scratch pool.
 //!
 //! A comm buffer is the memory that a rank has for one communicator. In order, it holds a header,
-//! a table of peers, progress records, sequence numbers, signal pads, LL buffers and one scratch
-//! buffer. The kernels' header is generated from these constants.
+//! a table of peers, progress records, sequence words, signal pads, LL buffers, inboxes and one
+//! scratch buffer. With remote peers a rank also has a net buffer in host memory, which holds the
+//! FIFO, and the signal pads, LL buffers and inboxes for those peers. The kernels' header is
+//! generated from these constants.
 
 use ringwright_types::Rank;
 use ringwright_types::units::KIB;
 use serde::{Deserialize, Serialize};
 
 use super::progress;
+use super::proxy::{FIFO_ENTRIES, FIFO_ENTRY_BYTES};
 use super::work_queue::WorkQueueLayout;
 use crate::algorithms::Resources;
 
@@ -18,18 +21,36 @@ pub const FAILURE: u64 = 0;
 pub const SCRATCH_LOCK: u64 = 8;
 /// How many channels of the running operation have finished.
 pub const FINISHED_COUNT: u64 = 16;
-/// Which of them have, with a bit for each.
+/// It is set while a send uses the send slots of that scratch, which no receive touches.
+pub const SEND_SLOTS_LOCK: u64 = 24;
+/// Which channels have finished, with a bit for each.
 pub const FINISHED_BITS: u64 = 32;
 /// The address of this rank's pool, and then the number of its scratch buffers. Both are 0 without
 /// a pool. Kernels read them from here, so that graphs outlast a change of pools.
 pub const POOL: u64 = 64;
-/// For each rank, the addresses of its comm buffer, its pool and its status block.
+/// The address of this rank's host pool, or 0.
+pub const HOST_POOL: u64 = 80;
+/// How many entries of the FIFO kernels have taken.
+pub const FIFO_HEAD: u64 = 112;
+/// What kernels last read of [`NET_FIFO_TAIL`], which is slow to reach.
+pub const FIFO_KNOWN_TAIL: u64 = 120;
+/// For each rank, the addresses of its comm buffer, its pool and its status block. A remote rank's
+/// comm buffer is 0.
 pub const PEERS: u64 = 128;
 pub const PEER_BYTES: u64 = 32;
 /// The last word of a peer's entry, which that peer writes to try the link.
 pub const PROBE: u64 = 24;
 
-/// A signal pad holds two handshakes, which are used alternately, and then eight semaphores.
+/// In a net buffer, how many commands the proxy has taken from the FIFO.
+pub const NET_FIFO_TAIL: u64 = 0;
+/// The proxy sets it after a failure, when the network no longer uses this rank's memory.
+pub const NET_QUIESCED: u64 = 64;
+/// A failure of a remote rank, which cannot write [`FAILURE`].
+pub const NET_FAILURE: u64 = 72;
+pub const NET_FIFO: u64 = 128;
+pub const NET_SIGNAL_PADS: u64 = NET_FIFO + FIFO_ENTRIES * FIFO_ENTRY_BYTES;
+
+/// A signal pad holds two handshakes, which are used alternately, and then the semaphores.
 pub const SIGNAL_PAD_BYTES: u64 = 128;
 pub const HANDSHAKE_WORDS: u64 = 4;
 pub const SEMAPHORES: u64 = 2 * HANDSHAKE_WORDS * 8;
@@ -37,11 +58,40 @@ pub const SEMAPHORES: u64 = 2 * HANDSHAKE_WORDS * 8;
 pub const TAG_SHIFT: u32 = 56;
 /// In a handshake's first word, it says that peers may address the sender's buffers.
 pub const PEER_ACCESSIBLE: u64 = 1 << 48;
-/// In a handshake's first word, it says that the sender has failed and takes the handshake back.
-pub const REVOKED: u64 = 1 << 49;
+
 pub const SIGNATURE_MASK: u64 = PEER_ACCESSIBLE - 1;
 /// In a handshake's scratch offset, it says that the offset is into the pool.
 pub const IN_POOL: u64 = 1 << 48;
+
+/// The low bits of a semaphore are its count, and the rest are the operation's sequence number. So
+/// no semaphore is ever reset, and a stale one cannot pass for new within 2³⁶ operations.
+pub const COUNT_BITS: u32 = 28;
+/// An inbox's entry has the sender's handshake in this many bytes, and then an eager send's data.
+pub const INBOX_HEADER_BYTES: u64 = 64;
+
+pub const fn semaphore_word(sequence: u64, count: u32) -> u64 {
+    sequence << COUNT_BITS | count as u64
+}
+
+/// Whether a semaphore has reached the `wanted` word.
+pub const fn has_reached(word: u64, wanted: u64) -> bool {
+    word.wrapping_sub(wanted) < 1 << COUNT_BITS
+}
+
+/// A sequence word while the operation with this number may access the peer's memory.
+pub const fn opened(sequence: u64) -> u64 {
+    2 * sequence - 1
+}
+
+/// A sequence word after the operation with this number.
+pub const fn closed(sequence: u64) -> u64 {
+    2 * sequence
+}
+
+/// The number of the operation that is in progress, or else of the next.
+pub const fn current_sequence(sequence_word: u64) -> u64 {
+    sequence_word / 2 + 1
+}
 
 /// Handshakes alternate between two places in a signal pad, so that a rank that is one operation
 /// ahead does not overwrite one that its peer has yet to read.
@@ -132,8 +182,11 @@ pub struct CommLayout {
     pub p2p_channels: u32,
     /// The most sends and receives in one batch.
     pub p2p_batch_size: u32,
-    /// [`SIGNAL_PAD_BYTES`], or more for plans with a deeper pipeline.
-    pub signal_pad_bytes: u64,
+    /// The inboxes in a comm buffer. A peer that shares memory has the one of its rank modulo this.
+    pub inboxes: u32,
+    /// The entries of an inbox, which a sender uses in rotation. Up to two fewer eager sends can
+    /// wait there.
+    pub inbox_entries: u32,
     /// Where the ranks have agreed to have their pools.
     pub memory_kind: MemoryKind,
     /// Whether even the ranks of one node reach each other through the network.
@@ -175,7 +228,7 @@ impl CommLayout {
         PEERS + PEER_BYTES * u64::from(self.ranks) + progress::RECORD_BYTES * u64::from(row)
     }
 
-    /// The word that counts the operations that this rank has finished with a signal pad's peer.
+    /// The word that says which operation this rank has opened or closed with a signal pad's peer.
     #[inline]
     pub fn sequence(&self, pad_index: u64) -> u64 {
         self.record(self.rows()) + 8 * pad_index
@@ -184,22 +237,46 @@ impl CommLayout {
     #[inline]
     pub fn signal_pad(&self, pad_index: u64) -> u64 {
         let first = self.sequence(self.signal_pad_count()).next_multiple_of(SIGNAL_PAD_BYTES);
-        first + self.signal_pad_bytes * pad_index
+        first + SIGNAL_PAD_BYTES * pad_index
+    }
+
+    /// Half of an LL buffer is flags.
+    fn ll_buffer_bytes(&self) -> u64 {
+        2 * self.resources.ll_bytes
+    }
+
+    /// Numbers the pairs of a channel and another rank than `owner`.
+    #[inline]
+    fn ll_pair(&self, channel: u32, other: Rank, owner: Rank) -> u64 {
+        u64::from(channel) * u64::from(self.ranks - 1) + u64::from(other - u32::from(other > owner))
     }
 
     /// Each channel has two LL buffers for each other rank, which are used alternately.
     #[inline]
     pub fn ll_buffer(&self, channel: u32, sender: Rank, receiver: Rank, sequence: u64) -> u64 {
-        let other = u64::from(sender - u32::from(sender > receiver));
-        let pair = u64::from(channel) * u64::from(self.ranks - 1) + other;
-        // Half of an LL buffer is flags.
-        let buffer_bytes = 2 * self.resources.ll_bytes;
-        self.signal_pad(self.signal_pad_count()) + (2 * pair + sequence % 2) * buffer_bytes
+        let number = 2 * self.ll_pair(channel, sender, receiver) + sequence % 2;
+        self.signal_pad(self.signal_pad_count()) + number * self.ll_buffer_bytes()
+    }
+
+    pub fn inbox_entry_bytes(&self) -> u64 {
+        INBOX_HEADER_BYTES + self.resources.eager_bytes
+    }
+
+    fn first_inbox(&self) -> u64 {
+        self.ll_buffer(self.resources.ll_channels, 0, 0, 0)
+    }
+
+    /// Where a send's first channel has its handshake, and an eager send its data too.
+    pub fn inbox_entry(&self, sender: Rank, sequence: u64) -> u64 {
+        let entries = u64::from(self.inbox_entries);
+        let number = u64::from(sender % self.inboxes) * entries + sequence % entries;
+        self.first_inbox() + number * self.inbox_entry_bytes()
     }
 
     /// The scratch buffer that serves when the pool has none. Everything before it starts as zeros.
     pub fn scratch(&self) -> u64 {
-        self.ll_buffer(self.resources.ll_channels, 0, 0, 0)
+        let entries = u64::from(self.inboxes) * u64::from(self.inbox_entries);
+        (self.first_inbox() + entries * self.inbox_entry_bytes()).next_multiple_of(SIGNAL_PAD_BYTES)
     }
 
     pub fn bytes(&self) -> u64 {
@@ -208,6 +285,60 @@ impl CommLayout {
 
     /// The pool units in a scratch buffer, which are a power of two up to 64.
     pub fn scratch_units(&self) -> u32 {
-        self.resources.scratch_bytes.div_ceil(POOL_UNIT) as u32
+        self.resources.scratch_bytes.div_ceil(POOL_UNIT).next_power_of_two() as u32
+    }
+}
+
+/// Offsets into a net buffer.
+impl CommLayout {
+    /// The signal pad in which a rank hears from a remote peer.
+    pub fn net_signal_pad(&self, row: u32, peer: Rank) -> u64 {
+        let index = u64::from(row) * u64::from(self.ranks) + u64::from(peer);
+        NET_SIGNAL_PADS + SIGNAL_PAD_BYTES * index
+    }
+
+    pub fn net_semaphore(&self, row: u32, peer: Rank, semaphore: u8) -> u64 {
+        self.net_signal_pad(row, peer) + SEMAPHORES + 8 * u64::from(semaphore)
+    }
+
+    pub fn net_handshake(&self, row: u32, peer: Rank, sequence: u64) -> u64 {
+        if row == self.first_row(PadSet::Receive) {
+            return self.net_inbox_entry(peer, sequence);
+        }
+        self.net_signal_pad(row, peer) + handshake_offset(sequence)
+    }
+
+    /// Each pair's two LL buffers are followed by a third, which is its [`Self::net_ll_outbox`].
+    pub fn net_ll_buffer(&self, channel: u32, sender: Rank, receiver: Rank, sequence: u64) -> u64 {
+        let number = 3 * self.ll_pair(channel, sender, receiver) + sequence % 2;
+        self.net_signal_pad(self.rows(), 0) + number * self.ll_buffer_bytes()
+    }
+
+    /// Where a sender leaves LL data for its proxy.
+    pub fn net_ll_outbox(&self, channel: u32, sender: Rank, receiver: Rank) -> u64 {
+        self.net_ll_buffer(channel, receiver, sender, 0) + 2 * self.ll_buffer_bytes()
+    }
+
+    /// Each inbox's entries are followed by one more, which is its [`Self::net_outbox`].
+    pub fn net_inbox_entry(&self, sender: Rank, sequence: u64) -> u64 {
+        let entries = u64::from(self.inbox_entries);
+        let number = u64::from(sender) * (entries + 1) + sequence % entries;
+        self.net_ll_buffer(self.resources.ll_channels, 0, 0, 0) + number * self.inbox_entry_bytes()
+    }
+
+    /// Where an eager send leaves its data for the proxy.
+    pub fn net_outbox(&self, receiver: Rank) -> u64 {
+        self.net_inbox_entry(receiver, 0) + u64::from(self.inbox_entries) * self.inbox_entry_bytes()
+    }
+
+    /// The host scratch that goes with the comm buffer's own. Everything before it starts as zeros.
+    pub fn net_scratch(&self) -> u64 {
+        self.net_inbox_entry(self.ranks, 0).next_multiple_of(SIGNAL_PAD_BYTES)
+    }
+
+    /// It is 0 without remote peers.
+    pub fn net_bytes(&self) -> u64 {
+        let Some(memory) = self.resources.network else { return 0 };
+        self.net_scratch() + memory.host_bytes(self.resources.scratch_bytes)
     }
 }

@@ -1,42 +1,48 @@
 //! The data plane between ranks that share no memory. The `net` crate implements it.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
-use ringwright_types::{Address, Rank};
+use ringwright_types::Address;
 
-/// One rank's one-sided writes to the other ranks of a communicator.
-///
-/// Writes to one peer arrive in order, and before any later [`Self::broadcast_status`]. The peer
-/// checks each address against the memory that it has opened. No method waits.
+use super::proxy::{Command, Region};
+
+/// Memory that a transport may register with a NIC.
+#[derive(Clone)]
+pub struct NetRegion {
+    pub range: Range<Address>,
+    /// Whether only a NIC with GPUDirect can reach it.
+    pub is_on_gpu: bool,
+    /// It keeps the memory alive.
+    pub owner: Arc<dyn Any + Send + Sync>,
+}
+
+/// One rank's end of a communicator's network. No method waits for another process, but for the
+/// broadcast of a rank's leaving, which has a deadline.
 pub trait NetTransport: Debug + Send + Sync {
+    /// The network's name, for reports.
     fn name(&self) -> &'static str;
 
-    /// The bytes may be held back until the next [`Self::put_words`] to that peer.
-    fn put(&self, peer: Rank, address: Address, bytes: &[u8]);
+    /// Takes the command of an executor on the host. It may be held back until [`Self::progress`].
+    fn push(&self, command: Command);
 
-    /// Each word is written atomically, and the first one last.
-    fn put_words(&self, peer: Rank, address: Address, words: &[u64]);
+    /// Does the proxy's work on the calling thread, which is waiting for it anyway.
+    fn progress(&self);
 
-    /// Takes in what `peer` has sent, on the calling thread, which is waiting for it anyway.
-    fn progress(&self, peer: Rank);
+    /// Lets the network use this memory as the region, and no earlier one.
+    fn set_region(&self, region: Region, memory: Option<NetRegion>);
 
-    /// Lets remote peers write to this range as well as to the comm buffer, and to no earlier one.
-    ///
-    /// # Safety
-    /// The range must be host memory that stays live until it is replaced, or for as long as the
-    /// comm buffer does.
-    #[allow(unsafe_code, reason = "the transport writes to the range")]
-    unsafe fn set_pool(&self, pool: Range<Address>);
-
-    /// From when this returns, remote peers' `put`s are ignored.
-    fn revoke_access(&self);
-
-    /// Tells all ranks what this one's status block now says.
+    /// Tells all ranks what this one's status block now says. If the rank has left, they hear of
+    /// that after all that it has sent them.
     fn broadcast_status(&self);
 
     /// The error behind a failure whose cause is the network.
     fn error(&self) -> Option<String>;
+
+    /// The bytes of all puts that this rank has made.
+    fn sent_bytes(&self) -> u64;
 
     /// Says that other ranks may be using this endpoint, so that its memory must outlast them.
     fn establish(&self);

@@ -7,7 +7,7 @@ use ringwright_types::operation::Operation;
 use ringwright_types::{Address, Rank};
 
 use super::dev_comm::DevComm;
-use super::layout::PadSet;
+use super::layout::{CommLayout, PadSet};
 use crate::arithmetic::Reduction;
 use crate::plan::Plan;
 
@@ -52,9 +52,10 @@ impl ExecutionPlan {
         compiled.downcast_ref().expect("a communicator has one device and one execution mode")
     }
 
-    /// Whether a few ranks all shake hands, and then run one round of ops for each chunk. A GPU
+    /// Whether a few local ranks all shake hands, and then run one round of ops for each chunk. A GPU
     /// runs such plans from lists of operands, which is quicker than interpreting them.
-    pub fn is_flat(&self, ranks: u32) -> bool {
+    pub fn is_flat(&self, layout: &CommLayout) -> bool {
+        let ranks = layout.ranks;
         let is_straight = |plan: &Plan| {
             let [program] = &plan.programs[..] else { return false };
             program.stages.len() <= 1
@@ -62,6 +63,7 @@ impl ExecutionPlan {
                 && program.handshake_peers(plan.rank, 0).count() + 1 == ranks as usize
         };
         (2..=MAX_FLAT_RANKS).contains(&(ranks as usize))
+            && layout.resources.network.is_none()
             && self.pad_set == PadSet::Collective
             && is_straight(&self.plan)
             && self.fallback.as_ref().is_none_or(is_straight)

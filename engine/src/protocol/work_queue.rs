@@ -5,8 +5,6 @@
 //! `2n` or more, and its workers carry out work items until the phase is above that. Between bursts
 //! the stream waits without occupying the device. The last burst lasts to the end of the launch.
 
-use ringwright_types::units::KIB;
-
 use crate::plan::MAX_FAN;
 
 /// Which launch the stream has reached, or 0 once the host has seen that.
@@ -21,8 +19,6 @@ pub const ITEMS: u64 = 128;
 /// The phase after a launch's last work item.
 pub const FINISHED: u64 = 1 << 20;
 
-/// The size of a worker's bounce buffer for what goes over the network.
-pub const SEND_BOUNCE_BYTES: u64 = 64 * KIB;
 /// A work item has a header, the addresses of its operands, and a copy of the phase.
 pub const ITEM_BYTES: u64 = 128 + 16 * MAX_FAN as u64;
 /// Where a work item has its worker's copy of the phase. Each worker polls its own, since a GPU's
@@ -32,10 +28,6 @@ pub const ITEM_PHASE: u64 = ITEM_BYTES - 8;
 #[derive(Clone, Copy, Debug)]
 pub struct WorkQueueLayout {
     pub workers: u32,
-    /// Whether the device has other processes to run while this one waits.
-    pub yields_device: bool,
-    /// Whether each worker has a bounce buffer.
-    pub has_send_bounce: bool,
 }
 
 impl WorkQueueLayout {
@@ -43,11 +35,7 @@ impl WorkQueueLayout {
         ITEMS + ITEM_BYTES * worker as u64
     }
 
-    pub fn send_bounce(&self, worker: u32) -> u64 {
-        Self::item(self.workers) + SEND_BOUNCE_BYTES * u64::from(worker)
-    }
-
     pub fn bytes(&self) -> u64 {
-        self.send_bounce(if self.has_send_bounce { self.workers } else { 0 })
+        Self::item(self.workers)
     }
 }

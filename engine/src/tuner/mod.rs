@@ -10,14 +10,24 @@ pub use query::PlanQuery;
 pub use selection::choose_algorithm;
 pub use sizing::{LL_BUFFER_BYTES, MAX_LL_RANKS, MAX_P2P_BATCH};
 
-use crate::protocol::{CommLayout, CommTopology, ExecutionPlan};
+use crate::protocol::proxy::NetworkMemory;
+use crate::protocol::{CommLayout, CommTopology, ExecutionPlan, MemoryKind};
+
+/// What an attempt of a set-up has settled before it asks for a layout.
+#[derive(Clone, Copy, Debug)]
+pub struct LayoutRequest {
+    /// The attempts that have run out of memory.
+    pub retries: u32,
+    pub memory_kind: MemoryKind,
+    pub network: Option<NetworkMemory>,
+}
 
 /// A library's choices. The simulator has one for each vendor's library too.
 ///
 /// Every answer must depend only on what all ranks share, since each rank asks for itself.
 pub trait Tuner: Send + Sync {
-    /// The layout after `retries` attempts have run out of memory, or `None` to give up.
-    fn layout(&self, comm_topology: &CommTopology, retries: u32) -> Option<CommLayout>;
+    /// Returns `None` to give up, which it never does without retries.
+    fn layout(&self, comm_topology: &CommTopology, request: LayoutRequest) -> Option<CommLayout>;
 
     fn execution_plan(&self, query: &PlanQuery) -> Arc<ExecutionPlan>;
 }
@@ -26,8 +36,8 @@ pub trait Tuner: Send + Sync {
 pub struct DefaultTuner;
 
 impl Tuner for DefaultTuner {
-    fn layout(&self, comm_topology: &CommTopology, retries: u32) -> Option<CommLayout> {
-        sizing::layout(comm_topology, retries)
+    fn layout(&self, comm_topology: &CommTopology, request: LayoutRequest) -> Option<CommLayout> {
+        sizing::layout(comm_topology, request)
     }
 
     fn execution_plan(&self, query: &PlanQuery) -> Arc<ExecutionPlan> {

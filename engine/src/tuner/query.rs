@@ -35,6 +35,12 @@ impl<'a> PlanQuery<'a> {
         }
     }
 
+    /// Whether it is a send that goes through its receiver's inbox, or the receive of one.
+    pub fn is_eager(&self) -> bool {
+        matches!(self.role, Some(Role::Send | Role::Receive))
+            && self.operation.block_bytes() <= self.layout.resources.eager_bytes
+    }
+
     pub fn execution_plan(
         &self,
         algorithm: Algorithm,
@@ -59,15 +65,24 @@ impl<'a> PlanQuery<'a> {
         }
     }
 
-    /// A send or receive always starts as a direct plan, even if it is bound to fall back. The
-    /// receiver then claims scratch only once its sender is there, and never holds it in vain.
+    /// A small message goes through the receiver's inbox. Any other starts as a direct plan, even
+    /// if it is bound to fall back. The receiver then claims scratch only once its sender is
+    /// there, and never holds it in vain.
     pub fn p2p_plan(&self, role: Role) -> ExecutionPlan {
         let operation = Operation { collective: Collective::SendRecv, ..self.operation };
-        let resources = Resources { channels: self.layout.p2p_channels, ..self.layout.resources };
+        let resources = Resources {
+            channels: self.layout.p2p_channels,
+            ll_channels: 1,
+            ll_bytes: self.layout.resources.eager_bytes,
+            ..self.layout.resources
+        };
         let plan = |protocol| {
             let request = PlanRequest { operation, resources, ..self.request(protocol) };
             point_to_point::plan(&request, role)
         };
+        if self.is_eager() {
+            return self.execution_plan(Algorithm::Pairwise, plan(Protocol::Ll), None);
+        }
         let fallback = (role != Role::Local).then(|| plan(Protocol::Staged));
         self.execution_plan(Algorithm::Pairwise, plan(Protocol::Direct), fallback)
     }

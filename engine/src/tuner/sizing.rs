@@ -2,9 +2,10 @@
 
 use ringwright_types::units::{KIB, MIB};
 
+use super::LayoutRequest;
 use crate::algorithms::Resources;
 use crate::config::MAX_CHANNELS;
-use crate::protocol::layout::{POOL_UNIT, SIGNAL_PAD_BYTES};
+use crate::protocol::layout::POOL_UNIT;
 use crate::protocol::{CommLayout, CommTopology, MemoryKind};
 
 /// LL is for communicators small enough that a block has a thread for each word and peer.
@@ -13,9 +14,17 @@ pub const MAX_LL_RANKS: u32 = 8;
 pub const LL_BUFFER_BYTES: u64 = KIB;
 /// The most sends and receives in one batch.
 pub const MAX_P2P_BATCH: u32 = 16;
-/// LL buffers over all channels and senders. With its scratch, they keep a comm buffer in 1 MiB.
+/// LL buffers over all channels and senders.
 const LL_BUFFERS: u32 = 96;
+/// In host memory, every thread that polls an LL buffer takes a trip over PCIe, one after another.
+const HOST_LL_BUFFERS: u32 = 2;
 const MIN_SCRATCH: u64 = POOL_UNIT / 16;
+/// Scratch gives way to the rest of a comm buffer, so that all of it fits in this.
+const MAX_COMM_BUFFER: u64 = 2 * MIB;
+/// The eager sends of all local peers, one from each, take about this much.
+const EAGER_BYTES_OF_ALL: u64 = 32 * KIB;
+/// The bytes a second that a channel moves through a network, with its waits.
+const NETWORK_CHANNEL_RATE: f64 = 6.25e9;
 /// The signal pads that a comm buffer may have before it gets fewer channels.
 const SIGNAL_PADS: u32 = 16_384;
 /// That bound leaves a communicator at least this many channels.
@@ -27,34 +36,67 @@ const HOST_DRIVEN_CHANNELS: u32 = 33;
 const DEFAULT_POOL_UNITS: u64 = 64 * MIB / POOL_UNIT - 1;
 
 /// Each retry halves the channels and the scratch.
-pub fn layout(comm_topology: &CommTopology, retries: u32) -> Option<CommLayout> {
+pub fn layout(comm_topology: &CommTopology, request: LayoutRequest) -> Option<CommLayout> {
+    let LayoutRequest { retries, memory_kind, network } = request;
     let ranks = comm_topology.topology.ranks;
-    let channels = channels(comm_topology);
-    let scratch_bytes = scratch_bytes(comm_topology, channels);
-    if retries > 0 && scratch_bytes >> (retries - 1) <= MIN_SCRATCH {
+    let channels = channels(comm_topology, network.is_some());
+    let scratch_bytes = scratch_bytes(comm_topology, channels, network.is_some());
+    // Send slots take as much again.
+    let min_scratch = if network.is_some() { 2 * MIN_SCRATCH } else { MIN_SCRATCH };
+    if retries > 0 && scratch_bytes >> (retries - 1) <= min_scratch {
         return None;
     }
     let channels = (channels >> retries).max(2);
-    let ll_channels = if ranks <= MAX_LL_RANKS { LL_BUFFERS / (ranks - 1).max(1) } else { 0 };
-    let p2p_channels = if ranks <= 16 { (256 / ranks).max(32) } else { 4 };
+    let p2p_channels = match ranks {
+        0..=8 => 256 / ranks,
+        9..=16 if network.is_none() => 32,
+        9..=16 => 8,
+        _ => 4,
+    };
     let p2p_batch_size = resident_share(comm_topology).unwrap_or(MAX_P2P_BATCH);
-    Some(CommLayout {
+    let mut layout = CommLayout {
         ranks,
         resources: Resources {
             channels,
             scratch_bytes: scratch_bytes >> retries,
-            ll_channels: (ll_channels >> retries).min(channels),
+            ll_channels: (ll_channels(comm_topology, request) >> retries).min(channels),
             ll_bytes: LL_BUFFER_BYTES,
+            eager_bytes: eager_bytes(ranks, retries),
+            network,
         },
         p2p_channels: p2p_channels.min(channels),
         p2p_batch_size: p2p_batch_size
             .min(comm_topology.options.max_blocks)
             .clamp(2, MAX_P2P_BATCH),
-        signal_pad_bytes: SIGNAL_PAD_BYTES,
-        memory_kind: MemoryKind::Device,
+        inboxes: if network.is_some() { comm_topology.widest_node } else { ranks },
+        inbox_entries: if ranks <= 64 && retries < 2 { 8 } else { 4 },
+        memory_kind,
         over_network: false,
         work_queue: None,
-    })
+    };
+    // A time-sliced GPU has its comm buffer in host memory, and pays a time slice for each chunk.
+    if !comm_topology.time_sliced {
+        let room = MAX_COMM_BUFFER.saturating_sub(layout.scratch()).max(2 * POOL_UNIT);
+        layout.resources.scratch_bytes = layout.resources.scratch_bytes.min(room - room % KIB);
+    }
+    Some(layout)
+}
+
+fn ll_channels(comm_topology: &CommTopology, request: LayoutRequest) -> u32 {
+    let ranks = comm_topology.topology.ranks;
+    let is_in_host_memory = request.memory_kind == MemoryKind::Host || request.network.is_some();
+    if ranks > MAX_LL_RANKS {
+        0
+    } else if is_in_host_memory {
+        (HOST_LL_BUFFERS / (ranks - 1).max(1)).max(1)
+    } else {
+        LL_BUFFERS / (ranks - 1).max(1)
+    }
+}
+
+fn eager_bytes(ranks: u32, retries: u32) -> u64 {
+    let share = EAGER_BYTES_OF_ALL / u64::from(ranks.next_power_of_two());
+    (share >> retries).clamp(KIB, 16 * KIB)
 }
 
 /// The channels that each rank of a device can have resident at once.
@@ -62,10 +104,14 @@ fn resident_share(comm_topology: &CommTopology) -> Option<u32> {
     Some(comm_topology.resident_channels? / comm_topology.topology.ranks_per_device)
 }
 
-fn channels(comm_topology: &CommTopology) -> u32 {
+fn channels(comm_topology: &CommTopology, has_network: bool) -> u32 {
     let topology = &comm_topology.topology;
     let wanted = if comm_topology.time_sliced {
         HOST_DRIVEN_CHANNELS
+    } else if has_network && topology.ranks_per_node == 1 {
+        // All traffic goes through the NIC, which few channels fill.
+        let filling = (topology.links.network_rate / NETWORK_CHANNEL_RATE).ceil() as u32;
+        filling.max(8).min(comm_topology.channels)
     } else if topology.ranks_per_device > 1 {
         // Ranks that share a device have no link to fill, and are bound by its multiprocessors.
         resident_share(comm_topology).unwrap_or(comm_topology.channels)
@@ -80,12 +126,13 @@ fn channels(comm_topology: &CommTopology) -> u32 {
 }
 
 /// The size at which the default pool has a scratch buffer for each channel that shares it.
-fn scratch_bytes(comm_topology: &CommTopology, channels: u32) -> u64 {
+fn scratch_bytes(comm_topology: &CommTopology, channels: u32, has_network: bool) -> u64 {
     let topology = &comm_topology.topology;
     // Time-sliced ranks are processes, and each process has a pool.
     let ranks_per_pool = if comm_topology.time_sliced { 1 } else { topology.ranks_per_device };
     let units = DEFAULT_POOL_UNITS / u64::from(channels * ranks_per_pool);
-    let has_ll_kernels = topology.ranks <= MAX_LL_RANKS && !comm_topology.time_sliced;
+    let has_ll_kernels =
+        topology.ranks <= MAX_LL_RANKS && !comm_topology.time_sliced && !has_network;
     let most_units = if has_ll_kernels { 2 } else { 8 };
     POOL_UNIT << units.clamp(1, most_units).ilog2()
 }

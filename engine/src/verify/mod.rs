@@ -12,13 +12,14 @@ use rustc_hash::FxHashMap;
 use schedule::Thread;
 
 use crate::algorithms::Resources;
-use crate::plan::{Actions, BufferKind, BufferRef, Plan};
+use crate::plan::{Actions, BufferKind, BufferRef, Control, Plan};
 
 /// The plans of all ranks for one call. A `SendRecv` is from rank 0 to rank 1.
 pub struct Case<'a> {
     pub operation: Operation,
     pub plans: &'a [Plan],
     pub resources: Resources,
+    pub ranks_per_node: u32,
     pub in_place: bool,
     /// Whether each rank runs its channels one after another.
     pub one_stream: bool,
@@ -28,8 +29,8 @@ pub struct Case<'a> {
 /// mean bit-identical results.
 pub type Proof = Vec<Vec<(u64, u64)>>;
 
-/// A rank, a kind of memory, and for scratch and LL buffers a channel.
-type Region = (Rank, BufferKind, u32);
+/// A rank, a kind of memory, for scratch and LL buffers a channel, and for the latter a sender.
+type Region = (Rank, BufferKind, u32, Rank);
 
 struct Checker<'a> {
     case: &'a Case<'a>,
@@ -42,7 +43,7 @@ pub fn check(case: &Case) -> Result<Proof, String> {
     let ranks = case.plans.len() as u32;
     let mut checker = Checker { case, ranks, memories: FxHashMap::default() };
     for rank in 0..ranks {
-        let buffer = BufferRef { rank, kind: BufferKind::Input, offset: 0 };
+        let buffer = BufferRef { rank, kind: BufferKind::Input, sender: rank, offset: 0 };
         let (memory, range) =
             checker.locate(&buffer, 0, checker.buffer_bytes(rank, BufferKind::Input))?;
         let shift = -(range.start as i64);
@@ -74,8 +75,12 @@ impl Checker<'_> {
             BufferKind::Output if is_transfer && rank == 0 => 0,
             BufferKind::Input => operation.input_bytes(rank, self.ranks),
             BufferKind::Output => operation.output_bytes(rank, self.ranks),
-            BufferKind::Scratch => resources.scratch_bytes,
-            BufferKind::LlBuffer { .. } => resources.ll_bytes,
+            BufferKind::Scratch => match self.case.plans[rank as usize].send_slots {
+                Some(send_slots) => send_slots.offset,
+                None => resources.scratch_bytes,
+            },
+            BufferKind::LlBuffer if is_transfer => resources.eager_bytes,
+            BufferKind::LlBuffer => resources.ll_bytes,
         }
     }
 
@@ -87,7 +92,8 @@ impl Checker<'_> {
             BufferKind::Input | BufferKind::Output => (buffer.kind, 0, 0),
             kind => (kind, channel, 0),
         };
-        ((buffer.rank, kind, channel), start + buffer.offset)
+        let sender = if kind == BufferKind::LlBuffer { buffer.sender } else { 0 };
+        ((buffer.rank, kind, channel, sender), start + buffer.offset)
     }
 
     fn locate(
@@ -112,6 +118,7 @@ impl Checker<'_> {
         channel: u32,
         actions: &Actions,
     ) -> Result<(), String> {
+        self.check_send_slot(thread.rank, actions)?;
         for (move_number, each) in
             actions.reduce_copies.iter().enumerate().filter(|(_, each)| each.bytes > 0)
         {
@@ -174,7 +181,23 @@ impl Checker<'_> {
         Ok(())
     }
 
-    /// A reduce-copy touches only what it may: the memory of peers whose handshakes it has, no input, and no partial overlap.
+    /// What an op sends to other nodes fits one send slot.
+    fn check_send_slot(&self, rank: Rank, actions: &Actions) -> Result<(), String> {
+        let plan = &self.case.plans[rank as usize];
+        let Some(send_slots) = plan.send_slots else { return Ok(()) };
+        let node = |rank: Rank| rank / self.case.ranks_per_node;
+        for (position, each) in (0..).zip(&actions.reduce_copies) {
+            let is_sent = actions.destinations(each).iter().any(|to| node(to.rank) != node(rank));
+            if is_sent && position * plan.chunking.chunk_bytes + each.bytes > send_slots.slot_bytes
+            {
+                return Err("sends more than a send slot holds".into());
+            }
+        }
+        Ok(())
+    }
+
+    /// A reduce-copy touches only the memory of peers whose handshakes it has. It writes no input,
+    /// and no part of its own sources.
     fn check_reach(
         &self,
         thread: &Thread,
@@ -184,14 +207,14 @@ impl Checker<'_> {
         bytes: u64,
     ) -> Result<(), String> {
         for buffer in sources.iter().chain(destinations) {
-            let open =
-                buffer.rank == thread.rank || matches!(buffer.kind, BufferKind::LlBuffer { .. });
+            let open = buffer.rank == thread.rank || buffer.kind == BufferKind::LlBuffer;
             if !open && !thread.handshakes.contains(&(channel, buffer.rank)) {
                 return Err(format!("touches {buffer:?} without a handshake"));
             }
             let plan = self.case.plans.get(buffer.rank as usize);
             if buffer.kind == BufferKind::Scratch
-                && !plan.is_some_and(|plan| plan.program(channel).needs_scratch)
+                && !plan
+                    .is_some_and(|plan| plan.program(channel).opens_with(Control::AcquireScratch))
             {
                 return Err(format!("uses {buffer:?}, which was never claimed"));
             }
@@ -210,7 +233,7 @@ impl Checker<'_> {
 
     /// No rank finishes while a peer can still touch its memory.
     fn check_completion(&self, threads: &[Thread]) -> Result<(), String> {
-        for (&(rank, kind, channel), memory) in &self.memories {
+        for (&(rank, kind, channel, _), memory) in &self.memories {
             let per_channel = !matches!(kind, BufferKind::Input | BufferKind::Output);
             let owners = threads.iter().filter(|thread| {
                 thread.rank == rank
@@ -241,7 +264,8 @@ impl Checker<'_> {
                 _ => vec![operation.root],
             };
             let origin = if collective.splits_input() { u64::from(rank) * block } else { 0 };
-            let buffer = BufferRef { rank, kind: BufferKind::Output, offset: number * block };
+            let buffer =
+                BufferRef { rank, kind: BufferKind::Output, sender: rank, offset: number * block };
             let (memory, range) = self.locate(&buffer, 0, block)?;
             for (start, segment) in memory.cut(range.clone()) {
                 let offset = buffer.offset + start - range.start;

@@ -8,8 +8,7 @@ use std::collections::VecDeque;
 use ringwright_types::Rank;
 use rustc_hash::FxHashMap;
 
-use crate::plan::{Actions, Cursor, Plan, Protocol, Semaphore};
-use crate::protocol::executor::EXIT_BARRIER;
+use crate::plan::{Actions, Control, Cursor, Plan, Semaphore};
 
 /// The semaphore that stands for a handshake.
 pub const HANDSHAKE: u8 = u8::MAX;
@@ -26,32 +25,23 @@ pub struct Thread {
     pub handshakes: Vec<(u32, Rank)>,
 }
 
-/// A channel's ops, with the handshakes and exit barriers that an executor adds.
+/// A channel's ops, with a semaphore for each handshake.
 fn channel_steps(plan: &Plan, channel: u32, partner: Rank) -> Vec<Actions> {
-    let exchange = |semaphore| {
-        let semaphores = plan
-            .program(channel)
-            .handshake_peers(plan.rank, partner)
-            .map(|peer| Semaphore { peer, index: semaphore });
-        let signals: Vec<_> = semaphores.collect();
-        [
-            Actions { signals: signals.clone(), ..Actions::default() },
-            Actions { waits: signals, ..Actions::default() },
-        ]
+    let handshakes = || {
+        let peers = plan.program(channel).handshake_peers(plan.rank, partner);
+        peers.map(|peer| Semaphore { peer, index: HANDSHAKE, count: 1 })
     };
     let mut cursor = Cursor::new(plan, channel, partner);
     let mut actions = Actions::default();
     let mut steps = Vec::new();
     while cursor.next(plan, &mut actions) {
+        match actions.control {
+            Some(Control::SendHandshakes) => actions.signals.extend(handshakes()),
+            Some(Control::AwaitHandshakes) => actions.waits.extend(handshakes()),
+            // One operation finds scratch free and the inbox empty.
+            _ => {}
+        }
         steps.push(actions.clone());
-    }
-    let handshake_at = match plan.protocol {
-        Protocol::Ll => steps.iter().position(Actions::reads_ll_buffer).unwrap_or(steps.len()),
-        _ => 0,
-    };
-    steps.splice(handshake_at..handshake_at, exchange(HANDSHAKE));
-    if plan.protocol == Protocol::Direct {
-        steps.extend(exchange(EXIT_BARRIER));
     }
     steps
 }
@@ -82,11 +72,11 @@ pub fn threads(plans: &[Plan], partner: impl Fn(Rank) -> Rank, one_stream: bool)
 }
 
 #[derive(Default)]
-struct FlagState {
-    /// The sender's clock, while the semaphore is up.
-    raised: Option<Clock>,
-    /// The thread and op that last lowered it.
-    lowered: Option<(usize, u32)>,
+struct SemaphoreState {
+    /// The sender's clock at each signal.
+    signals: Vec<Clock>,
+    /// The highest count that has been waited for.
+    awaited: u32,
 }
 
 /// Runs every thread to its end, handing each op's reduce-copies to `perform`.
@@ -95,7 +85,7 @@ pub fn run(
     mut perform: impl FnMut(usize, &Thread, u32, &Actions) -> Result<(), String>,
 ) -> Result<(), String> {
     // By channel, sender, waiter and semaphore.
-    let mut semaphores = FxHashMap::<(u32, Rank, Rank, u8), FlagState>::default();
+    let mut semaphores = FxHashMap::<(u32, Rank, Rank, u8), SemaphoreState>::default();
     let mut progressed = true;
     while std::mem::take(&mut progressed) {
         for (index, thread) in threads.iter_mut().enumerate() {
@@ -104,21 +94,19 @@ pub fn run(
                 let is_up = |wait: &Semaphore| {
                     semaphores
                         .get(&(*channel, wait.peer, rank, wait.index))
-                        .is_some_and(|f| f.raised.is_some())
+                        .is_some_and(|state| state.signals.len() >= wait.count as usize)
                 };
                 actions.waits.iter().all(is_up)
             }) {
                 progressed = true;
-                for &Semaphore { peer, index: semaphore } in &actions.waits {
+                for &Semaphore { peer, index: semaphore, count } in &actions.waits {
                     let state = semaphores.entry((channel, peer, rank, semaphore)).or_default();
-                    let sender = state
-                        .raised
-                        .take()
-                        .ok_or(format!("rank {rank} waits twice for one signal"))?;
-                    for (own, theirs) in thread.clock.iter_mut().zip(sender) {
+                    for (own, &theirs) in
+                        thread.clock.iter_mut().zip(&state.signals[count as usize - 1])
+                    {
                         *own = theirs.max(*own);
                     }
-                    state.lowered = Some((index, thread.clock[index]));
+                    state.awaited = state.awaited.max(count);
                     if semaphore == HANDSHAKE {
                         thread.handshakes.push((channel, peer));
                     }
@@ -126,21 +114,17 @@ pub fn run(
                 perform(index, thread, channel, &actions)
                     .map_err(|fault| format!("rank {rank} {fault}"))?;
                 thread.clock[index] += 1;
-                for &Semaphore { peer, index: semaphore } in &actions.signals {
+                for &Semaphore { peer, index: semaphore, count } in &actions.signals {
                     let state = semaphores.entry((channel, rank, peer, semaphore)).or_default();
-                    if state.raised.is_some()
-                        || state.lowered.is_some_and(|(waiter, op)| thread.clock[waiter] <= op)
-                    {
-                        return Err(format!(
-                            "rank {rank} may raise a flag that rank {peer} has not lowered"
-                        ));
+                    if count as usize != state.signals.len() + 1 {
+                        return Err(format!("rank {rank} signals rank {peer} out of order"));
                     }
                     if semaphore != HANDSHAKE && !thread.handshakes.contains(&(channel, peer)) {
                         return Err(format!(
                             "rank {rank} signals rank {peer} without its handshake"
                         ));
                     }
-                    state.raised = Some(thread.clock.clone());
+                    state.signals.push(thread.clock.clone());
                 }
             }
         }
@@ -151,9 +135,13 @@ pub fn run(
             stuck.rank, stuck.steps[0].1.waits
         ));
     }
-    match semaphores.iter().find(|(_, state)| state.raised.is_some()) {
+    // A signal that nobody awaits could arrive in a later operation, and hide one of that.
+    let is_unawaited = |&(key, state): &(&(_, _, _, u8), &SemaphoreState)| {
+        key.3 != HANDSHAKE && (state.awaited as usize) < state.signals.len()
+    };
+    match semaphores.iter().find(is_unawaited) {
         Some(((_, sender, waiter, _), _)) => {
-            Err(format!("rank {sender} leaves a flag up at rank {waiter}"))
+            Err(format!("rank {waiter} never waits for a signal of rank {sender}"))
         }
         None => Ok(()),
     }

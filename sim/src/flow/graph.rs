@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use ringwright_engine::plan::{
-    Actions, Chunking, Cursor, Loop, Op, Operand, PIPELINE_DEPTH, Plan, Program, Protocol,
-    SEMAPHORES_PER_PAD, Semaphore,
+    Actions, Chunking, Control, Cursor, Loop, Op, Operand, PUT_DONE, Plan, Program, Semaphore,
 };
 use ringwright_types::Rank;
 use rustc_hash::FxHashMap;
@@ -17,7 +16,7 @@ use crate::timing::{Cost, Load, Pricing, on_grid};
 const DISTINCT_ROUNDS: u32 = 8;
 /// The peers whose distance stands for that of a large set.
 const SAMPLED_PEERS: usize = 16;
-/// The index of the semaphore that stands for a handshake or an exit barrier.
+/// The index of the semaphore that stands for a handshake.
 const HANDSHAKE: u8 = u8::MAX;
 
 /// Beyond this many ranks, every chunk is taken for an average one.
@@ -84,11 +83,17 @@ impl OpGraph {
 }
 
 pub struct Compiler<'a> {
-    pub graph: OpGraph,
+    graph: OpGraph,
     pricing: &'a Pricing<'a>,
     /// By program, sender, waiter and kind.
     semaphores: FxHashMap<(u32, Rank, Rank, u8), u32>,
     actions: Actions,
+    /// Whether the program that is being added has any.
+    has_puts: bool,
+    /// What each rank's proxy adds to its handshakes.
+    handshake_delays: FxHashMap<Rank, Time>,
+    /// A program, a remote peer, and when it would start after that one's handshake without delay.
+    remote_starts: Vec<(u32, Rank, Time)>,
 }
 
 fn peers_change(body: &Loop) -> bool {
@@ -97,6 +102,7 @@ fn peers_change(body: &Loop) -> bool {
         Op::Reduce { sources, destinations, .. } => sources.iter().chain(destinations).any(changes),
         Op::Copy { source, destination, .. } => changes(source) || changes(destination),
         Op::Signal { peers, .. } | Op::Wait { peers, .. } => peers.rank.per_round != 0,
+        Op::Control(_) => false,
     })
 }
 
@@ -107,18 +113,24 @@ impl<'a> Compiler<'a> {
             pricing,
             semaphores: FxHashMap::default(),
             actions: Actions::default(),
+            has_puts: false,
+            handshake_delays: FxHashMap::default(),
+            remote_starts: Vec::new(),
         }
     }
 
     pub fn add(&mut self, member: u32, plan: &Plan, partner: Rank, args: EstimateArgs) {
         self.graph.pipeline_depth = plan.pipeline_depth as usize;
+        let comm = self.pricing.comm;
+        if comm.layout.resources.network.is_some() {
+            let delay = f64::from(args.handshakes) * self.pricing.handshake_delay(plan);
+            self.handshake_delays.insert(plan.rank, delay);
+        }
         let arrival = |rank: Rank| args.arrivals.get(rank as usize).copied().unwrap_or(0.0);
         let sampled = if args.arrivals.is_empty() { SAMPLED_PEERS } else { usize::MAX };
         for (number, program) in (0..plan.channels).zip(&plan.programs) {
-            // An LL plan starts without waiting for its handshakes.
-            let sets =
-                if plan.protocol == Protocol::Ll { &[] } else { &program.handshake_sets[..] }
-                    .iter();
+            let starts_with_handshakes = program.opens_with(Control::AwaitHandshakes);
+            let sets = program.handshake_sets.iter().filter(|_| starts_with_handshakes);
             let peers = sets
                 .flat_map(|set| set.at(0, partner).step_by((set.count as usize).div_ceil(sampled)));
             let heard_at = |peer: Rank| {
@@ -129,10 +141,16 @@ impl<'a> Compiler<'a> {
                     arrival(peer)
                 }
             };
-            let others = peers.filter(|&peer| peer != plan.rank);
-            let start = on_grid(
-                self.pricing.wire.launch + others.map(heard_at).fold(arrival(plan.rank), f64::max),
-            );
+            let launch = self.pricing.wire.launch;
+            let mut start = on_grid(launch + arrival(plan.rank));
+            for peer in peers.filter(|&peer| peer != plan.rank) {
+                let after_peer = on_grid(launch + heard_at(peer));
+                start = start.max(after_peer);
+                if comm.comm_topology.is_remote(&comm.layout, plan.rank, peer) {
+                    let program = self.graph.rank_programs.len() as u32;
+                    self.remote_starts.push((program, peer, after_peer));
+                }
+            }
             let first = self.graph.loops.len() as u32;
             self.add_program(plan, number, program, partner, args.executors);
             self.graph.rank_programs.push(RankProgram {
@@ -144,6 +162,14 @@ impl<'a> Compiler<'a> {
         }
     }
 
+    pub fn finish(mut self) -> OpGraph {
+        for (program, peer, after_peer) in self.remote_starts {
+            let start = &mut self.graph.rank_programs[program as usize].start;
+            *start = start.max(after_peer + self.handshake_delays[&peer]);
+        }
+        self.graph
+    }
+
     fn add_program(
         &mut self,
         plan: &Plan,
@@ -152,7 +178,7 @@ impl<'a> Compiler<'a> {
         partner: Rank,
         executors: u32,
     ) {
-        let mut needs_handshake = plan.protocol == Protocol::Ll;
+        self.has_puts = false;
         // An executor whose only chunk is shorter gets ahead at every shared link, and then no longer
         // waits when the others do.
         let Chunking { chunks, chunk_stride, shard_end, .. } = plan.chunking;
@@ -173,12 +199,7 @@ impl<'a> Compiler<'a> {
                 for (round, step) in
                     (0..spelled).flat_map(|round| body.ops.iter().map(move |step| (round, step)))
                 {
-                    Cursor::steady(plan, step, round, partner, &mut self.actions);
-                    if needs_handshake && self.actions.reads_ll_buffer() {
-                        needs_handshake = false;
-                        self.add_exchange(plan, number, program, partner);
-                        Cursor::steady(plan, step, round, partner, &mut self.actions);
-                    }
+                    self.expand(plan, program, (step, round, partner));
                     if !is_literal {
                         let fullness = shard_end as f64 / (chunks * chunk_stride) as f64;
                         self.resize_moves(&plan.chunking, fullness, (step, round, partner));
@@ -198,11 +219,22 @@ impl<'a> Compiler<'a> {
                 });
             }
         }
-        if needs_handshake || plan.protocol == Protocol::Direct {
-            let first = self.graph.operations.len() as u32;
-            self.add_exchange(plan, number, program, partner);
+        let first = self.graph.operations.len() as u32;
+        for step in &program.epilogue {
+            self.expand(plan, program, (step, 0, partner));
+            self.add_operation(plan, number);
+        }
+        if self.has_puts {
+            // The channel ends when all of its send slots are free.
+            self.actions.clear();
+            let done = Semaphore { peer: plan.rank, index: PUT_DONE, count: 1 };
+            self.actions.waits.resize(plan.pipeline_depth as usize, done);
+            self.add_operation(plan, number);
+        }
+        let operations = first..self.graph.operations.len() as u32;
+        if !operations.is_empty() {
             self.graph.loops.push(LoopBody {
-                operations: first..first + 2,
+                operations,
                 rounds: 1.0,
                 ends_stage: true,
                 is_once: true,
@@ -240,22 +272,36 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// An LL plan's handshakes, or a direct plan's exit barrier.
-    fn add_exchange(&mut self, plan: &Plan, number: u32, program: &Program, partner: Rank) {
-        for sends in [true, false] {
-            self.actions.clear();
-            let semaphores =
-                if sends { &mut self.actions.signals } else { &mut self.actions.waits };
-            semaphores.extend(
-                program
-                    .handshake_peers(plan.rank, partner)
-                    .map(|peer| Semaphore { peer, index: HANDSHAKE }),
-            );
-            self.add_operation(plan, number);
+    /// Spells an op out, with a semaphore for each handshake.
+    fn expand(&mut self, plan: &Plan, program: &Program, (step, round, partner): (&Op, u32, Rank)) {
+        Cursor::steady(plan, step, round, partner, &mut self.actions);
+        let peers = program.handshake_peers(plan.rank, partner);
+        let handshakes = peers.map(|peer| Semaphore { peer, index: HANDSHAKE, count: 1 });
+        match self.actions.control {
+            Some(Control::SendHandshakes) => self.actions.signals.extend(handshakes),
+            Some(Control::AwaitHandshakes) => self.actions.waits.extend(handshakes),
+            _ => {}
         }
     }
 
+    /// The remote peers to which the op puts, each with its bytes.
+    fn puts(&self, plan: &Plan) -> Vec<(Rank, u64)> {
+        let comm = self.pricing.comm;
+        let mut puts = Vec::new();
+        for each in
+            self.actions.reduce_copies.iter().filter(|_| comm.layout.resources.network.is_some())
+        {
+            let ranks = self.actions.destinations(each).iter().map(|buffer| buffer.rank);
+            let remote =
+                ranks.filter(|&peer| comm.comm_topology.is_remote(&comm.layout, plan.rank, peer));
+            puts.extend(remote.map(|peer| (peer, each.bytes)));
+        }
+        puts
+    }
+
     fn add_operation(&mut self, plan: &Plan, program: u32) {
+        let puts = self.puts(plan);
+        self.has_puts |= !puts.is_empty();
         let graph = &mut self.graph;
         let actions = &self.actions;
         let starts =
@@ -263,27 +309,40 @@ impl<'a> Compiler<'a> {
         let cost = (!actions.reduce_copies.is_empty())
             .then(|| self.pricing.price(plan, actions, &mut graph.loads));
         let mut semaphore = |from: Rank, to: Rank, index: u8| {
-            let kind = if index == HANDSHAKE {
-                SEMAPHORES_PER_PAD
-            } else {
-                index % SEMAPHORES_PER_PAD / PIPELINE_DEPTH as u8
-            };
-            *self.semaphores.entry((program, from, to, kind)).or_insert_with(|| {
+            *self.semaphores.entry((program, from, to, index)).or_insert_with(|| {
                 // A slot's credit comes with a move; an invitation does not.
-                graph.credited.push(kind % 2 == 1 && cost.is_some());
+                let is_credit = index != HANDSHAKE && !Semaphore::is_data_ready(index);
+                graph.credited.push(is_credit && cost.is_some());
                 graph.credited.len() as u32 - 1
             })
         };
         graph
             .waits
             .extend(actions.waits.iter().map(|wait| semaphore(wait.peer, plan.rank, wait.index)));
+        let pricing = self.pricing;
+        let is_remote =
+            |peer| pricing.comm.comm_topology.is_remote(&pricing.comm.layout, plan.rank, peer);
         let signal = |sent: &Semaphore| {
-            (
-                semaphore(plan.rank, sent.peer, sent.index),
-                self.pricing.latency(plan.rank, sent.peer),
-            )
+            let put =
+                puts.iter().find(|put| put.0 == sent.peer && Semaphore::is_data_ready(sent.index));
+            let latency = match put {
+                Some(&(peer, bytes)) => pricing.put_latencies(plan, peer, bytes)[0],
+                None if sent.index == HANDSHAKE && is_remote(sent.peer) => {
+                    pricing.latency(plan.rank, sent.peer) + pricing.handshake_delay(plan)
+                }
+                None => pricing.latency(plan.rank, sent.peer),
+            };
+            (semaphore(plan.rank, sent.peer, sent.index), latency)
         };
         graph.signals.extend(actions.signals.iter().map(signal));
+        let done_after =
+            puts.iter().map(|&(peer, bytes)| pricing.put_latencies(plan, peer, bytes)[1]);
+        if let Some(latency) = done_after.reduce(f64::max) {
+            // Send slots go round like credits that a rank gives itself.
+            let send_slots = semaphore(plan.rank, plan.rank, PUT_DONE);
+            graph.waits.push(send_slots);
+            graph.signals.push((send_slots, latency));
+        }
         graph.operations.push(Operation {
             cost,
             own_chunks: None,

@@ -62,7 +62,7 @@ pub fn estimate(
             channels = plan.channels;
         }
     }
-    let mut graph = compiler.graph;
+    let mut graph = compiler.finish();
     let links = renumber_links(&mut graph);
 
     let mut loads = vec![0.0; links.len()];

@@ -1,5 +1,6 @@
 //! One plan for all ranks of a flow.
 
+use ringwright_engine::tuner::LayoutRequest;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -30,11 +31,15 @@ impl SharedPlans {
 }
 
 impl Tuner for SharedPlans {
-    fn layout(&self, members: &CommTopology, retries: u32) -> Option<CommLayout> {
-        self.inner.layout(members, retries)
+    fn layout(&self, members: &CommTopology, request: LayoutRequest) -> Option<CommLayout> {
+        self.inner.layout(members, request)
     }
 
     fn execution_plan(&self, call: &PlanQuery) -> Arc<ExecutionPlan> {
+        // Eager sends and their receives are run by executors, which need their own ranks' plans.
+        if call.is_eager() {
+            return self.inner.execution_plan(call);
+        }
         let mut plans = self.plans.lock();
         if plans.len() >= CACHED {
             plans.clear();

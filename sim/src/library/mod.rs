@@ -7,6 +7,7 @@ mod selection;
 mod shape;
 mod variables;
 
+use ringwright_engine::tuner::LayoutRequest;
 use std::sync::Arc;
 
 use allocations::Reservations;
@@ -16,8 +17,8 @@ use ringwright_engine::algorithms::{Algorithm, Resources};
 use ringwright_engine::config::{CommOptions, Config};
 use ringwright_engine::memory::{AllocPoint, MemoryModel, Reservation};
 use ringwright_engine::plan::Protocol;
-use ringwright_engine::protocol::layout::{POOL_UNIT, SIGNAL_PAD_BYTES};
-use ringwright_engine::protocol::{CommLayout, CommTopology, DevComm, ExecutionPlan, MemoryKind};
+use ringwright_engine::protocol::layout::POOL_UNIT;
+use ringwright_engine::protocol::{CommLayout, CommTopology, DevComm, ExecutionPlan};
 use ringwright_engine::tuner::{DefaultTuner, MAX_P2P_BATCH, PlanQuery, Tuner};
 use ringwright_types::names;
 use ringwright_types::operation::Collective;
@@ -183,15 +184,9 @@ impl Library {
         };
         let all = [
             (
-                cluster.node_count() > 1,
-                "across nodes this predicts a transport that Ringwright does not have: a real \
-                 group that spans nodes sends all its data through host memory, and is many times \
-                 slower",
-            ),
-            (
-                has_gpu(|architecture| architecture.starts_with("xe")),
-                "on Intel GPUs this predicts kernels that Ringwright does not have: the host \
-                 drives each step of a real call, which is slower",
+                cluster.node_count() > 1 && cluster.network.kind.is_nvlink,
+                "this predicts NVLink between nodes, which Ringwright does not use: a real group \
+                 that spans nodes goes through their NICs, and is many times slower",
             ),
             (
                 has_gpu(is_too_old),
@@ -308,6 +303,8 @@ impl Profile {
         wire.channel_rate =
             wire.channel_rate.map(|rate| if call.role.is_none() { 2.0 * rate } else { rate });
         wire.network_share = 0.5;
+        // An eager send's handshake is the flag that follows its data.
+        wire.has_handshake = execution_plan.plan.protocol == Protocol::Ll;
         (execution_plan, protocol, wire)
     }
 
@@ -357,21 +354,24 @@ impl Profile {
 }
 
 impl Tuner for Profile {
-    fn layout(&self, members: &CommTopology, retries: u32) -> Option<CommLayout> {
+    fn layout(&self, members: &CommTopology, request: LayoutRequest) -> Option<CommLayout> {
         let shape = Shape::new(self, members);
         let resources = Resources {
             channels: shape.channels.max(shape.p2p_channels).max(2),
             scratch_bytes: SCRATCH_BYTES,
             ll_channels: 0,
             ll_bytes: 0,
+            eager_bytes: SMALL_TRANSFER,
+            network: None,
         };
-        (retries == 0).then_some(CommLayout {
+        (request.retries == 0).then_some(CommLayout {
             ranks: shape.ranks,
             resources,
             p2p_channels: shape.p2p_channels.max(2),
             p2p_batch_size: MAX_P2P_BATCH,
-            signal_pad_bytes: SIGNAL_PAD_BYTES * plans::SLOTS,
-            memory_kind: MemoryKind::Device,
+            inboxes: shape.ranks,
+            inbox_entries: plans::SLOTS as u32 + 2,
+            memory_kind: request.memory_kind,
             over_network: false,
             work_queue: None,
         })

@@ -1,6 +1,7 @@
 //! A vendor's algorithms as plans of the engine.
 
 use ringwright_engine::algorithms::{Algorithm, Grid, PlanRequest, relay, ring};
+use ringwright_engine::plan::Opening;
 use ringwright_engine::plan::{
     Builder, Chunking, Destination, Edge, Form, Index, Op, Operand, PIPELINE_DEPTH, Peers, Phase,
     Plan, Program, Slots, Source,
@@ -83,6 +84,7 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
         channels,
         channels_per_group: 1,
         pipeline_depth,
+        send_slots: None,
     }
 }
 
@@ -170,5 +172,5 @@ fn pat(request: &PlanRequest) -> Program {
             );
         }
     }
-    program.finish()
+    program.finish(Opening::Plain)
 }

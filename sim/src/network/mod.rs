@@ -5,7 +5,6 @@ mod wiring;
 
 pub use node::is as is_named;
 use node::{Node, Route};
-use ringwright_engine::topology::Links;
 pub use wiring::{PCIE_LATENCY, socket_links};
 
 use crate::Time;
@@ -267,36 +266,12 @@ impl SimNetwork {
         (latency + if up == down { 0.0 } else { SPINE_LATENCY }, true)
     }
 
-    /// What the engine's cost model is told about a type of node. It knows of no fault.
-    pub fn estimates(&self, gpu: u32) -> Links {
-        let wiring = &self.runs[self.position(gpu).run].wiring;
-        let gpus = wiring.between.len();
-        // The rate at which each GPU can send when all send `share` of their bytes on each route.
-        let rate = |routes: &mut dyn Iterator<Item = &Route>, share: f64| {
-            let mut load = vec![0.0; wiring.links.len()];
-            for &link in routes.flat_map(|route| &route.links) {
-                load[link as usize] += share;
-            }
-            let limits = load.iter().zip(&wiring.links).map(|(load, link)| link.rate / load);
-            limits.fold(wiring.links[0].rate / 2.0, f64::min)
-        };
-        let step = STEP_TIME;
-        let to_network = wiring.network.first().map_or(0.0, |(_, routes)| routes[0].latency);
-        let first_nic = wiring.network.first().map(|(nic, _)| nic);
-        let sharing = wiring.network.iter().filter(|(nic, _)| Some(nic) == first_nic).count();
-        Links {
-            local_latency: step + wiring.between[0][gpus - 1].latency,
-            all_pairs_rate: rate(
-                &mut wiring.between.iter().flatten(),
-                1.0 / (gpus as f64 - 1.0).max(1.0),
-            ),
-            neighbour_rate: rate(
-                &mut (0..gpus).map(|from| &wiring.between[from][(from + 1) % gpus]),
-                1.0,
-            ),
-            network_latency: step + self.cluster.network.kind.latency + 2.0 * to_network,
-            network_rate: rate(&mut wiring.network.iter().flat_map(|(_, routes)| routes), 1.0),
-            message_time: self.cluster.network.kind.message_time * sharing as f64,
-        }
+    /// Whether two GPUs of a node are joined by their own links, directly or through their switch.
+    pub fn is_linked(&self, from: u32, to: u32) -> bool {
+        let from = self.position(from);
+        let wiring = &self.runs[from.run].wiring;
+        let route = &wiring.between[from.index as usize][self.position(to).index as usize];
+        let is_pcie = |name: &str| name.contains("pcie") || name.contains("cpu");
+        !route.links.iter().any(|&link| is_pcie(&wiring.links[link as usize].name))
     }
 }

@@ -1,6 +1,7 @@
 //! A device, simulated or real, with the quirks of a driver.
 #![allow(unsafe_code, reason = "it forwards the device's unsafe methods")]
 
+use ringwright_engine::hal::Rdma;
 use std::sync::Arc;
 
 use ringwright_engine::hal::{
@@ -30,6 +31,10 @@ impl Quirky {
 impl Device for Quirky {
     fn capabilities(&self) -> &Capabilities {
         self.inner.capabilities()
+    }
+
+    fn rdma(&self) -> Option<&dyn Rdma> {
+        self.inner.rdma()
     }
 
     fn allocator(&self) -> &dyn Allocator {

@@ -26,6 +26,11 @@ pub enum Event {
     LinkDown(usize),
     /// A NIC has run out of retries.
     GiveUp,
+    /// A proxy signals a semaphore, unless a later signal has overtaken this one.
+    Signal {
+        address: Address,
+        word: u64,
+    },
     /// Words reach a peer's signal pad.
     Arrive {
         address: Address,

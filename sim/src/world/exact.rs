@@ -1,9 +1,11 @@
 //! Exact fidelity: the engine's own executors run, and each chunk and semaphore is an event.
 
+use ringwright_engine::plan::Plan;
+use ringwright_engine::protocol::proxy::Command;
 use std::time::Duration;
 
 use ringwright_engine::protocol::executor::{ChannelExecutor, ExecutorEvent, SyncMemory, Wait};
-use ringwright_engine::protocol::{DevComm, OwnedWorkBatch};
+use ringwright_engine::protocol::{DevComm, WorkBatch};
 use ringwright_types::{Address, Rank, Result};
 
 use super::World;
@@ -25,6 +27,7 @@ pub struct Running {
 struct View<'a> {
     world: &'a mut World,
     comm: &'a DevComm,
+    plan: &'a Plan,
     wire: Wire,
 }
 
@@ -57,6 +60,11 @@ impl SyncMemory for View<'_> {
             Event::Arrive { address, words, count: sent.len() as u8 },
         );
     }
+    fn push(&mut self, command: Command) {
+        self.world.push_command(self.comm, self.plan, self.wire, command);
+    }
+
+    fn fence(&mut self) {}
 }
 
 impl World {
@@ -70,7 +78,14 @@ impl World {
     pub(super) fn resume(&mut self, id: usize) {
         let Some(mut running) = self.executors[id].take() else { return };
         let comm = running.executor.dev_comm().clone();
-        match running.executor.poll(&mut View { world: self, comm: &comm, wire: running.wire }) {
+        let execution_plan = running.executor.work().execution_plan.clone();
+        let plan = execution_plan.plan_for(true);
+        match running.executor.poll(&mut View {
+            world: self,
+            comm: &comm,
+            plan,
+            wire: running.wire,
+        }) {
             ExecutorEvent::ReduceCopy => {
                 running.blocked = None;
                 let place = (comm.rank, running.executor.channel());
@@ -128,9 +143,11 @@ impl World {
             watchers.retain(|&watcher| watcher != id);
             let Some(mut running) = self.executors[id].take() else { continue };
             let comm = running.executor.dev_comm().clone();
+            let execution_plan = running.executor.work().execution_plan.clone();
+            let plan = execution_plan.plan_for(true);
             let waited = Duration::from_secs_f64(self.now - since) + Duration::from_micros(1);
             running.executor.handle_long_wait(
-                &mut View { world: self, comm: &comm, wire: running.wire },
+                &mut View { world: self, comm: &comm, plan, wire: running.wire },
                 wait,
                 waited,
             );
@@ -164,9 +181,9 @@ impl World {
         release
     }
 
-    pub(super) fn start_executors(&mut self, stream: usize, launch: &OwnedWorkBatch) {
-        let executors = ChannelExecutor::for_batch(&launch.as_batch(), self.executors_of(stream));
-        self.streams[stream].running = executors.len();
+    pub(super) fn start_executors(&mut self, stream: usize, batch: &WorkBatch) {
+        let executors = ChannelExecutor::for_batch(batch, self.executors_of(stream));
+        self.streams[stream].running += executors.len();
         for executor in executors {
             let id = self.free_executors.pop().unwrap_or_else(|| {
                 self.executors.push(None);
@@ -181,12 +198,10 @@ impl World {
 
     fn move_bytes(&mut self, executor: &ChannelExecutor) -> Result<()> {
         for (args, sources, destinations) in executor.reduce_copies() {
-            let sources = sources
-                .iter()
-                .map(|source| self.memory.bytes(executor.address(source), args.bytes));
+            let sources = sources.iter().map(|source| self.memory.bytes(*source, args.bytes));
             let result = args.evaluate(sources.collect::<Result<_>>()?);
             for destination in destinations.iter() {
-                self.memory.write(executor.address(destination), &result)?;
+                self.memory.write(*destination, &result)?;
             }
         }
         Ok(())

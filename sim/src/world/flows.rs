@@ -1,7 +1,11 @@
 //! Flow fidelity in the event loop: an operation starts when its last rank has arrived, and then
 //! runs as one flow.
 
+use ringwright_engine::plan::Protocol;
+use ringwright_engine::protocol::WorkBatch;
 use std::collections::BTreeMap;
+use std::collections::VecDeque;
+use std::slice;
 use std::sync::Arc;
 
 use ringwright_engine::algorithms::point_to_point::Role;
@@ -89,6 +93,8 @@ pub struct Flows {
     /// By the order in which they began, which keeps sweeps deterministic.
     pending_ops: BTreeMap<u64, (Channel, PendingOp)>,
     open: FxHashMap<Channel, u64>,
+    /// For each pair, the calls of the rank that is ahead: its rank, and their signatures.
+    unmatched: FxHashMap<Channel, (Rank, VecDeque<[u64; 2]>)>,
     running: FxHashMap<u64, PendingOp>,
     estimates: FxHashMap<Case, (Arc<ExecutionPlan>, Arc<Estimate>)>,
     sharing: Sharing,
@@ -134,8 +140,20 @@ impl World {
                 self.part_finished(stream);
                 continue;
             }
-            let flows = &mut self.flows;
             let channel = (Arc::as_ptr(&comm.comm_topology) as usize, pair(comm, work));
+            if work.execution_plan.pad_set != PadSet::Collective
+                && !self.match_transfer(channel, &arrival, work)
+            {
+                self.part_finished(stream);
+                continue;
+            }
+            // An eager send waits for nobody, so it is no flow. It takes only a few events.
+            if work.execution_plan.plan.protocol == Protocol::Ll && channel.1.is_some() {
+                self.streams[stream].running -= 1;
+                self.start_executors(stream, &WorkBatch { works: slice::from_ref(work), ..launch });
+                continue;
+            }
+            let flows = &mut self.flows;
             let id = *flows.open.entry(channel).or_insert_with(|| {
                 flows.begun += 1;
                 flows.begun
@@ -173,6 +191,34 @@ impl World {
                 self.next_deadline = self.next_deadline.min(pending_op.since + limit.as_secs_f64());
             }
         }
+    }
+
+    /// Compares a send with its receive, since only one of them may be eager. After a mismatch,
+    /// the rank has failed and this returns false.
+    fn match_transfer(&mut self, channel: Channel, arrival: &Arrival, work: &Work) -> bool {
+        let comm = &arrival.comm;
+        let own = work.execution_plan.operation.signature();
+        let (ahead, calls) =
+            self.flows.unmatched.entry(channel).or_insert((comm.rank, VecDeque::new()));
+        let Some(theirs) = calls.pop_front_if(|_| *ahead != comm.rank) else {
+            calls.push_back(own);
+            return true;
+        };
+        if calls.is_empty() {
+            self.flows.unmatched.remove(&channel);
+        }
+        if own == theirs {
+            return true;
+        }
+        let block = comm.own().status;
+        for (at, word) in (block + status::SIGNATURES..).step_by(8).zip([own, theirs].concat()) {
+            self.memory.set_word(at, word);
+        }
+        let failure =
+            Failure { cause: Cause::Mismatch, culprit: work.partner, reporter: comm.rank };
+        self.memory.set_word(block + status::TAG, arrival.tag);
+        self.memory.set_word(block + status::FAILURE, failure.word());
+        false
     }
 
     fn take_pending_op(&mut self, id: u64) -> Option<(Channel, PendingOp)> {

@@ -5,7 +5,9 @@ mod exact;
 mod fault_events;
 mod flows;
 mod history;
+mod proxy;
 
+use ringwright_engine::protocol::layout;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -275,7 +277,8 @@ impl World {
                     self.streams[id].queue.push_front(Command::Launch { launch, is_captured });
                     self.events.schedule(self.now + delay, Event::Start(id));
                 } else if self.options.fidelity == Fidelity::Exact {
-                    self.start_executors(id, &launch);
+                    self.streams[id].running = 0;
+                    self.start_executors(id, &launch.as_batch());
                 } else {
                     self.start_flows(id, &launch);
                 }
@@ -390,6 +393,11 @@ impl World {
             Event::GiveUp => self.fault_events.extend(self.doomed.take()),
             Event::Rebalance => self.rebalance(),
             Event::FlowEnds(flow) => self.end_flow(flow),
+            Event::Signal { address, word } => {
+                if !layout::has_reached(self.memory.word(address), word) {
+                    self.store(address, word);
+                }
+            }
             Event::Arrive { address, words, count } => {
                 for (at, &word) in (address..).step_by(8).zip(&words[..count.into()]) {
                     self.store(at, word);

@@ -107,6 +107,8 @@ fn mistake(name: &str, ranks: u32, size: u32) -> Vec<String> {
         "skipped call" => vec![on(&others, &world)],
         "both send first" => [(0, 1), (1, 0)]
             .map(|(own, peer)| {
+                // A smaller send would not wait for its receive.
+                let size = size + 16 * 1024;
                 let [send, recv] = ["send: { to", "recv: { from"]
                     .map(|way| format!("{{ {way}: {peer}, size: {size} }} }}"));
                 on(&format!("{own}"), &format!("{send}, {recv}"))

@@ -17,7 +17,7 @@ macro_rules! sources {
 }
 
 /// Each file's name and text. The first includes the others.
-const SOURCES: [(&str, &str); 15] = sources![
+const SOURCES: [(&str, &str); 17] = sources![
     "kernels.cu",
     "abi.h",
     "abort.cuh",
@@ -28,7 +28,9 @@ const SOURCES: [(&str, &str); 15] = sources![
     "interpreter.cuh",
     "ll.cuh",
     "numbers.cuh",
+    "operands.cuh",
     "peers.cuh",
+    "proxy.cuh",
     "prelude.cuh",
     "reduce_copy.cuh",
     "scratch.cuh",

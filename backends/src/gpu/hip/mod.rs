@@ -143,6 +143,7 @@ impl Runtime {
             can_publish: ["gfx90a", "gfx94", "gfx95"]
                 .iter()
                 .any(|family| target.starts_with(family)),
+            needs_flush: true,
         })
     }
 }

@@ -5,9 +5,11 @@ use std::time::Duration;
 use ringwright_types::Rank;
 
 use super::{ChannelExecutor, ExecutorState, SyncMemory, Wait};
+use crate::plan::{Control, PUT_DONE};
 use crate::protocol::failure::{Cause, Failure};
-use crate::protocol::layout::{self, REVOKED, status};
+use crate::protocol::layout::{self, status};
 use crate::protocol::progress::Awaited;
+use crate::protocol::proxy::Command;
 
 /// How long a failed channel waits for a peer in another process to let go of its memory.
 const QUIESCE_DEADLINE: Duration = Duration::from_secs(5);
@@ -34,9 +36,12 @@ impl ChannelExecutor {
             return gives_up;
         }
         self.record_long_wait(memory, wait);
-        let declared = self.own_failure(memory).or_else(|| self.failure_of(memory, wait.peer));
+        let mut declared = self.own_failure(memory);
+        if !self.waits_for_proxy() {
+            declared = declared.or_else(|| self.failure_of(memory, wait.peer));
+        }
         if declared.is_none()
-            && wait.awaited == Awaited::Handshake
+            && self.state == ExecutorState::Control(Control::AwaitHandshakes)
             && let Some(failure) = self.failure_of_missing_peer(memory)
         {
             self.fail(memory, failure, None);
@@ -54,6 +59,11 @@ impl ChannelExecutor {
         true
     }
 
+    /// The proxy finishes a put even if its peer has left or died, which may be after its arrival.
+    fn waits_for_proxy(&self) -> bool {
+        self.actions.waits.get(self.position).is_some_and(|wait| wait.index == PUT_DONE)
+    }
+
     fn timeout(&self, wait: Wait, waited: Duration) -> Option<Failure> {
         // A wait for scratch ends when the channel that holds it does, and that one names a rank.
         let is_late = wait.awaited != Awaited::Scratch && waited >= self.dev_comm.timeout?;
@@ -63,9 +73,18 @@ impl ChannelExecutor {
 
     /// What another channel, a peer or this rank's host has declared.
     fn own_failure(&self, memory: &mut impl SyncMemory) -> Option<Failure> {
+        let request = self.dev_comm.own().status + status::REQUEST;
+        self.passed_failure(memory).or_else(|| Failure::from_word(memory.load(request)))
+    }
+
+    /// What another channel or a peer has passed on.
+    pub(super) fn passed_failure(&self, memory: &mut impl SyncMemory) -> Option<Failure> {
         let own = self.dev_comm.own();
-        let words = [own.comm_buffer + layout::FAILURE, own.status + status::REQUEST];
-        words.into_iter().find_map(|word| Failure::from_word(memory.load(word)))
+        let mut word = memory.load(own.comm_buffer + layout::FAILURE);
+        if word == 0 && own.net_buffer != 0 {
+            word = memory.load(own.net_buffer + layout::NET_FAILURE);
+        }
+        Failure::from_word(word)
     }
 
     /// What a rank's status block says has gone wrong.
@@ -84,11 +103,16 @@ impl ChannelExecutor {
     }
 
     fn is_still_blocked(&mut self, memory: &mut impl SyncMemory, wait: Wait) -> bool {
-        match wait.awaited {
-            Awaited::Handshake => self.collect_handshakes(memory) == Err(wait),
+        match self.state {
+            ExecutorState::Control(Control::AwaitHandshakes) => {
+                self.collect_handshakes(memory) == Err(wait)
+            }
+            ExecutorState::Control(Control::AwaitInbox) => self.await_inbox(memory).is_err(),
+            ExecutorState::AwaitSemaphores | ExecutorState::Flush => {
+                self.await_semaphores(memory) == Err(wait)
+            }
             // A scratch wait is local, so a peer's exit cannot satisfy it.
-            Awaited::Scratch => true,
-            Awaited::Semaphore | Awaited::Quiesce => memory.load(wait.address) == 0,
+            _ => true,
         }
     }
 
@@ -109,8 +133,9 @@ impl ChannelExecutor {
         signatures: Option<Signatures>,
     ) {
         let first_failure = self.record_failure(memory, failure, signatures);
-        self.revoke_handshakes(memory, first_failure);
+        self.pass_failure(memory, first_failure);
         self.commit_sequence(memory);
+        memory.fence();
         self.enter(ExecutorState::Quiesce);
     }
 
@@ -136,43 +161,39 @@ impl ChannelExecutor {
         }
         memory.store(own.status + status::TAG, self.tag);
         memory.store(own.status + status::FAILURE, first_failure);
-        // Ranks that are no peers of this call may be waiting for a later one.
-        if let Some(transport) = &self.dev_comm.transport {
-            transport.broadcast_status();
-        }
+
         first_failure
     }
 
-    /// Passes the failure to each peer, and takes this rank's handshake back.
-    fn revoke_handshakes(&self, memory: &mut impl SyncMemory, failure_word: u64) {
-        for conn in &self.conns {
+    /// Tells each local peer of the call, and has the proxy tell all remote ranks.
+    fn pass_failure(&self, memory: &mut impl SyncMemory, failure_word: u64) {
+        for conn in self.conns.iter().filter(|conn| !conn.is_remote) {
             let their_failure = self.peer(conn.rank).comm_buffer + layout::FAILURE;
-            if self.dev_comm.transport_to(conn.rank).is_some() {
-                memory.send(conn.rank, their_failure, &[failure_word]);
-            } else {
-                memory.update(their_failure, set_if_zero(failure_word));
-            }
-            let handshake = conn.handshake_in(self.peer_pad(conn.rank));
-            memory.send(conn.rank, handshake, &[conn.tagged(REVOKED)]);
+            memory.update(their_failure, set_if_zero(failure_word));
+        }
+        if self.dev_comm.layout.resources.network.is_some() {
+            memory.push(Command::Revoke { failure: failure_word });
         }
     }
 
-    /// Waits for the peers that may have read this rank's handshake before it was revoked. A peer
-    /// sends its own before it reads, so one that has sent none will see the revocation.
+    /// Waits for the peers that opened the operation before they could see the failure, and for
+    /// the proxy. Without this rank's handshake, none of them can be using its memory.
     pub(super) fn quiesce(&mut self, memory: &mut impl SyncMemory) -> Result<(), Wait> {
-        // Remote peers need no waiting for, since the transport drops their writes from here on.
-        if let Some(transport) = &self.dev_comm.transport {
-            transport.revoke_access();
+        if !self.has_sent_handshakes {
+            return Ok(());
         }
         while let Some(conn) = self.conns.get(self.position) {
-            if self.dev_comm.transport_to(conn.rank).is_none() {
+            let (address, is_busy) = if conn.is_remote {
+                let address = self.dev_comm.own().net_buffer + layout::NET_QUIESCED;
+                (address, memory.load(address) == 0)
+            } else {
                 let address = self.peer_sequence(conn.rank);
-                let handshake = memory.load(conn.handshake_in(self.own_pad(conn.rank)));
                 let request = memory.load(self.peer(conn.rank).status + status::REQUEST);
                 let is_dead = Failure::from_word(request).is_some_and(|f| f.cause == Cause::Died);
-                if conn.is_current(handshake) && !is_dead && memory.load(address) < conn.sequence {
-                    return Err(Wait { address, peer: conn.rank, awaited: Awaited::Quiesce });
-                }
+                (address, !is_dead && memory.load(address) == layout::opened(conn.sequence))
+            };
+            if is_busy {
+                return Err(Wait { address, peer: conn.rank, awaited: Awaited::Quiesce });
             }
             self.position += 1;
         }

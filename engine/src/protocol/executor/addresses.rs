@@ -3,43 +3,70 @@
 use ringwright_types::{Address, Rank};
 
 use super::{ChannelExecutor, PeerConn};
-use crate::plan::{BufferKind, BufferRef, Semaphore};
+use crate::plan::{BufferKind, BufferRef};
 use crate::protocol::dev_comm::PeerAddrs;
-use crate::protocol::layout::{IN_POOL, PadSet, SEMAPHORES};
+use crate::protocol::layout::{IN_POOL, INBOX_HEADER_BYTES, PadSet, handshake_offset};
+use crate::protocol::proxy::{NetOffset, ON_HOST};
 
 impl ChannelExecutor {
-    /// Where this rank sees an operand of the current op.
-    pub fn address(&self, buffer: &BufferRef) -> Address {
+    /// Where this rank sees an operand that is in its own memory or a local peer's.
+    pub(super) fn address(&self, buffer: &BufferRef) -> Address {
         let is_own = buffer.rank == self.dev_comm.rank;
         let start = match buffer.kind {
             BufferKind::Input if is_own => self.work.input,
             BufferKind::Output if is_own => self.work.output,
-            BufferKind::Scratch if is_own => self.scratch_of(buffer.rank, self.scratch_word()),
             BufferKind::Input => self.conn(buffer.rank).addresses[0],
             BufferKind::Output => self.conn(buffer.rank).addresses[1],
-            BufferKind::Scratch => {
+            BufferKind::Scratch if !is_own => {
                 self.scratch_of(buffer.rank, self.conn(buffer.rank).addresses[0])
             }
-            BufferKind::LlBuffer { sender } => {
-                let sequence = self.conn(if is_own { sender } else { buffer.rank }).sequence;
-                let layout = &self.dev_comm.layout;
-                let offset = layout.ll_buffer(self.channel, sender, buffer.rank, sequence);
-                self.peer(buffer.rank).comm_buffer + offset
+            BufferKind::Scratch if self.dev_comm.is_remote(buffer.sender) => {
+                self.own_net_address(self.network_scratch(self.scratch_word()))
             }
+            BufferKind::Scratch => self.scratch_of(buffer.rank, self.scratch_word()),
+            BufferKind::LlBuffer => self.ll_buffer(buffer.sender, buffer.rank),
         };
         start + buffer.offset
     }
 
-    /// `word` names the scratch buffer as a handshake does.
-    fn scratch_of(&self, rank: Rank, word: u64) -> Address {
-        if word & IN_POOL != 0 {
-            self.pools.addresses[rank as usize] + (word & !IN_POOL)
-        } else {
-            self.peer(rank).comm_buffer + word
+    fn ll_buffer(&self, sender: Rank, receiver: Rank) -> Address {
+        let layout = &self.dev_comm.layout;
+        let conn = self.conn(if sender == self.dev_comm.rank { receiver } else { sender });
+        let sequence = conn.sequence;
+        let PeerAddrs { comm_buffer, net_buffer, .. } = self.peer(receiver);
+        match (self.pad_set() == PadSet::Collective, conn.is_remote) {
+            (true, false) => {
+                comm_buffer + layout.ll_buffer(self.channel, sender, receiver, sequence)
+            }
+            (true, true) => {
+                net_buffer + layout.net_ll_buffer(self.channel, sender, receiver, sequence)
+            }
+            (false, false) => {
+                comm_buffer + layout.inbox_entry(sender, sequence) + INBOX_HEADER_BYTES
+            }
+            (false, true) => {
+                net_buffer + layout.net_inbox_entry(sender, sequence) + INBOX_HEADER_BYTES
+            }
         }
     }
 
-    fn conn(&self, rank: Rank) -> &PeerConn {
+    /// `word` names the scratch buffer as a handshake does.
+    fn scratch_of(&self, rank: Rank, word: u64) -> Address {
+        self.dev_comm.net_address(&self.pools, rank, NetOffset(word))
+    }
+
+    /// Where the network's slots of a scratch buffer are, which `word` names as a handshake does.
+    pub(super) fn network_scratch(&self, word: u64) -> NetOffset {
+        let layout = &self.dev_comm.layout;
+        let on_host = self.plan().send_slots.is_some_and(|slots| slots.on_host);
+        match layout.resources.network.filter(|_| on_host) {
+            None => NetOffset(word),
+            Some(_) if word & IN_POOL == 0 => NetOffset::in_net_buffer(layout.net_scratch()),
+            Some(memory) => NetOffset(ON_HOST | IN_POOL | (word % IN_POOL) >> memory.host_shift()),
+        }
+    }
+
+    pub(super) fn conn(&self, rank: Rank) -> &PeerConn {
         let index = self.conns.binary_search_by_key(&rank, |conn| conn.rank);
         &self.conns[index.expect("a plan shakes hands with every rank that it accesses")]
     }
@@ -56,12 +83,20 @@ impl ChannelExecutor {
         self.work.execution_plan.pad_set
     }
 
-    /// The index of the signal pad in which this rank hears from `peer`.
+    /// The row of the signal pads in which this rank hears from its peers.
+    pub(super) fn own_row(&self) -> u32 {
+        self.dev_comm.layout.first_row(self.pad_set()) + self.channel
+    }
+
+    /// The row of the signal pads in which its peers hear from this rank.
+    pub(super) fn peer_row(&self) -> u32 {
+        self.dev_comm.layout.first_row(self.pad_set().opposite()) + self.channel
+    }
+
     fn own_pad_index(&self, peer: Rank) -> u64 {
         self.dev_comm.layout.signal_pad_index(self.pad_set(), self.channel, peer)
     }
 
-    /// The index of the signal pad in which each peer hears from this rank.
     fn peer_pad_index(&self) -> u64 {
         let set = self.pad_set().opposite();
         self.dev_comm.layout.signal_pad_index(set, self.channel, self.dev_comm.rank)
@@ -75,19 +110,38 @@ impl ChannelExecutor {
         self.peer(peer).comm_buffer + self.dev_comm.layout.sequence(self.peer_pad_index())
     }
 
-    pub(super) fn own_pad(&self, peer: Rank) -> Address {
-        self.own_buffer() + self.dev_comm.layout.signal_pad(self.own_pad_index(peer))
+    pub(super) fn own_pad(&self, conn: &PeerConn) -> Address {
+        let layout = &self.dev_comm.layout;
+        if conn.is_remote {
+            return self.dev_comm.own().net_buffer
+                + layout.net_signal_pad(self.own_row(), conn.rank);
+        }
+        self.own_buffer() + layout.signal_pad(self.own_pad_index(conn.rank))
     }
 
     pub(super) fn peer_pad(&self, peer: Rank) -> Address {
         self.peer(peer).comm_buffer + self.dev_comm.layout.signal_pad(self.peer_pad_index())
     }
 
-    pub(super) fn own_semaphore(&self, Semaphore { peer, index }: Semaphore) -> Address {
-        self.own_pad(peer) + SEMAPHORES + 8 * u64::from(index)
+    pub(super) fn incoming_handshake(&self, conn: &PeerConn) -> Address {
+        let layout = &self.dev_comm.layout;
+        if conn.is_remote {
+            let offset = layout.net_handshake(self.own_row(), conn.rank, conn.sequence);
+            self.dev_comm.own().net_buffer + offset
+        } else if self.own_row() == layout.first_row(PadSet::Receive) {
+            self.own_buffer() + layout.inbox_entry(conn.rank, conn.sequence)
+        } else {
+            self.own_pad(conn) + handshake_offset(conn.sequence)
+        }
     }
 
-    pub(super) fn peer_semaphore(&self, Semaphore { peer, index }: Semaphore) -> Address {
-        self.peer_pad(peer) + SEMAPHORES + 8 * u64::from(index)
+    /// Where a local peer gets this rank's handshake.
+    pub(super) fn outgoing_handshake(&self, conn: &PeerConn) -> Address {
+        let layout = &self.dev_comm.layout;
+        if self.peer_row() == layout.first_row(PadSet::Receive) {
+            let offset = layout.inbox_entry(self.dev_comm.rank, conn.sequence);
+            return self.peer(conn.rank).comm_buffer + offset;
+        }
+        self.peer_pad(conn.rank) + handshake_offset(conn.sequence)
     }
 }

@@ -1,17 +1,15 @@
 //! The exchange that opens a channel.
 //!
 //! A handshake carries the operation's signature, and the addresses at which the sender may be
-//! accessed. Nothing of a rank's but its LL buffers is touched before its handshake has arrived.
-
-use ringwright_types::Address;
+//! accessed. Nothing of a rank's but its LL buffers and inboxes is touched before
+//! its handshake has arrived.
 
 use super::{ChannelExecutor, PeerConn, SyncMemory, Wait};
 use crate::plan::Protocol;
 use crate::protocol::failure::{Cause, Failure};
-use crate::protocol::layout::{
-    self, HANDSHAKE_WORDS, PEER_ACCESSIBLE, REVOKED, SIGNATURE_MASK, TAG_SHIFT,
-};
+use crate::protocol::layout::{self, HANDSHAKE_WORDS, PEER_ACCESSIBLE, SIGNATURE_MASK, TAG_SHIFT};
 use crate::protocol::progress::Awaited;
+use crate::protocol::proxy::Command;
 
 /// The bits of a handshake's word that are not its tag.
 const PAYLOAD: u64 = (1 << TAG_SHIFT) - 1;
@@ -46,10 +44,6 @@ impl PeerConn {
     pub(super) fn is_current(&self, word: u64) -> bool {
         word & !PAYLOAD == self.tagged(0)
     }
-
-    pub(super) fn handshake_in(&self, signal_pad: Address) -> Address {
-        signal_pad + layout::handshake_offset(self.sequence)
-    }
 }
 
 impl ChannelExecutor {
@@ -58,8 +52,9 @@ impl ChannelExecutor {
         conns.clear();
         let program = self.plan().program(self.channel);
         for rank in program.handshake_peers(self.dev_comm.rank, self.work.partner) {
-            let sequence = memory.load(self.own_sequence(rank)) + 1;
-            conns.push(PeerConn { rank, sequence, addresses: [0; 2] });
+            let sequence = layout::current_sequence(memory.load(self.own_sequence(rank)));
+            let is_remote = self.dev_comm.is_remote(rank);
+            conns.push(PeerConn { rank, sequence, is_remote, addresses: [0; 2] });
         }
         conns.sort_unstable_by_key(|conn| conn.rank);
         self.conns = conns;
@@ -71,30 +66,49 @@ impl ChannelExecutor {
             let handshake = Handshake {
                 signature: self.work.execution_plan.operation.signature(),
                 peer_accessible: is_direct && self.work.peer_accessible,
-                addresses: if is_direct {
+                addresses: if is_direct && !conn.is_remote {
                     self.work.buffers_for(conn.rank)
                 } else {
                     [self.scratch_word(), 0]
                 },
             };
-            let words = handshake.encode().map(|word| conn.tagged(word));
-            memory.send(conn.rank, conn.handshake_in(self.peer_pad(conn.rank)), &words);
+            if conn.is_remote {
+                memory.push(Command::Handshake(self.route(conn), handshake.encode()));
+            } else {
+                let words = handshake.encode().map(|word| conn.tagged(word));
+                memory.send(conn.rank, self.outgoing_handshake(conn), &words);
+            }
         }
     }
 
-    /// Reads a peer's handshake if all of it has arrived, and it has not been revoked.
+    /// A receiver sends a handshake for each receive, which shows how far behind it is. One entry
+    /// is left for a later send that is not eager, and that does not look.
+    pub(super) fn await_inbox(&self, memory: &mut impl SyncMemory) -> Result<(), Wait> {
+        let conn = self.conn(self.work.partner);
+        let most_ahead = u64::from(self.dev_comm.layout.inbox_entries) - 2;
+        if conn.sequence <= most_ahead {
+            return Ok(());
+        }
+        let address = self.own_pad(conn) + layout::handshake_offset(conn.sequence - most_ahead);
+        let tag = (memory.load(address) >> TAG_SHIFT) as u8;
+        if u64::from((conn.sequence as u8).wrapping_sub(tag)) > most_ahead {
+            return Err(Wait { address, peer: conn.rank, awaited: Awaited::Handshake });
+        }
+        Ok(())
+    }
+
+    /// Reads a peer's handshake if all of it has arrived.
     pub(super) fn read_handshake(
         &self,
         memory: &mut impl SyncMemory,
         conn: &PeerConn,
     ) -> Result<Handshake, Wait> {
-        let start = conn.handshake_in(self.own_pad(conn.rank));
+        let start = self.incoming_handshake(conn);
         let mut words = [0; HANDSHAKE_WORDS as usize];
         for (index, word) in words.iter_mut().enumerate() {
             let address = start + 8 * index as u64;
             let loaded = memory.load(address);
-            let is_revoked = index == 0 && loaded & REVOKED != 0;
-            if !conn.is_current(loaded) || is_revoked {
+            if !conn.is_current(loaded) {
                 return Err(Wait { address, peer: conn.rank, awaited: Awaited::Handshake });
             }
             *word = loaded & PAYLOAD;
@@ -137,7 +151,7 @@ impl ChannelExecutor {
     /// their memory no more.
     pub(super) fn commit_sequence(&self, memory: &mut impl SyncMemory) {
         for conn in &self.conns {
-            memory.store(self.own_sequence(conn.rank), conn.sequence);
+            memory.store(self.own_sequence(conn.rank), layout::closed(conn.sequence));
         }
     }
 }

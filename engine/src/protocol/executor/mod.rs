@@ -8,6 +8,7 @@
 mod abort;
 mod addresses;
 mod handshake;
+mod puts;
 mod record;
 mod scratch;
 
@@ -15,17 +16,15 @@ use std::sync::Arc;
 
 use ringwright_types::{Address, Rank};
 
+use self::puts::Puts;
 use super::dev_comm::{DevComm, PoolTable};
 use super::failure::Failure;
 use super::layout::{self, PadSet};
 use super::progress::Awaited;
+use super::proxy::Command;
 use super::work::{Work, WorkBatch};
 use crate::arithmetic::ReduceCopyArgs;
-use crate::plan::{Actions, BufferRef, Cursor, Phase, Plan, Protocol, ReduceCopy, Semaphore};
-
-/// In the direct protocol, the semaphore by which a rank says that it has finished with a peer's
-/// buffers. That protocol has no messages, so it borrows one of theirs.
-pub const EXIT_BARRIER: u8 = Phase::Reduce.data_ready(0);
+use crate::plan::{Actions, Control, Cursor, Plan, Protocol, ReduceCopy, Semaphore};
 
 /// Sequentially consistent access to the words of comm buffers, pools and status blocks.
 ///
@@ -35,8 +34,12 @@ pub trait SyncMemory {
     fn store(&mut self, address: Address, value: u64);
     /// Atomically changes a word, and returns its old value.
     fn update(&mut self, address: Address, change: impl Fn(u64) -> u64) -> u64;
-    /// Writes words to a peer. They arrive after the reduce-copies that this executor has finished.
+    /// Writes words to a local peer. They arrive after the reduce-copies that have been finished.
     fn send(&mut self, peer: Rank, address: Address, words: &[u64]);
+    /// Hands a command to this rank's proxy.
+    fn push(&mut self, command: Command);
+    /// Keeps earlier stores before later loads.
+    fn fence(&mut self);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,17 +60,16 @@ pub enum ExecutorEvent {
     Finished,
 }
 
-/// What the executor does next, in the usual order.
+/// What the executor does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum ExecutorState {
     OpenChannel,
-    AcquireScratch,
-    SendHandshakes,
-    AwaitHandshakes,
     NextOp,
+    Control(Control),
     AwaitSemaphores,
     SignalSemaphores,
-    CloseChannel,
+    /// It waits until the proxy has finished with the channel's send slots.
+    Flush,
     /// After a failure, it waits for the peers that may still access this rank's memory.
     Quiesce,
     Finished,
@@ -79,6 +81,7 @@ struct PeerConn {
     rank: Rank,
     /// The number of this operation between the two ranks.
     sequence: u64,
+    is_remote: bool,
     /// The peer's input and output in the direct protocol, and its scratch in the staged one.
     addresses: [u64; 2],
 }
@@ -89,6 +92,8 @@ enum Scratch {
     /// The pool's buffer with this index.
     Pool(u32),
     CommBuffer,
+    /// Only the send slots of the comm buffer's.
+    SendSlots,
 }
 
 pub struct ChannelExecutor {
@@ -108,7 +113,6 @@ pub struct ChannelExecutor {
     any_accessible: bool,
     /// Whether a wait for a handshake has lasted long enough to look at all the later ones.
     checks_all_handshakes: bool,
-    ops_done: bool,
     scratch: Option<Scratch>,
     /// They are sorted by rank.
     conns: Vec<PeerConn>,
@@ -116,6 +120,9 @@ pub struct ChannelExecutor {
     position: usize,
     cursor: Cursor,
     actions: Actions,
+    /// Where the current op's reduce-copies read and write. It follows `actions.buffers`.
+    addresses: Vec<Address>,
+    puts: Puts,
     /// The wait that the channel's progress record shows.
     recorded_wait: u64,
 }
@@ -145,12 +152,13 @@ impl ChannelExecutor {
             all_accessible: false,
             any_accessible: false,
             checks_all_handshakes: false,
-            ops_done: false,
             scratch: None,
             conns: Vec::new(),
             position: 0,
             cursor: Cursor::default(),
             actions: Actions::default(),
+            addresses: Vec::new(),
+            puts: Puts::default(),
             recorded_wait: 0,
         }
     }
@@ -182,14 +190,16 @@ impl ChannelExecutor {
     }
 
     /// The reduce-copies of the current op, with their sources and their destinations. They may run
-    /// in any order.
-    pub fn reduce_copies(
-        &self,
-    ) -> impl Iterator<Item = (ReduceCopyArgs, &[BufferRef], &[BufferRef])> {
+    /// in any order. What goes to a remote peer has a send slot as its destination.
+    pub fn reduce_copies(&self) -> impl Iterator<Item = (ReduceCopyArgs, &[Address], &[Address])> {
         let describe = move |each: &ReduceCopy| {
             let sources = self.actions.sources(each);
             let args = ReduceCopyArgs::of(each, sources, self.work.reduction, self.dev_comm.rank);
-            (args, sources, self.actions.destinations(each))
+            (
+                args,
+                &self.addresses[each.sources.clone()],
+                &self.addresses[each.destinations.clone()],
+            )
         };
         self.actions.reduce_copies.iter().filter(|each| each.bytes > 0).map(describe)
     }
@@ -217,25 +227,8 @@ impl ChannelExecutor {
     fn run_state(&mut self, memory: &mut impl SyncMemory) -> Result<Option<ExecutorEvent>, Wait> {
         match self.state {
             ExecutorState::OpenChannel => self.open_channel(memory),
-            ExecutorState::AcquireScratch => {
-                if self.plan().program(self.channel).needs_scratch {
-                    self.scratch = Some(self.acquire_scratch(memory)?);
-                }
-                self.enter(ExecutorState::SendHandshakes);
-            }
-            ExecutorState::SendHandshakes => {
-                self.send_handshakes(memory);
-                self.has_sent_handshakes = true;
-                self.enter(ExecutorState::AwaitHandshakes);
-            }
-            ExecutorState::AwaitHandshakes => {
-                self.collect_handshakes(memory)?;
-                // A mismatch has changed the state.
-                if self.state == ExecutorState::AwaitHandshakes {
-                    self.choose_protocol(memory);
-                }
-            }
             ExecutorState::NextOp => self.next_op(),
+            ExecutorState::Control(control) => self.run_control(memory, control)?,
             ExecutorState::AwaitSemaphores => {
                 self.await_semaphores(memory)?;
                 self.enter(ExecutorState::SignalSemaphores);
@@ -245,16 +238,13 @@ impl ChannelExecutor {
                 }
             }
             ExecutorState::SignalSemaphores => {
-                for &semaphore in &self.actions.signals {
-                    memory.send(semaphore.peer, self.peer_semaphore(semaphore), &[1]);
-                }
-                self.enter(if self.ops_done {
-                    ExecutorState::CloseChannel
-                } else {
-                    ExecutorState::NextOp
-                });
+                self.signal_semaphores(memory);
+                self.enter(ExecutorState::NextOp);
             }
-            ExecutorState::CloseChannel => self.close_channel(memory),
+            ExecutorState::Flush => {
+                self.await_semaphores(memory)?;
+                self.close_channel(memory);
+            }
             ExecutorState::Quiesce => {
                 self.quiesce(memory)?;
                 self.release_scratch(memory);
@@ -267,29 +257,59 @@ impl ChannelExecutor {
 
     fn open_channel(&mut self, memory: &mut impl SyncMemory) {
         self.list_conns(memory);
-        if !self.dev_comm.peers.is_empty()
-            && let Some(failure) =
-                Failure::from_word(memory.load(self.own_buffer() + layout::FAILURE))
-        {
-            // The host's LL fast path may have sent our handshake. Commit the sequence number, or
-            // peers wait for us after the failure.
-            self.commit_sequence(memory);
-            self.conns.clear();
+        self.has_sent_handshakes = false;
+        if let Some(failure) = self.mark_open(memory) {
             return self.fail(memory, failure, None);
         }
         self.record_opening(memory);
         self.cursor = Cursor::new(self.plan(), self.channel, self.work.partner);
-        self.actions.clear();
-        self.has_sent_handshakes = false;
-        self.ops_done = false;
+        self.puts.reset();
         self.checks_all_handshakes = false;
         self.all_accessible = self.work.peer_accessible;
         self.any_accessible = false;
-        // LL sends its data first, and its handshake only before it reads.
-        self.enter(match self.plan().protocol {
-            Protocol::Ll => ExecutorState::NextOp,
-            Protocol::Direct | Protocol::Staged => ExecutorState::AcquireScratch,
-        });
+        self.enter(ExecutorState::NextOp);
+    }
+
+    /// Says that this rank may now access its peers' memory, and only then looks for a failure. A
+    /// peer that fails does the reverse, so either this rank sees the failure or that peer waits.
+    fn mark_open(&self, memory: &mut impl SyncMemory) -> Option<Failure> {
+        if self.dev_comm.peers.is_empty() {
+            return None;
+        }
+        // LL buffers and inboxes outlast every operation, so nobody waits for their writers.
+        if self.plan().protocol != Protocol::Ll {
+            for conn in &self.conns {
+                memory.store(self.own_sequence(conn.rank), layout::opened(conn.sequence));
+            }
+            memory.fence();
+        }
+        self.passed_failure(memory)
+    }
+
+    fn run_control(&mut self, memory: &mut impl SyncMemory, control: Control) -> Result<(), Wait> {
+        match control {
+            Control::AcquireScratch => self.scratch = Some(self.acquire_scratch(memory)?),
+            Control::AcquireSendSlots => {
+                if self.dev_comm.is_remote(self.work.partner) {
+                    self.scratch = Some(self.acquire_send_slots(memory)?);
+                }
+            }
+            Control::SendHandshakes => {
+                self.send_handshakes(memory);
+                self.has_sent_handshakes = true;
+            }
+            Control::AwaitHandshakes => {
+                self.collect_handshakes(memory)?;
+                // A mismatch has changed the state.
+                if self.state == ExecutorState::Control(control) {
+                    self.choose_protocol(memory);
+                }
+                return Ok(());
+            }
+            Control::AwaitInbox => self.await_inbox(memory)?,
+        }
+        self.enter(ExecutorState::NextOp);
+        Ok(())
     }
 
     /// Goes on after the handshakes. If some ranks have started direct and any cannot, all open the
@@ -307,46 +327,48 @@ impl ChannelExecutor {
                 self.release_scratch(memory);
                 self.enter(ExecutorState::OpenChannel);
             }
-            // The op that needed the handshakes has already been expanded.
-            Protocol::Ll => self.enter(ExecutorState::AwaitSemaphores),
-            Protocol::Direct | Protocol::Staged => self.enter(ExecutorState::NextOp),
+            _ => self.enter(ExecutorState::NextOp),
         }
     }
 
     fn next_op(&mut self) {
         let plan = self.work.execution_plan.plan_for(self.falls_back);
-        self.ops_done = !self.cursor.next(plan, &mut self.actions);
-        if self.ops_done && plan.protocol == Protocol::Direct {
-            for conn in &self.conns {
-                self.actions.signals.push(Semaphore { peer: conn.rank, index: EXIT_BARRIER });
-            }
-            self.enter(ExecutorState::SignalSemaphores);
-        } else if !self.has_sent_handshakes && (self.ops_done || self.actions.reads_ll_buffer()) {
-            self.enter(ExecutorState::SendHandshakes);
-        } else {
-            self.enter(ExecutorState::AwaitSemaphores);
+        if !self.cursor.next(plan, &mut self.actions) {
+            self.puts.await_all(&mut self.actions.waits);
+            return self.enter(ExecutorState::Flush);
         }
+        if let Some(control) = self.actions.control {
+            return self.enter(ExecutorState::Control(control));
+        }
+        self.resolve_addresses();
+        self.enter(ExecutorState::AwaitSemaphores);
     }
 
-    /// Semaphores are binary, and the waiter clears each.
     fn await_semaphores(&mut self, memory: &mut impl SyncMemory) -> Result<(), Wait> {
-        while let Some(&semaphore) = self.actions.waits.get(self.position) {
-            let address = self.own_semaphore(semaphore);
-            if memory.load(address) == 0 {
-                return Err(Wait { address, peer: semaphore.peer, awaited: Awaited::Semaphore });
+        while let Some(&Semaphore { peer, index, count }) = self.actions.waits.get(self.position) {
+            let conn = self.conn(peer);
+            let address = self.own_pad(conn) + layout::SEMAPHORES + 8 * u64::from(index);
+            let wanted = layout::semaphore_word(conn.sequence, count);
+            if !layout::has_reached(memory.load(address), wanted) {
+                return Err(Wait { address, peer, awaited: Awaited::Semaphore });
             }
-            memory.store(address, 0);
             self.position += 1;
         }
         Ok(())
     }
 
-    fn close_channel(&mut self, memory: &mut impl SyncMemory) {
-        // The exit barrier has been signalled to each peer, and is now awaited from each.
-        if !self.actions.signals.is_empty() {
-            std::mem::swap(&mut self.actions.signals, &mut self.actions.waits);
-            return self.enter(ExecutorState::AwaitSemaphores);
+    fn signal_semaphores(&mut self, memory: &mut impl SyncMemory) {
+        for &Semaphore { peer, index, count } in &self.actions.signals {
+            let conn = self.conn(peer);
+            if !conn.is_remote {
+                let address = self.peer_pad(peer) + layout::SEMAPHORES + 8 * u64::from(index);
+                memory.send(peer, address, &[layout::semaphore_word(conn.sequence, count)]);
+            }
         }
+        self.push_commands(memory);
+    }
+
+    fn close_channel(&mut self, memory: &mut impl SyncMemory) {
         self.commit_sequence(memory);
         self.release_scratch(memory);
         self.record_closing(memory);

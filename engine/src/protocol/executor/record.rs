@@ -12,7 +12,7 @@ impl ChannelExecutor {
             return None;
         }
         let layout = &self.dev_comm.layout;
-        Some(self.own_buffer() + layout.record(layout.first_row(self.pad_set()) + self.channel))
+        Some(self.own_buffer() + layout.record(self.own_row()))
     }
 
     fn set_field(&self, memory: &mut impl SyncMemory, field: u64, word: u64) {

@@ -4,7 +4,7 @@ use ringwright_types::Address;
 
 use super::{ChannelExecutor, Scratch, SyncMemory, Wait};
 use crate::protocol::layout::{
-    FINISHED_BITS, FINISHED_COUNT, IN_POOL, POOL_UNIT, PadSet, SCRATCH_LOCK,
+    FINISHED_BITS, FINISHED_COUNT, IN_POOL, POOL_UNIT, PadSet, SCRATCH_LOCK, SEND_SLOTS_LOCK,
 };
 use crate::protocol::progress::Awaited;
 
@@ -46,6 +46,18 @@ impl ChannelExecutor {
         Ok(Scratch::CommBuffer)
     }
 
+    /// The holder of the comm buffer's send slots has its receiver's handshake, and so will finish.
+    pub(super) fn acquire_send_slots(&self, memory: &mut impl SyncMemory) -> Result<Scratch, Wait> {
+        if let Some(index) = self.claim_from_pool(memory) {
+            return Ok(Scratch::Pool(index));
+        }
+        let address = self.own_buffer() + SEND_SLOTS_LOCK;
+        if memory.update(address, |_| 1) != 0 {
+            return Err(Wait { address, peer: self.dev_comm.rank, awaited: Awaited::Scratch });
+        }
+        Ok(Scratch::SendSlots)
+    }
+
     fn claim_from_pool(&self, memory: &mut impl SyncMemory) -> Option<u32> {
         // Each rank's channels start at a place of their own, so that they seldom collide.
         let channels = self.dev_comm.layout.resources.channels;
@@ -67,7 +79,7 @@ impl ChannelExecutor {
             Some(Scratch::Pool(index)) => {
                 IN_POOL | ((1 + u64::from(index * layout.scratch_units())) * POOL_UNIT)
             }
-            Some(Scratch::CommBuffer) | None => layout.scratch(),
+            Some(Scratch::CommBuffer | Scratch::SendSlots) | None => layout.scratch(),
         }
     }
 
@@ -75,6 +87,7 @@ impl ChannelExecutor {
         let (word, bits) = match self.scratch.take() {
             Some(Scratch::Pool(index)) => self.claim_bits(index),
             Some(Scratch::CommBuffer) => (self.own_buffer() + SCRATCH_LOCK, 1),
+            Some(Scratch::SendSlots) => (self.own_buffer() + SEND_SLOTS_LOCK, 1),
             None => return,
         };
         memory.update(word, |held| held & !bits);

@@ -1,7 +1,7 @@
 //! Hands file descriptors to other processes of the machine.
 //!
-//! A dma-buf cannot be opened through `/proc`, and `pidfd_getfd` needs the right to trace its owner,
-//! so they go over a socket. Whoever asks must show the export's random key.
+//! `/proc` shows neither a dma-buf nor a process of another container, and `pidfd_getfd` needs the
+//! right to trace the owner, so they go over a socket. Whoever asks must show the export's random key.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,16 +10,16 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringwright_os::machine;
 use ringwright_types::{Error, Result};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg, sockopt,
 };
+
+use crate::machine;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -71,10 +71,19 @@ fn listen() -> Result<[u8; 16]> {
     Ok(name)
 }
 
+/// A forked child has no thread behind its parent's socket, and starts one of its own.
+fn own_name() -> Result<[u8; 16]> {
+    static LISTENER: Mutex<Option<(u32, [u8; 16])>> = Mutex::new(None);
+    let mut listener = LISTENER.lock();
+    match *listener {
+        Some((owner, name)) if owner == std::process::id() => Ok(name),
+        _ => Ok(listener.insert((std::process::id(), listen()?)).1),
+    }
+}
+
 impl ExportedFd {
     pub fn new(descriptor: impl AsFd) -> Result<Self> {
-        static NAME: OnceLock<Result<[u8; 16]>> = OnceLock::new();
-        let key = [NAME.get_or_init(listen).clone()?, machine::random()?];
+        let key = [own_name()?, machine::random()?];
         EXPORTED.lock().insert(key, descriptor.as_fd().try_clone_to_owned().map_err(failure)?);
         Ok(Self(key))
     }
