@@ -10,7 +10,7 @@ constexpr u64 COMM_FINISHED_COUNT = 0x10;
 constexpr u64 COMM_FINISHED_BITS = 0x20;
 constexpr u64 COMM_POOL = 0x40;
 constexpr u64 COMM_PEERS = 0x80;
-constexpr u64 PEER_BYTES = 0x20;
+constexpr u64 PEER_BYTES = 0x30;
 constexpr u64 SIGNAL_PAD_BYTES = 0x80;
 constexpr u64 SIGNAL_PAD_SEMAPHORES = 0x40;
 constexpr u64 TAG_SHIFT = 0x38;
@@ -131,6 +131,7 @@ enum IndexForm {
   HALF,
   OTHER_HALF,
   PARTNER,
+  ORDERED,
 };
 
 struct Reduction {

@@ -71,7 +71,7 @@ OUTLINED bool abort_channel(u32 own_row, u32 peer_row, const PeerSets peers,
     block_state.failure = publish_failure();
   }
   __syncthreads();
-  peers.each(comm.rank, [&](u32 peer) {
+  peers.each(comm, [&](u32 peer) {
     pass_failure(peer_field(comm, peer, PEER_COMM_BUFFER), block_state.failure);
     store_release(channel.sequence_address(peer), 2 * channel.sequence(peer));
     full_fence_system();
@@ -82,6 +82,6 @@ OUTLINED bool abort_channel(u32 own_row, u32 peer_row, const PeerSets peers,
   }
   u64 start = nanoseconds();
   bool is_peer_running = false;
-  peers.each(comm.rank, [&](u32 peer) { is_peer_running |= !quiesce(channel, peer, start); });
+  peers.each(comm, [&](u32 peer) { is_peer_running |= !quiesce(channel, peer, start); });
   return !__syncthreads_or(is_peer_running);
 }

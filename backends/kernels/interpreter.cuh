@@ -132,7 +132,7 @@ struct LoopResolver {
   }
 
   INLINE void load_peers() const {
-    peer_sets().each(comm.rank, [&](u32 peer) {
+    peer_sets().each(comm, [&](u32 peer) {
       if (peer < MAX_FAN) {
         cached_conns[peer] = load_conn(channel(), peer, false);
       }
@@ -141,7 +141,7 @@ struct LoopResolver {
 
   template <class Visit>
   INLINE void each_peer(Visit visit) const {
-    peer_sets().each(comm.rank, [&](u32 peer) {
+    peer_sets().each(comm, [&](u32 peer) {
       const PeerConn conn = conn_of(channel(), peer, false);
       visit(Peer{peer, conn.comm_buffer, conn.sequence});
     });

@@ -124,8 +124,8 @@ INLINE ResolvedOperand resolve_member(const Channel& channel, const Work& work, 
                                       const Position& at, const Operand& operand, u32 member,
                                       bool is_source, u32 sent_chunk) {
   const DevComm& comm = channel.comm;
-  u32 rank = evaluate(operand.peers.rank, at.round, member, work.partner);
-  u32 index = evaluate(operand.at, at.round, member, work.partner);
+  u32 rank = evaluate(comm, operand.peers.rank, at.round, member, work.partner);
+  u32 index = evaluate(comm, operand.at, at.round, member, work.partner);
   ResolvedOperand resolved = {};
   bool is_buffer = !is_message(operand);
   const PeerConn conn = conn_of(channel, rank == comm.rank ? 0 : rank, is_buffer || !is_source);
@@ -229,14 +229,15 @@ OUTLINED Resolution resolve_operand(const Work& work, const Plan& plan, u32 chan
   u32 own_member = op.kind == COPY ? member : 0;
   ResolvedOperand resolved =
       resolve_member(channel, work, plan, at, *operand, member, is_source, own_member);
-  u32 shard = evaluate(op.shard, at.round, own_member, work.partner);
-  u64 bytes = shard_length(plan, shard, evaluate(op.span, at.round, 0, work.partner), at.chunk);
+  u32 shard = evaluate(channel.comm, op.shard, at.round, own_member, work.partner);
+  u64 bytes = shard_length(plan, shard, evaluate(channel.comm, op.span, at.round, 0, work.partner),
+                           at.chunk);
   pending_signals[threadIdx.x].remote.bytes = bytes;
   if (op.kind == COPY) {
     // A copy leaves out the member whose message would be to itself.
     const Operand& message = is_message(*first_source) ? *first_source : *first_destination;
-    if (is_message(message) &&
-        evaluate(message.peers.rank, at.round, member, work.partner) == channel.comm.rank) {
+    if (is_message(message) && evaluate(channel.comm, message.peers.rank, at.round, member,
+                                        work.partner) == channel.comm.rank) {
       bytes = 0;
     }
   } else if (resolved.address == 0 && is_message(*operand)) {

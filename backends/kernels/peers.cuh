@@ -2,7 +2,14 @@
 #pragma once
 #include "abi.h"
 
-INLINE u32 evaluate(const Index& index, u32 round, u32 member, u32 partner) {
+// The words in a rank's entry of the comm buffer's table of peers.
+enum PeerField { PEER_COMM_BUFFER = 0, PEER_POOL = 8, PEER_STATUS = 16, RANK_AT_POSITION = 32 };
+
+INLINE u64 peer_field(const DevComm& comm, u32 peer, PeerField field) {
+  return *(const u64*)(comm.buffer + COMM_PEERS + PEER_BYTES * peer + field);
+}
+
+INLINE u32 evaluate(const DevComm& comm, const Index& index, u32 round, u32 member, u32 partner) {
   int level = index.start + index.per_round * (int)round + index.per_member * (int)member;
   if (index.modulus != 0) {
     level %= (int)index.modulus;
@@ -16,6 +23,9 @@ INLINE u32 evaluate(const Index& index, u32 round, u32 member, u32 partner) {
   if (index.form == PARTNER) {
     return partner;
   }
+  if (index.form == ORDERED) {
+    return peer_field(comm, index.base + level, RANK_AT_POSITION);
+  }
   if (index.form == POWER) {
     return index.base + (1 << level);
   }
@@ -23,13 +33,6 @@ INLINE u32 evaluate(const Index& index, u32 round, u32 member, u32 partner) {
     return index.base ^ (1 << level);
   }
   return ((index.base >> level) ^ (index.form == OTHER_HALF)) << level;
-}
-
-// The addresses in a rank's entry of the comm buffer's table of peers.
-enum PeerField { PEER_COMM_BUFFER = 0, PEER_POOL = 8, PEER_STATUS = 16 };
-
-INLINE u64 peer_field(const DevComm& comm, u32 peer, PeerField field) {
-  return *(const u64*)(comm.buffer + COMM_PEERS + PEER_BYTES * peer + field);
 }
 
 // A peer of the running channel.
@@ -97,14 +100,14 @@ struct PeerSets {
 
   // Visits each peer on one thread of the block.
   template <class Visit>
-  INLINE void each(u32 rank, Visit visit) const {
+  INLINE void each(const DevComm& comm, Visit visit) const {
     u32 member = threadIdx.x;
 #pragma unroll 1
     for (u32 set = 0; set < count; set++) {
 #pragma unroll 1
       for (; member < sets[set].count; member += blockDim.x) {
-        u32 peer = evaluate(sets[set].rank, 0, member, partner);
-        if (peer != rank) {
+        u32 peer = evaluate(comm, sets[set].rank, 0, member, partner);
+        if (peer != comm.rank) {
           visit(peer);
         }
       }

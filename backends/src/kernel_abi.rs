@@ -78,6 +78,7 @@ pub enum IndexForm {
     Half,
     OtherHalf,
     Partner,
+    Ordered,
 }
 
 /// A rank's view of its communicator.

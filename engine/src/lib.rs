@@ -17,6 +17,7 @@ pub mod hal;
 pub mod memory;
 pub mod plan;
 pub mod protocol;
+pub mod rank_order;
 pub mod topology;
 pub mod tuner;
 pub mod verify;

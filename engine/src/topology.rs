@@ -1,8 +1,12 @@
 //! Where a communicator's ranks are, and what the links between them can do.
 
+use std::sync::Arc;
+
+use ringwright_types::Rank;
 use rustc_hash::FxHashMap;
 
 use crate::plan::{CHANNEL_GRAIN, MAX_PEERS};
+use crate::rank_order::RankOrder;
 
 /// Where a device is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -129,6 +133,8 @@ pub struct Topology {
     pub ranks_per_device: u32,
     pub one_process: bool,
     pub links: Links,
+    /// It is set if rings and trees visit the ranks in another order than their own.
+    pub order: Option<Arc<RankOrder>>,
 }
 
 impl Topology {
@@ -140,18 +146,31 @@ impl Topology {
             *devices.entry((location.node, location.device)).or_default() += 1;
         }
         let runs = locations.chunk_by(|a, b| a.node == b.node);
-        let run = runs.fold(0, |common, run| greatest_common_divisor(common, run.len() as u32));
         let address_space = |at: &Location| (at.node, at.process);
         Self {
             ranks: locations.len() as u32,
             nodes: nodes.len() as u32,
-            ranks_per_node: (1..=MAX_PEERS.min(run))
-                .rfind(|size| run.is_multiple_of(*size))
-                .unwrap_or(1),
+            ranks_per_node: equal_run_length(runs.map(<[_]>::len)),
             ranks_per_device: devices.into_values().max().unwrap_or(1),
             one_process: locations.windows(2).all(|w| address_space(&w[0]) == address_space(&w[1])),
             links,
+            order: None,
         }
+    }
+
+    /// The same members, numbered by their positions in the order.
+    pub fn by_position(&self) -> Self {
+        let ranks_per_node =
+            self.order.as_ref().map_or(self.ranks_per_node, |order| order.ranks_per_node);
+        Self { ranks_per_node, order: None, ..*self }
+    }
+
+    pub fn position_of(&self, rank: Rank) -> u32 {
+        self.order.as_ref().map_or(rank, |order| order.positions[rank as usize])
+    }
+
+    pub fn rank_at(&self, position: u32) -> Rank {
+        self.order.as_ref().map_or(position, |order| order.ranks[position as usize])
     }
 
     pub fn logical_nodes(&self) -> u32 {
@@ -182,6 +201,12 @@ impl Topology {
         let messages = (bytes / CHANNEL_GRAIN as f64).clamp(1.0, 16.0);
         (bytes / self.links.network_rate).max(messages * self.links.message_time)
     }
+}
+
+/// The largest number that divides all of these lengths, and that one operand can name.
+pub(crate) fn equal_run_length(lengths: impl Iterator<Item = usize>) -> u32 {
+    let common = lengths.fold(0, |common, length| greatest_common_divisor(common, length as u32));
+    (1..=MAX_PEERS.min(common)).rfind(|size| common.is_multiple_of(*size)).unwrap_or(1)
 }
 
 fn greatest_common_divisor(a: u32, b: u32) -> u32 {

@@ -8,6 +8,7 @@ use ringwright_engine::plan::{
     FlowControl, Index, Op, Operand, Peers, Phase, Plan, Protocol, Storage,
 };
 use ringwright_engine::protocol::proxy::NetworkMemory;
+use ringwright_engine::rank_order::RankOrder;
 use ringwright_engine::topology::{Links, Location, Topology};
 use ringwright_engine::verify::{Case, Proof, check};
 use ringwright_types::operation::{Collective, DataType, Operation};
@@ -163,6 +164,38 @@ fn every_rank_count_up_to_64_is_proved_for_every_algorithm() {
 }
 
 #[test]
+fn plans_for_ranks_that_are_dealt_out_in_turn_are_proved_and_stay_on_their_rails() {
+    for (nodes, per_node) in [(2, 4), (3, 2), (5, 3)] {
+        let ranks = nodes * per_node;
+        let at =
+            |rank: u32| Location { node: (rank % nodes).into(), process: 0, device: rank.into() };
+        let locations: Vec<_> = (0..ranks).map(at).collect();
+        let order = RankOrder::new(&locations, |_, _| true).map(std::sync::Arc::new);
+        let topology = &Topology { order, ..Topology::new(&locations, Links::uniform(1e-6, 1e10)) };
+        let resources = with_network(resources(2, 32 << 10));
+        for collective in collectives() {
+            let count = if collective == Collective::Barrier { 0 } else { 1500 };
+            let operation = Operation::new(collective, count, DataType::F32).with_root(ranks - 2);
+            let algorithms = check_all(operation, topology, &[resources], true, false, true);
+            assert_eq!(
+                algorithms.contains(&Algorithm::Hierarchical),
+                algorithms.contains(&Algorithm::Ring)
+            );
+        }
+        let operation = Operation::new(Collective::AllGather, 1500, DataType::F32);
+        for plan in
+            plans(Algorithm::Hierarchical, operation, topology, Protocol::Staged, resources, true)
+        {
+            let ops = plan.programs[0].stages.iter().flatten().flat_map(|body| &body.ops);
+            let sets = ops.flat_map(Op::destinations).map(|operand| operand.peers);
+            for peer in sets.flat_map(|set| plan.ranks_of(set, 0, 0)) {
+                assert!(peer % nodes == plan.rank % nodes || peer / nodes == plan.rank / nodes);
+            }
+        }
+    }
+}
+
+#[test]
 fn wide_trees_are_proved() {
     let resources = resources(4, 16 << 10);
     for (nodes, per_node) in [(7, 1), (9, 2), (10, 3), (75, 1)] {
@@ -173,12 +206,8 @@ fn wide_trees_are_proved() {
             let [binary, wide] = [false, true].map(|fits| {
                 plans(Algorithm::Tree, operation, topology, Protocol::Staged, resources, fits)
             });
-            let peers_of = |plans: &[Plan]| {
-                plans
-                    .iter()
-                    .map(|plan| plan.programs[0].handshake_peers(plan.rank, 0).count())
-                    .max()
-            };
+            let peers_of =
+                |plans: &[Plan]| plans.iter().map(|plan| plan.handshake_peers(0, 0).count()).max();
             assert!(peers_of(&wide) > peers_of(&binary), "{operation} on {nodes} nodes");
             let case = Case {
                 operation,

@@ -9,12 +9,16 @@ use ringwright_runtime::raw::Options;
 use crate::status::{NcclResult, bad_argument};
 
 /// NCCL's variables that have an effect here.
-pub const HONOURED: [&str; 7] = [
+pub const HONOURED: [&str; 11] = [
     "NCCL_COMM_BLOCKING",
     "NCCL_DEBUG",
     "NCCL_DEBUG_FILE",
+    "NCCL_IB_DISABLE",
+    "NCCL_IB_HCA",
     "NCCL_MAX_CTAS",
     "NCCL_MAX_NCHANNELS",
+    "NCCL_NET",
+    "NCCL_NET_PLUGIN",
     "NCCL_P2P_DISABLE",
     "NCCL_SOCKET_IFNAME",
 ];

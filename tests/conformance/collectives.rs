@@ -221,6 +221,12 @@ pub fn every_algorithm_across_nodes(fixture: &Fixture) {
     );
 }
 
+/// Slurm's cyclic distribution gives each node every nth rank.
+pub fn ranks_that_are_dealt_out_to_nodes_in_turn(fixture: &Fixture) {
+    let nodes = fixture.in_nodes(|rank| rank % 2);
+    algorithms(&nodes, &[Algorithm::Hierarchical, Algorithm::Tree, Algorithm::Ring]);
+}
+
 pub fn grouped_sends_and_receives(fixture: &Fixture) {
     for (transport, pool_bytes) in
         [(Transport::Auto, 64 << 20), (Transport::Staged, 64 << 20), (Transport::Staged, 0)]

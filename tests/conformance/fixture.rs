@@ -95,9 +95,13 @@ impl Fixture {
 
     /// The same devices, with each run of `size` ranks claiming to be a node of its own.
     pub fn in_nodes_of(&self, size: u32) -> Self {
+        self.in_nodes(|rank| rank / size)
+    }
+
+    pub fn in_nodes(&self, node_of: impl Fn(u32) -> u32) -> Self {
         let moved = |(device, rank): (Device, u32)| {
             let context = device.context();
-            let location = Location { node: (rank / size).into(), ..context.location };
+            let location = Location { node: node_of(rank).into(), ..context.location };
             Device::from_context(ContextDesc { location, ..context.desc() }.build())
         };
         Self {

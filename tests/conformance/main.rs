@@ -41,6 +41,7 @@ const ANY_RANKS: &[Body] = bodies![
     collectives::every_collective_staged,
     collectives::every_algorithm,
     collectives::every_algorithm_across_nodes,
+    collectives::ranks_that_are_dealt_out_to_nodes_in_turn,
     collectives::grouped_sends_and_receives,
     collectives::uneven_all_to_all,
     numbers::every_type_and_reduction,

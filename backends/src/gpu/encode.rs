@@ -34,7 +34,7 @@ fn compiled<'a>(execution_plan: &'a ExecutionPlan, comm: &DevComm) -> &'a Compil
             return Compiled::Flat(Box::new(flat));
         }
         let programs = |plan: &Plan| {
-            plan.programs.iter().map(|program| encode_program(program, comm)).collect()
+            plan.programs.iter().map(|program| encode_program(plan, program, comm)).collect()
         };
         let fallback = execution_plan.fallback.as_ref().map(programs);
         Compiled::Programs([programs(&execution_plan.plan), fallback.unwrap_or_default()])
@@ -50,6 +50,7 @@ fn encode_index(index: Index) -> abi::Index {
         Form::Half => IndexForm::Half,
         Form::OtherHalf => IndexForm::OtherHalf,
         Form::Partner => IndexForm::Partner,
+        Form::Ordered => IndexForm::Ordered,
         Form::Rotated { .. } => unreachable!("only the simulator's models of NCCL rotate shards"),
     };
     abi::Index { base, start, modulus, per_round, per_member, form: form as u32 }
@@ -131,13 +132,13 @@ fn encode_op(op: &Op) -> (abi::Op, Vec<abi::Operand>) {
 }
 
 /// Whether any round of the op may write to a remote peer.
-fn may_put(op: &Op, rounds: u32, comm: &DevComm) -> bool {
+fn may_put(plan: &Plan, op: &Op, rounds: u32, comm: &DevComm) -> bool {
     let has_remote_peer = |operand: &Operand| {
         let peers = operand.peers;
         let distinct_rounds = if peers.rank.per_round == 0 { 1 } else { rounds };
         peers == Peers::PARTNER
             || (0..distinct_rounds)
-                .flat_map(|round| peers.at(round, 0))
+                .flat_map(|round| plan.ranks_of(peers, round, 0))
                 .any(|peer| comm.is_remote(peer))
     };
     comm.layout.resources.network.is_some() && op.destinations().iter().any(has_remote_peer)
@@ -154,7 +155,7 @@ fn program_flags(program: &Program) -> u32 {
     flags.into_iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag as u32).sum()
 }
 
-fn encode_program(program: &Program, comm: &DevComm) -> Vec<u64> {
+fn encode_program(plan: &Plan, program: &Program, comm: &DevComm) -> Vec<u64> {
     let is_encoded = |op: &&Op| !matches!(op, Op::Control(_));
     let all_ops = program.stages.iter().flatten().flat_map(|body| &body.ops);
     fn append(bytes: &mut Vec<u8>, value: impl Pod) {
@@ -175,7 +176,7 @@ fn encode_program(program: &Program, comm: &DevComm) -> Vec<u64> {
             let mut ops = body.ops.iter().filter(is_encoded).peekable();
             while let Some(op) = ops.next() {
                 let (mut encoded, operands) = encode_op(op);
-                if may_put(op, body.rounds, comm) {
+                if may_put(plan, op, body.rounds, comm) {
                     encoded.flags |= OpFlag::MayPut as u8;
                 }
                 if ops.peek().is_none() {

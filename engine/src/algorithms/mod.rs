@@ -4,6 +4,7 @@ mod flat;
 mod halving;
 mod hierarchical;
 mod one_shot;
+mod ordering;
 mod pairwise;
 pub mod point_to_point;
 pub mod relay;
@@ -117,7 +118,13 @@ impl Algorithm {
 
     /// Estimated seconds, or `None` where the algorithm does not apply.
     pub fn cost(self, operation: &Operation, topology: &Topology) -> Option<f64> {
+        let topology = if self.follows_order() { &topology.by_position() } else { topology };
         (self.definition().cost)(&as_planned(operation), topology)
+    }
+
+    /// The others have no neighbours that an order could bring closer.
+    fn follows_order(self) -> bool {
+        matches!(self, Self::Ring | Self::Tree | Self::Hierarchical)
     }
 
     /// Whether the algorithm can take `path`, given that it applies.
@@ -146,10 +153,9 @@ impl Algorithm {
     }
 
     pub fn plan(self, request: &PlanRequest) -> Plan {
-        (self.definition().plan)(&PlanRequest {
-            operation: as_planned(&request.operation),
-            ..*request
-        })
+        let request = &PlanRequest { operation: as_planned(&request.operation), ..*request };
+        let plan = self.definition().plan;
+        if self.follows_order() { ordering::plan_in_order(request, plan) } else { plan(request) }
     }
 }
 
@@ -178,8 +184,11 @@ impl PlanRequest<'_> {
     /// Ranks that disagree may pick different algorithms, so all shake hands with their two neighbours.
     pub fn finish(&self, mut program: Builder) -> Program {
         if self.operation.collective != Collective::SendRecv {
-            program.handshake_with(Peers::one((self.rank + 1) % self.ranks()));
-            program.handshake_with(Peers::one((self.rank + self.ranks() - 1) % self.ranks()));
+            let position = self.topology.position_of(self.rank);
+            for ahead in [1, self.ranks() - 1] {
+                let neighbour = self.topology.rank_at((position + ahead) % self.ranks());
+                program.handshake_with(Peers::one(neighbour));
+            }
         }
         let opening = match (self.operation.collective, self.resources.network) {
             (Collective::SendRecv, _) | (_, None) => Opening::Plain,
@@ -238,6 +247,7 @@ impl PlanRequest<'_> {
             channels_per_group,
             pipeline_depth: slots.pipeline_depth,
             send_slots: self.send_slots(slots, chunking.chunk_bytes),
+            order: None,
         }
     }
 

@@ -177,7 +177,8 @@ impl MappedPeers {
             let mut words = Vec::new();
             for ((rank, peer), &pool) in (0..).zip(&*self.peers).zip(&*table.addresses) {
                 let comm_buffer = if self.is_remote(rank) { 0 } else { peer.comm_buffer };
-                words.extend([comm_buffer, pool, peer.status, 0]);
+                let rank_at_position = self.own.comm_topology.topology.rank_at(rank).into();
+                words.extend([comm_buffer, pool, peer.status, 0, rank_at_position, 0]);
             }
             self.write_words(layout::PEERS, words)?;
         }

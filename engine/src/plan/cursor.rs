@@ -163,7 +163,7 @@ impl Cursor {
         let round = self.round;
         let partner = self.partner;
         let semaphores = |peers: &super::Peers, semaphore: u8| {
-            let others = peers.at(round, partner).filter(|&peer| peer != plan.rank);
+            let others = plan.ranks_of(*peers, round, partner).filter(|&peer| peer != plan.rank);
             let count = self.iteration as u32 + 1;
             others.map(move |peer| Semaphore { peer, index: semaphore, count })
         };
@@ -174,7 +174,7 @@ impl Cursor {
             }
             Op::Wait { peers, semaphore } => actions.waits.extend(semaphores(peers, *semaphore)),
             Op::Reduce { shard, span, sources, destinations, is_last_reduction } => {
-                let shard = shard.at(round, 0, partner);
+                let shard = plan.evaluate(shard, round, 0, partner);
                 let mut add = |operands: &[Operand], is_source: bool, kind: BufferKind| {
                     let start = actions.buffers.len();
                     let own = BufferRef {
@@ -212,7 +212,11 @@ impl Cursor {
                     actions.reduce_copies.push(ReduceCopy {
                         sources: at..at + 1,
                         destinations: at + 1..at + 2,
-                        bytes: plan.chunking.length(shard.at(round, member, partner), 1, chunk),
+                        bytes: plan.chunking.length(
+                            plan.evaluate(shard, round, member, partner),
+                            1,
+                            chunk,
+                        ),
                         is_last_reduction: false,
                     });
                 }
@@ -229,8 +233,8 @@ impl Cursor {
         is_source: bool,
         actions: &mut Actions,
     ) -> Option<BufferRef> {
-        let peer = operand.peers.rank.at(self.round, member, self.partner);
-        let at = operand.at.at(self.round, member, self.partner);
+        let peer = plan.evaluate(&operand.peers.rank, self.round, member, self.partner);
+        let at = plan.evaluate(&operand.at, self.round, member, self.partner);
         let buffer = |kind| BufferRef {
             rank: peer,
             kind,

@@ -15,7 +15,9 @@ pub enum Form {
     Half,
     /// `base` with bit `x` flipped, rounded down to a multiple of `2^x`.
     OtherHalf,
-    /// The peer of a send or receive, which is not shard of the plan.
+    /// The rank at position `base + x` of the plan's order.
+    Ordered,
+    /// The peer of a send or receive, which is not part of the plan.
     Partner,
     /// `x`, moved `base` places round its run of `run` values. Only simulated libraries use it.
     Rotated { run: u16 },
@@ -58,6 +60,7 @@ impl Index {
         Self { per_member: 1, ..self }
     }
 
+    /// [`Plan::evaluate`](super::Plan::evaluate) also looks a position up.
     pub fn at(&self, round: u32, member: u32, partner: Rank) -> u32 {
         let mut level = i64::from(self.start)
             + i64::from(self.per_round) * i64::from(round)
@@ -67,7 +70,7 @@ impl Index {
         }
         let level = level as u32;
         match self.form {
-            Form::Linear => self.base + level,
+            Form::Linear | Form::Ordered => self.base + level,
             Form::Power => self.base + (1 << level),
             Form::Flip => self.base ^ (1 << level),
             Form::Half => self.base >> level << level,
@@ -99,15 +102,11 @@ impl Peers {
         Self { rank: Index::members_from(first), count }
     }
 
-    pub fn at(&self, round: u32, partner: Rank) -> impl Iterator<Item = Rank> + use<> {
-        let rank = self.rank;
-        (0..self.count).map(move |member| rank.at(round, member, partner))
-    }
-
+    /// It is for algorithms, whose peers are not yet looked up in an order.
     pub fn contains(&self, rank: Rank) -> bool {
         if self.rank == Index::members_from(self.rank.base) {
             return rank.wrapping_sub(self.rank.base) < self.count;
         }
-        self.at(0, 0).any(|member| member == rank)
+        (0..self.count).any(|member| self.rank.at(0, member, 0) == rank)
     }
 }

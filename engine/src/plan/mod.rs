@@ -6,6 +6,8 @@ mod cursor;
 mod index;
 mod lowering;
 
+use std::sync::Arc;
+
 pub use builder::{Builder, Destination, Edge, SlotCounts, Slots, Source};
 pub use chunking::{ALIGNMENT, Chunking, Sharding};
 pub use cursor::{Actions, BufferKind, BufferRef, Cursor, ReduceCopy, Semaphore};
@@ -179,12 +181,6 @@ impl Program {
     pub fn opens_with(&self, control: Control) -> bool {
         self.prologue.contains(&Op::Control(control))
     }
-    pub fn handshake_peers(&self, rank: Rank, partner: Rank) -> impl Iterator<Item = Rank> {
-        self.handshake_sets
-            .iter()
-            .flat_map(move |set| set.at(0, partner))
-            .filter(move |&peer| peer != rank)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -201,6 +197,8 @@ pub struct Plan {
     pub pipeline_depth: u64,
     /// It is set in a staged plan of a communicator that has a network.
     pub send_slots: Option<SendSlots>,
+    /// The rank at each position, if any index is [`Form::Ordered`].
+    pub order: Option<Arc<[Rank]>>,
 }
 
 /// Where a channel leaves the messages that its proxy sends to remote peers. Each op that sends
@@ -216,6 +214,24 @@ pub struct SendSlots {
 impl Plan {
     pub fn program(&self, channel: u32) -> &Program {
         &self.programs[channel as usize % self.programs.len()]
+    }
+
+    #[inline]
+    pub fn evaluate(&self, index: &Index, round: u32, member: u32, partner: Rank) -> u32 {
+        let value = index.at(round, member, partner);
+        match &self.order {
+            Some(order) if index.form == Form::Ordered => order[value as usize],
+            _ => value,
+        }
+    }
+
+    pub fn ranks_of(&self, peers: Peers, round: u32, partner: Rank) -> impl Iterator<Item = Rank> {
+        (0..peers.count).map(move |member| self.evaluate(&peers.rank, round, member, partner))
+    }
+
+    pub fn handshake_peers(&self, channel: u32, partner: Rank) -> impl Iterator<Item = Rank> {
+        let sets = self.program(channel).handshake_sets.iter();
+        sets.flat_map(move |&set| self.ranks_of(set, 0, partner)).filter(|&peer| peer != self.rank)
     }
 
     pub fn channel_groups(&self) -> u32 {

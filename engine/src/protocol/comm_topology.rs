@@ -1,7 +1,7 @@
 //! What all ranks of a communicator know of each other. One copy serves every rank of a process.
 
 use std::borrow::Cow;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use ringwright_types::{Rank, Result, require};
 use rustc_hash::FxHashMap;
@@ -12,6 +12,7 @@ use super::work_queue::WorkQueueLayout;
 use crate::bootstrap::NetworkOffer;
 use crate::config::{CommOptions, SharedSettings, Transport};
 use crate::hal::PciAddress;
+use crate::rank_order::RankOrder;
 use crate::topology::{Links, Location, Topology};
 
 /// More workers than this would only wait for the host.
@@ -83,11 +84,17 @@ fn processes_share_a_device(locations: &[Location]) -> bool {
     })
 }
 
+fn is_linked(from: &PeerInfo, to: &PeerInfo) -> bool {
+    to.pci_address.is_none_or(|address| !from.unlinked_peers.contains(&address))
+}
+
 /// Whether two members of a node are known to have only PCIe between them.
 fn has_unlinked_pair(peers: &[PeerInfo], local_ranks: &[Rank]) -> bool {
     let members = || local_ranks.iter().map(|&rank| &peers[rank as usize]);
-    let is_member = |address| members().any(|member| member.pci_address == Some(address));
-    members().any(|member| member.unlinked_peers.iter().copied().any(is_member))
+    let has_unlinked_peer = |from: &PeerInfo| {
+        !from.unlinked_peers.is_empty() && members().any(|to| !is_linked(from, to))
+    };
+    members().any(has_unlinked_peer)
 }
 
 impl CommTopology {
@@ -109,7 +116,10 @@ impl CommTopology {
             links = links.slower_of(Links::PCIE);
             channels = channels.min(Links::PCIE_CHANNELS);
         }
-        let topology = Topology::new(&locations, links);
+        let order = RankOrder::new(&locations, |from, to| {
+            is_linked(&peers[from as usize], &peers[to as usize])
+        });
+        let topology = Topology { order: order.map(Arc::new), ..Topology::new(&locations, links) };
 
         let sharing = topology.ranks_per_device;
         let queues = peers.iter().map(|peer| peer.queues).min().unwrap_or(0);
@@ -169,11 +179,12 @@ impl CommTopology {
             own.with_network(offer.costs, users[&(location.node, offer.nics)])
         };
         let links = self.locations.iter().zip(offers).map(links_of).reduce(Links::slower_of);
-        let mut topology = Topology { links: links.unwrap_or(own), ..self.topology };
+        let mut topology = Topology { links: links.unwrap_or(own), ..self.topology.clone() };
         let mut widest_node = self.widest_node;
         if over_network {
             topology.nodes = topology.ranks;
             topology.ranks_per_node = 1;
+            topology.order = None;
             widest_node = 1;
         }
         Self { topology, widest_node, ..self.clone() }

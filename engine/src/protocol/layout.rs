@@ -34,11 +34,11 @@ pub const HOST_POOL: u64 = 80;
 pub const FIFO_HEAD: u64 = 112;
 /// What kernels last read of [`NET_FIFO_TAIL`], which is slow to reach.
 pub const FIFO_KNOWN_TAIL: u64 = 120;
-/// For each rank, the addresses of its comm buffer, its pool and its status block. A remote rank's
-/// comm buffer is 0.
+/// For each rank, the addresses of its comm buffer, its pool and its status block, a probe word, and
+/// the rank that has its number as its position. A remote rank's comm buffer is 0.
 pub const PEERS: u64 = 128;
-pub const PEER_BYTES: u64 = 32;
-/// The last word of a peer's entry, which that peer writes to try the link.
+pub const PEER_BYTES: u64 = 48;
+/// The word of a peer's entry that the peer writes to try the link.
 pub const PROBE: u64 = 24;
 
 /// In a net buffer, how many commands the proxy has taken from the FIFO.

@@ -60,7 +60,8 @@ impl ExecutionPlan {
             let [program] = &plan.programs[..] else { return false };
             program.stages.len() <= 1
                 && program.stages.iter().flatten().all(|body| body.rounds == 1)
-                && program.handshake_peers(plan.rank, 0).count() + 1 == ranks as usize
+                && plan.order.is_none()
+                && plan.handshake_peers(0, 0).count() + 1 == ranks as usize
         };
         (2..=MAX_FLAT_RANKS).contains(&(ranks as usize))
             && layout.resources.network.is_none()

@@ -108,7 +108,7 @@ fn channels(comm_topology: &CommTopology, has_network: bool) -> u32 {
     let topology = &comm_topology.topology;
     let wanted = if comm_topology.time_sliced {
         HOST_DRIVEN_CHANNELS
-    } else if has_network && topology.ranks_per_node == 1 {
+    } else if has_network && topology.by_position().ranks_per_node == 1 {
         // All traffic goes through the NIC, which few channels fill.
         let filling = (topology.links.network_rate / NETWORK_CHANNEL_RATE).ceil() as u32;
         filling.max(8).min(comm_topology.channels)

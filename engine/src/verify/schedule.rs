@@ -28,7 +28,7 @@ pub struct Thread {
 /// A channel's ops, with a semaphore for each handshake.
 fn channel_steps(plan: &Plan, channel: u32, partner: Rank) -> Vec<Actions> {
     let handshakes = || {
-        let peers = plan.program(channel).handshake_peers(plan.rank, partner);
+        let peers = plan.handshake_peers(channel, partner);
         peers.map(|peer| Semaphore { peer, index: HANDSHAKE, count: 1 })
     };
     let mut cursor = Cursor::new(plan, channel, partner);

@@ -131,8 +131,9 @@ impl<'a> Compiler<'a> {
         for (number, program) in (0..plan.channels).zip(&plan.programs) {
             let starts_with_handshakes = program.opens_with(Control::AwaitHandshakes);
             let sets = program.handshake_sets.iter().filter(|_| starts_with_handshakes);
-            let peers = sets
-                .flat_map(|set| set.at(0, partner).step_by((set.count as usize).div_ceil(sampled)));
+            let peers = sets.flat_map(|&set| {
+                plan.ranks_of(set, 0, partner).step_by((set.count as usize).div_ceil(sampled))
+            });
             let heard_at = |peer: Rank| {
                 if self.pricing.wire.has_handshake {
                     let trips = f64::from(args.handshakes);
@@ -199,7 +200,7 @@ impl<'a> Compiler<'a> {
                 for (round, step) in
                     (0..spelled).flat_map(|round| body.ops.iter().map(move |step| (round, step)))
                 {
-                    self.expand(plan, program, (step, round, partner));
+                    self.expand(plan, number, (step, round, partner));
                     if !is_literal {
                         let fullness = shard_end as f64 / (chunks * chunk_stride) as f64;
                         self.resize_moves(&plan.chunking, fullness, (step, round, partner));
@@ -221,7 +222,7 @@ impl<'a> Compiler<'a> {
         }
         let first = self.graph.operations.len() as u32;
         for step in &program.epilogue {
-            self.expand(plan, program, (step, 0, partner));
+            self.expand(plan, number, (step, 0, partner));
             self.add_operation(plan, number);
         }
         if self.has_puts {
@@ -273,9 +274,9 @@ impl<'a> Compiler<'a> {
     }
 
     /// Spells an op out, with a semaphore for each handshake.
-    fn expand(&mut self, plan: &Plan, program: &Program, (step, round, partner): (&Op, u32, Rank)) {
+    fn expand(&mut self, plan: &Plan, program: u32, (step, round, partner): (&Op, u32, Rank)) {
         Cursor::steady(plan, step, round, partner, &mut self.actions);
-        let peers = program.handshake_peers(plan.rank, partner);
+        let peers = plan.handshake_peers(program, partner);
         let handshakes = peers.map(|peer| Semaphore { peer, index: HANDSHAKE, count: 1 });
         match self.actions.control {
             Some(Control::SendHandshakes) => self.actions.signals.extend(handshakes),

@@ -85,6 +85,7 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
         channels_per_group: 1,
         pipeline_depth,
         send_slots: None,
+        order: None,
     }
 }
 

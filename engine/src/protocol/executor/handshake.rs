@@ -50,8 +50,7 @@ impl ChannelExecutor {
     pub(super) fn list_conns(&mut self, memory: &mut impl SyncMemory) {
         let mut conns = std::mem::take(&mut self.conns);
         conns.clear();
-        let program = self.plan().program(self.channel);
-        for rank in program.handshake_peers(self.dev_comm.rank, self.work.partner) {
+        for rank in self.plan().handshake_peers(self.channel, self.work.partner) {
             let sequence = layout::current_sequence(memory.load(self.own_sequence(rank)));
             let is_remote = self.dev_comm.is_remote(rank);
             conns.push(PeerConn { rank, sequence, is_remote, addresses: [0; 2] });
