@@ -78,6 +78,8 @@ enum Storage {
   OUTPUT,
   /// One of a ring of scratch slots, which the receiver frees with a credit.
   CREDIT_SLOT,
+  /// The same, in a ring of one slot.
+  UNPIPELINED_SLOT,
   /// A scratch slot that is used once.
   SINGLE_SLOT,
   SEMAPHORE,
@@ -171,8 +173,9 @@ struct Index {
   u32 modulus;
   short per_round;
   short per_member;
+  u16 per_channel;
   /// An `IndexForm`.
-  u32 form;
+  u16 form;
 };
 
 struct Peers {
@@ -184,12 +187,14 @@ struct Operand {
   Peers peers;
   /// The shard or the slot.
   Index at;
-  /// For a credit slot, the number of its first message, and the messages for each chunk.
+  /// These four number a credit slot's messages, as the engine's `plan::Credits` defines them.
   u32 first_message;
   u32 messages_per_chunk;
+  u8 earlier_messages;
+  u8 later_messages;
   /// A `Storage`.
-  u16 storage;
-  u16 semaphore;
+  u8 storage;
+  u8 semaphore;
 };
 
 /// Its operands follow it. A wait has only a source, and a signal has only a destination.
@@ -226,8 +231,9 @@ struct Plan {
   u16 is_direct;
   u32 send_slots_offset;
   u32 send_slot_bytes;
-  /// It is a power of two.
-  u32 pipeline_depth;
+  /// Both are powers of two.
+  u16 pipeline_depth;
+  u16 send_depth;
   /// Whether the network's slots are in host scratch.
   u32 sends_on_host;
 };
@@ -325,6 +331,8 @@ struct DevComm {
   /// The row whose handshakes arrive in inboxes.
   u16 inbox_row;
   u32 host_shift;
+  u32 pad_columns;
+  u32 pad_column_mask;
 };
 
 /// The arguments of `run_plans`.
@@ -368,11 +376,11 @@ struct WorkerArgs {
   u32 rank;
 };
 
-static_assert(sizeof(PlanArgs) == 4080, "as in Rust");
+static_assert(sizeof(PlanArgs) == 4088, "as in Rust");
 static_assert(sizeof(Work) == 224, "as in Rust");
 static_assert(sizeof(FlatPlans) == 488, "as in Rust");
 static_assert(sizeof(Op) == 48, "as in Rust");
 static_assert(sizeof(Operand) == 56, "as in Rust");
-static_assert(sizeof(LlArgs) == 344, "as in Rust");
+static_assert(sizeof(LlArgs) == 352, "as in Rust");
 static_assert(sizeof(WorkerArgs) == 32, "as in Rust");
 static_assert(sizeof(WorkItemHeader) == 40, "as in Rust");

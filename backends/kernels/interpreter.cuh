@@ -9,7 +9,7 @@ INLINE bool run_op(const Work& work, const Plan& plan, u32 number, const Positio
   if (threadIdx.x < 2 * MAX_FAN) {
     resolution = resolve_operand(work, plan, number, at, op);
   } else if (op.flags & MAY_PUT && finishes_puts()) {
-    resolution = finish_puts(work, plan, number, at.puts - plan.pipeline_depth);
+    resolution = finish_puts(work, plan, number, at.puts - plan.send_depth);
   }
   if (__syncthreads_or(resolution == WAIT_FAILED)) {
     return false;
@@ -41,7 +41,7 @@ INLINE bool flush_puts(const Work& work, const Plan& plan, u32 number, u32 puts)
   __syncthreads();
   bool has_failed = false;
 #pragma unroll 1
-  for (u32 age = 0; finishes_puts() && age < plan.pipeline_depth; age++) {
+  for (u32 age = 0; finishes_puts() && age < plan.send_depth; age++) {
     has_failed |= finish_puts(work, plan, number, puts - age) == WAIT_FAILED;
   }
   return !__syncthreads_or(has_failed);
@@ -49,6 +49,10 @@ INLINE bool flush_puts(const Work& work, const Plan& plan, u32 number, u32 puts)
 
 INLINE const Op* op_after(const Op* op) {
   return (const Op*)((const Operand*)(op + 1) + op->num_sources + op->num_destinations);
+}
+
+INLINE Scope scope_of(const Work& work, const Plan& plan, u32 number) {
+  return {plan.channels_per_group == 1 ? 0 : number % plan.channels_per_group, work.partner};
 }
 
 // Runs each stage for all of the channel's chunks. Returns false on failure.
@@ -61,7 +65,7 @@ INLINE bool run_program(const Work& work, const Plan& plan, u32 number, const Pr
   }
   u32 iterations =
       plan.is_direct || plan.chunks <= groups ? 1 : (plan.chunks - group + groups - 1) / groups;
-  Position at = {group, 0, iterations, 0, 0};
+  Position at = {group, 0, iterations, 0, 0, scope_of(work, plan, number)};
   // Ops differ in size, so a place in the program is both a pointer and an index. They are not in
   // one structure, because the compiler would then forget that the pointer is to shared memory.
   u32 index = 0;
@@ -128,7 +132,8 @@ struct LoopResolver {
   INLINE bool has(ProgramFlag flag) const { return program().flags & flag; }
 
   INLINE PeerSets peer_sets() const {
-    return {(const Peers*)(&program() + 1), program().num_peer_sets, work.partner};
+    return {(const Peers*)(&program() + 1), program().num_peer_sets,
+            scope_of(work, plan(), number)};
   }
 
   INLINE void load_peers() const {

@@ -17,6 +17,7 @@ struct Position {
   u32 round;
   // How many ops have taken a send slot, the current one too.
   u32 puts;
+  Scope scope;
 };
 
 // What the channel knows of a peer in this operation.
@@ -99,6 +100,11 @@ struct ResolvedOperand {
 
 INLINE bool is_message(const Operand& operand) { return operand.storage >= CREDIT_SLOT; }
 
+// Members that name the same peer are adjacent parts of one message.
+INLINE bool is_joined(const Operand& operand) {
+  return operand.peers.rank.per_member == 0 && is_message(operand);
+}
+
 INLINE ResolvedOperand resolve_inbox(const Peer& peer, const Position& at, bool is_source) {
   const DevComm& comm = plan_args.comm;
   ResolvedOperand resolved = {};
@@ -124,8 +130,8 @@ INLINE ResolvedOperand resolve_member(const Channel& channel, const Work& work, 
                                       const Position& at, const Operand& operand, u32 member,
                                       bool is_source, u32 sent_chunk) {
   const DevComm& comm = channel.comm;
-  u32 rank = evaluate(comm, operand.peers.rank, at.round, member, work.partner);
-  u32 index = evaluate(comm, operand.at, at.round, member, work.partner);
+  u32 rank = evaluate(comm, operand.peers.rank, at.round, member, at.scope);
+  u32 index = evaluate(comm, operand.at, at.round, member, at.scope);
   ResolvedOperand resolved = {};
   bool is_buffer = !is_message(operand);
   const PeerConn conn = conn_of(channel, rank == comm.rank ? 0 : rank, is_buffer || !is_source);
@@ -143,17 +149,21 @@ INLINE ResolvedOperand resolve_member(const Channel& channel, const Work& work, 
   if (operand.storage == INBOX) {
     return resolve_inbox(peer, at, is_source);
   }
-  u32 depth = plan.pipeline_depth;
+  u32 depth = operand.storage == CREDIT_SLOT ? plan.pipeline_depth : 1;
   u32 message = at.iteration;
   bool must_wait = is_source;
   resolved.must_signal = !is_source;
-  if (operand.storage == CREDIT_SLOT) {
-    message = at.iteration * operand.messages_per_chunk + operand.first_message + at.round;
+  if (operand.storage <= UNPIPELINED_SLOT) {
+    u32 earlier = at.iterations * operand.earlier_messages;
+    u32 rest = at.iterations * (operand.messages_per_chunk + operand.later_messages);
+    message =
+        earlier + at.iteration * operand.messages_per_chunk + operand.first_message + at.round;
     index = index * depth + (message & (depth - 1));
     // A sender needs no credit for a fresh slot, and a receiver gives none for a slot's last use.
     must_wait |= message >= depth;
-    resolved.must_signal |= message + depth < at.iterations * operand.messages_per_chunk;
+    resolved.must_signal |= message + depth < earlier + rest;
   }
+  resolved.must_signal &= member == 0 || !is_joined(operand);
   u32 data_ready = operand.semaphore;
   u32 credit = data_ready + CREDITS;
   PendingSignal signal = {0, peer.sequence, {}, rank};
@@ -169,7 +179,8 @@ INLINE ResolvedOperand resolve_member(const Channel& channel, const Work& work, 
   } else if (is_source) {
     resolved.address = own_net_address(network_scratch(plan, own_scratch)) + slot;
   } else if (operand.storage != SEMAPHORE) {
-    u32 send_slot = plan.send_slots_offset + (at.puts & (depth - 1)) * plan.send_slot_bytes;
+    u32 send_slot =
+        plan.send_slots_offset + (at.puts & (plan.send_depth - 1)) * plan.send_slot_bytes;
     u64 source = network_scratch(plan, own_scratch) + send_slot + sent_chunk * plan.chunk_bytes;
     signal.remote.source = source;
     signal.remote.destination = network_scratch(plan, conn.addresses[0]) + slot;
@@ -229,19 +240,21 @@ OUTLINED Resolution resolve_operand(const Work& work, const Plan& plan, u32 chan
   u32 own_member = op.kind == COPY ? member : 0;
   ResolvedOperand resolved =
       resolve_member(channel, work, plan, at, *operand, member, is_source, own_member);
-  u32 shard = evaluate(channel.comm, op.shard, at.round, own_member, work.partner);
-  u64 bytes = shard_length(plan, shard, evaluate(channel.comm, op.span, at.round, 0, work.partner),
-                           at.chunk);
-  pending_signals[threadIdx.x].remote.bytes = bytes;
-  if (op.kind == COPY) {
+  u32 shard = evaluate(channel.comm, op.shard, at.round, own_member, at.scope);
+  u64 bytes =
+      shard_length(plan, shard, evaluate(channel.comm, op.span, at.round, 0, at.scope), at.chunk);
+  u64 earlier_parts = is_joined(*operand) ? (operand->peers.count - 1) * plan.chunk_bytes : 0;
+  pending_signals[threadIdx.x].remote.bytes = earlier_parts + bytes;
+  if (op.kind == COPY && is_message(*first_source) != is_message(*first_destination)) {
     // A copy leaves out the member whose message would be to itself.
     const Operand& message = is_message(*first_source) ? *first_source : *first_destination;
-    if (is_message(message) && evaluate(channel.comm, message.peers.rank, at.round, member,
-                                        work.partner) == channel.comm.rank) {
+    if (evaluate(channel.comm, message.peers.rank, at.round, member, at.scope) ==
+        channel.comm.rank) {
       bytes = 0;
     }
   } else if (resolved.address == 0 && is_message(*operand)) {
-    // In a reduction, a rank's message to itself is its own input or output.
+    // In a reduction or between two messages, a rank's message to itself is its own input or
+    // output.
     resolved.address = (is_source ? work.input : work.output) + shard_offset(plan, shard, at.chunk);
     resolved.is_own_input = is_source;
   }
@@ -259,7 +272,7 @@ OUTLINED Resolution resolve_operand(const Work& work, const Plan& plan, u32 chan
 // Threads after those that resolve operands wait for the puts of the op that had this number.
 OUTLINED Resolution finish_puts(const Work& work, const Plan& plan, u32 channel_number,
                                 u32 number) {
-  u32& entry = unfinished_puts[number & (plan.pipeline_depth - 1)][threadIdx.x % MAX_FAN];
+  u32& entry = unfinished_puts[number & (plan.send_depth - 1)][threadIdx.x % MAX_FAN];
   u32 peer = entry;
   if (peer == NONE) {
     return READY;
@@ -276,7 +289,7 @@ OUTLINED void signal_remote_peer(const Work& work, const Plan& plan, u32 channel
   const PendingSignal& signal = pending_signals[threadIdx.x];
   u32 number = signal.remote.put_number;
   if (number != 0) {
-    unfinished_puts[number & (plan.pipeline_depth - 1)][threadIdx.x % MAX_FAN] = signal.peer;
+    unfinished_puts[number & (plan.send_depth - 1)][threadIdx.x % MAX_FAN] = signal.peer;
   }
   push_signal(channel_of(work, channel_number), signal.peer, signal.sequence, signal.remote);
 }

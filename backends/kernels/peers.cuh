@@ -9,8 +9,16 @@ INLINE u64 peer_field(const DevComm& comm, u32 peer, PeerField field) {
   return *(const u64*)(comm.buffer + COMM_PEERS + PEER_BYTES * peer + field);
 }
 
-INLINE u32 evaluate(const DevComm& comm, const Index& index, u32 round, u32 member, u32 partner) {
-  int level = index.start + index.per_round * (int)round + index.per_member * (int)member;
+// What a channel's indices depend on, besides its loops.
+struct Scope {
+  // Its number within its group.
+  u32 channel;
+  u32 partner;
+};
+
+INLINE u32 evaluate(const DevComm& comm, const Index& index, u32 round, u32 member, Scope scope) {
+  int level = index.start + index.per_round * (int)round + index.per_member * (int)member +
+              index.per_channel * scope.channel;
   if (index.modulus != 0) {
     level %= (int)index.modulus;
     if (level < 0) {
@@ -21,7 +29,7 @@ INLINE u32 evaluate(const DevComm& comm, const Index& index, u32 round, u32 memb
     return index.base + level;
   }
   if (index.form == PARTNER) {
-    return partner;
+    return scope.partner;
   }
   if (index.form == ORDERED) {
     return peer_field(comm, index.base + level, RANK_AT_POSITION);
@@ -56,10 +64,14 @@ struct Channel {
   INLINE u64 own_pad_index(u32 peer) const { return (u64)own_row * comm.ranks + peer; }
   INLINE u64 peer_pad_index() const { return (u64)peer_row * comm.ranks + comm.rank; }
 
-  // The pad in which this rank hears from `peer`.
-  INLINE u64 own_pad(u32 peer) const {
-    return comm.buffer + comm.signal_pads + SIGNAL_PAD_BYTES * own_pad_index(peer);
+  // A comm buffer has columns only for local peers.
+  INLINE u64 local_pad(u32 row, u32 sender) const {
+    return comm.signal_pads +
+           SIGNAL_PAD_BYTES * (row * comm.pad_columns + (sender & comm.pad_column_mask));
   }
+
+  // The pad in which this rank hears from `peer`.
+  INLINE u64 own_pad(u32 peer) const { return comm.buffer + local_pad(own_row, peer); }
 
   // The same for a remote peer. It is in host memory, where the proxy can write.
   INLINE u64 net_pad(u32 peer) const {
@@ -72,7 +84,7 @@ struct Channel {
 
   // The pad in which the owner of `comm_buffer` hears from this rank.
   INLINE u64 peer_pad(u64 comm_buffer) const {
-    return comm_buffer + comm.signal_pads + SIGNAL_PAD_BYTES * peer_pad_index();
+    return comm_buffer + local_pad(peer_row, comm.rank);
   }
 
   // The word that says which operation this rank has opened or closed with `peer`.
@@ -96,7 +108,7 @@ struct Channel {
 struct PeerSets {
   const Peers* sets;
   u32 count;
-  u32 partner;
+  Scope scope;
 
   // Visits each peer on one thread of the block.
   template <class Visit>
@@ -106,7 +118,7 @@ struct PeerSets {
     for (u32 set = 0; set < count; set++) {
 #pragma unroll 1
       for (; member < sets[set].count; member += blockDim.x) {
-        u32 peer = evaluate(comm, sets[set].rank, 0, member, partner);
+        u32 peer = evaluate(comm, sets[set].rank, 0, member, scope);
         if (peer != comm.rank) {
           visit(peer);
         }

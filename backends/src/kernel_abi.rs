@@ -19,6 +19,8 @@ pub enum Storage {
     Output,
     /// One of a ring of scratch slots, which the receiver frees with a credit.
     CreditSlot,
+    /// The same, in a ring of one slot.
+    UnpipelinedSlot,
     /// A scratch slot that is used once.
     SingleSlot,
     Semaphore,
@@ -114,6 +116,8 @@ pub struct DevComm {
     /// The row whose handshakes arrive in inboxes.
     pub inbox_row: u16,
     pub host_shift: u32,
+    pub pad_columns: u32,
+    pub pad_column_mask: u32,
 }
 
 #[repr(C)]
@@ -138,8 +142,9 @@ pub struct Index {
     pub modulus: u32,
     pub per_round: i16,
     pub per_member: i16,
+    pub per_channel: u16,
     /// An `IndexForm`.
-    pub form: u32,
+    pub form: u16,
 }
 
 #[repr(C)]
@@ -155,12 +160,14 @@ pub struct Operand {
     pub peers: Peers,
     /// The shard or the slot.
     pub at: Index,
-    /// For a credit slot, the number of its first message, and the messages for each chunk.
+    /// These four number a credit slot's messages, as the engine's `plan::Credits` defines them.
     pub first_message: u32,
     pub messages_per_chunk: u32,
+    pub earlier_messages: u8,
+    pub later_messages: u8,
     /// A `Storage`.
-    pub storage: u16,
-    pub semaphore: u16,
+    pub storage: u8,
+    pub semaphore: u8,
 }
 
 /// Its operands follow it. A wait has only a source, and a signal has only a destination.
@@ -203,8 +210,9 @@ pub struct Plan {
     pub is_direct: u16,
     pub send_slots_offset: u32,
     pub send_slot_bytes: u32,
-    /// It is a power of two.
-    pub pipeline_depth: u32,
+    /// Both are powers of two.
+    pub pipeline_depth: u16,
+    pub send_depth: u16,
     /// Whether the network's slots are in host scratch.
     pub sends_on_host: u32,
 }

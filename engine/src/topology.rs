@@ -24,6 +24,9 @@ pub const PROXY_LATENCY: f64 = 3.5e-6;
 /// Seconds for which a put occupies a proxy.
 pub const PROXY_PUT_TIME: f64 = 0.3e-6;
 
+/// About the bytes of a channel's scratch across nodes.
+const USUAL_SCRATCH: f64 = 1.8e6;
+
 /// What a rank's NICs can do together.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct NetworkCosts {
@@ -188,18 +191,30 @@ impl Topology {
         if self.nodes > 1 { self.links.network_rate.min(local) } else { local }
     }
 
+    /// Seconds for the handshakes with this many remote peers. Within a node no algorithm needs more
+    /// time for them than another.
+    pub fn handshake_time(&self, remote_peers: f64) -> f64 {
+        let Links { network_latency, message_time, .. } = self.links;
+        if self.nodes > 1 { network_latency + remote_peers * message_time } else { 0.0 }
+    }
+
+    pub fn remote_ranks(&self) -> f64 {
+        f64::from(self.ranks - self.ranks / self.nodes)
+    }
+
     /// Seconds for a rank to send `bytes` to every other rank at once.
     pub fn all_pairs_time(&self, bytes: f64) -> f64 {
         let local = f64::from(self.ranks / self.nodes);
-        let remote = f64::from(self.ranks) - local;
         let inside = (local - 1.0) / self.links.all_pairs_rate;
-        (bytes * inside).max(remote * self.network_time(bytes))
+        (bytes * inside).max(self.remote_ranks() * self.network_time(bytes))
     }
 
     /// Seconds for which sending `bytes` to one rank of another node occupies the NIC.
-    pub fn network_time(&self, bytes: f64) -> f64 {
-        let messages = (bytes / CHANNEL_GRAIN as f64).clamp(1.0, 16.0);
-        (bytes / self.links.network_rate).max(messages * self.links.message_time)
+    fn network_time(&self, bytes: f64) -> f64 {
+        // Scratch has two slots to receive and two to send for each peer of a round.
+        let largest_chunk = USUAL_SCRATCH / 4.0 / f64::from(self.ranks.min(32));
+        let messages = (bytes / CHANNEL_GRAIN as f64).clamp(1.0, 16.0).max(bytes / largest_chunk);
+        (bytes / self.links.network_rate).max(messages * (self.links.message_time + PROXY_PUT_TIME))
     }
 }
 

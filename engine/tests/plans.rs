@@ -177,9 +177,9 @@ fn plans_for_ranks_that_are_dealt_out_in_turn_are_proved_and_stay_on_their_rails
             let count = if collective == Collective::Barrier { 0 } else { 1500 };
             let operation = Operation::new(collective, count, DataType::F32).with_root(ranks - 2);
             let algorithms = check_all(operation, topology, &[resources], true, false, true);
-            assert_eq!(
-                algorithms.contains(&Algorithm::Hierarchical),
-                algorithms.contains(&Algorithm::Ring)
+            assert!(
+                algorithms.contains(&Algorithm::Hierarchical)
+                    || !algorithms.contains(&Algorithm::Ring)
             );
         }
         let operation = Operation::new(Collective::AllGather, 1500, DataType::F32);
@@ -188,11 +188,44 @@ fn plans_for_ranks_that_are_dealt_out_in_turn_are_proved_and_stay_on_their_rails
         {
             let ops = plan.programs[0].stages.iter().flatten().flat_map(|body| &body.ops);
             let sets = ops.flat_map(Op::destinations).map(|operand| operand.peers);
-            for peer in sets.flat_map(|set| plan.ranks_of(set, 0, 0)) {
+            for peer in sets.flat_map(|set| plan.ranks_of(set, 0, plan.scope(0, 0))) {
                 assert!(peer % nodes == plan.rank % nodes || peer / nodes == plan.rank / nodes);
             }
         }
     }
+}
+
+/// A NIC whose messages take long makes plans with few slots, butterflies and rail exchanges.
+#[test]
+fn plans_for_slow_messages_are_proved() {
+    let links = Links { message_time: 7e-6, ..Links::uniform(2e-5, 5e10) };
+    let resources = with_network(resources(4, 16 << 10));
+    let mut unpipelined = 0;
+    for (nodes, per_node) in [(2, 4), (3, 2), (4, 3), (6, 2), (16, 2), (19, 2), (5, 1)] {
+        let topology = &Topology { links, ..topology(nodes * per_node, per_node) };
+        for collective in collectives().into_iter().filter(|&each| each != Collective::Barrier) {
+            for count in [3, 30_000 / u64::from(collective.blocks(nodes))] {
+                let operation = Operation::new(collective, count, DataType::F32).with_root(1);
+                let algorithms = check_all(
+                    operation,
+                    topology,
+                    &[resources],
+                    count % 2 == 0,
+                    nodes % 2 == 0,
+                    true,
+                );
+                let plan = |algorithm| {
+                    plans(algorithm, operation, topology, Protocol::Staged, resources, true)
+                        .remove(0)
+                };
+                unpipelined += algorithms
+                    .into_iter()
+                    .filter(|&each| plan(each).send_slots.unwrap().depth == 1)
+                    .count();
+            }
+        }
+    }
+    assert!(unpipelined > 50, "{unpipelined}");
 }
 
 #[test]

@@ -131,11 +131,17 @@ impl Pricing<'_> {
         if self.comm.layout.resources.network.is_none() {
             return 0.0;
         }
-        let peers: u32 = plan.programs[0].handshake_sets.iter().map(|set| set.count).sum();
-        let local_peers = self.comm.comm_topology.topology.ranks_per_node;
+        let sets = &plan.programs[0].handshake_sets;
+        let peers: u32 = sets.iter().map(|set| set.count).sum();
+        let local_peers = self.comm.comm_topology.topology.by_position().ranks_per_node;
         let remote_peers = peers.saturating_sub(local_peers).max(1);
         let commands = f64::from(remote_peers * plan.channels) * COMMAND_TIME;
-        let messages = f64::from(remote_peers - 1) * self.network.cluster.network.kind.message_time;
+        let of_other_channels = sets
+            .iter()
+            .filter(|set| set.rank.per_channel != 0)
+            .map(|set| set.count * (plan.channels_per_group - 1));
+        let messages = f64::from(remote_peers + of_other_channels.sum::<u32>() - 1)
+            * self.network.cluster.network.kind.message_time;
         on_grid(commands.max(messages))
     }
 
@@ -170,6 +176,7 @@ impl Pricing<'_> {
         let mut longest = 0.0_f64;
         let mut read_latency = 0.0_f64;
         let mut leaves_node = false;
+        let parts = f64::from(actions.joined_parts.max(1));
         for each in &actions.reduce_copies {
             let bytes = each.bytes as f64;
             let sources = actions.sources(each);
@@ -188,7 +195,8 @@ impl Pricing<'_> {
                         wire.inflation[0]
                     };
                 let memory = network.memory_link(other);
-                let least = if is_remote { network.cluster.network.kind.message_time } else { 0.0 };
+                let least =
+                    if is_remote { network.cluster.network.kind.message_time / parts } else { 0.0 };
                 leaves_node |= is_remote && !incoming;
                 let mut load = |link: LinkId| {
                     let carrying = (carried / network.rate(link)) as f32;

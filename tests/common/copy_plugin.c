@@ -98,6 +98,7 @@ typedef struct {
 static Logger logger;
 static const char* fault = "";
 static atomic_long sends;
+static atomic_int is_aborted;
 static atomic_uint connections;
 static void* streams[STREAMS];
 static Connection* _Atomic with_events[MAX_CONNECTIONS];
@@ -249,6 +250,10 @@ static int close_listener(void* given) {
 
 static int close_connection(void* given) {
   Connection* connection = given;
+  // aws-ofi-nccl does the same.
+  for (int i = 0; i < SLOTS; i++) {
+    is_aborted |= connection->requests[i].is_in_use;
+  }
   if (connection->stream != NULL) {
     destroy_events(atomic_exchange(&with_events[connection->index], NULL));
   }
@@ -364,6 +369,9 @@ static int test(void* given, int* is_done, int* sizes) {
   unsigned long index = (request->number - 1) % SLOTS;
   Slot* slot = &connection->shared->slots[index];
   *is_done = false;
+  if (is_aborted) {
+    return fail(SYSTEM_ERROR, "a connection has been closed with requests in flight");
+  }
   if (!connection->is_sender && !request->is_copying) {
     if (slot->filled != request->number) {
       return SUCCESS;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use ringwright_engine::plan::{
-    Control, FlowControl, Form, Index, Op, Operand, Peers, Plan, Program, Protocol, Storage,
+    Control, FlowControl, Form, Index, Op, Operand, Peers, Plan, Program, Protocol, Scope, Storage,
 };
 use ringwright_engine::protocol::layout::PEER_ACCESSIBLE;
 use ringwright_engine::protocol::{DevComm, ExecutionPlan, PadSet, Work, WorkBatch};
@@ -42,7 +42,7 @@ fn compiled<'a>(execution_plan: &'a ExecutionPlan, comm: &DevComm) -> &'a Compil
 }
 
 fn encode_index(index: Index) -> abi::Index {
-    let Index { form, base, start, per_round, per_member, modulus } = index;
+    let Index { form, base, start, per_round, per_member, per_channel, modulus } = index;
     let form = match form {
         Form::Linear => IndexForm::Linear,
         Form::Power => IndexForm::Power,
@@ -53,7 +53,7 @@ fn encode_index(index: Index) -> abi::Index {
         Form::Ordered => IndexForm::Ordered,
         Form::Rotated { .. } => unreachable!("only the simulator's models of NCCL rotate shards"),
     };
-    abi::Index { base, start, modulus, per_round, per_member, form: form as u32 }
+    abi::Index { base, start, modulus, per_round, per_member, per_channel, form: form as u16 }
 }
 
 fn encode_peers(peers: Peers) -> abi::Peers {
@@ -70,11 +70,17 @@ fn encode_operand(operand: &Operand) -> abi::Operand {
         Storage::Input => abi::Storage::Input,
         Storage::Output => abi::Storage::Output,
         Storage::Slot { phase, flow_control } => {
-            encoded.semaphore = phase.data_ready().into();
-            if let FlowControl::Credits { first, per_chunk } = flow_control {
-                encoded.first_message = first;
-                encoded.messages_per_chunk = per_chunk;
-                abi::Storage::CreditSlot
+            encoded.semaphore = phase.data_ready();
+            if let FlowControl::Credits(credits) = flow_control {
+                encoded.first_message = credits.first;
+                encoded.messages_per_chunk = credits.per_chunk;
+                encoded.earlier_messages = credits.earlier;
+                encoded.later_messages = credits.later;
+                if credits.is_pipelined {
+                    abi::Storage::CreditSlot
+                } else {
+                    abi::Storage::UnpipelinedSlot
+                }
             } else {
                 abi::Storage::SingleSlot
             }
@@ -82,14 +88,14 @@ fn encode_operand(operand: &Operand) -> abi::Operand {
         // A collective's LL plan is flattened.
         Storage::LlBuffer => abi::Storage::Inbox,
     };
-    abi::Operand { storage: storage as u16, ..encoded }
+    abi::Operand { storage: storage as u8, ..encoded }
 }
 
 fn encode_semaphore(peers: Peers, semaphore: u8) -> abi::Operand {
     abi::Operand {
         peers: encode_peers(peers),
-        storage: abi::Storage::Semaphore as u16,
-        semaphore: semaphore.into(),
+        storage: abi::Storage::Semaphore as u8,
+        semaphore,
         ..Zeroable::zeroed()
     }
 }
@@ -137,8 +143,9 @@ fn may_put(plan: &Plan, op: &Op, rounds: u32, comm: &DevComm) -> bool {
         let peers = operand.peers;
         let distinct_rounds = if peers.rank.per_round == 0 { 1 } else { rounds };
         peers == Peers::PARTNER
+            || peers.rank.per_channel != 0
             || (0..distinct_rounds)
-                .flat_map(|round| plan.ranks_of(peers, round, 0))
+                .flat_map(|round| plan.ranks_of(peers, round, Scope::default()))
                 .any(|peer| comm.is_remote(peer))
     };
     comm.layout.resources.network.is_some() && op.destinations().iter().any(has_remote_peer)
@@ -210,8 +217,8 @@ fn encode_comm(batch: &WorkBatch) -> abi::DevComm {
         timeout_ns: timeout_ns(comm.timeout),
         tag: batch.tag,
         net_buffer: comm.own().net_buffer,
-        sequences: layout.sequence(0),
-        signal_pads: layout.signal_pad(0),
+        sequences: layout.sequence(0, 0),
+        signal_pads: layout.signal_pad(0, 0),
         ll_buffers: layout.ll_buffer(0, 0, 0, 0),
         inboxes: layout.inbox_entry(0, 0),
         scratch: layout.scratch(),
@@ -229,6 +236,8 @@ fn encode_comm(batch: &WorkBatch) -> abi::DevComm {
         inbox_entries: layout.inbox_entries as u16,
         inbox_row: layout.first_row(PadSet::Receive) as u16,
         host_shift: layout.resources.network.map_or(0, NetworkMemory::host_shift),
+        pad_columns: layout.pad_columns(),
+        pad_column_mask: layout.pad_column_mask(),
     }
 }
 
@@ -329,7 +338,8 @@ fn encode_plan(plan: &Plan) -> abi::Plan {
         is_direct: is_direct.into(),
         send_slots_offset: plan.send_slots.map_or(0, |slots| slots.offset as u32),
         send_slot_bytes: plan.send_slots.map_or(0, |slots| slots.slot_bytes as u32),
-        pipeline_depth: plan.pipeline_depth as u32,
+        pipeline_depth: plan.pipeline_depth as u16,
+        send_depth: plan.send_slots.map_or(1, |slots| slots.depth as u16),
         sends_on_host: plan.send_slots.is_some_and(|slots| slots.on_host).into(),
     };
     // A direct plan has no semaphores between its chunks, so any size will do. Small ones keep the

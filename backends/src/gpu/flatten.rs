@@ -2,7 +2,8 @@
 
 use bytemuck::Zeroable;
 use ringwright_engine::plan::{
-    Actions, BufferKind, Control, Cursor, FlowControl, Index, Op, Operand, Phase, Plan, Storage,
+    Actions, BufferKind, Control, Credits, Cursor, FlowControl, Index, Op, Operand, Phase, Plan,
+    Storage,
 };
 use ringwright_engine::protocol::{CommLayout, ExecutionPlan};
 use ringwright_types::Rank;
@@ -145,7 +146,13 @@ fn resolve(
     rank: Rank,
     is_source: bool,
 ) -> Option<Resolved> {
-    const ONE_PER_CHUNK: FlowControl = FlowControl::Credits { first: 0, per_chunk: 1 };
+    const ONE_PER_CHUNK: FlowControl = FlowControl::Credits(Credits {
+        first: 0,
+        per_chunk: 1,
+        earlier: 0,
+        later: 0,
+        is_pipelined: true,
+    });
     let peer = Some(operand.peers.rank.at(0, member, 0)).filter(|&peer| peer != rank);
     let at = operand.at.at(0, member, 0);
     let (storage, at) = match (operand.storage, peer) {

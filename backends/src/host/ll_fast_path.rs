@@ -76,7 +76,7 @@ impl<'a> Exchange<'a> {
 
     fn sequence(&self, peer: Rank) -> &AtomicU64 {
         // SAFETY: the word is in this rank's comm buffer.
-        unsafe { raw::word(self.comm.own().comm_buffer + self.comm.layout.sequence(peer.into())) }
+        unsafe { raw::word(self.comm.own().comm_buffer + self.comm.layout.sequence(0, peer)) }
     }
 
     fn ll_buffer(&self, sender: Rank, receiver: Rank) -> Address {
@@ -115,7 +115,7 @@ impl<'a> Exchange<'a> {
     fn handshake_words(&self, sender: Rank, receiver: Rank) -> [&'a AtomicU64; 4] {
         let comm = self.comm;
         let peer = if receiver == comm.rank { sender } else { receiver };
-        let pad = comm.peers[receiver as usize].comm_buffer + comm.layout.signal_pad(sender.into());
+        let pad = comm.peers[receiver as usize].comm_buffer + comm.layout.signal_pad(0, sender);
         let start = pad + layout::handshake_offset(self.sequences[peer as usize]);
         // SAFETY: the words are in the receiver's comm buffer.
         [0, 8, 16, 24].map(|offset| unsafe { raw::word(start + offset) })

@@ -26,7 +26,7 @@ pub fn by_shards(request: &PlanRequest) -> Plan {
     let slots = Slots {
         inputs: grid.local_peer_slots(contributors.is_some()),
         outputs: grid.local_peer_slots(recipients.is_some()),
-        edges: 0,
+        ..Slots::default()
     };
 
     let mut program = grid.builder(request, slots);

@@ -26,7 +26,8 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let rate = topology.far_rate().min(topology.links.all_pairs_rate);
     // Each level is a send and then a receive, which do not overlap.
     Some(
-        1.25 * steps * topology.far_latency()
+        topology.handshake_time(steps / 2.0)
+            + 1.25 * steps * topology.far_latency()
             + (2.0 + 2.0 * proxied) * operation.block_bytes() as f64 / rate,
     )
 }

@@ -4,9 +4,9 @@
 //! A root's own link already carries the whole message. Where that link is the limit, the root's
 //! rail stays idle, and the others share its shard.
 
-use ringwright_types::operation::Operation;
+use ringwright_types::operation::{Collective, Operation};
 
-use super::{Definition, Grid, PlanRequest, ring};
+use super::{Definition, Grid, PlanRequest, rail_exchange, ring};
 use crate::plan::Plan;
 use crate::topology::Topology;
 
@@ -31,8 +31,18 @@ fn rooted_byte_time(topology: &Topology) -> (f64, bool) {
 }
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    if operation.collective == Collective::AllToAll {
+        let is_grid = topology.nodes > 1 && topology.ranks_per_node > 1;
+        return is_grid.then(|| {
+            rail_exchange::traffic(operation, topology).time(&topology.links)
+                + 2.0 * topology.links.local_latency
+        });
+    }
     let (steps, across) = ring::steps_and_share(operation.collective, topology.logical_nodes())?;
     let (_, inside) = ring::steps_and_share(operation.collective, topology.ranks_per_node)?;
+    if let Some(traffic) = ring::traffic(operation, topology) {
+        return Some(traffic.time(&topology.links) + (steps + 2.0) * topology.links.local_latency);
+    }
     let byte_time = if operation.collective.has_root() {
         rooted_byte_time(topology).0
     } else {
@@ -44,6 +54,9 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
 
 fn plan(request: &PlanRequest) -> Plan {
     let PlanRequest { operation, topology, .. } = request;
+    if operation.collective == Collective::AllToAll {
+        return rail_exchange::plan(request);
+    }
     let spares_root = operation.collective.has_root() && rooted_byte_time(topology).1;
     let idle_local_rank = spares_root.then_some(operation.root % topology.ranks_per_node);
     ring::over_nodes(

@@ -2,6 +2,7 @@
 
 use ringwright_types::operation::{Collective, Operation};
 
+use super::traffic::CHANNEL_RATE;
 use super::{Definition, Grid, PlanRequest, flat};
 use crate::plan::{Destination, Index, MAX_PEERS, Peers, Plan, Slots, Source};
 use crate::topology::Topology;
@@ -14,7 +15,8 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     // Two ranks send no more than with two shots, but each reduces all of the message.
     let folding = if operation.collective == Collective::AllReduce { 1.05 } else { 1.0 };
     let moving = folding * topology.all_pairs_time(operation.block_bytes() as f64);
-    applies.then(|| topology.far_latency() + moving)
+    applies
+        .then(|| topology.handshake_time(topology.remote_ranks()) + topology.far_latency() + moving)
 }
 
 fn plan(request: &PlanRequest) -> Plan {

@@ -25,7 +25,8 @@ pub fn is_one_round(operation: &Operation, ranks: u32) -> bool {
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     use Collective::{AllToAll, Gather, Scatter};
-    let latency = 2.0 * f64::from(topology.ranks.div_ceil(WIDTH)) * topology.far_latency();
+    let latency = topology.handshake_time(topology.remote_ranks())
+        + 2.0 * f64::from(topology.ranks.div_ceil(WIDTH)) * topology.far_latency();
     matches!(operation.collective, AllToAll | Gather | Scatter)
         .then(|| latency + topology.all_pairs_time(operation.block_bytes() as f64))
 }

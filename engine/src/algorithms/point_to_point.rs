@@ -42,5 +42,5 @@ pub fn plan(request: &PlanRequest, role: Role) -> Plan {
     // A credit takes long to cross a network, so more and smaller messages are on their way.
     let depth = if has_network { MAX_PIPELINE_DEPTH } else { PIPELINE_DEPTH };
     let programs = vec![program.finish(opening)];
-    request.assemble_programs(request.sharding(1), slots.counts_at_depth(depth), programs)
+    request.assemble_programs(request.sharding(1), slots.counts_at_depth(depth), programs, 1)
 }

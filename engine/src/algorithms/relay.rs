@@ -19,14 +19,21 @@ pub fn slots(collective: Collective, grid: Grid, children: u32) -> Slots {
         Collective::Reduce => children,
         _ => children + 1,
     };
-    Slots { inputs: grid.local_peer_slots(true), outputs: grid.local_peer_slots(true), edges }
+    Slots {
+        inputs: grid.local_peer_slots(true),
+        outputs: grid.local_peer_slots(true),
+        edges,
+        ..Slots::default()
+    }
 }
 
 /// The program for the shards from `first_shard`, of which each of the grid's relays takes one.
+/// Results arrive in `result_slot`.
 pub fn program(
     request: &PlanRequest,
     grid: Grid,
-    slots: Slots,
+    mut program: Builder,
+    result_slot: u32,
     tree_node: &TreeNode,
     first_shard: u32,
 ) -> Builder {
@@ -39,7 +46,6 @@ pub fn program(
     let children =
         || (0..).zip(&tree_node.children).filter_map(|(slot, &child)| Some((slot, child?)));
 
-    let mut program = grid.builder(request, slots);
     if collective != Collective::Broadcast || root.contains(request.rank) {
         program.send_input(relays, relay_shards);
     }
@@ -72,7 +78,7 @@ pub fn program(
         program.next_stage();
     }
 
-    let result = |node| edge(node, Phase::Broadcast, slots.edges - 1);
+    let result = |node| edge(node, Phase::Broadcast, result_slot);
     let source = match tree_node.parent {
         Some((parent, _)) => Source::Edge(result(parent)),
         None if collective == Collective::Broadcast => Source::InputsOf(root),

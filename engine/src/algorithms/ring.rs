@@ -6,8 +6,9 @@
 use ringwright_types::operation::{Collective, Operation};
 
 use super::relay::TreeNode;
+use super::traffic::Traffic;
 use super::{Definition, Grid, PlanRequest, relay};
-use crate::plan::{Destination, Edge, Index, Phase, Plan, Slots, Source};
+use crate::plan::{Destination, Edge, Index, LocalSlots, Peers, Phase, Plan, Slots, Source};
 use crate::topology::Topology;
 
 pub(crate) const DEFINITION: Definition =
@@ -27,12 +28,40 @@ pub fn steps_and_share(collective: Collective, members: u32) -> Option<(f64, f64
     }
 }
 
+/// The traffic of a closed ring on each rail, if there are several nodes.
+pub(super) fn traffic(operation: &Operation, topology: &Topology) -> Option<Traffic> {
+    let nodes = topology.logical_nodes();
+    let is_closed = topology.nodes > 1 && !operation.collective.has_root();
+    let (steps, _) = steps_and_share(operation.collective, nodes).filter(|_| is_closed)?;
+    let rail = Traffic::of_rail(operation, topology);
+    let bytes = rail.bytes / f64::from(nodes);
+    Some(Traffic {
+        bytes,
+        crossings: steps,
+        messages_on_path: steps,
+        messages: steps,
+        peers: 2.0,
+        local_bytes: rail.local_bytes + 2.0 * steps * bytes,
+        ..rail
+    })
+}
+
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    if topology.ranks_per_node == 1
+        && let Some(traffic) = traffic(operation, topology)
+    {
+        return Some(traffic.time(&topology.links));
+    }
     let (steps, share) = steps_and_share(operation.collective, topology.ranks)?;
     let crossing = 1.0 / f64::from(topology.ranks_per_node);
     let latency =
         crossing * topology.far_latency() + (1.0 - crossing) * topology.links.local_latency;
-    Some(steps * latency + share * operation.size(topology.ranks) as f64 / topology.far_rate())
+    let bytes = share * operation.size(topology.ranks) as f64;
+    let own = topology.handshake_time(2.0) + steps * latency + bytes / topology.far_rate();
+    // One ring leaves a node by one NIC, so a ring for each rail is never slower.
+    let on_rails =
+        super::Algorithm::Hierarchical.cost(operation, topology).filter(|_| topology.nodes > 1);
+    Some(on_rails.map_or(own, |time| own.max(1.1 * time)))
 }
 
 pub fn over_nodes(request: &PlanRequest, grid: Grid) -> Plan {
@@ -55,20 +84,31 @@ fn chain(request: &PlanRequest, grid: Grid) -> Plan {
         parent: (grid.node != root_node).then_some((parent, 0)),
         children: vec![(child != root_node).then_some(child)],
     };
+    let sharding = request.sharding(grid.relays().count);
     let slots = relay::slots(collective, grid, 1);
-    let program = relay::program(request, grid, slots, &tree_node, 0);
-    request.assemble(request.sharding(grid.relays().count), slots.counts(), vec![program])
+    let (program, counts) = grid.acyclic_builder(request, slots, sharding, 1);
+    let program = relay::program(request, grid, program, 0, &tree_node, 0);
+    request.assemble(sharding, counts, vec![program])
 }
 
 fn circle(request: &PlanRequest, grid: Grid) -> Plan {
     let collective = request.operation.collective;
     let reduces = collective.reduces();
     let gathers = collective != Collective::ReduceScatter;
-    let slots = Slots {
+    let has_rails = grid.ranks_per_node == request.topology.ranks_per_node;
+    let traffic = traffic(&request.operation, request.topology).filter(|_| has_rails);
+    let request = &traffic.map_or(*request, |traffic| request.limited_to(&traffic, 1));
+    let sharding = request.sharding(request.ranks());
+    let mut slots = Slots {
         inputs: grid.local_peer_slots(reduces),
         outputs: grid.local_peer_slots(gathers),
         edges: 1,
+        ..Slots::default()
     };
+    // With one slot for its edge, every rank of a ring would wait for the next.
+    if request.needs_larger_chunks(sharding, slots.counts(), 1) {
+        slots.local = LocalSlots::Shared;
+    }
     let edge = |node| Edge { peer: grid.rail(node), phase: Phase::Reduce, slot: 0 };
     let next = edge(grid.node + 1);
     let previous = edge(grid.node + grid.nodes - 1);
@@ -110,6 +150,12 @@ fn circle(request: &PlanRequest, grid: Grid) -> Plan {
         Collective::AllGather => {
             program.reduce(shards(0).0, [Source::WholeInput], [onward, outputs], true)
         }
+        // A result can take a shared slot only once the input has left it.
+        _ if slots.local == LocalSlots::Shared && grid.ranks_per_node > 1 => {
+            let kept = Destination::OutputsOf(Peers::one(request.rank));
+            program.reduce(shards(0).0, [arriving, inputs], [onward, kept], true);
+            program.reduce(shards(0).0, [Source::Output], [outputs], false);
+        }
         _ => program.reduce(shards(0).0, [arriving, inputs], [onward, outputs], true),
     }
     if gathers {
@@ -121,5 +167,5 @@ fn circle(request: &PlanRequest, grid: Grid) -> Plan {
         program.reduce(shards(grid.nodes - 1).0, [arriving], [outputs], false);
         program.recv_output(local_ranks, shards(grid.nodes - 1).1);
     }
-    request.assemble(request.sharding(request.ranks()), slots.counts(), vec![program])
+    request.assemble(sharding, slots.counts(), vec![program])
 }

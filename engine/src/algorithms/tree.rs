@@ -2,12 +2,13 @@
 //! are each other's leaves, so every link carries the same load in logarithmic depth.
 //!
 //! Across nodes the trees join nodes, and each local rank relays its own share. A small
-//! message takes one wide tree there instead, which has a third of the depth.
+//! message takes one wide tree there instead, which has a third of the depth, or a butterfly.
 
 use ringwright_types::operation::{Collective, Operation};
 
 use super::relay::TreeNode;
-use super::{Definition, Grid, PlanRequest, relay};
+use super::traffic::Traffic;
+use super::{Definition, Grid, PlanRequest, butterfly, relay};
 use crate::plan::{MAX_FAN, MAX_PEERS, Plan};
 use crate::topology::Topology;
 
@@ -20,38 +21,74 @@ fn ranks_per_node(topology: &Topology) -> u32 {
     if topology.logical_nodes() > 1 { topology.ranks_per_node } else { 1 }
 }
 
-fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
-    costs(operation, topology).map(|[binary, wide]| binary.min(wide))
+#[derive(Clone, Copy, PartialEq)]
+enum Shape {
+    Binary,
+    Wide,
+    Butterfly { radix: u32 },
 }
 
-fn costs(operation: &Operation, topology: &Topology) -> Option<[f64; 2]> {
-    let passes = match operation.collective {
-        _ if topology.ranks < 2 => return None,
-        Collective::AllReduce => 2.0,
-        Collective::Broadcast | Collective::Reduce => 1.0,
-        _ => return None,
-    };
-    let local_ranks = f64::from(ranks_per_node(topology));
-    let nodes = topology.ranks / ranks_per_node(topology);
-    let local_latency = if local_ranks > 1.0 { 2.0 * topology.links.local_latency } else { 0.0 };
-    let share = operation.block_bytes() as f64 / local_ranks;
-    // Within a node, some of a tree's edges join neighbours, and some do not.
-    let mixed = (topology.links.neighbour_rate * topology.links.all_pairs_rate).sqrt();
-    let network = 2.0 * share / if topology.nodes == 1 { mixed } else { topology.far_rate() };
-    let local = passes * share * (local_ranks - 1.0) / topology.links.all_pairs_rate;
-    // A pipeline takes a while to fill; this keeps a ring ahead on the largest messages.
-    let binary =
-        passes * f64::from(nodes.ilog2()) * topology.far_latency() + 1.1 * network.max(local);
+/// How often a chunk passes the whole depth.
+fn passes(operation: &Operation, topology: &Topology) -> Option<f64> {
+    match operation.collective {
+        _ if topology.ranks < 2 => None,
+        Collective::AllReduce => Some(2.0),
+        Collective::Broadcast | Collective::Reduce => Some(1.0),
+        _ => None,
+    }
+}
 
+fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
+    let passes = passes(operation, topology)?;
+    let links = &topology.links;
+    let local_ranks = f64::from(ranks_per_node(topology));
+    let local_latency = if local_ranks > 1.0 { 2.0 * links.local_latency } else { 0.0 };
+    if let Some((_, traffic)) = best_across_nodes(operation, topology) {
+        return Some(local_latency + traffic.time(links));
+    }
+    let nodes = topology.ranks / ranks_per_node(topology);
+    let share = operation.block_bytes() as f64 / local_ranks;
+    // Some of a tree's edges join neighbours, and some do not.
+    let edges = 2.0 * share / (links.neighbour_rate * links.all_pairs_rate).sqrt();
+    let local = passes * share * (local_ranks - 1.0) / links.all_pairs_rate;
+    // A pipeline takes a while to fill; this keeps a ring ahead on the largest messages.
+    Some(
+        local_latency
+            + passes * f64::from(nodes.ilog2()) * links.local_latency
+            + 1.1 * edges.max(local),
+    )
+}
+
+/// Returns `None` within one node.
+fn best_across_nodes(operation: &Operation, topology: &Topology) -> Option<(Shape, Traffic)> {
+    let passes = passes(operation, topology).filter(|_| topology.nodes > 1)?;
+    let nodes = topology.logical_nodes();
+    let rail = Traffic::of_rail(operation, topology);
+    let tree = |depth: u32, children: f64, trees: f64| Traffic {
+        bytes: rail.bytes / trees,
+        crossings: passes * f64::from(depth),
+        messages_on_path: passes * f64::from(depth) * children,
+        messages: passes * children,
+        messages_between_chunks: passes * children,
+        is_pipelined: true,
+        channels_per_group: trees,
+        peers: trees * (children + 1.0),
+        local_bytes: rail.local_bytes + passes * (children + 2.0) * rail.bytes / trees,
+        ..rail
+    };
     let ancestors =
         std::iter::successors(Some(nodes - 1), |last| Some(last.checked_sub(1)? / WIDTH));
-    let level =
-        topology.far_latency() + f64::from(WIDTH.min(nodes - 1)) * topology.network_time(share);
-    let wide = passes * (ancestors.count() - 1) as f64 * level + 1.1 * local;
-    Some(
-        [binary, if topology.nodes > 1 { wide } else { f64::INFINITY }]
-            .map(|time| time + local_latency),
-    )
+    let trees = [
+        (Shape::Binary, tree(nodes.ilog2(), 2.0, passes)),
+        (Shape::Wide, tree(ancestors.count() as u32 - 1, WIDTH.min(nodes - 1).into(), 1.0)),
+    ];
+    let radices =
+        butterfly::RADICES.into_iter().filter(|_| operation.collective == Collective::AllReduce);
+    let butterflies = radices.filter_map(|radix| {
+        Some((Shape::Butterfly { radix }, butterfly::traffic(operation, topology, radix)?))
+    });
+    let time = |choice: &(Shape, Traffic)| choice.1.time(&topology.links);
+    trees.into_iter().chain(butterflies).min_by(|a, b| time(a).total_cmp(&time(b)))
 }
 
 /// The parent and children of `node` in a tree that is filled level by level, from `root` on.
@@ -92,19 +129,28 @@ fn plan(request: &PlanRequest) -> Plan {
     let grid = Grid::new(request, ranks_per_node(topology));
     let root = request.operation.root / grid.ranks_per_node;
     let shifted = |by| binary_tree_node(grid.node, grid.nodes, by);
-    let is_wide = request.fits_network
-        && costs(&request.operation, topology).is_some_and(|[binary, wide]| wide < binary);
+    let best = best_across_nodes(&request.operation, topology).filter(|_| request.fits_network);
+    let shape = best.map_or(Shape::Binary, |(shape, _)| shape);
+    let request = &best.map_or(*request, |(_, traffic)| {
+        request.limited_to(&traffic, traffic.channels_per_group as u32)
+    });
+    if let Shape::Butterfly { radix } = shape {
+        return butterfly::plan(request, radix);
+    }
     let (tree_nodes, children) = match collective {
-        _ if is_wide => {
+        _ if shape == Shape::Wide => {
             (vec![wide_tree_node(grid.node, grid.nodes, root)], WIDTH.min(grid.nodes - 1))
         }
         Collective::AllReduce => (vec![shifted(0), shifted(1)], 2),
         _ => (vec![shifted((1 << grid.nodes.ilog2()) - 1 + grid.nodes - root)], 2),
     };
     let slots = relay::slots(collective, grid, children);
+    let trees = tree_nodes.len() as u32;
+    let sharding = request.sharding(trees * grid.ranks_per_node);
+    let begin = || grid.acyclic_builder(request, slots, sharding, trees);
     let program = |(tree, tree_node)| {
-        relay::program(request, grid, slots, tree_node, tree * grid.ranks_per_node)
+        let first_shard = tree * grid.ranks_per_node;
+        relay::program(request, grid, begin().0, slots.edges - 1, tree_node, first_shard)
     };
-    let sharding = request.sharding(tree_nodes.len() as u32 * grid.ranks_per_node);
-    request.assemble(sharding, slots.counts(), (0..).zip(&tree_nodes).map(program).collect())
+    request.assemble(sharding, begin().1, (0..).zip(&tree_nodes).map(program).collect())
 }

@@ -23,7 +23,8 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
         Collective::Reduce => rooted(1.4),
         _ => return None,
     };
-    (topology.ranks <= MAX_PEERS).then(|| 2.0 * topology.far_latency() + moving)
+    let handshake = topology.handshake_time(topology.remote_ranks());
+    (topology.ranks <= MAX_PEERS).then(|| handshake + 2.0 * topology.far_latency() + moving)
 }
 
 fn plan(request: &PlanRequest) -> Plan {
@@ -52,7 +53,8 @@ fn around_root(request: &PlanRequest) -> Plan {
     let (contributors, recipients) =
         if spreads { (Peers::one(root), others) } else { (grid.local_ranks(), Peers::one(root)) };
     let input_slots = if spreads { 1 } else { grid.local_peer_slots(true) };
-    let slots = Slots { inputs: input_slots, outputs: grid.local_peer_slots(true), edges: 0 };
+    let slots =
+        Slots { inputs: input_slots, outputs: grid.local_peer_slots(true), ..Slots::default() };
 
     let mut program = grid.builder(request, slots);
     if contributors.contains(rank) {

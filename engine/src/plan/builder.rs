@@ -4,10 +4,12 @@
 //! that is all that happens. On the others, `send_input` sends the inputs and `recv_output` stores the
 //! results, both of which the direct path drops.
 
+use std::cmp::Ordering;
+
 use ringwright_types::Rank;
 
 use super::{
-    FlowControl, Index, Loop, Op, Opening, Operand, PIPELINE_DEPTH, Peers, Phase, Program,
+    Credits, FlowControl, Index, Loop, Op, Opening, Operand, PIPELINE_DEPTH, Peers, Phase, Program,
     Protocol, Storage,
 };
 
@@ -19,6 +21,20 @@ pub struct Slots {
     /// Likewise for those that deliver results.
     pub outputs: u32,
     pub edges: u32,
+    pub local: LocalSlots,
+}
+
+/// What a scratch buffer has for each local peer. Fewer slots leave room for larger chunks, which
+/// a NIC needs. The channels then hide each other's waits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LocalSlots {
+    /// [`PIPELINE_DEPTH`] slots for inputs, and as many for results.
+    #[default]
+    Pipelined,
+    /// One slot for each of the two.
+    Unpipelined,
+    /// One slot for both. Every op that sends to local peers must then send to all of them.
+    Shared,
 }
 
 /// What a plan needs of a scratch buffer, in chunks.
@@ -28,7 +44,10 @@ pub struct SlotCounts {
     pub received: u32,
     /// The most that one op sends to remote peers.
     pub sent_at_once: u32,
+    /// The most that one message has.
+    pub joined: u32,
     pub pipeline_depth: u64,
+    pub send_depth: u64,
 }
 
 impl Slots {
@@ -38,15 +57,28 @@ impl Slots {
     }
 
     pub fn counts_at_depth(self, pipeline_depth: u64) -> SlotCounts {
-        let sequences = (self.inputs + self.outputs + self.edges).max(1);
-        SlotCounts { received: sequences * pipeline_depth as u32, sent_at_once: 1, pipeline_depth }
+        let (local, send_depth) = match self.local {
+            LocalSlots::Pipelined => {
+                ((self.inputs + self.outputs) * pipeline_depth as u32, pipeline_depth)
+            }
+            LocalSlots::Unpipelined => (self.inputs + self.outputs, 1),
+            LocalSlots::Shared => (self.inputs.max(self.outputs), 1),
+        };
+        let received = (local + self.edges * pipeline_depth as u32).max(1);
+        SlotCounts { pipeline_depth, send_depth, ..SlotCounts::plain(received) }
     }
 }
 
 impl SlotCounts {
     /// The counts for slots without credits.
     pub fn plain(received: u32) -> Self {
-        Self { received, sent_at_once: 1, pipeline_depth: PIPELINE_DEPTH }
+        Self {
+            received,
+            sent_at_once: 1,
+            joined: 1,
+            pipeline_depth: PIPELINE_DEPTH,
+            send_depth: PIPELINE_DEPTH,
+        }
     }
 
     pub fn sending(self, sent_at_once: u32) -> Self {
@@ -54,12 +86,12 @@ impl SlotCounts {
     }
 }
 
-/// A sequence of messages to or from one peer.
+/// A sequence of messages to or from each of `peer`.
 #[derive(Clone, Copy, Debug)]
 pub struct Edge {
     pub peer: Peers,
     pub phase: Phase,
-    /// Which of the receiver's [`Slots::edges`] it uses.
+    /// Which of the receiver's [`Slots::edges`] it uses. Several senders use one each from there on.
     pub slot: u32,
 }
 
@@ -96,14 +128,29 @@ pub struct Builder {
     slots: Slots,
     program: Program,
     rounds: u32,
-    /// Messages so far, for each chunk.
-    sequences: Vec<(Sequence, u32)>,
+    /// By stage, the messages so far for each chunk.
+    sequences: Vec<(Sequence, usize, u32)>,
+    /// The slots that come before those of local peers, if those are not pipelined.
+    edge_slots: u32,
 }
 
 impl Builder {
     pub fn new(rank: Rank, path: Protocol, slots: Slots) -> Self {
         let program = Program { stages: vec![Vec::new()], ..Program::default() };
-        Self { rank, protocol: path, slots, program, rounds: 1, sequences: Vec::new() }
+        Self {
+            rank,
+            protocol: path,
+            slots,
+            program,
+            rounds: 1,
+            sequences: Vec::new(),
+            edge_slots: slots.edges * PIPELINE_DEPTH as u32,
+        }
+    }
+
+    /// For a plan whose pipeline depth is 1.
+    pub fn unpipelined(self) -> Self {
+        Self { edge_slots: self.slots.edges, ..self }
     }
 
     /// Adds peers for the handshake. A set must not overlap an earlier one; a single rank may.
@@ -144,32 +191,37 @@ impl Builder {
         Operand { peers: Peers::one(self.rank), storage, at }
     }
 
-    fn message(&mut self, peers: Peers, phase: Phase, is_source: bool, at: Index) -> Operand {
+    fn message(&mut self, sequence: Sequence, at: Index, is_pipelined: bool) -> Operand {
+        let Sequence { peers, phase, .. } = sequence;
         if self.protocol == Protocol::Ll {
             return Operand { peers, storage: Storage::LlBuffer, at: Index::ZERO };
         }
-        let sequence = Sequence { peers, phase, is_source };
-        let known = self.sequences.iter().position(|(other, _)| *other == sequence);
+        let stage = self.program.stages.len() - 1;
+        let known = self.sequences.iter().position(|other| other.0 == sequence && other.1 == stage);
         let index = known.unwrap_or_else(|| {
-            self.sequences.push((sequence, 0));
+            self.sequences.push((sequence, stage, 0));
             self.sequences.len() - 1
         });
-        let first = self.sequences[index].1;
-        self.sequences[index].1 += self.rounds;
+        let credits =
+            Credits { first: self.sequences[index].2, is_pipelined, ..Credits::default() };
+        self.sequences[index].2 += self.rounds;
         Operand {
             peers,
-            storage: Storage::Slot {
-                phase,
-                flow_control: FlowControl::Credits { first, per_chunk: 0 },
-            },
+            storage: Storage::Slot { phase, flow_control: FlowControl::Credits(credits) },
             at,
         }
     }
 
     /// Local peers' slots are numbered by how far round the node the sender is from the receiver.
-    fn local_message(&mut self, peers: Peers, phase: Phase, is_source: bool) -> Operand {
-        let Slots { inputs, outputs, .. } = self.slots;
-        let (base, count) = if phase == Phase::Reduce { (0, inputs) } else { (inputs, outputs) };
+    pub fn local_message(&mut self, peers: Peers, phase: Phase, is_source: bool) -> Operand {
+        let Slots { inputs, outputs, edges, local } = self.slots;
+        let is_pipelined = local == LocalSlots::Pipelined;
+        let first = if is_pipelined { edges } else { self.edge_slots };
+        let (phase, base, count) = match phase {
+            _ if local == LocalSlots::Shared => (Phase::Reduce, first, inputs.max(outputs)),
+            Phase::Reduce => (phase, first, inputs),
+            Phase::Broadcast => (phase, first + inputs, outputs),
+        };
         let sign = if is_source { 1 } else { -1 };
         let ahead = i64::from(peers.rank.at(0, 0, 0)) - i64::from(self.rank);
         let distance = Index::cycle(i64::from(sign) * ahead - 1, 0, count + 1);
@@ -177,12 +229,17 @@ impl Builder {
             0 | 1 => Index::constant(base),
             _ => Index { base, per_member: sign * peers.rank.per_member, ..distance },
         };
-        self.message(peers, phase, is_source, slot)
+        self.message(Sequence { peers, phase, is_source }, slot, is_pipelined)
     }
 
     fn edge(&mut self, edge: Edge, is_source: bool) -> Operand {
-        let slot = self.slots.inputs + self.slots.outputs + edge.slot;
-        self.message(edge.peer, edge.phase, is_source, Index::constant(slot))
+        let Edge { peer: peers, phase, slot } = edge;
+        let at = if is_source && peers.count > 1 {
+            Index::members_from(slot)
+        } else {
+            Index::constant(slot)
+        };
+        self.message(Sequence { peers, phase, is_source }, at, true)
     }
 
     fn needs_messages(&self, peers: Peers) -> bool {
@@ -263,29 +320,40 @@ impl Builder {
     }
 
     pub fn finish(mut self, opening: Opening) -> Program {
-        let count_messages = |operand: &mut Operand, is_source: bool| {
-            if let Storage::Slot { phase, flow_control: FlowControl::Credits { per_chunk, .. } } =
+        let count_messages = |operand: &mut Operand, is_source: bool, stage: usize| {
+            let Storage::Slot { phase, flow_control: FlowControl::Credits(credits) } =
                 &mut operand.storage
-            {
-                let sequence = Sequence { peers: operand.peers, phase: *phase, is_source };
-                *per_chunk = self.sequences.iter().find(|s| s.0 == sequence).map_or(0, |s| s.1);
-            }
+            else {
+                return;
+            };
+            let sequence = Sequence { peers: operand.peers, phase: *phase, is_source };
+            let in_stages = |order: Ordering| -> u32 {
+                let found = self
+                    .sequences
+                    .iter()
+                    .filter(|other| other.0 == sequence && other.1.cmp(&stage) == order);
+                found.map(|other| other.2).sum()
+            };
+            let few = |count: u32| count.try_into().expect("only trees have stages, and no loops");
+            credits.per_chunk = in_stages(Ordering::Equal);
+            credits.earlier = few(in_stages(Ordering::Less));
+            credits.later = few(in_stages(Ordering::Greater));
         };
-        for stage in &mut self.program.stages {
+        for (number, stage) in self.program.stages.iter_mut().enumerate() {
             stage.retain(|body| body.rounds > 0 && !body.ops.is_empty());
             for op in stage.iter_mut().flat_map(|body| &mut body.ops) {
                 match op {
                     Op::Reduce { sources, destinations, .. } => {
                         for operand in sources.iter_mut() {
-                            count_messages(operand, true);
+                            count_messages(operand, true, number);
                         }
                         for operand in destinations.iter_mut() {
-                            count_messages(operand, false);
+                            count_messages(operand, false, number);
                         }
                     }
                     Op::Copy { source, destination, .. } => {
-                        count_messages(source, true);
-                        count_messages(destination, false);
+                        count_messages(source, true, number);
+                        count_messages(destination, false, number);
                     }
                     Op::Signal { .. } | Op::Wait { .. } | Op::Control(_) => {}
                 }

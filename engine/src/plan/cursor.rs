@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ringwright_types::Rank;
 
-use super::{Control, FlowControl, Op, Operand, Phase, Plan, Storage};
+use super::{Control, FlowControl, Op, Operand, Phase, Plan, Scope, Storage};
 
 /// A value of one of the counting semaphores between this rank and `peer`. A signal sets the
 /// count, and a wait lasts until it has been reached. Each operation counts from 1.
@@ -18,6 +18,11 @@ pub struct Semaphore {
 impl Semaphore {
     pub fn is_data_ready(index: u8) -> bool {
         index < Phase::Reduce.credit()
+    }
+
+    /// The semaphore that answers a data-ready one.
+    pub fn credit_of(index: u8) -> Option<u8> {
+        Self::is_data_ready(index).then(|| index + Phase::Reduce.credit())
     }
 }
 
@@ -57,11 +62,14 @@ pub struct Actions {
     pub reduce_copies: Vec<ReduceCopy>,
     pub buffers: Vec<BufferRef>,
     pub signals: Vec<Semaphore>,
+    /// If it is more than 1, the reduce-copies write that many parts of one message.
+    pub joined_parts: u32,
 }
 
 impl Actions {
     pub fn clear(&mut self) {
         self.control = None;
+        self.joined_parts = 0;
         self.waits.clear();
         self.reduce_copies.clear();
         self.buffers.clear();
@@ -83,7 +91,7 @@ impl Actions {
 #[derive(Clone, Debug, Default)]
 pub struct Cursor {
     channel: u32,
-    partner: Rank,
+    scope: Scope,
     iterations: u64,
     /// How many ops of the prologue and of the epilogue have been spelled out.
     prologue_ops: usize,
@@ -97,7 +105,12 @@ pub struct Cursor {
 
 impl Cursor {
     pub fn new(plan: &Plan, channel: u32, partner: Rank) -> Self {
-        Self { channel, partner, iterations: plan.iterations(channel), ..Self::default() }
+        Self {
+            channel,
+            scope: plan.scope(channel, partner),
+            iterations: plan.iterations(channel),
+            ..Self::default()
+        }
     }
 
     /// The chunks that the present stage has done, and that it has.
@@ -147,10 +160,10 @@ impl Cursor {
 
     /// An op as it runs in the middle of a long message, where all slots are reused. Its
     /// reduce-copies are those of the last chunk.
-    pub fn steady(plan: &Plan, op: &Op, round: u32, partner: Rank, actions: &mut Actions) {
+    pub fn steady(plan: &Plan, op: &Op, round: u32, scope: Scope, actions: &mut Actions) {
         actions.clear();
         let cursor = Self {
-            partner,
+            scope,
             round,
             iteration: plan.pipeline_depth,
             iterations: 3 * plan.pipeline_depth,
@@ -161,11 +174,17 @@ impl Cursor {
 
     fn expand(&self, plan: &Plan, op: &Op, chunk: u64, actions: &mut Actions) {
         let round = self.round;
-        let partner = self.partner;
+        let scope = self.scope;
         let semaphores = |peers: &super::Peers, semaphore: u8| {
-            let others = plan.ranks_of(*peers, round, partner).filter(|&peer| peer != plan.rank);
+            let others = plan.ranks_of(*peers, round, scope).filter(|&peer| peer != plan.rank);
             let count = self.iteration as u32 + 1;
             others.map(move |peer| Semaphore { peer, index: semaphore, count })
+        };
+        let own_buffer = |kind, shard| BufferRef {
+            rank: plan.rank,
+            kind,
+            sender: plan.rank,
+            offset: plan.chunking.offset(shard, chunk),
         };
         match op {
             Op::Control(control) => actions.control = Some(*control),
@@ -174,15 +193,10 @@ impl Cursor {
             }
             Op::Wait { peers, semaphore } => actions.waits.extend(semaphores(peers, *semaphore)),
             Op::Reduce { shard, span, sources, destinations, is_last_reduction } => {
-                let shard = plan.evaluate(shard, round, 0, partner);
+                let shard = plan.evaluate(shard, round, 0, scope);
                 let mut add = |operands: &[Operand], is_source: bool, kind: BufferKind| {
                     let start = actions.buffers.len();
-                    let own = BufferRef {
-                        rank: plan.rank,
-                        kind,
-                        sender: plan.rank,
-                        offset: plan.chunking.offset(shard, chunk),
-                    };
+                    let own = own_buffer(kind, shard);
                     for operand in operands {
                         for member in 0..operand.peers.count {
                             let buffer =
@@ -194,7 +208,8 @@ impl Cursor {
                 };
                 let sources = add(sources, true, BufferKind::Input);
                 let destinations = add(destinations, false, BufferKind::Output);
-                let bytes = plan.chunking.length(shard, span.at(round, 0, partner), chunk);
+                let bytes =
+                    plan.chunking.length(shard, plan.evaluate(span, round, 0, scope), chunk);
                 actions.reduce_copies.push(ReduceCopy {
                     sources,
                     destinations,
@@ -203,20 +218,24 @@ impl Cursor {
                 });
             }
             Op::Copy { shard, source, destination } => {
+                if destination.is_message() && destination.peers.is_joined() {
+                    actions.joined_parts = destination.peers.count;
+                }
+                let forwards = source.is_message() && destination.is_message();
                 for member in 0..source.peers.count.max(destination.peers.count) {
+                    let shard = plan.evaluate(shard, round, member, scope);
+                    let stand_in = |kind| forwards.then(|| own_buffer(kind, shard));
                     let from = self.operand(plan, source, (member, chunk), true, actions);
                     let to = self.operand(plan, destination, (member, chunk), false, actions);
+                    let from = from.or_else(|| stand_in(BufferKind::Input));
+                    let to = to.or_else(|| stand_in(BufferKind::Output));
                     let (Some(from), Some(to)) = (from, to) else { continue };
                     let at = actions.buffers.len();
                     actions.buffers.extend([from, to]);
                     actions.reduce_copies.push(ReduceCopy {
                         sources: at..at + 1,
                         destinations: at + 1..at + 2,
-                        bytes: plan.chunking.length(
-                            plan.evaluate(shard, round, member, partner),
-                            1,
-                            chunk,
-                        ),
+                        bytes: plan.chunking.length(shard, 1, chunk),
                         is_last_reduction: false,
                     });
                 }
@@ -233,8 +252,8 @@ impl Cursor {
         is_source: bool,
         actions: &mut Actions,
     ) -> Option<BufferRef> {
-        let peer = plan.evaluate(&operand.peers.rank, self.round, member, self.partner);
-        let at = plan.evaluate(&operand.at, self.round, member, self.partner);
+        let peer = plan.evaluate(&operand.peers.rank, self.round, member, self.scope);
+        let at = plan.evaluate(&operand.at, self.round, member, self.scope);
         let buffer = |kind| BufferRef {
             rank: peer,
             kind,
@@ -257,16 +276,30 @@ impl Cursor {
             Storage::Slot { phase, flow_control } => (phase, flow_control),
         };
         // The first messages find their slots free, and nobody waits for the last ones' slots.
-        let depth = plan.pipeline_depth;
-        let (number, scratch_slot, is_reused, is_needed_again) = match flow_control {
-            FlowControl::Implicit => (self.iteration, u64::from(at), false, false),
-            FlowControl::Credits { first, per_chunk } => {
-                let number = self.iteration * u64::from(per_chunk) + u64::from(first + self.round);
-                let total = self.iterations * u64::from(per_chunk);
-                let slot = u64::from(at) * depth + number % depth;
-                (number, slot, number >= depth, number + depth < total)
+        let mut depth = 1;
+        let (number, is_reused, is_needed_again) = match flow_control {
+            FlowControl::Implicit => (self.iteration, false, false),
+            FlowControl::Credits(credits) => {
+                if credits.is_pipelined {
+                    depth = plan.pipeline_depth;
+                }
+                let earlier = self.iterations * u64::from(credits.earlier);
+                let per_chunk = u64::from(credits.per_chunk);
+                let number =
+                    earlier + self.iteration * per_chunk + u64::from(credits.first + self.round);
+                let total = earlier + self.iterations * (per_chunk + u64::from(credits.later));
+                (number, number >= depth, number + depth < total)
             }
         };
+        let slot = BufferRef {
+            rank: receiver,
+            kind: BufferKind::Scratch,
+            sender,
+            offset: (u64::from(at) * depth + number % depth) * plan.chunking.chunk_bytes,
+        };
+        if member > 0 && operand.peers.is_joined() {
+            return Some(slot);
+        }
         let count = number as u32 + 1;
         let data_ready = Semaphore { peer, index: phase.data_ready(), count };
         let credit = Semaphore { peer, index: phase.credit(), count };
@@ -281,11 +314,6 @@ impl Cursor {
             }
             actions.signals.push(data_ready);
         }
-        Some(BufferRef {
-            rank: receiver,
-            kind: BufferKind::Scratch,
-            sender,
-            offset: scratch_slot * plan.chunking.chunk_bytes,
-        })
+        Some(slot)
     }
 }

@@ -23,7 +23,16 @@ pub enum Form {
     Rotated { run: u16 },
 }
 
-/// A function of the level `x = (start + per_round·round + per_member·member) mod modulus`.
+/// What a channel's indices depend on, besides its loops.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scope {
+    /// The channel's number within its group.
+    pub channel: u32,
+    pub partner: Rank,
+}
+
+/// A function of the level
+/// `x = (start + per_round·round + per_member·member + per_channel·channel) mod modulus`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Index {
     pub form: Form,
@@ -31,6 +40,7 @@ pub struct Index {
     pub start: u32,
     pub per_round: i16,
     pub per_member: i16,
+    pub per_channel: u16,
     /// 0 for none.
     pub modulus: u32,
 }
@@ -40,7 +50,15 @@ impl Index {
     pub const PARTNER: Self = Self { form: Form::Partner, ..Self::ZERO };
 
     pub const fn constant(value: u32) -> Self {
-        Self { form: Form::Linear, base: value, start: 0, per_round: 0, per_member: 0, modulus: 0 }
+        Self {
+            form: Form::Linear,
+            base: value,
+            start: 0,
+            per_round: 0,
+            per_member: 0,
+            per_channel: 0,
+            modulus: 0,
+        }
     }
 
     /// `first`, plus one for each member.
@@ -60,7 +78,8 @@ impl Index {
         Self { per_member: 1, ..self }
     }
 
-    /// [`Plan::evaluate`](super::Plan::evaluate) also looks a position up.
+    /// The value in a group's first channel. [`Plan::evaluate`](super::Plan::evaluate) serves any
+    /// channel, and also looks a position up.
     pub fn at(&self, round: u32, member: u32, partner: Rank) -> u32 {
         let mut level = i64::from(self.start)
             + i64::from(self.per_round) * i64::from(round)
@@ -84,7 +103,8 @@ impl Index {
     }
 }
 
-/// `count` ranks, one for each member.
+/// `count` ranks, one for each member. In a message, members that name the same rank are adjacent
+/// parts of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peers {
     pub rank: Index,
@@ -96,6 +116,15 @@ impl Peers {
 
     pub const fn one(rank: Rank) -> Self {
         Self { rank: Index::constant(rank), count: 1 }
+    }
+
+    /// `parts` of one message to or from `rank`.
+    pub const fn joined(rank: Index, parts: u32) -> Self {
+        Self { rank, count: parts }
+    }
+
+    pub const fn is_joined(&self) -> bool {
+        self.rank.per_member == 0
     }
 
     pub const fn range(first: Rank, count: u32) -> Self {

@@ -18,6 +18,12 @@ pub enum Opening {
     EagerSend,
 }
 
+impl Operand {
+    pub fn is_message(&self) -> bool {
+        !matches!(self.storage, Storage::Input | Storage::Output)
+    }
+}
+
 impl Op {
     pub fn sources(&self) -> &[Operand] {
         match self {

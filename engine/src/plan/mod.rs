@@ -8,10 +8,10 @@ mod lowering;
 
 use std::sync::Arc;
 
-pub use builder::{Builder, Destination, Edge, SlotCounts, Slots, Source};
+pub use builder::{Builder, Destination, Edge, LocalSlots, SlotCounts, Slots, Source};
 pub use chunking::{ALIGNMENT, Chunking, Sharding};
 pub use cursor::{Actions, BufferKind, BufferRef, Cursor, ReduceCopy, Semaphore};
-pub use index::{Form, Index, Peers};
+pub use index::{Form, Index, Peers, Scope};
 pub use lowering::Opening;
 use ringwright_types::{Rank, impl_names};
 
@@ -83,11 +83,23 @@ impl Phase {
 /// What keeps a sender from overwriting a slot that is still in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlowControl {
-    /// [`Plan::pipeline_depth`] slots in rotation, handed back by the receiver. This operand's
-    /// message is number `first + round` of the `per_chunk` that the pair exchanges for each chunk.
-    Credits { first: u32, per_chunk: u32 },
+    /// Slots in rotation, which the receiver hands back.
+    Credits(Credits),
     /// One slot and one message for each chunk, protected by the algorithm's other messages.
     Implicit,
+}
+
+/// Where an operand's messages are among all that a pair of ranks exchanges in one phase.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Credits {
+    /// Its message is number `first + round` of the `per_chunk` that its stage has for each chunk.
+    pub first: u32,
+    pub per_chunk: u32,
+    /// The messages for each chunk in earlier stages, and in later ones.
+    pub earlier: u8,
+    pub later: u8,
+    /// Whether it has [`Plan::pipeline_depth`] slots, and not just one.
+    pub is_pipelined: bool,
 }
 
 /// The kinds of memory that an operand can name.
@@ -105,8 +117,9 @@ pub enum Storage {
 
 /// Operands of an op, one for each of `peers`.
 ///
-/// A rank sends itself no message. In a reduction its own input stands in for a message from
-/// itself, and its output for one to itself; a copy leaves that member out.
+/// A rank sends itself no message. In a reduction, or a copy from one message to another, its own
+/// input stands in for a message from itself, and its output for one to itself. Any other copy
+/// leaves that member out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Operand {
     pub peers: Peers,
@@ -202,11 +215,12 @@ pub struct Plan {
 }
 
 /// Where a channel leaves the messages that its proxy sends to remote peers. Each op that sends
-/// takes the next of [`Plan::pipeline_depth`] slots, at the end of the channel's scratch.
+/// takes the next of `depth` slots, at the end of the channel's scratch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendSlots {
     pub offset: u64,
     pub slot_bytes: u64,
+    pub depth: u64,
     /// Whether these, and the slots that remote peers write, are in the channel's host scratch.
     pub on_host: bool,
 }
@@ -216,22 +230,33 @@ impl Plan {
         &self.programs[channel as usize % self.programs.len()]
     }
 
+    /// How many of the first channels differ in their ops or their peers.
+    pub fn distinct_channels(&self) -> u32 {
+        (self.programs.len() as u32).max(self.channels_per_group).min(self.channels)
+    }
+
+    pub fn scope(&self, channel: u32, partner: Rank) -> Scope {
+        Scope { channel: channel % self.channels_per_group, partner }
+    }
+
     #[inline]
-    pub fn evaluate(&self, index: &Index, round: u32, member: u32, partner: Rank) -> u32 {
-        let value = index.at(round, member, partner);
+    pub fn evaluate(&self, index: &Index, round: u32, member: u32, scope: Scope) -> u32 {
+        let start = index.start + u32::from(index.per_channel) * scope.channel;
+        let value = Index { start, ..*index }.at(round, member, scope.partner);
         match &self.order {
             Some(order) if index.form == Form::Ordered => order[value as usize],
             _ => value,
         }
     }
 
-    pub fn ranks_of(&self, peers: Peers, round: u32, partner: Rank) -> impl Iterator<Item = Rank> {
-        (0..peers.count).map(move |member| self.evaluate(&peers.rank, round, member, partner))
+    pub fn ranks_of(&self, peers: Peers, round: u32, scope: Scope) -> impl Iterator<Item = Rank> {
+        (0..peers.count).map(move |member| self.evaluate(&peers.rank, round, member, scope))
     }
 
     pub fn handshake_peers(&self, channel: u32, partner: Rank) -> impl Iterator<Item = Rank> {
         let sets = self.program(channel).handshake_sets.iter();
-        sets.flat_map(move |&set| self.ranks_of(set, 0, partner)).filter(|&peer| peer != self.rank)
+        let scope = self.scope(channel, partner);
+        sets.flat_map(move |&set| self.ranks_of(set, 0, scope)).filter(|&peer| peer != self.rank)
     }
 
     pub fn channel_groups(&self) -> u32 {

@@ -214,13 +214,14 @@ impl CommLayout {
         self.first_row(PadSet::Receive) + self.p2p_channels
     }
 
-    /// The index of the signal pad in which this rank hears from `peer`.
-    pub fn signal_pad_index(&self, set: PadSet, channel: u32, peer: Rank) -> u64 {
-        u64::from(self.first_row(set) + channel) * u64::from(self.ranks) + u64::from(peer)
+    /// The bits of a local peer's rank that give its column of the signal pads. Remote peers have
+    /// theirs in the net buffer, so a comm buffer's pads do not grow with the nodes.
+    pub fn pad_column_mask(&self) -> u32 {
+        self.inboxes.next_power_of_two() - 1
     }
 
-    fn signal_pad_count(&self) -> u64 {
-        u64::from(self.rows()) * u64::from(self.ranks)
+    pub fn pad_columns(&self) -> u32 {
+        self.ranks.min(self.pad_column_mask() + 1)
     }
 
     /// The [`progress`] record of a row's channel.
@@ -228,16 +229,19 @@ impl CommLayout {
         PEERS + PEER_BYTES * u64::from(self.ranks) + progress::RECORD_BYTES * u64::from(row)
     }
 
-    /// The word that says which operation this rank has opened or closed with a signal pad's peer.
+    /// The word that says which operation a row's channel has opened or closed with `peer`.
     #[inline]
-    pub fn sequence(&self, pad_index: u64) -> u64 {
-        self.record(self.rows()) + 8 * pad_index
+    pub fn sequence(&self, row: u32, peer: Rank) -> u64 {
+        self.record(self.rows()) + 8 * (u64::from(row) * u64::from(self.ranks) + u64::from(peer))
     }
 
+    /// The signal pad in which a row's channel hears from a local peer.
     #[inline]
-    pub fn signal_pad(&self, pad_index: u64) -> u64 {
-        let first = self.sequence(self.signal_pad_count()).next_multiple_of(SIGNAL_PAD_BYTES);
-        first + SIGNAL_PAD_BYTES * pad_index
+    pub fn signal_pad(&self, row: u32, peer: Rank) -> u64 {
+        let first = self.sequence(self.rows(), 0).next_multiple_of(SIGNAL_PAD_BYTES);
+        first
+            + SIGNAL_PAD_BYTES
+                * u64::from(row * self.pad_columns() + (peer & self.pad_column_mask()))
     }
 
     /// Half of an LL buffer is flags.
@@ -255,7 +259,7 @@ impl CommLayout {
     #[inline]
     pub fn ll_buffer(&self, channel: u32, sender: Rank, receiver: Rank, sequence: u64) -> u64 {
         let number = 2 * self.ll_pair(channel, sender, receiver) + sequence % 2;
-        self.signal_pad(self.signal_pad_count()) + number * self.ll_buffer_bytes()
+        self.signal_pad(self.rows(), 0) + number * self.ll_buffer_bytes()
     }
 
     pub fn inbox_entry_bytes(&self) -> u64 {

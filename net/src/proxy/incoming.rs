@@ -221,10 +221,24 @@ impl Incoming {
         Ok(())
     }
 
-    /// Closes the link, and gives its ranks' memory back.
-    pub fn abandon(self, endpoints: &mut Endpoints) {
-        drop(self.link);
-        for waiting in self.waiting {
+    /// Closes the link. Returns the puts that a NIC may still finish, if the peer is alive.
+    pub fn close(mut self, endpoints: &mut Endpoints) -> Abandoned {
+        let mut abandoned = Abandoned(self.waiting);
+        if self.link.connections().is_none_or(|open| open.bulk.reports_its_end()) {
+            drop(self.link);
+            abandoned.release(endpoints);
+        }
+        abandoned
+    }
+}
+
+/// Puts that keep their destinations from being reused.
+pub struct Abandoned(VecDeque<Waiting>);
+
+impl Abandoned {
+    /// Gives their ranks' memory back.
+    pub fn release(&mut self, endpoints: &mut Endpoints) {
+        for waiting in self.0.drain(..) {
             waiting.release(endpoints);
         }
     }

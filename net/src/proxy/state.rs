@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::ProxyEvents;
 use super::endpoint::Endpoints;
-use super::incoming::Incoming;
+use super::incoming::{Abandoned, Incoming};
 use super::link::{Link, TRAFFICS};
 use super::memory::Memory;
 use super::outgoing::{Outgoing, PendingPut};
@@ -48,6 +48,8 @@ pub struct State {
     busy: Vec<Target>,
     /// Each with the last pass in which it was active.
     incoming: Vec<(Incoming, u64)>,
+    /// What failed links have left. It is kept until their processes die.
+    abandoned: Vec<(ProcessId, Abandoned)>,
     /// All registered memory. Only [`Self::take_unused_memory`] lets go of any.
     pub memories: Vec<Arc<Memory>>,
     errors: Vec<PendingError>,
@@ -67,6 +69,7 @@ impl State {
             outgoing: FxHashMap::default(),
             busy: Vec::new(),
             incoming: Vec::new(),
+            abandoned: Vec::new(),
             memories: Vec::new(),
             errors: Vec::new(),
             last_death: None,
@@ -276,7 +279,10 @@ impl State {
                 Err(error) => {
                     let (link, _) = self.incoming.swap_remove(index);
                     let process = link.process;
-                    link.abandon(&mut self.endpoints);
+                    self.abandoned.push((process, link.close(&mut self.endpoints)));
+                    if self.events.is_dead(process) {
+                        self.release_abandoned(process);
+                    }
                     self.note_error(Some(process), error);
                 }
             }
@@ -368,10 +374,17 @@ impl State {
             link.abandon(&mut self.endpoints);
         }
         for (link, _) in self.incoming.extract_if(.., |(link, _)| link.process == process) {
-            link.abandon(&mut self.endpoints);
+            link.close(&mut self.endpoints).release(&mut self.endpoints);
         }
+        self.release_abandoned(process);
         self.errors.retain(|pending| pending.process.is_some_and(|other| other != process));
         self.last_death = Some(Instant::now());
+    }
+
+    fn release_abandoned(&mut self, process: ProcessId) {
+        for (_, mut puts) in self.abandoned.extract_if(.., |(other, _)| *other == process) {
+            puts.release(&mut self.endpoints);
+        }
     }
 
     /// Deregisters the memory that no rank and no transfer uses, for the caller to free.

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use ringwright_engine::plan::{
-    Actions, Chunking, Control, Cursor, Loop, Op, Operand, PUT_DONE, Plan, Program, Semaphore,
+    Actions, Chunking, Control, Cursor, Loop, Op, Operand, PUT_DONE, Plan, Program, Scope,
+    Semaphore,
 };
 use ringwright_types::Rank;
 use rustc_hash::FxHashMap;
@@ -67,9 +68,10 @@ pub struct OpGraph {
     pub waits: Vec<u32>,
     /// Each semaphore with the time that its signal travels.
     pub signals: Vec<(u32, Time)>,
-    /// For each semaphore, whether it starts with a credit for each slot.
-    pub credited: Vec<bool>,
-    pub pipeline_depth: usize,
+    /// For each semaphore, the credits that it starts with.
+    pub credits: Vec<u8>,
+    /// The most signals of one semaphore that can be waiting.
+    pub most_signals: usize,
 }
 
 impl OpGraph {
@@ -96,6 +98,10 @@ pub struct Compiler<'a> {
     remote_starts: Vec<(u32, Rank, Time)>,
 }
 
+fn send_depth(plan: &Plan) -> u8 {
+    plan.send_slots.map_or(1, |slots| slots.depth as u8)
+}
+
 fn peers_change(body: &Loop) -> bool {
     let changes = |term: &Operand| term.peers.rank.per_round != 0;
     body.ops.iter().any(|step| match step {
@@ -120,7 +126,7 @@ impl<'a> Compiler<'a> {
     }
 
     pub fn add(&mut self, member: u32, plan: &Plan, partner: Rank, args: EstimateArgs) {
-        self.graph.pipeline_depth = plan.pipeline_depth as usize;
+        self.graph.most_signals = plan.pipeline_depth.max(send_depth(plan).into()).max(2) as usize;
         let comm = self.pricing.comm;
         if comm.layout.resources.network.is_some() {
             let delay = f64::from(args.handshakes) * self.pricing.handshake_delay(plan);
@@ -128,11 +134,13 @@ impl<'a> Compiler<'a> {
         }
         let arrival = |rank: Rank| args.arrivals.get(rank as usize).copied().unwrap_or(0.0);
         let sampled = if args.arrivals.is_empty() { SAMPLED_PEERS } else { usize::MAX };
-        for (number, program) in (0..plan.channels).zip(&plan.programs) {
+        for number in 0..plan.distinct_channels() {
+            let program = plan.program(number);
+            let scope = plan.scope(number, partner);
             let starts_with_handshakes = program.opens_with(Control::AwaitHandshakes);
             let sets = program.handshake_sets.iter().filter(|_| starts_with_handshakes);
             let peers = sets.flat_map(|&set| {
-                plan.ranks_of(set, 0, partner).step_by((set.count as usize).div_ceil(sampled))
+                plan.ranks_of(set, 0, scope).step_by((set.count as usize).div_ceil(sampled))
             });
             let heard_at = |peer: Rank| {
                 if self.pricing.wire.has_handshake {
@@ -153,7 +161,7 @@ impl<'a> Compiler<'a> {
                 }
             }
             let first = self.graph.loops.len() as u32;
-            self.add_program(plan, number, program, partner, args.executors);
+            self.add_program(plan, number, program, scope, args.executors);
             self.graph.rank_programs.push(RankProgram {
                 member,
                 program: number,
@@ -176,7 +184,7 @@ impl<'a> Compiler<'a> {
         plan: &Plan,
         number: u32,
         program: &Program,
-        partner: Rank,
+        scope: Scope,
         executors: u32,
     ) {
         self.has_puts = false;
@@ -200,14 +208,14 @@ impl<'a> Compiler<'a> {
                 for (round, step) in
                     (0..spelled).flat_map(|round| body.ops.iter().map(move |step| (round, step)))
                 {
-                    self.expand(plan, number, (step, round, partner));
+                    self.expand(plan, number, (step, round, scope));
                     if !is_literal {
                         let fullness = shard_end as f64 / (chunks * chunk_stride) as f64;
-                        self.resize_moves(&plan.chunking, fullness, (step, round, partner));
+                        self.resize_moves(&plan.chunking, fullness, (step, round, scope));
                     }
                     self.add_operation(plan, number);
                     if has_own_chunks && !self.actions.reduce_copies.is_empty() {
-                        self.add_chunk_prices(plan, (step, round, partner));
+                        self.add_chunk_prices(plan, (step, round, scope));
                     }
                 }
                 let operations = first..self.graph.operations.len() as u32;
@@ -222,14 +230,14 @@ impl<'a> Compiler<'a> {
         }
         let first = self.graph.operations.len() as u32;
         for step in &program.epilogue {
-            self.expand(plan, number, (step, 0, partner));
+            self.expand(plan, number, (step, 0, scope));
             self.add_operation(plan, number);
         }
         if self.has_puts {
             // The channel ends when all of its send slots are free.
             self.actions.clear();
             let done = Semaphore { peer: plan.rank, index: PUT_DONE, count: 1 };
-            self.actions.waits.resize(plan.pipeline_depth as usize, done);
+            self.actions.waits.resize(send_depth(plan).into(), done);
             self.add_operation(plan, number);
         }
         let operations = first..self.graph.operations.len() as u32;
@@ -244,7 +252,7 @@ impl<'a> Compiler<'a> {
     }
 
     /// For the operation that was added last.
-    fn add_chunk_prices(&mut self, plan: &Plan, step: (&Op, u32, Rank)) {
+    fn add_chunk_prices(&mut self, plan: &Plan, step: (&Op, u32, Scope)) {
         let Chunking { chunks, chunk_stride, shard_end, .. } = plan.chunking;
         let prices = [chunk_stride, shard_end - (chunks - 1) * chunk_stride].map(|bytes| {
             self.resize_moves(&plan.chunking, bytes as f64 / chunk_stride as f64, step);
@@ -264,9 +272,10 @@ impl<'a> Compiler<'a> {
         &mut self,
         chunking: &Chunking,
         fullness: f64,
-        (step, round, partner): (&Op, u32, Rank),
+        (step, round, scope): (&Op, u32, Scope),
     ) {
-        let span = if let Op::Reduce { span, .. } = step { span.at(round, 0, partner) } else { 1 };
+        let span =
+            if let Op::Reduce { span, .. } = step { span.at(round, 0, scope.partner) } else { 1 };
         let bytes = (fullness * (chunking.chunk_bytes * u64::from(span)) as f64).round() as u64;
         for each in self.actions.reduce_copies.iter_mut() {
             each.bytes = bytes;
@@ -274,9 +283,9 @@ impl<'a> Compiler<'a> {
     }
 
     /// Spells an op out, with a semaphore for each handshake.
-    fn expand(&mut self, plan: &Plan, program: u32, (step, round, partner): (&Op, u32, Rank)) {
-        Cursor::steady(plan, step, round, partner, &mut self.actions);
-        let peers = plan.handshake_peers(program, partner);
+    fn expand(&mut self, plan: &Plan, program: u32, (step, round, scope): (&Op, u32, Scope)) {
+        Cursor::steady(plan, step, round, scope, &mut self.actions);
+        let peers = plan.handshake_peers(program, scope.partner);
         let handshakes = peers.map(|peer| Semaphore { peer, index: HANDSHAKE, count: 1 });
         match self.actions.control {
             Some(Control::SendHandshakes) => self.actions.signals.extend(handshakes),
@@ -297,6 +306,12 @@ impl<'a> Compiler<'a> {
                 ranks.filter(|&peer| comm.comm_topology.is_remote(&comm.layout, plan.rank, peer));
             puts.extend(remote.map(|peer| (peer, each.bytes)));
         }
+        // The parts of a joined message go in one put.
+        puts.dedup_by(|part, first| {
+            let is_joined = part.0 == first.0;
+            first.1 += if is_joined { part.1 } else { 0 };
+            is_joined
+        });
         puts
     }
 
@@ -309,17 +324,27 @@ impl<'a> Compiler<'a> {
             [graph.loads.len(), graph.waits.len(), graph.signals.len()].map(|start| start as u32);
         let cost = (!actions.reduce_copies.is_empty())
             .then(|| self.pricing.price(plan, actions, &mut graph.loads));
-        let mut semaphore = |from: Rank, to: Rank, index: u8| {
-            *self.semaphores.entry((program, from, to, index)).or_insert_with(|| {
-                // A slot's credit comes with a move; an invitation does not.
-                let is_credit = index != HANDSHAKE && !Semaphore::is_data_ready(index);
-                graph.credited.push(is_credit && cost.is_some());
-                graph.credited.len() as u32 - 1
-            })
+        let mut semaphore = |from: Rank, to: Rank, index: u8, credits: Option<u8>| {
+            let id = *self.semaphores.entry((program, from, to, index)).or_insert_with(|| {
+                graph.credits.push(0);
+                graph.credits.len() as u32 - 1
+            });
+            if let Some(credits) = credits {
+                graph.credits[id as usize] = credits;
+            }
+            id
         };
+        // A sender waits for the credit of the message that last had its slot.
+        let credits = |wait: &Semaphore| {
+            let is_data = |sent: &&Semaphore| {
+                sent.peer == wait.peer && Semaphore::credit_of(sent.index) == Some(wait.index)
+            };
+            actions.signals.iter().find(is_data).map(|sent| (sent.count - wait.count) as u8)
+        };
+        let waits = actions.waits.iter();
         graph
             .waits
-            .extend(actions.waits.iter().map(|wait| semaphore(wait.peer, plan.rank, wait.index)));
+            .extend(waits.map(|wait| semaphore(wait.peer, plan.rank, wait.index, credits(wait))));
         let pricing = self.pricing;
         let is_remote =
             |peer| pricing.comm.comm_topology.is_remote(&pricing.comm.layout, plan.rank, peer);
@@ -333,14 +358,14 @@ impl<'a> Compiler<'a> {
                 }
                 None => pricing.latency(plan.rank, sent.peer),
             };
-            (semaphore(plan.rank, sent.peer, sent.index), latency)
+            (semaphore(plan.rank, sent.peer, sent.index, None), latency)
         };
         graph.signals.extend(actions.signals.iter().map(signal));
         let done_after =
             puts.iter().map(|&(peer, bytes)| pricing.put_latencies(plan, peer, bytes)[1]);
         if let Some(latency) = done_after.reduce(f64::max) {
             // Send slots go round like credits that a rank gives itself.
-            let send_slots = semaphore(plan.rank, plan.rank, PUT_DONE);
+            let send_slots = semaphore(plan.rank, plan.rank, PUT_DONE, Some(send_depth(plan)));
             graph.waits.push(send_slots);
             graph.signals.push((send_slots, latency));
         }

@@ -95,7 +95,7 @@ pub fn estimate(
 
 /// For each program, the chunks of each of its executors.
 fn iterations_by_program(plan: &Plan, executors: u32) -> Vec<Vec<u64>> {
-    let programs = (plan.programs.len() as u32).min(plan.channels);
+    let programs = plan.distinct_channels();
     let executors = if executors >= plan.channels {
         plan.channels
     } else {

@@ -69,13 +69,9 @@ struct Sample<'a> {
 /// When the last executor finishes. `groups` lists those of each program.
 pub fn run(graph: &OpGraph, groups: &[Vec<ChannelGroup>], extent: Extent, links: usize) -> Time {
     let layers = groups.iter().map(Vec::len).max().unwrap_or(0);
-    let fresh = |&credited: &bool| Semaphore {
-        first: 0,
-        count: if credited { graph.pipeline_depth as u8 } else { 0 },
-        waiter: NOBODY,
-    };
-    let semaphores = (0..layers).flat_map(|_| graph.credited.iter().map(fresh)).collect();
-    let times = vec![0.0; layers * graph.credited.len() * graph.pipeline_depth];
+    let fresh = |&count: &u8| Semaphore { first: 0, count, waiter: NOBODY };
+    let semaphores = (0..layers).flat_map(|_| graph.credits.iter().map(fresh)).collect();
+    let times = vec![0.0; layers * graph.credits.len() * graph.most_signals];
     let mut sample = Sample {
         graph,
         groups,
@@ -147,7 +143,7 @@ impl Sample<'_> {
         let operation = &graph.operations
             [(graph.loops[executor.body as usize].operations.start + executor.operation) as usize];
         for &wait in &slice_of(&graph.waits, &operation.waits)[executor.waited as usize..] {
-            let index = executor.group as usize * graph.credited.len() + wait as usize;
+            let index = executor.group as usize * graph.credits.len() + wait as usize;
             let semaphore = &mut self.semaphores[index];
             if semaphore.count == 0 {
                 semaphore.waiter = id;
@@ -155,9 +151,9 @@ impl Sample<'_> {
             }
             executor.ready = executor
                 .ready
-                .max(self.times[index * graph.pipeline_depth + usize::from(semaphore.first)]);
+                .max(self.times[index * graph.most_signals + usize::from(semaphore.first)]);
             executor.waited += 1;
-            semaphore.first = (semaphore.first + 1) % graph.pipeline_depth as u8;
+            semaphore.first = (semaphore.first + 1) % graph.most_signals as u8;
             semaphore.count -= 1;
         }
         self.due.push(Reverse((executor.ready.to_bits(), id)));
@@ -210,11 +206,11 @@ impl Sample<'_> {
         }
 
         let sent = executor.ready;
-        let layer = executor.group as usize * graph.credited.len();
+        let layer = executor.group as usize * graph.credits.len();
         for &(signal, latency) in slice_of(&graph.signals, &operation.signals) {
             let semaphore = &mut self.semaphores[layer + signal as usize];
-            let slot = (semaphore.first + semaphore.count) % graph.pipeline_depth as u8;
-            self.times[(layer + signal as usize) * graph.pipeline_depth + usize::from(slot)] =
+            let slot = (semaphore.first + semaphore.count) % graph.most_signals as u8;
+            self.times[(layer + signal as usize) * graph.most_signals + usize::from(slot)] =
                 sent + latency;
             semaphore.count += 1;
             let waiter = std::mem::replace(&mut semaphore.waiter, NOBODY);

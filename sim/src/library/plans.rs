@@ -126,7 +126,15 @@ fn rotated_ring(request: &PlanRequest, shape: &Shape, order: u32) -> Program {
 fn chained_tree(request: &PlanRequest, shape: &Shape, tree: u32) -> Program {
     let grid = Grid::new(request, 1);
     let slots = Slots { edges: 4, ..Slots::default() };
-    request.finish(relay::program(request, grid, slots, &shape.tree_node(tree, request.rank), 0))
+    let program = grid.builder(request, slots);
+    request.finish(relay::program(
+        request,
+        grid,
+        program,
+        slots.edges - 1,
+        &shape.tree_node(tree, request.rank),
+        0,
+    ))
 }
 
 /// Parallel aggregated trees: each block travels along a binomial tree of its own.

@@ -93,21 +93,13 @@ impl ChannelExecutor {
         self.dev_comm.layout.first_row(self.pad_set().opposite()) + self.channel
     }
 
-    fn own_pad_index(&self, peer: Rank) -> u64 {
-        self.dev_comm.layout.signal_pad_index(self.pad_set(), self.channel, peer)
-    }
-
-    fn peer_pad_index(&self) -> u64 {
-        let set = self.pad_set().opposite();
-        self.dev_comm.layout.signal_pad_index(set, self.channel, self.dev_comm.rank)
-    }
-
     pub(super) fn own_sequence(&self, peer: Rank) -> Address {
-        self.own_buffer() + self.dev_comm.layout.sequence(self.own_pad_index(peer))
+        self.own_buffer() + self.dev_comm.layout.sequence(self.own_row(), peer)
     }
 
     pub(super) fn peer_sequence(&self, peer: Rank) -> Address {
-        self.peer(peer).comm_buffer + self.dev_comm.layout.sequence(self.peer_pad_index())
+        self.peer(peer).comm_buffer
+            + self.dev_comm.layout.sequence(self.peer_row(), self.dev_comm.rank)
     }
 
     pub(super) fn own_pad(&self, conn: &PeerConn) -> Address {
@@ -116,11 +108,12 @@ impl ChannelExecutor {
             return self.dev_comm.own().net_buffer
                 + layout.net_signal_pad(self.own_row(), conn.rank);
         }
-        self.own_buffer() + layout.signal_pad(self.own_pad_index(conn.rank))
+        self.own_buffer() + layout.signal_pad(self.own_row(), conn.rank)
     }
 
     pub(super) fn peer_pad(&self, peer: Rank) -> Address {
-        self.peer(peer).comm_buffer + self.dev_comm.layout.signal_pad(self.peer_pad_index())
+        self.peer(peer).comm_buffer
+            + self.dev_comm.layout.signal_pad(self.peer_row(), self.dev_comm.rank)
     }
 
     pub(super) fn incoming_handshake(&self, conn: &PeerConn) -> Address {

@@ -55,13 +55,22 @@ impl ChannelExecutor {
                 let (source, destination) = self.put_offsets(buffer, number, position as u64);
                 addresses[index] = self.own_net_address(source);
                 let bytes = each.bytes as u32;
-                let put = Put { source, destination, bytes, number, signal: None };
-                puts.current.push((buffer.rank, put));
+                match puts.current.last_mut() {
+                    // The parts of a joined message are adjacent, and go in one put.
+                    Some((peer, put)) if *peer == buffer.rank => {
+                        put.bytes = (source.0 - put.source.0) as u32 + bytes
+                    }
+                    _ => puts.current.push((
+                        buffer.rank,
+                        Put { source, destination, bytes, number, signal: None },
+                    )),
+                }
             }
         }
         if !puts.current.is_empty() {
             puts.ops = number;
-            puts.await_slot(self.plan().pipeline_depth as u32, &mut self.actions.waits);
+            let depth = self.plan().send_slots.map_or(1, |slots| slots.depth);
+            puts.await_slot(depth as u32, &mut self.actions.waits);
         }
         self.addresses = addresses;
         self.puts = puts;
@@ -80,7 +89,7 @@ impl ChannelExecutor {
         if buffer.kind == BufferKind::Scratch {
             let plan = self.plan();
             let slots = plan.send_slots.expect("a staged plan has send slots if a peer is remote");
-            let slot = u64::from(number) % plan.pipeline_depth;
+            let slot = u64::from(number) % slots.depth;
             let offset =
                 slots.offset + slot * slots.slot_bytes + position * plan.chunking.chunk_bytes;
             let source = self.network_scratch(self.scratch_word()).plus(offset);

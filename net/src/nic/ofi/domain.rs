@@ -10,6 +10,7 @@ use ringwright_engine::hal::GpuFamily;
 use ringwright_os::raw;
 use ringwright_types::{Address, Error, Result};
 
+use super::events;
 use crate::nic::{Buffer, MemoryDesc};
 
 /// `FI_ADDR_UNSPEC`, which bindgen cannot evaluate.
@@ -18,6 +19,8 @@ const ANY_PEER: u64 = u64::MAX;
 const FI_MR_DMABUF: u64 = 1 << 40;
 const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
 const COMPLETIONS: usize = 8192;
+/// The event queue is read in one of this many passes.
+const EVENT_INTERVAL: u32 = 1024;
 const NAME_BYTES: usize = 256;
 
 #[repr(C)]
@@ -104,6 +107,11 @@ pub struct Domain {
     endpoint: *mut abi::fid_ep,
     vector: *mut abi::fid_av,
     queue: *mut abi::fid_cq,
+    events: Option<*mut abi::fid_eq>,
+    passes: u32,
+    takes_dmabuf: bool,
+    /// Whether the provider has refused to do without the GPU's driver.
+    pub needs_driver: bool,
     registration_mode: u32,
     gpu: Option<(GpuFamily, u32)>,
     /// By their first addresses. Each connection registers the same pool.
@@ -125,6 +133,7 @@ impl Domain {
         library: &'static Library,
         info: *mut fi_info,
         gpu: Option<(GpuFamily, u32)>,
+        takes_dmabuf: bool,
     ) -> Result<Self> {
         let none = ptr::null_mut();
         let mut own = Self {
@@ -134,6 +143,10 @@ impl Domain {
             endpoint: ptr::null_mut(),
             vector: ptr::null_mut(),
             queue: ptr::null_mut(),
+            events: None,
+            passes: 0,
+            takes_dmabuf,
+            needs_driver: false,
             registration_mode: 0,
             gpu,
             registrations: HashMap::new(),
@@ -156,6 +169,8 @@ impl Domain {
             own.registration_mode = needs.mr_mode as u32;
             let fabric =
                 made!("opening the fabric", library.functions.fi_fabric, (*info).fabric_attr);
+            own.events = events::open(fabric);
+            own.opened.extend(own.events.map(|queue| queue.cast()));
             own.domain = made!(
                 "opening the domain",
                 provided((*(*fabric).ops).domain)?,
@@ -198,17 +213,21 @@ impl Domain {
         unsafe {
             let operations = &*(*endpoint).ops;
             if self.gpu.is_some() {
-                // A copy by the driver could wait for the kernel that waits for it. Providers that
-                // never make one refuse the option.
+                // A copy by the driver could wait for the kernel that waits for it.
                 let set_option = provided((*(*self.endpoint).ops).setopt)?;
                 let level = abi::FI_OPT_ENDPOINT as c_int;
-                set_option(
+                let status = set_option(
                     endpoint,
                     level,
                     FI_OPT_CUDA_API_PERMITTED,
                     ptr::from_ref(&false).cast(),
                     1,
                 );
+                self.needs_driver = status == -libc::EOPNOTSUPP;
+            }
+            if let Some(events) = self.events {
+                // A provider that refuses the queue has no use for one.
+                provided(operations.bind)?(endpoint, events.cast(), 0);
             }
             let both = u64::from(abi::FI_SEND | abi::FI_RECV);
             library
@@ -277,12 +296,15 @@ impl Domain {
                 if family == GpuFamily::Hip { abi::FI_HMEM_ROCR } else { abi::FI_HMEM_CUDA };
             known.device.cuda = number as c_int;
         }
-        let dmabuf = memory.dmabuf.filter(|_| self.library.has_dmabuf).map(|dmabuf| DmaBufRange {
-            descriptor: dmabuf.descriptor.as_raw_fd(),
-            offset: memory.address - dmabuf.range.start,
-            bytes: memory.bytes as usize,
-            start: raw::pointer(dmabuf.range.start).cast(),
-        });
+        let dmabuf =
+            memory.dmabuf.filter(|_| self.library.has_dmabuf && self.takes_dmabuf).map(|dmabuf| {
+                DmaBufRange {
+                    descriptor: dmabuf.descriptor.as_raw_fd(),
+                    offset: memory.address - dmabuf.range.start,
+                    bytes: memory.bytes as usize,
+                    start: raw::pointer(dmabuf.range.start).cast(),
+                }
+            });
         // SAFETY: as the caller promises. With the flag, the pointer is to a dma-buf's range.
         let region = unsafe {
             let by_dmabuf = dmabuf.as_ref().and_then(|dmabuf| {
@@ -418,7 +440,11 @@ impl Domain {
                 None => _ = result?,
             }
         }
-        Ok(())
+        self.passes = (self.passes + 1) % EVENT_INTERVAL;
+        let events = self.events.filter(|_| self.passes == 0);
+        // SAFETY: the queue is open.
+        let error = events.and_then(|queue| unsafe { events::next_error(queue) });
+        self.library.check("the endpoint", error.unwrap_or(0))
     }
 
     fn next_completion(&mut self) -> Result<Option<(*mut c_void, Result<u64>)>> {

@@ -2,6 +2,7 @@
 
 mod connection;
 mod domain;
+mod events;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::path::{Path, PathBuf};
@@ -184,10 +185,19 @@ pub fn open(request: &NetworkRequest, own: &Endpoint) -> Result<Option<Nics>> {
     }
     let candidates: Vec<_> = offers.iter().map(|(offer, _)| offer.candidate()).collect();
     let chosen = choice::choose(&candidates, request);
-    let open_nic = |&index: &usize| -> Result<Box<dyn Nic>> {
+    let provider = &*offers[0].0.provider;
+    let open_domain = |&index: &usize| {
+        // Before libfabric 2.5, Slingshot's provider misreads a dma-buf. It exports its own.
+        let takes_dmabuf = provider != "cxi";
         // SAFETY: the description is from `fi_getinfo`.
-        let domain =
-            unsafe { Domain::open(library, offers[index].1, gpu.filter(|_| has_gpudirect)) }?;
+        unsafe {
+            Domain::open(library, offers[index].1, gpu.filter(|_| has_gpudirect), takes_dmabuf)
+        }
+    };
+    let domains: Vec<_> = chosen.iter().map(open_domain).collect::<Result<_>>()?;
+    // EFA claims GPU memory even where it can only copy it. Slingshot refuses for lack of GDRCopy.
+    let only_copies = provider == "efa" && domains.iter().any(|domain| domain.needs_driver);
+    let nic = |domain| -> Result<Box<dyn Nic>> {
         Ok(Box::new(OfiNic::new(domain, needs_flush(request.device))?))
     };
     let location = candidates[chosen[0]].location.clone();
@@ -199,11 +209,11 @@ pub fn open(request: &NetworkRequest, own: &Endpoint) -> Result<Option<Nics>> {
         NicClass::Rdma
     };
     Ok(Some(Nics {
-        nics: chosen.iter().map(open_nic).collect::<Result<_>>()?,
+        nics: domains.into_iter().map(nic).collect::<Result<_>>()?,
         id: choice::id_of(&chosen),
         class,
         rate: chosen.iter().map(|&index| candidates[index].rate).sum(),
-        has_gpudirect,
+        has_gpudirect: has_gpudirect && !only_copies,
         location,
     }))
 }

@@ -225,6 +225,10 @@ impl Connection for PluginConnection {
 
 impl Drop for PluginConnection {
     fn drop(&mut self) {
+        // aws-ofi-nccl would abort its endpoint, and with it the connections to all other peers.
+        if !self.transfers.is_empty() {
+            return;
+        }
         let table = self.nic.plugin.table;
         let close = if self.is_sender { table.close_sender } else { table.close_receiver };
         // SAFETY: the connection is open, and is closed once.
