@@ -22,6 +22,7 @@ fn topology(ranks: u32, per_node: u32) -> Topology {
 fn resources(channels: u32, scratch_bytes: u64) -> Resources {
     Resources {
         channels,
+        is_sequential: false,
         scratch_bytes,
         ll_channels: 3,
         ll_bytes: 256,
@@ -81,7 +82,12 @@ fn check_all(
                 "{algorithm} {path} {operation}, {} ranks in nodes of {}",
                 topology.ranks, topology.ranks_per_node
             );
-            let ranks_per_node = topology.ranks_per_node;
+            let is_ordered = plans[0].order.is_some();
+            let ranks_per_node = if is_ordered {
+                topology.by_position().ranks_per_node
+            } else {
+                topology.ranks_per_node
+            };
             let proof = check(&Case {
                 operation,
                 plans: &plans,

@@ -60,7 +60,9 @@ impl Transport {
 
     fn id(&self) -> EndpointId {
         let EndpointConfig { id, attempt, rank, .. } = self.rank.endpoint_config;
-        ((id as u64).wrapping_add(attempt), rank)
+        // Ids may differ in either half alone.
+        let high = ((id >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((id as u64 ^ high).wrapping_add(attempt), rank)
     }
 
     fn has_left_in_good_order(&self) -> bool {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::io::{IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use ringwright_types::{Error, Result};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg, sockopt,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
 use crate::machine;
@@ -39,9 +39,26 @@ fn address(name: [u8; 16]) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("ringwright-{:032x}", u128::from_ne_bytes(name)))
 }
 
+/// rustix cannot give the credentials of a caller in another container, whose process id reads as 0.
+fn user_of(caller: &UnixStream) -> io::Result<libc::uid_t> {
+    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut bytes = size_of_val(&credentials) as libc::socklen_t;
+    // SAFETY: the option has this type, and both pointers outlive the call.
+    let status = unsafe {
+        libc::getsockopt(
+            caller.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut credentials).cast(),
+            &raw mut bytes,
+        )
+    };
+    if status == 0 { Ok(credentials.uid) } else { Err(io::Error::last_os_error()) }
+}
+
 fn answer(mut caller: UnixStream) -> io::Result<()> {
     // Another user could otherwise keep the thread waiting.
-    if sockopt::socket_peercred(&caller)?.uid != rustix::process::geteuid() {
+    if user_of(&caller)? != rustix::process::geteuid().as_raw() {
         return Ok(());
     }
     let mut key = Key::default();

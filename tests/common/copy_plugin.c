@@ -25,7 +25,7 @@
 enum { SUCCESS, SYSTEM_ERROR = 2, INTERNAL_ERROR };
 enum { HOST_MEMORY = 1, GPU_MEMORY };
 enum { SLOTS = 32, STREAMS = 4, MAX_CONNECTIONS = 4096, MAX_BYTES = 8 << 20 };
-enum { WARNING = 2, CUDA_NOT_READY = 600 };
+enum { WARNING = 2 };
 
 typedef void (*Logger)(int level, unsigned long flags, const char* file, int line,
                        const char* format, ...);
@@ -67,7 +67,8 @@ typedef struct {
   Connection* connection;
   unsigned long number;
   size_t bytes;
-  void* event;
+  // Its place among the connection's copies on the GPU.
+  unsigned copy;
   bool is_in_use, is_copying;
 } Request;
 
@@ -76,7 +77,9 @@ struct Connection {
   bool is_sender, is_within_process;
   unsigned long posted;
   void* stream;
-  unsigned index;
+  // The copies that have been issued, that a write to `finished` follows, and that have finished.
+  unsigned copies, announced;
+  atomic_uint* finished;
   Request requests[SLOTS];
 };
 
@@ -101,16 +104,17 @@ static atomic_long sends;
 static atomic_int is_aborted;
 static atomic_uint connections;
 static void* streams[STREAMS];
-static Connection* _Atomic with_events[MAX_CONNECTIONS];
+// They are in pinned memory, so that polling them takes no lock of the driver's.
+static atomic_uint* counters;
+static int gpu;
 
 static struct {
   int (*create_stream)(void**, unsigned);
   int (*destroy_stream)(void*);
   int (*synchronize)(void*);
-  int (*create_event)(void**, unsigned);
-  int (*destroy_event)(void*);
-  int (*record)(void*, void*);
-  int (*query)(void*);
+  int (*write)(void*, void*, unsigned, unsigned);
+  int (*free_host)(void*);
+  int (*release_context)(int);
   int (*copy)(void*, const void*, size_t, void*);
 } cuda;
 
@@ -119,22 +123,13 @@ static int fail(int code, const char* what) {
   return code;
 }
 
-static void destroy_events(Connection* connection) {
-  for (int i = 0; connection != NULL && i < SLOTS; i++) {
-    if (connection->requests[i].event != NULL) {
-      cuda.destroy_event(connection->requests[i].event);
-    }
-  }
-}
-
-// A driver's leak checker then sees only what others have left.
+// The stand-in driver's leak checker then sees only what others have left.
 static void release_cuda(void) {
-  for (int i = 0; i < MAX_CONNECTIONS; i++) {
-    destroy_events(atomic_exchange(&with_events[i], NULL));
-  }
   for (int i = 0; i < STREAMS; i++) {
     cuda.destroy_stream(streams[i]);
   }
+  cuda.free_host(counters);
+  cuda.release_context(gpu);
 }
 
 // Without a driver or a current GPU, the plugin takes only host memory.
@@ -146,10 +141,12 @@ static void load_cuda(void) {
   cuda.create_stream = dlsym(driver, "cuStreamCreate");
   cuda.destroy_stream = dlsym(driver, "cuStreamDestroy_v2");
   cuda.synchronize = dlsym(driver, "cuStreamSynchronize");
-  cuda.create_event = dlsym(driver, "cuEventCreate");
-  cuda.destroy_event = dlsym(driver, "cuEventDestroy_v2");
-  cuda.record = dlsym(driver, "cuEventRecord");
-  cuda.query = dlsym(driver, "cuEventQuery");
+  cuda.write = dlsym(driver, "cuStreamWriteValue32_v2");
+  cuda.free_host = dlsym(driver, "cuMemFreeHost");
+  cuda.release_context = dlsym(driver, "cuDevicePrimaryCtxRelease_v2");
+  int (*current_gpu)(int*) = dlsym(driver, "cuCtxGetDevice");
+  int (*retain_context)(void**, int) = dlsym(driver, "cuDevicePrimaryCtxRetain");
+  int (*allocate_host)(void**, size_t, unsigned) = dlsym(driver, "cuMemHostAlloc");
   cuda.copy = dlsym(driver, "cuMemcpyAsync");
   int (*allocate)(void**, size_t) = dlsym(driver, "cuMemAlloc_v2");
   int (*release)(void*) = dlsym(driver, "cuMemFree_v2");
@@ -157,14 +154,23 @@ static void load_cuda(void) {
   if (allocate((void**)&memory, MAX_BYTES) != 0) {
     return;
   }
+  // The streams must outlive the program's own hold on the context.
+  void* context;
+  current_gpu(&gpu);
+  retain_context(&context, gpu);
+  enum { PORTABLE_AND_MAPPED = 3 };
+  allocate_host((void**)&counters, MAX_CONNECTIONS * sizeof(*counters), PORTABLE_AND_MAPPED);
   // A stream's first copy may wait for all kernels, which later would be waiting for that copy.
   for (int i = 0; i < STREAMS; i++) {
     cuda.create_stream(&streams[i], 1);
     cuda.copy(memory, memory + MAX_BYTES / 2, MAX_BYTES / 2, streams[i]);
+    cuda.write(streams[i], counters, 0, 0);
     cuda.synchronize(streams[i]);
   }
   release(memory);
-  atexit(release_cuda);
+  if (dlsym(driver, "test_driver_host_bytes") != NULL) {
+    atexit(release_cuda);
+  }
 }
 
 static int start(Logger given) {
@@ -254,9 +260,6 @@ static int close_connection(void* given) {
   for (int i = 0; i < SLOTS; i++) {
     is_aborted |= connection->requests[i].is_in_use;
   }
-  if (connection->stream != NULL) {
-    destroy_events(atomic_exchange(&with_events[connection->index], NULL));
-  }
   munmap(connection->shared, sizeof(Shared));
   free(connection);
   return SUCCESS;
@@ -291,14 +294,13 @@ static int start_copy(Request* request, void* to, int to_kind, const void* from,
     return SUCCESS;
   }
   if (connection->stream == NULL) {
-    connection->index = connections++ % MAX_CONNECTIONS;
-    connection->stream = streams[connection->index % STREAMS];
-    with_events[connection->index] = connection;
+    unsigned index = connections++ % MAX_CONNECTIONS;
+    connection->stream = streams[index % STREAMS];
+    connection->finished = &counters[index];
+    *connection->finished = 0;
   }
-  enum { NO_TIMING = 2 };
-  bool has_failed = request->event == NULL && cuda.create_event(&request->event, NO_TIMING) != 0;
-  has_failed = has_failed || cuda.copy(to, from, request->bytes, connection->stream) != 0;
-  has_failed = has_failed || cuda.record(request->event, connection->stream) != 0;
+  bool has_failed = cuda.copy(to, from, request->bytes, connection->stream) != 0;
+  request->copy = ++connection->copies;
   request->is_copying = true;
   return has_failed ? fail(SYSTEM_ERROR, "a copy has failed") : SUCCESS;
 }
@@ -309,7 +311,7 @@ static Request* next_request(Connection* connection) {
   if (request->is_in_use) {
     return NULL;
   }
-  *request = (Request){connection, ++connection->posted, .event = request->event, true};
+  *request = (Request){connection, ++connection->posted, .is_in_use = true};
   return request;
 }
 
@@ -383,9 +385,14 @@ static int test(void* given, int* is_done, int* sizes) {
       return SYSTEM_ERROR;
     }
   }
-  int status = request->is_copying ? cuda.query(request->event) : 0;
-  if (status != 0) {
-    return status == CUDA_NOT_READY ? SUCCESS : fail(SYSTEM_ERROR, "a copy has failed");
+  if (request->is_copying && *connection->finished < request->copy) {
+    if (connection->announced >= request->copy) {
+      return SUCCESS;
+    }
+    // One write stands for all copies so far.
+    connection->announced = connection->copies;
+    int status = cuda.write(connection->stream, connection->finished, connection->copies, 0);
+    return status == 0 ? SUCCESS : fail(SYSTEM_ERROR, "a copy has failed");
   }
   if (connection->is_sender) {
     slot->bytes = request->bytes;

@@ -277,6 +277,9 @@ API cuStreamSynchronize(Stream* stream) { return stream->finish(), OK; }
 API cuStreamWaitValue32_v2(Stream* stream, std::atomic<unsigned>* word, unsigned least, unsigned) {
   return work(stream, [=] { await([=] { return *word >= least; }); });
 }
+API cuStreamWriteValue32_v2(Stream* stream, std::atomic<unsigned>* word, unsigned value, unsigned) {
+  return work(stream, [=] { *word = value; });
+}
 API cuEventCreate(Event** event, unsigned) { return *event = new Event, ledger.live++, OK; }
 API cuEventDestroy_v2(Event* event) { return delete event, ledger.live--, OK; }
 API cuEventQuery(Event* event) { return *std::atomic_load(&event->passed) ? OK : NOT_READY; }

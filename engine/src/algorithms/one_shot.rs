@@ -6,6 +6,7 @@ use super::traffic::CHANNEL_RATE;
 use super::{Definition, Grid, PlanRequest, flat};
 use crate::plan::{Destination, Index, MAX_PEERS, Peers, Plan, Slots, Source};
 use crate::topology::Topology;
+use crate::tuner::{LL_BUFFER_BYTES, host_ll_channels};
 
 pub const DEFINITION: Definition = Definition { cost, plan };
 
@@ -16,7 +17,19 @@ fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {
     let folding = if operation.collective == Collective::AllReduce { 1.05 } else { 1.0 };
     let moving = folding * topology.all_pairs_time(operation.block_bytes() as f64);
     applies
-        .then(|| topology.handshake_time(topology.remote_ranks()) + topology.far_latency() + moving)
+        .then(|| topology.far_latency() + moving + extra_across_nodes(operation, topology, moving))
+}
+
+fn extra_across_nodes(operation: &Operation, topology: &Topology, moving: f64) -> f64 {
+    let ll_bytes = u64::from(host_ll_channels(topology.ranks)) * LL_BUFFER_BYTES;
+    if topology.nodes == 1 || operation.block_bytes() <= ll_bytes {
+        return 0.0;
+    }
+    // A small call has one channel, which copies all of it in two steps.
+    let copying = 4.0 * operation.size(topology.ranks) as f64 / CHANNEL_RATE;
+    topology.handshake_time(topology.remote_ranks())
+        + 2.0 * topology.links.local_latency
+        + copying.min(moving)
 }
 
 fn plan(request: &PlanRequest) -> Plan {

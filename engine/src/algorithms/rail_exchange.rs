@@ -50,7 +50,9 @@ pub fn plan(request: &PlanRequest) -> Plan {
     let PlanRequest { operation, topology, .. } = *request;
     let grid = Grid::new(request, topology.ranks_per_node);
     let parts = grid.ranks_per_node;
-    let channels = channels_per_group(topology, request.resources.channels);
+    let most_channels =
+        if request.resources.is_sequential { 1 } else { request.resources.channels };
+    let channels = channels_per_group(topology, most_channels);
     let rounds = grid.nodes / channels;
     let request = &request.limited_to(&traffic(&operation, topology), channels);
     let sharding = request.sharding(1);

@@ -27,6 +27,8 @@ const DIRECT_CHUNK: u64 = MIB;
 pub struct Resources {
     /// At least 2, for the double tree.
     pub channels: u32,
+    /// Whether one thread runs the channels one after another, as on the host.
+    pub is_sequential: bool,
     pub scratch_bytes: u64,
     pub ll_channels: u32,
     pub ll_bytes: u64,
@@ -138,6 +140,10 @@ impl PlanRequest<'_> {
                 (has.channels, CHANNEL_GRAIN / u64::from(slots.joined))
             }
         };
+        // A further channel would only add a handshake's trip through the network.
+        if has.is_sequential && has.network.is_some() && self.protocol == Protocol::Staged {
+            return 1;
+        }
         let most =
             u64::from(channels / channels_per_group).min(self.worthwhile_channel_groups(sharding));
         sharding.shard_bytes().div_ceil(grain).clamp(1, most) as u32

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 pub use query::PlanQuery;
 pub use selection::choose_algorithm;
+pub(crate) use sizing::host_ll_channels;
 pub use sizing::{LL_BUFFER_BYTES, MAX_LL_RANKS, MAX_P2P_BATCH};
 
 use crate::protocol::proxy::NetworkMemory;

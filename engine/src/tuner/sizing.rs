@@ -58,6 +58,7 @@ pub fn layout(comm_topology: &CommTopology, request: LayoutRequest) -> Option<Co
         ranks,
         resources: Resources {
             channels,
+            is_sequential: comm_topology.memory_is_host && comm_topology.work_queue().is_none(),
             scratch_bytes: scratch_bytes >> retries,
             ll_channels: (ll_channels(comm_topology, request) >> retries).min(channels),
             ll_bytes: LL_BUFFER_BYTES,
@@ -85,13 +86,16 @@ pub fn layout(comm_topology: &CommTopology, request: LayoutRequest) -> Option<Co
 fn ll_channels(comm_topology: &CommTopology, request: LayoutRequest) -> u32 {
     let ranks = comm_topology.topology.ranks;
     let is_in_host_memory = request.memory_kind == MemoryKind::Host || request.network.is_some();
-    if ranks > MAX_LL_RANKS {
-        0
-    } else if is_in_host_memory {
-        (HOST_LL_BUFFERS / (ranks - 1).max(1)).max(1)
+    if is_in_host_memory || ranks > MAX_LL_RANKS {
+        host_ll_channels(ranks)
     } else {
         LL_BUFFERS / (ranks - 1).max(1)
     }
+}
+
+/// The LL channels of a communicator whose LL buffers are in host memory.
+pub fn host_ll_channels(ranks: u32) -> u32 {
+    if ranks > MAX_LL_RANKS { 0 } else { (HOST_LL_BUFFERS / (ranks - 1).max(1)).max(1) }
 }
 
 fn eager_bytes(ranks: u32, retries: u32) -> u64 {

@@ -19,6 +19,7 @@ pub struct Case<'a> {
     pub operation: Operation,
     pub plans: &'a [Plan],
     pub resources: Resources,
+    /// It counts positions, if the plans have an order.
     pub ranks_per_node: u32,
     pub in_place: bool,
     /// Whether each rank runs its channels one after another.
@@ -185,7 +186,12 @@ impl Checker<'_> {
     fn check_send_slot(&self, rank: Rank, actions: &Actions) -> Result<(), String> {
         let plan = &self.case.plans[rank as usize];
         let Some(send_slots) = plan.send_slots else { return Ok(()) };
-        let node = |rank: Rank| rank / self.case.ranks_per_node;
+        let position = |rank: Rank| {
+            let in_order =
+                plan.order.as_ref().and_then(|order| order.iter().position(|&each| each == rank));
+            in_order.map_or(rank, |position| position as u32)
+        };
+        let node = |rank: Rank| position(rank) / self.case.ranks_per_node;
         for (position, each) in (0..).zip(&actions.reduce_copies) {
             let is_sent = actions.destinations(each).iter().any(|to| node(to.rank) != node(rank));
             if is_sent && position * plan.chunking.chunk_bytes + each.bytes > send_slots.slot_bytes

@@ -358,6 +358,7 @@ impl Tuner for Profile {
         let shape = Shape::new(self, members);
         let resources = Resources {
             channels: shape.channels.max(shape.p2p_channels).max(2),
+            is_sequential: false,
             scratch_bytes: SCRATCH_BYTES,
             ll_channels: 0,
             ll_bytes: 0,
