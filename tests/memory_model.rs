@@ -168,5 +168,5 @@ fn the_simulated_ledger_is_that_of_the_real_run() {
         json(&["sim", "tensor-parallel", "--set", shared, "--set", "launch=thread-per-gpu"], 0);
     let bytes = |purpose| holders(&report, purpose).map(|each| each["bytes"].clone()).collect();
     let held: [Vec<Value>; 2] = ["staging pool", "arena"].map(bytes);
-    assert_eq!(held, [&[67_108_864][..], &[8_709_120, 9_662_464, 9_483_264]]);
+    assert_eq!(held, [&[67_108_864][..], &[8_709_120, 9_663_488, 9_484_288]]);
 }

@@ -145,10 +145,10 @@ fn survivors_of_a_kill_at_any_moment_shrink_and_go_on() {
 fn variables_without_effect_are_named_once_and_no_socket_is_left() {
     let job = Job::new();
     let mut command = job.exec(&[], "train", "0 1 2 3", 4);
-    command.envs([("NCCL_ALGO", "Ring"), ("NCCL_IB_HCA", "mlx5"), ("NCCL_MAX_CTAS", "4")]);
+    command.envs([("NCCL_ALGO", "Ring"), ("NCCL_IB_TC", "106"), ("NCCL_MAX_CTAS", "4")]);
     let said = succeeded(run(command.env("NCCL_VERSION", "2.32.7"))).stderr;
     assert_eq!(said.lines().count(), 1, "{said}");
-    assert!(said.ends_with("have no effect: NCCL_ALGO, NCCL_IB_HCA\n"), "{said}");
+    assert!(said.ends_with("have no effect: NCCL_ALGO, NCCL_IB_TC\n"), "{said}");
     let sockets = job.path(&format!("ringwright-{}", rustix::process::geteuid().as_raw()));
     assert_eq!(std::fs::read_dir(sockets).unwrap().count(), 0);
 }

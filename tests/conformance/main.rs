@@ -158,7 +158,8 @@ fn run_processes(name: &str, target: Target, ranks: u32) {
     }
     let plugin = target.uses_plugin().then(|| CopyPlugin::build(11));
     if let Some(plugin) = &plugin {
-        command.env("NCCL_NET_PLUGIN", plugin.path());
+        command
+            .env("NCCL_NET_PLUGIN", std::env::var("CONFORMANCE_PLUGIN").unwrap_or(plugin.path()));
     }
     if target.machines > Some(1) {
         command.env("TEST_DRIVER_OWN_GPU", "1");

@@ -7,6 +7,7 @@ mod plugin;
 
 use common::{Finished, scenario};
 use plugin::CopyPlugin;
+use ringwright_studies::soak::scenario_without_faults;
 use serde_json::Value;
 
 const JOB: &str = "
@@ -103,7 +104,8 @@ fn gpudirect_that_fails_its_probe_gives_way_to_host_memory() {
     for (fault, cause) in
         [("", ""), ("drop-gpu", "wrong bytes"), ("register-gpu", "cannot register GPU memory")]
     {
-        let mut command = common::command(&["run", &scenario(JOB), "--backend", "cuda", "--json"]);
+        let job = scenario(JOB);
+        let mut command = common::command(&["run", &job, "--backend", "cuda", "--json"]);
         command.envs([
             ("RINGWRIGHT_PRETEND_NODES", "2"),
             ("RINGWRIGHT_SOCKET_IFNAME", "=lo"),
@@ -116,5 +118,24 @@ fn gpudirect_that_fails_its_probe_gives_way_to_host_memory() {
         assert_eq!((finished.status, &report["checked"]), (Some(0), &true.into()), "{report:#}");
         assert_eq!(warnings.contains("without GPUDirect"), !fault.is_empty(), "{warnings}");
         assert!(warnings.contains(cause) && !warnings.contains("TCP"), "{warnings}");
+    }
+}
+
+/// The simulator runs the executor that is written in Rust, and this runs the kernels' source.
+#[test]
+#[ignore = "needs the test drivers"]
+fn the_soaks_seeds_run_on_the_kernels() {
+    let count = std::env::var("KERNEL_SEEDS").map_or(8, |count| count.parse().unwrap());
+    let scenarios = (0..).filter_map(|seed| Some((seed, scenario_without_faults(seed)?)));
+    for (seed, text) in scenarios.take(count) {
+        let nodes = ringwright_scenarios::parse(&text).unwrap().cluster.node_count();
+        let file = scenario(&text);
+        let mut command = common::command(&["run", &file, "--backend", "cuda", "--json"]);
+        command.env("RINGWRIGHT_PRETEND_NODES", nodes.to_string());
+        command.envs([("RINGWRIGHT_SOCKET_IFNAME", "=lo"), ("RINGWRIGHT_TIMEOUT", "60s")]);
+        let finished = Finished::from(command.output().unwrap());
+        assert_eq!(finished.status, Some(0), "seed {seed}: {text}\n{finished:?}");
+        let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+        assert_eq!(report["checked"], true, "seed {seed}");
     }
 }

@@ -141,7 +141,7 @@ impl PlanRequest<'_> {
             }
         };
         // A further channel would only add a handshake's trip through the network.
-        if has.is_sequential && has.network.is_some() && self.protocol == Protocol::Staged {
+        if has.is_sequential && has.network.is_some() && self.protocol != Protocol::Ll {
             return 1;
         }
         let most =

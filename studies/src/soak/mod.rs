@@ -37,6 +37,12 @@ pub struct Violation {
     pub replay: String,
 }
 
+/// The seed's scenario, if it has no fault and so can also run on a real backend.
+pub fn scenario_without_faults(seed: u64) -> Option<String> {
+    let case = generate::case(seed);
+    case.faults.is_empty().then_some(case.text)
+}
+
 /// What the seed has exercised, or else what it has found.
 fn run_once(seed: u64, case: &generate::Case) -> Result<Vec<(&'static str, String)>, String> {
     let scenario = ringwright_scenarios::parse(&case.text).map_err(|error| error.to_string())?;
