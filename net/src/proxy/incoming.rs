@@ -55,6 +55,10 @@ fn accepting<'a>(endpoints: &'a mut Endpoints, record: &Record) -> Option<&'a mu
 }
 
 fn write_inline(endpoint: &ProxyEndpoint, record: &Record, bytes: &[u8]) -> Option<()> {
+    // An empty shard's put is inline, wherever its slot is.
+    if bytes.is_empty() {
+        return Some(());
+    }
     let span = endpoint.span(NetOffset(record.destination()), bytes.len() as u64)?;
     if span.memory.region.is_on_gpu || !span.address.is_multiple_of(8) {
         return None;
