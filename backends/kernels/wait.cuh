@@ -9,6 +9,8 @@ enum Awaited { FOR_HANDSHAKE = 1, FOR_SEMAPHORE, FOR_SCRATCH, FOR_PROXY };
 
 // Host memory is slow to read, so a wait looks for failures only this often.
 constexpr u64 FAILURE_CHECK_INTERVAL_NS = 1000000;
+// This follows the engine's `Awaited::limit`.
+constexpr u64 MOST_GRACE_NS = 1000000000;
 
 // What a block needs to report a long wait or a failure.
 struct BlockState {
@@ -96,6 +98,10 @@ OUTLINED u64 handle_long_wait(u32 peer, u64 awaited, u64 waited_ns) {
   }
   // A wait for scratch never times out: the channel that holds it can name the real culprit.
   bool has_timed_out = waited_ns >= comm.timeout_ns && peer != comm.rank;
+  if (has_timed_out && recorded == FOR_SEMAPHORE) {
+    u64 overdue_ns = waited_ns - comm.timeout_ns;
+    has_timed_out = overdue_ns >= comm.timeout_ns / 2 || overdue_ns >= MOST_GRACE_NS;
+  }
   return has_timed_out ? failure_word(TIMEOUT, peer, comm.rank) : 0;
 }
 

@@ -59,6 +59,8 @@ struct Reader {
     hosts: BTreeMap<u32, String>,
     /// The older layout gives the largest error in place of a count of wrong elements.
     gives_errors: bool,
+    /// The oldest gives its times in milliseconds.
+    gives_milliseconds: bool,
     /// A row whose figures may yet come, after other processes' messages.
     open: Option<(u64, DataType, Vec<String>)>,
     lacks_its_end: bool,
@@ -99,15 +101,20 @@ impl Reader {
         let Some((size, data_type, words)) = self.open.take() else { return Ok(()) };
         let number =
             |at: usize| words.get(at)?.parse::<f64>().ok().filter(|number| number.is_finite());
-        // Columns come and go, but the first bandwidth is always the size over the time.
+        let unit_us = if self.gives_milliseconds { 1e3 } else { 1.0 };
+        // Columns come and go, but the first bandwidth is the size over the time. Old all-gathers and
+        // reduce-scatters leave a rank's own part out of it, so that it equals the second.
         let starts_figures = |&at: &usize| {
-            let [Some(time), Some(algbw), Some(_)] = [at, at + 1, at + 2].map(number) else {
+            let [Some(time), Some(algbw), Some(busbw)] = [at, at + 1, at + 2].map(number) else {
                 return false;
             };
+            let whole = size as f64 / (time * unit_us) / 1e3;
+            let least = if self.gives_errors && algbw == busbw { whole / 2.0 } else { whole };
+            let slack = 0.011 + 0.03 * algbw;
             let are_rates = words[at + 1].contains('.') && words[at + 2].contains('.');
             are_rates
                 && time > 0.0
-                && (size as f64 / time / 1e3 - algbw).abs() <= 0.011 + 0.03 * algbw
+                && (least - slack..=whole + slack).contains(&algbw)
                 && !words.get(at + 3).is_some_and(|next| pattern!(r"\.[0-9]{2}$").is_match(next))
         };
         let Some(at) = (0..words.len().min(3)).find(starts_figures) else {
@@ -117,8 +124,10 @@ impl Reader {
         let checks = [at + 3, at + 7].map(number);
         self.log.has_wrong_elements |=
             !self.gives_errors && checks.iter().flatten().any(|&wrong| wrong >= 1.0);
-        let [time_us, algbw_gbs, busbw_gbs] =
-            [at, at + 1, at + 2].map(|at| number(at).unwrap_or(0.0));
+        let [time, algbw, busbw_gbs] = [at, at + 1, at + 2].map(|at| number(at).unwrap_or(0.0));
+        let time_us = time * unit_us;
+        let whole = size as f64 / time_us / 1e3;
+        let algbw_gbs = if whole > 1.03 * algbw + 0.011 { whole } else { algbw };
         self.add(Row {
             collective: self.collective,
             data_type,
@@ -184,10 +193,11 @@ impl Reader {
             .filter(|open| open.2.len() < 10 && pattern!(r"^(?:[-+0-9.e ]|n/a)+$").is_match(&line))
         {
             open.extend(words(&line));
-        } else if pattern!(r"size +count +type").is_match(&line) {
+        } else if pattern!(r"size +count +type|bytes +n +type").is_match(&line) {
             self.close_row()?;
             self.log.is_truncated |= self.lacks_its_end;
-            self.gives_errors = line.contains("error");
+            self.gives_milliseconds = pattern!(r"bytes +n +type").is_match(&line);
+            self.gives_errors = line.contains("error") || self.gives_milliseconds;
         } else if pattern!(r"out of bounds values|avg bus bandwidth").is_match(&line) {
             self.close_row()?;
             self.log.has_wrong_elements |= line.contains("values") && line.contains("failed");

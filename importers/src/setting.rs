@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ringwright_engine::comm::MAX_RANKS;
-use ringwright_scenarios::write::{Cluster, Network, ScenarioFile};
+use ringwright_scenarios::write::{Cluster, Links, Network, ScenarioFile};
 use ringwright_sim::catalogue::STAND_IN;
 use ringwright_text::BadInput;
 
@@ -25,6 +25,7 @@ pub struct Imported {
 pub struct Setting {
     pub nodes: Option<u32>,
     pub gpu: Option<&'static str>,
+    pub links: Option<Links>,
     pub network: Option<Network>,
     pub p2p: Option<bool>,
     pub library: Option<String>,
@@ -70,6 +71,7 @@ impl Setting {
                 gpu: self.gpu.unwrap_or(STAND_IN),
                 nodes: ranks / gpus_per_node,
                 gpus_per_node,
+                links: self.links,
                 network: self.network,
                 p2p: self.p2p,
                 ..Cluster::default()

@@ -7,6 +7,7 @@ pub mod descriptors;
 pub mod libraries;
 pub mod machine;
 mod mapping;
+pub mod memory;
 pub mod pci;
 pub mod process;
 pub mod raw;

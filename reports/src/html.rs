@@ -6,7 +6,7 @@ use ringwright_types::units::{Bytes, GIB, MIB, microseconds};
 
 use crate::Report;
 use crate::comparison::{remarks, rows};
-use crate::plot::{Axis, chart};
+use crate::plot::{Axis, Line, chart};
 
 /// The bandwidth of one collective against its size.
 pub struct Sweep {
@@ -29,18 +29,37 @@ table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid #8884 }
 .chart { width: 100%; font-size: 13px; fill: currentColor }
 .grid { stroke: #8884 }
-.legend span { margin-right: 1.5em }
+.legend span { margin-right: 1.5em; display: inline-block }
+.marker { font-size: 17px; text-anchor: middle; dominant-baseline: central; cursor: default }
+.table { overflow-x: auto }
 ";
 
-fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Markup {
+pub(crate) fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Markup {
     html! {
-        table {
-            tr { @for heading in headings { th { (heading) } } }
-            @for row in rows {
-                tr { @for cell in row { td { (cell) } } }
+        div.table {
+            table {
+                tr { @for heading in headings { th { (heading) } } }
+                @for row in rows {
+                    tr { @for cell in row { td { (cell) } } }
+                }
             }
         }
     }
+}
+
+pub(crate) fn document(title: &str, body: Markup) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            meta charset="utf-8";
+            meta name="viewport" content="width=device-width";
+            title { (title) }
+            style { (PreEscaped(STYLE)) }
+            h1 { (title) }
+            (body)
+        }
+    };
+    page.into_string() + "\n"
 }
 
 fn memory_chart(reports: &[Report]) -> Markup {
@@ -54,10 +73,11 @@ fn memory_chart(reports: &[Report]) -> Markup {
         points.push((timeline.end * 1e6, points[points.len() - 1].1));
         points
     };
-    let lines: Vec<_> = reports.iter().map(|report| (&*report.library, line(report))).collect();
+    let lines: Vec<_> =
+        reports.iter().map(|report| Line::plain(&report.library, line(report))).collect();
     let (end, most) = lines
         .iter()
-        .flat_map(|line| &line.1)
+        .flat_map(|line| &line.points)
         .fold((1.0, 1.0), |(x, y), point| (point.0.max(x), point.1.max(y)));
     let unit = if most > 2.0 * GIB as f64 { GIB } else { MIB } as f64;
     let title = if reports.iter().any(|report| report.skipped_passes > 0) {
@@ -81,9 +101,12 @@ fn bandwidth_chart(reports: &[Report], sweeps: &[Sweep]) -> Markup {
             .map(|row| ((row.size_bytes.max(1) as f64).log2(), row.busbw_gbs))
             .collect::<Vec<_>>()
     };
-    let lines: Vec<_> =
-        reports.iter().zip(sweeps).map(|(report, sweep)| (&*report.library, line(sweep))).collect();
-    let points = || lines.iter().flat_map(|line| &line.1);
+    let lines: Vec<_> = reports
+        .iter()
+        .zip(sweeps)
+        .map(|(report, sweep)| Line::plain(&report.library, line(sweep)))
+        .collect();
+    let points = || lines.iter().flat_map(|line| &line.points);
     let Some(first) = points().map(|point| point.0.round() as u32).min() else {
         return html! {};
     };
@@ -146,25 +169,17 @@ pub fn page(reports: &[Report], sweeps: &[Sweep]) -> String {
     let first = &reports[0];
     let mut headings = vec![""];
     headings.extend(reports.iter().map(|report| &*report.library));
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            meta charset="utf-8";
-            meta name="viewport" content="width=device-width";
-            title { (first.scenario) }
-            style { (PreEscaped(STYLE)) }
-            h1 { (first.scenario) }
-            p { (first.ranks) " ranks on " (first.hardware) ", simulated by Ringwright." }
-            (table(&headings, rows(reports)))
-            @for report in reports {
-                @for remark in remarks(report) {
-                    p { b { (report.library) ":" } " " (remark) }
-                }
+    let body = html! {
+        p { (first.ranks) " ranks on " (first.hardware) ", simulated by Ringwright." }
+        (table(&headings, rows(reports)))
+        @for report in reports {
+            @for remark in remarks(report) {
+                p { b { (report.library) ":" } " " (remark) }
             }
-            (memory_chart(reports))
-            (bandwidth_chart(reports, sweeps))
-            @for report in reports { (details(report)) }
         }
+        (memory_chart(reports))
+        (bandwidth_chart(reports, sweeps))
+        @for report in reports { (details(report)) }
     };
-    page.into_string() + "\n"
+    document(&first.scenario, body)
 }

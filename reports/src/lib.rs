@@ -6,6 +6,7 @@ pub mod html;
 mod memory;
 mod model;
 mod plot;
+pub mod sweep;
 mod text;
 pub mod trace;
 
@@ -185,6 +186,12 @@ impl Report {
         last.warnings =
             self.breaches.iter().chain(&self.warnings).cloned().chain(skipped).collect();
         self
+    }
+
+    /// The line whose calls take the most time together.
+    pub fn main_collective(&self) -> Option<&Collective> {
+        let total = |each: &Collective| each.time_us * each.calls as f64;
+        self.collectives.iter().max_by(|a, b| total(a).total_cmp(&total(b)))
     }
 
     /// Whether the workload completed and kept its `expect` limits.

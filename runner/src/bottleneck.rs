@@ -2,10 +2,15 @@
 
 use std::fmt;
 
+use ringwright_types::Rank;
 use serde::Serialize;
 
-/// A resource that is busy for at least this share of a call's time is its limit.
+/// A resource that is busy for at least this share of a transfer's time is its limit.
 const SATURATED: f64 = 0.6;
+/// A rank that others wait for during at least this share of a call's time is its limit.
+const MOSTLY_WAITING: f64 = 0.5;
+/// A link is shared if other calls have at least this share of its busy time.
+const SHARED: f64 = 0.2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -13,27 +18,54 @@ pub enum Limit {
     Link,
     /// The library runs too few channels to fill the links.
     Channels,
-    /// Steps, launches and waiting for other ranks.
+    /// Steps and launches.
     Latency,
+    /// The other ranks wait for one to start the call.
+    LateRank,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Bottleneck {
     pub limit: Limit,
-    /// The busiest link, and the share of the time for which it is busy.
+    /// The busiest link, and the share of the transfer's time for which it is busy.
     pub link: String,
     pub utilisation: f64,
+    /// Whether calls that run at the same time take a good part of that link.
+    pub shared: bool,
+    /// The late rank, if that is the limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<Rank>,
+    /// The share of the call's time that ranks spend waiting for the last to start it.
+    pub waiting: f64,
+}
+
+/// Shares of a call's time.
+pub(crate) struct Shares {
+    pub link: f64,
+    /// The part of `link` that other calls take.
+    pub rivals: f64,
+    pub channels: f64,
+    pub waiting: f64,
 }
 
 impl Bottleneck {
-    /// The arguments are shares of the call's time.
-    pub fn new(link: String, utilisation: f64, channel_share: f64) -> Self {
-        let limit = match utilisation.max(channel_share) {
+    pub(crate) fn new(link: String, latest: Option<Rank>, shares: Shares) -> Self {
+        let waiting = shares.waiting.min(1.0);
+        let transfer = (1.0 - waiting).max(f64::EPSILON);
+        let limit = match shares.link.max(shares.channels) / transfer {
+            _ if waiting >= MOSTLY_WAITING => Limit::LateRank,
             ..SATURATED => Limit::Latency,
-            _ if utilisation >= 0.8 * channel_share => Limit::Link,
+            _ if shares.link >= 0.8 * shares.channels => Limit::Link,
             _ => Limit::Channels,
         };
-        Self { limit, link, utilisation: utilisation.min(1.0) }
+        Self {
+            limit,
+            link,
+            utilisation: (shares.link / transfer).min(1.0),
+            shared: shares.rivals > SHARED * shares.link,
+            rank: latest.filter(|_| limit == Limit::LateRank),
+            waiting,
+        }
     }
 }
 
@@ -42,9 +74,16 @@ impl fmt::Display for Bottleneck {
         let link = &self.link;
         let percent = (100.0 * self.utilisation).round();
         match self.limit {
+            Limit::Link if self.shared => {
+                write!(f, "{link} ({percent}% busy, shared with other calls)")
+            }
             Limit::Link => write!(f, "{link} ({percent}% busy)"),
             Limit::Channels => write!(f, "its channels (links at most {percent}% busy)"),
             Limit::Latency => write!(f, "latency dominates (links at most {percent}% busy)"),
+            Limit::LateRank => {
+                let rank = self.rank.unwrap_or_default();
+                write!(f, "waiting for rank {rank} ({:.0}% of the time)", 100.0 * self.waiting)
+            }
         }
     }
 }

@@ -3,18 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use ringwright_engine::hal::Device;
-use ringwright_runtime::internal::Host;
 use ringwright_text::BadInput;
 use ringwright_types::Rank;
 use ringwright_types::units::{Bytes, MIB};
 use ringwright_workloads::{BenchStep, CallSite, Step, Workload, visit};
 
 use crate::rank::bytes_needed;
-
-pub fn host_memory() -> u64 {
-    Host::default().allocator().memory_info().map_or(u64::MAX, |memory| memory.free)
-}
 
 /// The most that `steps` have allocated at once, given what they start with.
 fn peak_allocated(

@@ -9,6 +9,8 @@ use ringwright_types::{names, units};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
+const MAX_ALIASED_NODES: usize = 250_000;
+
 pub type Read<T> = Result<T, BadInput>;
 
 #[derive(Clone, Debug)]
@@ -92,7 +94,13 @@ impl Node {
     }
 
     fn parse_text(text: &str, origin: Arc<str>, has_lines: bool) -> Read<Self> {
-        let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+        // A text has fewer nodes than bytes, so only aliases can exceed this.
+        let most_nodes = text.len() + MAX_ALIASED_NODES;
+        let options = serde_saphyr::options! {
+            strict_booleans: true,
+            with_snippet: false,
+            budget: serde_saphyr::budget! { max_nodes: most_nodes, max_events: 4 * most_nodes },
+        };
         match serde_saphyr::from_str_with_options(text, options) {
             Ok(parsed) => Ok(Self::from_parsed(parsed, &origin, has_lines)),
             Err(error) => {

@@ -25,9 +25,12 @@ pub const ALL: &[(&str, &str)] = examples![
     "ipc-export-fails"
 ];
 
-/// Reads a file, or else the built-in example of that name.
+/// Reads a file, or else the built-in example of that name. `-` is standard input.
 pub fn file_or_example(path: &Path) -> Result<Source, BadInput> {
     let name = path.to_string_lossy();
+    if name == "-" {
+        return Source::standard_input();
+    }
     if path.exists() && !path.is_dir() || name.contains(['/', '\\', '.']) {
         return Source::file(path);
     }

@@ -33,6 +33,17 @@ pub struct Cluster {
     pub network: Option<Network>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub p2p: Option<bool>,
+    #[serde(flatten)]
+    pub links: Option<Links>,
+}
+
+#[derive(Serialize)]
+pub struct Links {
+    pub interconnect: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_rate: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mesh_gpus: Option<usize>,
 }
 
 #[derive(Serialize)]

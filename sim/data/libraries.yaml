@@ -19,6 +19,7 @@ libraries:
     ll128_bytes: 4915200
     has_pat: false
     has_tree: true
+    has_pxn: true
     nvls_slot: 6MiB
     nvls_by_collective_channels: false
     nvls_rounding: 512MiB
@@ -43,7 +44,7 @@ libraries:
   nccl-2.27: { like: nccl-2.25, nvls_domain_channels: 24 }
   nccl-2.29: { like: nccl-2.27, needs_multicast_slots: true }
 
-  rccl-2.20: { like: nccl-2.18, newest: "2.27", launch: 13us, kernels: 0, ll_bytes: 262144, ll128_bytes: 458752, nvls_slot: 0, has_old_work_queue: false }
+  rccl-2.20: { like: nccl-2.18, newest: "2.27", launch: 13us, has_pxn: false, kernels: 0, ll_bytes: 262144, ll128_bytes: 458752, nvls_slot: 0, has_old_work_queue: false }
   rccl-2.25: { like: rccl-2.20, max_channels: 64, large_pool_when_alone: true }
 
   oneccl-2021.12: { like: rccl-2.20, newest: "2021.17", launch: 9us, ll128_bytes: 0, has_tree: false, retains_scratch: true }

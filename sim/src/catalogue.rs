@@ -30,6 +30,10 @@ entry! {
         /// All of its links to other GPUs together, in one direction.
         link_rate: f64 as Rate,
         link_latency: f64 as Seconds,
+        /// How many NVLinks that is; 0 if it has none.
+        nvlinks: u32 as Count = 0,
+        /// The GPUs of a whole mesh or bridge. A node with fewer leaves some links unused.
+        mesh_gpus: u32 as Count = 0,
         pcie_rate: f64 as Rate,
         /// The channels that the vendor's library runs over those links.
         vendor_channels: u32 as Positive,
@@ -82,23 +86,6 @@ pub struct Catalogue {
 pub const STAND_IN: &str = "h100-sxm";
 
 impl Catalogue {
-    /// The entry for a driver's name of a GPU: of those with its model, the nearest in memory.
-    pub fn product(&self, name: &str, memory_bytes: u64) -> Option<&str> {
-        let name = name.to_lowercase();
-        let words: Vec<_> = name.split([' ', '-']).collect();
-        let is_model =
-            |part: &&str| !part.starts_with("sxm") && !part.ends_with("gb") && *part != "pcie";
-        let is_alike =
-            |entry: &&Gpu| entry.name.split('-').filter(is_model).all(|part| words.contains(&part));
-        let distance = |entry: &&Gpu| {
-            (
-                entry.name.contains("pcie") != words.contains(&"pcie"),
-                entry.memory.abs_diff(memory_bytes),
-            )
-        };
-        self.gpus.values().filter(is_alike).min_by_key(distance).map(|entry| &*entry.name)
-    }
-
     pub fn built_in() -> &'static Self {
         static BUILT_IN: OnceLock<Catalogue> = OnceLock::new();
         BUILT_IN.get_or_init(|| {
@@ -117,31 +104,12 @@ impl Catalogue {
         Ok(catalogue)
     }
 
+    /// It also takes a model alone, such as `h100`, and the name that a driver prints.
     pub fn gpu(&self, name: &str) -> Result<&Gpu, String> {
-        find("GPU", name, &self.gpus)
+        find("GPU", name, &self.gpus).or_else(|unknown| self.spelled(name).ok_or(unknown))
     }
 
     pub fn network(&self, name: &str) -> Result<&NetworkKind, String> {
         find("network", name, &self.networks)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn products_find_their_entries() {
-        for (name, gibibytes, entry) in [
-            ("NVIDIA H100 80GB HBM3", 79, Some("h100-sxm")),
-            ("NVIDIA H200", 139, Some("h200")),
-            ("NVIDIA GH200 120GB", 95, Some("gh200")),
-            ("NVIDIA A100-SXM4-80GB", 79, Some("a100-sxm-80gb")),
-            ("NVIDIA A100-PCIE-40GB", 39, Some("a100-pcie-40gb")),
-            ("NVIDIA GeForce RTX 2080 Ti", 11, Some("rtx-2080-ti")),
-            ("NVIDIA L4", 22, None),
-        ] {
-            assert_eq!(Catalogue::built_in().product(name, gibibytes << 30), entry);
-        }
     }
 }

@@ -1,9 +1,10 @@
 //! The description of a cluster.
 
-use ringwright_types::{Limit, impl_names};
+use ringwright_types::Limit;
 
 use crate::Time;
 use crate::catalogue::{Gpu, Interconnect, NetworkKind};
+use crate::fabric::{Fabric, Layout};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeType {
@@ -12,6 +13,8 @@ pub struct NodeType {
     pub interconnect: Interconnect,
     /// Whether GPUs reach each other's memory. If not, their traffic goes through the host's.
     pub p2p: bool,
+    /// GPUs that are further apart go through the host's memory too.
+    pub p2p_distance: Distance,
     /// Whether its NICs reach GPU memory, on a network that can.
     pub gpudirect: bool,
     pub sockets: u32,
@@ -28,51 +31,28 @@ pub struct Wire {
     pub latency: Time,
 }
 
-/// How NICs are joined to leaf switches.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    PartialOrd,
-    Ord,
-    serde::Serialize,
-    serde::Deserialize
-)]
-#[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
-pub enum Layout {
-    /// A leaf joins the NICs of one number in neighbouring nodes.
-    #[strum(to_string = "rail-optimised", serialize = "rail-optimized", serialize = "rail")]
-    Rail,
-    /// A leaf joins all NICs of neighbouring nodes.
-    #[strum(to_string = "fat-tree")]
-    FatTree,
+/// How far apart two GPUs of a node are, nearest first, as `NCCL_P2P_LEVEL` tells them apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Distance {
+    SameGpu,
+    OwnLinks,
+    OneSwitch,
+    SeveralSwitches,
+    OneSocket,
+    SeveralSockets,
 }
-
-impl_names!(Layout, "network topology");
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
     pub kind: NetworkKind,
-    pub layout: Layout,
-    pub nodes_per_leaf: u32,
-    /// What a leaf's NICs can send, over what its uplinks carry.
-    pub oversubscription: f64,
+    pub fabric: Fabric,
     /// What a NIC achieves, over what its kind does. A library tunes itself without knowing it.
     pub achieved: f64,
 }
 
 impl Network {
     pub fn new(kind: &NetworkKind) -> Self {
-        Self {
-            kind: kind.clone(),
-            layout: Layout::Rail,
-            nodes_per_leaf: 32,
-            oversubscription: 1.0,
-            achieved: 1.0,
-        }
+        Self { kind: kind.clone(), fabric: Fabric::new(Layout::Rail), achieved: 1.0 }
     }
 
     /// What one NIC carries.
@@ -85,6 +65,8 @@ impl Network {
 pub struct Cluster {
     /// Each type of node, and how many of it follow each other.
     pub nodes: Vec<(NodeType, u32)>,
+    /// The nodes of each NVLink domain, within which GPUs need no NIC. The last may have fewer.
+    pub nvlink_nodes: u32,
     pub network: Network,
     pub ranks_per_gpu: u32,
     /// What is not listed has no limit.
@@ -100,6 +82,7 @@ impl NodeType {
             gpus,
             interconnect: gpu.interconnect,
             p2p: true,
+            p2p_distance: Distance::SeveralSockets,
             gpudirect: true,
             sockets,
             nics: gpus,
@@ -112,6 +95,7 @@ impl Cluster {
     pub fn uniform(node: NodeType, nodes: u32, kind: &NetworkKind) -> Self {
         Self {
             nodes: vec![(node, nodes)],
+            nvlink_nodes: if kind.is_nvlink { nodes } else { 1 },
             network: Network::new(kind),
             ranks_per_gpu: 1,
             limits: Vec::new(),
@@ -120,6 +104,11 @@ impl Cluster {
 
     pub fn node_count(&self) -> u32 {
         self.nodes.iter().map(|(_, count)| count).sum()
+    }
+
+    /// Whether some of its GPUs reach each other only through NICs.
+    pub fn uses_nics(&self) -> bool {
+        self.node_count() > self.nvlink_nodes
     }
 
     pub fn node(&self, number: u32) -> &NodeType {
@@ -145,10 +134,14 @@ impl Cluster {
             )
         };
         let nodes = self.nodes.iter().map(part).collect::<Vec<_>>().join(" and ");
-        if self.node_count() > 1 {
-            format!("{nodes} over {}", self.network.kind.name)
-        } else {
-            nodes
+        let network = &self.network.kind.name;
+        match self.nvlink_nodes {
+            _ if self.node_count() == 1 => nodes,
+            1 => format!("{nodes} over {network}"),
+            size if self.uses_nics() => {
+                format!("{nodes} in NVLink domains of {size} nodes, over {network}")
+            }
+            _ => format!("{nodes} over nvlink"),
         }
     }
 

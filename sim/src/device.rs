@@ -51,21 +51,21 @@ impl Simulation {
         library: &Library,
         options: SimSettings,
     ) -> std::result::Result<Self, String> {
-        let mut network = SimNetwork::new(cluster)?;
-        let noise = Noise::new(&options.faults, options.seed, &mut network);
+        let mut network = SimNetwork::new(cluster, options.seed)?;
+        let noise = Noise::new(&options.faults, options.seed, &mut network)?;
         let network = Arc::new(network);
         let room = |gpu| {
             let gpu = &network.node_type(gpu).gpu;
             gpu.memory.saturating_sub(gpu.context * u64::from(options.processes))
         };
         let free = (0..cluster.gpus()).map(room).collect();
-        let own = library.tuner(&network);
+        let (own, memory_model) = library.models(&network);
         let tuner = if options.fidelity == Fidelity::Flow {
             Arc::new(SharedPlans::new(own.clone()))
         } else {
             own.clone()
         };
-        let memory_model = library.memory_model(&network);
+
         let world = Mutex::new(World::new(network.clone(), options, library, own, noise, free));
         Ok(Self(Arc::new(Shared {
             world,
@@ -103,7 +103,12 @@ impl Simulation {
                 tuner: self.0.tuner.clone(),
                 // The vendors' libraries trust the driver.
                 probes_links: !is_vendor,
-                hooks: SimHooks { limits: Some(gpu.clone()), memory_model, network: offer },
+                hooks: SimHooks {
+                    limits: Some(gpu.clone()),
+                    memory_model,
+                    network: offer,
+                    ..SimHooks::default()
+                },
                 ..ContextDesc::new(quirks::wrap(gpu, &quirks), config.clone())
             }
         };

@@ -49,7 +49,7 @@ spelled! {
 /// Defines an entry, and the form of it in which every field may come from the entry it is `like`.
 macro_rules! entry {
     ($(#[$doc:meta])* $name:ident from $written:ident {
-        $($(#[$field_doc:meta])* $field:ident: $type:ty as $spelled:ty,)+
+        $($(#[$field_doc:meta])* $field:ident: $type:ty as $spelled:ty $(= $default:expr)?,)+
     }) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq)]
@@ -76,6 +76,7 @@ macro_rules! entry {
                 Ok($name {
                     name: name.to_owned(),
                     $($field: self.$field.map(|field| field.0).or(base.map(|base| Clone::clone(&base.$field)))
+                        $(.or(Some($default)))?
                         .ok_or_else(|| format!("`{name}` needs `{}`, or `like`", stringify!($field)))?,)+
                 })
             }

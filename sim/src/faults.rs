@@ -5,6 +5,7 @@ use rand_pcg::Pcg64Mcg;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use crate::Time;
+use crate::fabric::Level;
 use crate::network::{LinkId, SimNetwork};
 
 /// A quantity that is never negative.
@@ -57,6 +58,8 @@ impl Pick {
 pub enum Fault {
     /// Multiplies the rate of a NIC, or else of a GPU's links.
     SlowLink { node: Pick, is_nic: bool, number: Pick, factor: Distribution },
+    /// Multiplies the rate of `count` uplinks of a leaf or a pod. Without a factor they are lost.
+    SlowUplinks { level: Level, switch: Pick, count: u32, factor: Option<Distribution> },
     /// Multiplies the compute time of a rank's GPU.
     Straggler { rank: Pick, factor: Distribution },
     /// Multiplies each compute step by a fresh draw.
@@ -89,7 +92,7 @@ impl Fault {
                 !matches!(each, Distribution::Fixed(_))
             }
             Self::Kill { .. } | Self::LinkFlap { .. } => true,
-            Self::SlowLink { .. } | Self::Straggler { .. } => false,
+            Self::SlowLink { .. } | Self::SlowUplinks { .. } | Self::Straggler { .. } => false,
         }
     }
 }
@@ -108,7 +111,7 @@ pub struct Noise {
 
 impl Noise {
     /// Draws the faults, and applies the slow links to `network`.
-    pub fn new(faults: &[Fault], seed: u64, network: &mut SimNetwork) -> Self {
+    pub fn new(faults: &[Fault], seed: u64, network: &mut SimNetwork) -> Result<Self, String> {
         let cluster = network.cluster.clone();
         let rng = Pcg64Mcg::seed_from_u64(seed);
         let mut noise = Self {
@@ -135,6 +138,12 @@ impl Noise {
                                 factor.draw(rng).clamp(1e-3, 1.0),
                             );
                         }
+                    }
+                }
+                Fault::SlowUplinks { level, switch, count, factor } => {
+                    for switch in switch.among(network.switch_count(level), rng) {
+                        let factor = factor.map_or(0.0, |factor| factor.draw(rng).clamp(1e-3, 1.0));
+                        network.slow_uplinks((level, switch), count, factor)?;
                     }
                 }
                 Fault::Straggler { rank, factor } => {
@@ -165,7 +174,7 @@ impl Noise {
                 }
             }
         }
-        noise
+        Ok(noise)
     }
 
     pub fn compute_time(&mut self, gpu: u32, nominal: Time) -> Time {

@@ -20,6 +20,9 @@ pub enum Interconnect {
     NvSwitch,
     #[strum(to_string = "nvlink-mesh")]
     NvlinkMesh,
+    /// Small meshes of neighbouring cards, with PCIe between them.
+    #[strum(to_string = "nvlink-bridge")]
+    NvlinkBridge,
     #[strum(to_string = "cube-mesh")]
     CubeMesh,
     #[strum(to_string = "xgmi")]

@@ -10,7 +10,7 @@ use ringwright_engine::topology::PROXY_LATENCY;
 use ringwright_types::Rank;
 
 use crate::Time;
-use crate::network::{LinkId, Routing, STEP_TIME, SimNetwork};
+use crate::network::{Hop, LinkId, NicChoice, Routing, STEP_TIME, SimNetwork};
 
 /// A step of host-driven execution is a submission and its completion. Level Zero's has not been
 /// measured, so this is the backend's own estimate.
@@ -74,7 +74,8 @@ impl Wire {
             has_handshake: true,
             routing: Routing {
                 through_host: comm.layout.memory_kind == MemoryKind::Host,
-                ..Routing::default()
+                nic: NicChoice::Own,
+                queue_pairs: 1,
             },
         }
     }
@@ -198,17 +199,16 @@ impl Pricing<'_> {
                 let least =
                     if is_remote { network.cluster.network.kind.message_time / parts } else { 0.0 };
                 leaves_node |= is_remote && !incoming;
-                let mut load = |link: LinkId| {
-                    let carrying = (carried / network.rate(link)) as f32;
-                    let seconds =
-                        if link == memory { carrying } else { carrying.max(least as f32) };
+                let mut load = |Hop { link, share, is_beside_nic }| {
+                    let carrying = (share * carried / network.rate(link)) as f32;
+                    let seconds = if is_beside_nic { carrying.max(least as f32) } else { carrying };
                     match loads[first..].iter_mut().find(|known| known.0 == link) {
                         Some(known) => *known = (link, known.1 + seconds, known.2 + carrying),
                         None => loads.push((link, seconds, carrying)),
                     }
                 };
                 if wire.channel_rate.is_none() {
-                    load(memory);
+                    load(Hop::whole(memory));
                 }
                 if other != own {
                     let (from, to) = if incoming { (other, own) } else { (own, other) };

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use ringwright_reports::{Comparison, Report, html, trace};
 use ringwright_runner::SimOptions;
-use ringwright_scenarios::{Scenario, load};
+use ringwright_scenarios::{Scenario, ScenarioDoc};
 use ringwright_sim::Fidelity;
 use ringwright_studies::bench::Sweep;
 use ringwright_studies::{seeds, simulate, sweep};
@@ -18,7 +18,7 @@ use crate::{output, viewing};
 #[command(after_help = "Examples:\n  ringwright sim two-nodes --set cluster.nodes=4\n  \
                         ringwright sim tensor-parallel --library ringwright,nccl --html report.html")]
 pub struct Arguments {
-    /// A YAML file, or the name of a built-in example
+    /// A YAML file, the name of a built-in example, or - for standard input
     scenario: PathBuf,
     /// The library to simulate, such as nccl-2.27; several, with commas, are compared
     #[arg(long, value_delimiter = ',')]
@@ -27,7 +27,7 @@ pub struct Arguments {
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
     /// Tabulate the scenario under each value; several sweeps give every combination
-    #[arg(long, value_name = "KEY=A,B,C", conflicts_with_all = ["seeds", "trace", "html", "tui", "record"])]
+    #[arg(long, value_name = "KEY=A,B,C", conflicts_with_all = ["seeds", "trace", "tui", "record"])]
     sweep: Vec<String>,
     /// exact or flow [default: by the size of the workload]
     #[arg(long)]
@@ -47,6 +47,9 @@ pub struct Arguments {
     /// Write the report as one page, with plots
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Write a sweep as a table for a spreadsheet
+    #[arg(long, value_name = "FILE", requires = "sweep")]
+    csv: Option<PathBuf>,
     #[command(flatten)]
     viewing: Viewing,
     /// Print the report as JSON
@@ -63,14 +66,29 @@ impl Arguments {
             ));
         }
         output::check_paths(&[&self.scenario], [&self.trace, &self.html, &self.viewing.record])?;
-        let under = |library: &String| {
-            load(&self.scenario, &[&self.set[..], &[format!("library={library}")]].concat())
-        };
+        let doc = ScenarioDoc::read(&self.scenario, &self.set)?;
+        let under = |library: &String| doc.with(&[format!("library={library}")])?.scenario();
         if self.library.is_empty() {
-            Ok(vec![load(&self.scenario, &self.set)?])
+            Ok(vec![doc.scenario()?])
         } else {
             self.library.iter().map(under).collect()
         }
+    }
+
+    fn sweep(&self, options: &SimOptions, progress: Progress) -> Result<bool, BadInput> {
+        output::check_paths(&[&self.scenario], [&self.html, &self.csv])?;
+        let libraries = self.library.first().map(|_| format!("library={}", self.library.join(",")));
+        let sweeps: Vec<_> = libraries.into_iter().chain(self.sweep.iter().cloned()).collect();
+        let swept = sweep::sweep(&ScenarioDoc::read(&self.scenario, &self.set)?, &sweeps, options)?;
+        drop(progress);
+        output::result(&swept, self.json)?;
+        if let Some(path) = &self.html {
+            output::file(path, swept.page().as_bytes())?;
+        }
+        if let Some(path) = &self.csv {
+            output::file(path, &swept.csv().map_err(|error| output::cannot_write(path, error))?)?;
+        }
+        Ok(swept.reports.iter().all(|run| run.report.is_success()))
     }
 }
 
@@ -88,13 +106,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         progress: Some(progress.callback()),
     };
     if !arguments.sweep.is_empty() {
-        let libraries =
-            arguments.library.first().map(|_| format!("library={}", arguments.library.join(",")));
-        let sweeps: Vec<_> = libraries.into_iter().chain(arguments.sweep.iter().cloned()).collect();
-        let swept = sweep::sweep(&arguments.scenario, &arguments.set, &sweeps, &options)?;
-        drop(progress);
-        return output::result(&swept, json)
-            .map(|()| swept.reports.iter().all(|run| run.report.is_success()));
+        return arguments.sweep(&SimOptions { records: false, ..options }, progress);
     }
     let scenarios = arguments.scenarios()?;
     if let Some(runs) = arguments.seeds {

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use ringwright_text::BadInput;
-use ringwright_topology::Topology;
+use ringwright_text::{BadInput, Source};
+use ringwright_topology::{FabricFile, Topology};
 
 use crate::doctor::child;
 use crate::output;
@@ -14,12 +14,13 @@ const TOOLS: [&[&str]; 4] = [
     &["xpu-smi", "topology", "-m"],
 ];
 
-/// Draw a machine, and say what its description leaves unknown
+/// Draw a machine or a fabric, and say what its description leaves unknown
 #[derive(clap::Args)]
 #[command(after_help = "A scenario takes the same file as `cluster: { from: FILE }`.\n\n\
     Example:\n  nvidia-smi topo -m > node.txt && ringwright topo node.txt")]
 pub struct Arguments {
-    /// NCCL's topology XML, or what nvidia-smi, rocm-smi, amd-smi or xpu-smi prints [default: this machine]
+    /// NCCL's or lstopo's XML, Slurm's topology.conf, or what nvidia-smi, rocm-smi, amd-smi, xpu-smi
+    /// or ibnetdiscover prints [default: this machine]
     file: Option<PathBuf>,
     /// Print what it states as JSON
     #[arg(long)]
@@ -40,7 +41,11 @@ fn this_machine() -> Topology {
 }
 
 pub fn main(Arguments { file, json }: &Arguments) -> Result<bool, BadInput> {
-    let topology = file.as_deref().map_or_else(|| Ok(this_machine()), Topology::read)?;
-    output::result(&topology, *json)?;
+    let Some(path) = file else { return output::result(&this_machine(), *json).map(|()| true) };
+    let source = Source::file(path)?;
+    match FabricFile::of(&source)? {
+        Some(fabric) => output::result(&fabric, *json)?,
+        None => output::result(&Topology::of(&source)?, *json)?,
+    }
     Ok(true)
 }

@@ -1,34 +1,13 @@
 //! One scenario under every combination of some values.
 
-use std::fmt;
-use std::path::Path;
-
-use ringwright_reports::Report;
+use ringwright_reports::sweep::{Run, Swept};
 use ringwright_runner::SimOptions;
 use ringwright_scenarios::ScenarioDoc;
-use ringwright_text::table::{left, right};
-use ringwright_text::{BadInput, SCHEMA, Table, printable};
-use ringwright_types::units::{Bytes, microseconds};
-use serde::Serialize;
+use ringwright_text::{BadInput, printable};
 
 use crate::simulate;
 
 const MAX_RUNS: usize = 1000;
-
-#[derive(Serialize)]
-pub struct Swept {
-    schema: u32,
-    keys: Vec<String>,
-    pub reports: Vec<Run>,
-}
-
-#[derive(Serialize)]
-pub struct Run {
-    /// One for each key.
-    values: Vec<String>,
-    #[serde(flatten)]
-    pub report: Report,
-}
 
 /// A comma within brackets or braces is part of a value.
 fn values(list: &str) -> Vec<String> {
@@ -42,12 +21,10 @@ fn values(list: &str) -> Vec<String> {
 
 /// Each of `sweeps` is `KEY=a,b,c`. Every combination is checked before any is simulated.
 pub fn sweep(
-    path: &Path,
-    overrides: &[String],
+    doc: &ScenarioDoc,
     sweeps: &[String],
     options: &SimOptions,
 ) -> Result<Swept, BadInput> {
-    let doc = ScenarioDoc::read(path, overrides)?;
     let mut keys = Vec::new();
     let mut combinations = vec![Vec::new()];
     for sweep in sweeps {
@@ -61,6 +38,9 @@ pub fn sweep(
                 printable(sweep)
             ))
         })?;
+        if keys.iter().any(|known| known == key) {
+            return Err(BadInput(format!("--sweep {}: the key is swept twice", printable(sweep))));
+        }
         keys.push(key.to_owned());
         let extend = |earlier: &Vec<String>| {
             values
@@ -78,58 +58,9 @@ pub fn sweep(
             .map_err(|error| BadInput(format!("with {}: {error}", printable(&changes.join(" ")))))
     };
     let scenarios = combinations.iter().map(read).collect::<Result<Vec<_>, _>>()?;
-    let run = |(values, scenario)| simulate(scenario, options).map(|report| Run { values, report });
+    let run = |(values, scenario)| {
+        simulate(scenario, options).map(|report| Run::new(&keys, values, report))
+    };
     let reports = combinations.into_iter().zip(&scenarios).map(run).collect::<Result<_, _>>()?;
-    Ok(Swept { schema: SCHEMA, keys, reports })
-}
-
-impl fmt::Display for Swept {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let keys: Vec<_> = self.keys.iter().map(|key| printable(key)).collect();
-        let mut table = Table::new(keys.iter().map(|key| left(key)).chain([
-            right("ranks"),
-            left("outcome"),
-            right("time"),
-            right("library memory"),
-            right("headroom"),
-            left(""),
-        ]));
-        for Run { values, report } in &self.reports {
-            let of_model = report.training.as_ref().map(|figures| {
-                format!(
-                    "{:.0} tokens/s, {:.0}% MFU",
-                    figures.tokens_per_second,
-                    100.0 * figures.mfu
-                )
-            });
-            let of_model = of_model.or(report
-                .inference
-                .as_ref()
-                .map(|figures| format!("KV cache of {} tokens", figures.kv_cache_tokens)));
-            let figures = [
-                report.ranks.to_string(),
-                report.outcome.to_string(),
-                microseconds(report.time_us).to_string(),
-                Bytes(report.memory.library_peak_bytes).to_string(),
-                Bytes(report.memory.headroom_bytes).to_string(),
-                report
-                    .failure
-                    .as_ref()
-                    .map(|failure| failure.cause.clone())
-                    .or(report.breaches.first().cloned())
-                    .or(of_model)
-                    .unwrap_or_default(),
-            ];
-            let cells: Vec<_> =
-                values.iter().map(|value| printable(value)).chain(figures).collect();
-            table.text_row(&cells);
-        }
-        let warnings: std::collections::BTreeSet<_> =
-            self.reports.iter().flat_map(|run| &run.report.warnings).collect();
-        table.fmt(f)?;
-        for warning in warnings.iter() {
-            writeln!(f, "Warning: {warning}")?;
-        }
-        Ok(())
-    }
+    Ok(Swept::new(keys, reports))
 }

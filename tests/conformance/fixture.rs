@@ -180,7 +180,10 @@ impl Fixture {
         let threads = Barrier::new(self.ranks, self.job);
         let member = |(communicator, device): (Communicator, Device)| {
             let status = communicator.comm_status();
-            let expected = self.target.network;
+            let mut expected = self.target.network;
+            if communicator.uses_host_memory() {
+                expected = expected.trim_end_matches(" with GPUDirect");
+            }
             assert!(status.transport().contains(expected), "no {expected}: {:?}", status.fallbacks);
             let rank = communicator.rank();
             let stream = device.stream().unwrap();

@@ -1,26 +1,21 @@
 //! Logs of any length, which are read a line at a time.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::error::{BadInput, file_error};
-use crate::source::decode;
+use crate::source::{decode, open};
 use crate::terminal::without_colours;
 
 /// A longer line is read as several.
 const MAX_LINE_BYTES: u64 = 1 << 20;
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Gives `each` the lines in lower case and without colours. Its errors get the line's number.
 pub fn read(path: &Path, mut each: impl FnMut(&str) -> Result<(), String>) -> Result<(), BadInput> {
     let io_error = |error| file_error(path, error);
-    let mut file = BufReader::new(File::open(path).map_err(io_error)?);
-    if file.fill_buf().map_err(io_error)?.starts_with(&GZIP_MAGIC) {
-        return Err(file_error(path, "it is compressed; unpack it first"));
-    }
+    let file = open(path).map_err(io_error)?;
     let mut reader = BufReader::new(DecodeReaderBytesBuilder::new().build(file));
     let mut bytes = Vec::new();
     for number in 1u64.. {

@@ -1,16 +1,18 @@
 //! Text files that are read whole.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use encoding_rs::UTF_8;
+use flate2::bufread::MultiGzDecoder;
 use ringwright_types::units::{Bytes, MIB};
 
 use crate::error::{BadInput, file_error};
 use crate::terminal::printable;
 
 const MAX_FILE_BYTES: u64 = 16 * MIB;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// A text, and the name by which messages refer to it.
 pub struct Source {
@@ -18,10 +20,31 @@ pub struct Source {
     pub text: String,
 }
 
+fn unpacked(reader: impl Read + 'static) -> io::Result<Box<dyn Read>> {
+    let mut reader = BufReader::new(reader);
+    if reader.fill_buf()?.starts_with(&GZIP_MAGIC) {
+        return Ok(Box::new(MultiGzDecoder::new(reader)));
+    }
+    Ok(Box::new(reader))
+}
+
+/// Reads a file's contents, also if it is packed with gzip.
+pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
+    unpacked(File::open(path)?)
+}
+
 impl Source {
     pub fn file(path: &Path) -> Result<Self, BadInput> {
+        Self::read(path, open(path))
+    }
+
+    pub fn standard_input() -> Result<Self, BadInput> {
+        Self::read(Path::new("standard input"), unpacked(io::stdin()))
+    }
+
+    fn read(path: &Path, opened: io::Result<Box<dyn Read>>) -> Result<Self, BadInput> {
         let mut bytes = Vec::new();
-        File::open(path)
+        opened
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .map_err(|error| file_error(path, error))?;
         if bytes.len() as u64 > MAX_FILE_BYTES {

@@ -1,16 +1,21 @@
-//! One machine, as a vendor's tool or a topology file describes it.
+//! One machine or a fabric, as a vendor's tool or a topology file describes it.
 
 mod amd;
 mod drawing;
+mod fabric;
+mod hwloc;
 mod matrix;
 mod node;
+mod pci_ids;
 mod table;
 mod xml;
+mod xml_tree;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use ringwright_sim::catalogue::Interconnect;
+pub use fabric::FabricFile;
+use ringwright_sim::catalogue::{Catalogue, Interconnect};
 use ringwright_text::{BadInput, Source, printable, without_colours};
 
 const MAX_DEVICES: usize = 1024;
@@ -57,6 +62,8 @@ struct Links {
     direct: BTreeMap<(usize, usize), u32>,
     /// Tiles of one Intel card.
     on_one_card: BTreeSet<(usize, usize)>,
+    /// The NVLinks from each GPU to the switch; 0 if that is not known.
+    to_switch: u32,
 }
 
 impl Links {
@@ -66,6 +73,7 @@ impl Links {
             switched: BTreeSet::new(),
             direct: BTreeMap::new(),
             on_one_card: BTreeSet::new(),
+            to_switch: 0,
         }
     }
 
@@ -73,6 +81,11 @@ impl Links {
         self.direct.contains_key(&(a, b))
             || self.switched.contains(&a) && self.switched.contains(&b)
     }
+}
+
+/// In lower case, without colours, and with one kind of line end.
+fn plain(text: &str) -> String {
+    without_colours(text).to_lowercase().replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn pairs(count: usize) -> impl Iterator<Item = (usize, usize)> {
@@ -107,9 +120,11 @@ impl Topology {
 
     /// Tells the format from the content.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let text = without_colours(text).to_lowercase().replace("\r\n", "\n").replace('\r', "\n");
+        let text = plain(text);
         let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
-        let topology = if has(&["<system", "<graphs", "<algo"]) {
+        let mut topology = if has(&["<topology"]) && has(&["<object"]) {
+            hwloc::parse(&text)
+        } else if has(&["<system", "<graphs", "<algo"]) {
             xml::parse(&text)
         } else if has(&["\"gpu\""]) {
             amd::json(&text)
@@ -118,6 +133,8 @@ impl Topology {
         } else {
             matrix::parse(&text)
         }?;
+        // A pasted page may name the GPU elsewhere, as PyTorch's `collect_env` does.
+        topology.model = topology.model.or_else(|| Catalogue::built_in().named_in(&text));
         match topology.gpus.len().max(topology.nics.len()) {
             ..=MAX_DEVICES => Ok(topology),
             _ => Err(format!("it has more than the limit of {MAX_DEVICES} GPUs or NICs")),

@@ -1,6 +1,7 @@
 //! `nvidia-smi topo -m` and `xpu-smi topology -m`.
 
 use ringwright_sim::catalogue::Interconnect;
+use ringwright_text::pattern;
 
 use crate::table::Table;
 use crate::{Links, Nic, Part, Topology, components, distinct, pairs};
@@ -23,6 +24,9 @@ fn check(table: &Table) -> Result<(), String> {
                 || OTHER_CELLS.contains(cell)
         };
         let label = table.labels[at];
+        if row.get(table.labels.len()).is_some_and(is_known) {
+            return Err(format!("the row of {label} has more links than the heading has names"));
+        }
         match row[..table.labels.len()].iter().find(|cell| !is_known(cell)) {
             Some(cell) if P2P_CELLS.contains(cell) => {
                 return Err("it comes from `nvidia-smi topo -p2p`, which names no links; use `nvidia-smi topo -m`".into());
@@ -65,7 +69,12 @@ fn links(table: &Table, is_intel: bool) -> Links {
     }
     let of_first: u32 = links.direct.range(..(1, 0)).map(|link| link.1).sum();
     if !is_intel && links.direct.len() == pairs(gpus).count() && of_first as usize > MOST_NVLINKS {
-        links = Links { switched: (0..gpus).collect(), ..Links::new(Interconnect::NvSwitch) };
+        let to_switch = links.direct.values().copied().max().unwrap_or(0);
+        links = Links {
+            switched: (0..gpus).collect(),
+            to_switch,
+            ..Links::new(Interconnect::NvSwitch)
+        };
     }
     links
 }
@@ -75,10 +84,15 @@ pub fn parse(text: &str) -> Result<Topology, String> {
     let text = (0..10).fold(text.to_owned(), |text, digit| {
         text.replace(&format!("gpu {digit}"), &format!("gpu{digit}"))
     });
+    // A paste may have lost the tab between two headings.
+    let joined = pattern!(
+        r"([0-9]|affinity)(gpu[0-9]|nic[0-9]|mlx[0-9]|cpu affinity|numa affinity|gpu numa)"
+    );
+    let text = joined.replace_all(&joined.replace_all(&text, "$1 $2"), "$1 $2").into_owned();
     let table = Table::find(&text)?.ok_or(
-        "it is not NCCL's topology XML, nor the output of `nvidia-smi topo -m`, `rocm-smi --showtopo`, \
-         `amd-smi topology` or `xpu-smi topology -m`",
-    )?;
+    "it is not NCCL's or lstopo's XML, Slurm's topology.conf, nor the output of `nvidia-smi topo -m`, \
+     `rocm-smi --showtopo`, `amd-smi topology`, `xpu-smi topology -m` or `ibnetdiscover`",
+)?;
     check(&table)?;
     let Table { labels, rows, .. } = &table;
     let numa = numa_nodes(&table);

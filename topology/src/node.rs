@@ -24,12 +24,29 @@ impl Topology {
         })
     }
 
+    /// The most links that one GPU has to the others.
+    fn links_of_one(&self) -> u32 {
+        let Some(links) = &self.links else { return 0 };
+        let of_gpu = |number| {
+            let own = links.direct.iter().filter(|((a, b), _)| [*a, *b].contains(&number));
+            own.map(|(_, count)| count).sum::<u32>()
+        };
+        (0..self.gpus.len()).map(of_gpu).fold(links.to_switch, u32::max)
+    }
+
     /// A GPU that such a machine might have.
     fn likely_model(&self) -> &'static str {
         match self.interconnect().map(|found| found.0) {
             Some(Interconnect::CubeMesh) => "v100-sxm2-32gb",
             Some(Interconnect::Xgmi) if self.linked_pairs() == pairs(8).count() => "mi300x",
             Some(Interconnect::Xgmi) => "mi250x",
+            Some(Interconnect::NvSwitch | Interconnect::NvlinkMesh) => match self.links_of_one() {
+                1..=4 => "rtx-3090",
+                5..=6 => "v100-sxm2-32gb",
+                8 => "h800",
+                7..=12 => "a100-sxm-80gb",
+                _ => STAND_IN,
+            },
             _ => STAND_IN,
         }
     }
@@ -68,8 +85,19 @@ impl Topology {
         [keys.into_iter().flatten().map(|key| key + "\n").collect(), format!("gpu: {model}")]
     }
 
+    /// Gives the node the links that the file shows.
+    pub fn apply_links(&self, node: &mut NodeType) {
+        let used = self.links_of_one();
+        if self.interconnect() == Some((Interconnect::NvlinkMesh, true)) {
+            // NVLinks that lead to no GPU of the file lead to GPUs that it does not show.
+            let each = (used / (self.gpus.len() as u32 - 1)).max(1);
+            node.gpu.mesh_gpus = node.gpu.nvlinks.max(used) / each + 1;
+        }
+        node.wires = self.wires(node);
+    }
+
     /// Its links one by one, if the node's `interconnect` does not do them justice.
-    pub fn wires(&self, node: &NodeType) -> Option<Vec<Wire>> {
+    fn wires(&self, node: &NodeType) -> Option<Vec<Wire>> {
         let (kind, is_usual) = self.interconnect()?;
         let links = self.links.as_ref()?;
         let gpu = &node.gpu;
@@ -82,14 +110,7 @@ impl Topology {
             wires.push(Wire { ends: [a, b], rate, latency })
         };
         let name = |number: usize| format!("gpu{number}");
-        let at = |number| {
-            links
-                .direct
-                .iter()
-                .filter(move |((a, b), _)| [*a, *b].contains(&number))
-                .map(|link| link.1)
-        };
-        let most = (0..self.gpus.len()).map(|number| at(number).sum::<u32>()).max().unwrap_or(1);
+        let most = self.links_of_one().max(gpu.nvlinks);
         let direct =
             links.direct.iter().map(|(&pair, &count)| (pair, f64::from(count) / f64::from(most)));
         for ((a, b), share) in direct.chain(links.on_one_card.iter().map(|&pair| (pair, 1.0))) {

@@ -2,41 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quick_xml::events::{BytesStart, Event};
 use ringwright_sim::catalogue::Interconnect;
 
-use crate::{Links, MAX_DEVICES, Nic, Part, Topology};
+use crate::xml_tree::{Element, Tree};
+use crate::{Links, MAX_DEVICES, Nic, Part, Topology, pci_ids};
 
-const MAX_DEPTH: usize = 64;
-const MAX_ELEMENTS: usize = 100_000;
 const NVSWITCH: &str = "0x068000";
 const BRIDGE: &str = "0x0604";
 const AMAZON: &str = "0x1d0f";
-/// By PCI device id.
-const MODELS: [(&str, &str); 22] = [
-    ("1db1", "v100-sxm2-16gb"),
-    ("1db5", "v100-sxm2-32gb"),
-    ("1eb8", "t4"),
-    ("1e04", "rtx-2080-ti"),
-    ("1e07", "rtx-2080-ti"),
-    ("20b0", "a100-sxm-40gb"),
-    ("20b2", "a100-sxm-80gb"),
-    ("20f1", "a100-pcie-40gb"),
-    ("2204", "rtx-3090"),
-    ("2684", "rtx-4090"),
-    ("26b9", "l40s"),
-    ("2330", "h100-sxm"),
-    ("2324", "h800"),
-    ("2335", "h200"),
-    ("2342", "gh200"),
-    ("2901", "b200"),
-    ("2941", "gb200"),
-    ("738c", "mi100"),
-    ("7408", "mi250x"),
-    ("740c", "mi250x"),
-    ("74a1", "mi300x"),
-    ("74b5", "mi300x"),
-];
 
 /// By `gcn`, or else by `sm`.
 const RELATIVES: [(&str, &str); 13] = [
@@ -55,73 +28,7 @@ const RELATIVES: [(&str, &str); 13] = [
     ("120", "rtx-pro-6000"),
 ];
 
-struct Element {
-    name: String,
-    attributes: BTreeMap<String, String>,
-    parent: Option<usize>,
-}
-
-impl Element {
-    fn get(&self, name: &str) -> &str {
-        self.attributes.get(name).map_or("", |value| value.trim())
-    }
-}
-
-struct Tree(Vec<Element>);
-
-fn element(start: &BytesStart, parent: Option<usize>) -> Result<Element, String> {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let mut attributes = start.attributes();
-    let pairs = attributes
-        .with_checks(false)
-        .map(|each| each.map(|each| (text(each.key.0), text(&each.value))));
-    let attributes = pairs.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
-    Ok(Element { name: text(start.name().0), attributes, parent })
-}
-
 impl Tree {
-    /// Entities are never expanded.
-    fn parse(text: &str) -> Result<Self, String> {
-        let mut reader = quick_xml::Reader::from_str(text);
-        let mut all = Vec::new();
-        let mut open = Vec::new();
-        while all.is_empty() || !open.is_empty() {
-            let event = reader.read_event();
-            let read = &text.as_bytes()[..text.len().min(reader.buffer_position() as usize)];
-            let fail = |cause: String| {
-                format!("line {}: {cause}", 1 + read.iter().filter(|&&byte| byte == b'\n').count())
-            };
-            match event.map_err(|error| fail(error.to_string()))? {
-                Event::Start(start) => {
-                    all.push(element(&start, open.last().copied()).map_err(fail)?);
-                    open.push(all.len() - 1);
-                }
-                Event::Empty(start) => {
-                    all.push(element(&start, open.last().copied()).map_err(fail)?)
-                }
-                Event::End(_) => drop(open.pop()),
-                Event::Eof => return Err("the XML is cut short".into()),
-                _ => {}
-            }
-            if open.len() > MAX_DEPTH || all.len() > MAX_ELEMENTS {
-                return Err(format!(
-                    "the XML is over the limit of {MAX_DEPTH} levels or {MAX_ELEMENTS} elements"
-                ));
-            }
-        }
-        Ok(Self(all))
-    }
-
-    fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (usize, &'a Element)> {
-        self.0.iter().enumerate().filter(move |(_, element)| element.name == name)
-    }
-
-    /// From the element itself upwards.
-    fn above(&self, at: usize, name: &str) -> Vec<usize> {
-        let path = std::iter::successors(Some(at), |&at| self.0[at].parent);
-        path.filter(|&at| self.0[at].name == name).collect()
-    }
-
     /// The `pci` elements that hold a `child`, and the others that are of one of the classes.
     fn devices(&self, child: &str, classes: &[&str]) -> [BTreeSet<usize>; 2] {
         let holders: BTreeSet<_> = self
@@ -157,6 +64,8 @@ impl Tree {
             if link.get("tclass") == NVSWITCH {
                 links.kind = Interconnect::NvSwitch;
                 links.switched.insert(own);
+                links.to_switch +=
+                    if own == 0 { link.get("count").parse::<u8>().map_or(0, u32::from) } else { 0 };
             } else if let Some(peer) = peer.filter(|&peer| peer != own) {
                 let count = link.get("count").parse::<u8>().unwrap_or(1).max(1);
                 links.direct.insert((own.min(peer), own.max(peer)), count.into());
@@ -245,7 +154,7 @@ pub fn parse(text: &str) -> Result<Topology, String> {
             .collect(),
         numa_nodes: Some(numa.len()).filter(|&count| count > 0),
         links: tree.links(&gpus),
-        model: MODELS.iter().find(|model| Some(model.0) == device).map(|model| model.1),
+        model: device.and_then(pci_ids::model),
         relative: RELATIVES.iter().find(|each| Some(each.0) == architecture).map(|each| each.1),
         nics,
         network: None,

@@ -51,7 +51,6 @@ fn encode_index(index: Index) -> abi::Index {
         Form::OtherHalf => IndexForm::OtherHalf,
         Form::Partner => IndexForm::Partner,
         Form::Ordered => IndexForm::Ordered,
-        Form::Rotated { .. } => unreachable!("only the simulator's models of NCCL rotate shards"),
     };
     abi::Index { base, start, modulus, per_round, per_member, per_channel, form: form as u16 }
 }

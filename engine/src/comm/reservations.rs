@@ -2,59 +2,42 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ringwright_types::Result;
-use rustc_hash::FxHashSet;
 
 use crate::memory::ledger::Owner;
-use crate::memory::{AllocPoint, Allocation, DeviceMemory, MemoryModel, Reservation};
-use crate::protocol::{DevComm, MemoryKind};
+use crate::memory::{AllocPoint, DeviceMemory, Holdings, MemoryModel};
+use crate::protocol::DevComm;
 
 pub(super) struct Reservations {
     model: Arc<dyn MemoryModel>,
     memory: Arc<DeviceMemory>,
-    owner: Owner,
-    held: Vec<Allocation>,
-    seen_keys: FxHashSet<u64>,
-}
-
-fn are_alike(a: &Reservation, b: &Reservation) -> bool {
-    (a.purpose, a.kind, a.block_bytes, a.claim) == (b.purpose, b.kind, b.block_bytes, b.claim)
+    own: Arc<Mutex<Holdings>>,
+    /// Those of the device's oldest communicator, which may be its own.
+    parent: Arc<Mutex<Holdings>>,
 }
 
 impl Reservations {
     /// Returns `None` without a memory model, as on every real device.
     pub fn new(memory: &Arc<DeviceMemory>, owner: Owner) -> Option<Self> {
-        Some(Self {
-            model: memory.hooks().memory_model.clone()?,
-            memory: memory.clone(),
-            owner,
-            held: Vec::new(),
-            seen_keys: FxHashSet::default(),
-        })
+        let hooks = memory.hooks();
+        let model = hooks.memory_model.clone()?;
+        let own = Arc::new(Mutex::new(Holdings::new(owner)));
+        let mut oldest = hooks.oldest_holdings.lock();
+        let parent = oldest.upgrade().unwrap_or_else(|| own.clone());
+        *oldest = Arc::downgrade(&parent);
+        Some(Self { model, memory: memory.clone(), own, parent })
     }
 
     /// Takes what the model wants held from this point on, and is not held yet.
     pub fn reserve(&mut self, dev_comm: &DevComm, point: AllocPoint) -> Result<()> {
-        // Merging keeps the ledger short when thousands of peers each get a buffer.
-        let mut merged = Vec::<Reservation>::new();
-        for wanted in self.model.reservations(dev_comm, point) {
-            let is_new = wanted.key.is_none_or(|key| self.seen_keys.insert(key));
-            if !is_new || wanted.blocks == 0 {
-                continue;
-            }
-            match merged.iter_mut().find(|known| are_alike(known, &wanted)) {
-                Some(known) => known.blocks += wanted.blocks,
-                None => merged.push(wanted),
-            }
-        }
-        for wanted in &merged {
-            self.held.push(self.memory.reserve(&self.owner, wanted)?);
-        }
-        Ok(())
+        let wanted = self.model.reservations(dev_comm, point);
+        let (shared, own) = wanted.into_iter().partition(|wanted| wanted.is_shared);
+        self.own.lock().take(&self.memory, own)?;
+        self.parent.lock().take(&self.memory, shared)
     }
 
     pub fn device_bytes(&self) -> u64 {
-        let on_device = self.held.iter().filter(|each| each.kind() == MemoryKind::Device);
-        on_device.map(Allocation::bytes).sum()
+        self.own.lock().device_bytes()
     }
 }

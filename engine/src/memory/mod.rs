@@ -5,6 +5,7 @@
 
 mod allocation;
 mod comm_buffers;
+mod holdings;
 pub mod ledger;
 mod mapped_peers;
 mod model;
@@ -13,6 +14,7 @@ mod scratch_pool;
 
 pub use allocation::{Allocation, DeviceMemory};
 pub(crate) use comm_buffers::{BufferHandles, LocalBuffers, PeerHandles, PoolHandles, RankMemory};
+pub(crate) use holdings::Holdings;
 pub(crate) use mapped_peers::MappedPeers;
 pub use model::{AllocPoint, MemoryModel, Reservation, ResourceLimits, SimHooks};
 pub(crate) use registration::RegistrationCache;

@@ -1,10 +1,12 @@
 //! What the simulator adds to a device's memory. A real device has none of it.
 
 use crate::bootstrap::NetworkOffer;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use ringwright_types::{Limit, Result};
 
+use super::Holdings;
 use crate::protocol::{DevComm, MemoryKind, Work};
 
 #[derive(Clone, Default)]
@@ -13,6 +15,8 @@ pub struct SimHooks {
     pub memory_model: Option<Arc<dyn MemoryModel>>,
     /// The network that the ranks of different nodes have, in place of one that they agree on.
     pub network: Option<NetworkOffer>,
+    /// What the device's oldest communicator holds, which later ones may share.
+    pub oldest_holdings: Arc<Mutex<Weak<Mutex<Holdings>>>>,
 }
 
 /// The resources other than device memory that a simulated machine rations. A real machine
@@ -41,6 +45,8 @@ pub enum AllocPoint<'a> {
 pub struct Reservation {
     /// A reservation whose key the communicator has seen is skipped.
     pub key: Option<u64>,
+    /// Whether the device's first communicator holds it for all that follow.
+    pub is_shared: bool,
     pub purpose: &'static str,
     pub kind: MemoryKind,
     pub block_bytes: u64,

@@ -19,8 +19,6 @@ pub enum Form {
     Ordered,
     /// The peer of a send or receive, which is not part of the plan.
     Partner,
-    /// `x`, moved `base` places round its run of `run` values. Only simulated libraries use it.
-    Rotated { run: u16 },
 }
 
 /// What a channel's indices depend on, besides its loops.
@@ -95,10 +93,6 @@ impl Index {
             Form::Half => self.base >> level << level,
             Form::OtherHalf => (self.base >> level ^ 1) << level,
             Form::Partner => partner,
-            Form::Rotated { run } => {
-                let run = u32::from(run);
-                level / run * run + (level + self.base) % run
-            }
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The record that each channel keeps of itself in its comm buffer. The host can read it at any
 //! time, and after a failure it stays as the failure left it.
 
+use std::time::Duration;
+
 use ringwright_types::Rank;
 use ringwright_types::operation::Operation;
 
@@ -26,6 +28,18 @@ pub enum Awaited {
     Scratch = 3,
     /// After a failure, the peer may still be accessing this rank's memory.
     Quiesce = 4,
+}
+
+impl Awaited {
+    /// How long such a wait may last. A peer that has arrived may itself wait for one that has not,
+    /// so it gets a little longer to name that one.
+    pub fn limit(self, timeout: Duration) -> Duration {
+        const MOST_GRACE: Duration = Duration::from_secs(1);
+        match self {
+            Self::Semaphore => timeout.saturating_add((timeout / 2).min(MOST_GRACE)),
+            _ => timeout,
+        }
+    }
 }
 
 pub fn wait_word(awaited: Awaited, peer: Rank) -> u64 {

@@ -28,7 +28,11 @@ pub struct LayoutRequest {
 /// Every answer must depend only on what all ranks share, since each rank asks for itself.
 pub trait Tuner: Send + Sync {
     /// Returns `None` to give up, which it never does without retries.
-    fn layout(&self, comm_topology: &CommTopology, request: LayoutRequest) -> Option<CommLayout>;
+    fn layout(
+        &self,
+        comm_topology: &Arc<CommTopology>,
+        request: LayoutRequest,
+    ) -> Option<CommLayout>;
 
     fn execution_plan(&self, query: &PlanQuery) -> Arc<ExecutionPlan>;
 }
@@ -37,7 +41,11 @@ pub trait Tuner: Send + Sync {
 pub struct DefaultTuner;
 
 impl Tuner for DefaultTuner {
-    fn layout(&self, comm_topology: &CommTopology, request: LayoutRequest) -> Option<CommLayout> {
+    fn layout(
+        &self,
+        comm_topology: &Arc<CommTopology>,
+        request: LayoutRequest,
+    ) -> Option<CommLayout> {
         sizing::layout(comm_topology, request)
     }
 

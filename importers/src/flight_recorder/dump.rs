@@ -1,7 +1,7 @@
 //! One rank's dump of PyTorch's flight recorder.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+
 use std::io::Read;
 use std::path::Path;
 
@@ -87,7 +87,8 @@ struct WrittenEntry {
 
 fn start_of(path: &Path, count: u64) -> Result<Vec<u8>, BadInput> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(count).read_to_end(&mut bytes));
+    let read =
+        ringwright_text::open(path).and_then(|file| file.take(count).read_to_end(&mut bytes));
     read.map(|_| bytes).map_err(|error| file_error(path, error))
 }
 

@@ -8,6 +8,7 @@ use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
 use ringwright_text::pattern;
 
+use super::links::Pictures;
 use super::records::{LoggedRanks, Message};
 use crate::setting::Setting;
 
@@ -45,6 +46,7 @@ pub struct Facts {
     network: Option<&'static str>,
     nics: Option<(usize, bool)>,
     paths: BTreeSet<&'static str>,
+    pictures: Pictures,
 }
 
 impl RankActivity {
@@ -107,6 +109,7 @@ impl Facts {
             self.communicator_count += 1;
         }
         if !message.is_call() {
+            self.pictures.add(logger, message.text);
             self.add_setting(&message);
         }
         match self.communicator_count {
@@ -126,6 +129,8 @@ impl Facts {
         } else if let Some(found) = find(pattern!(r"rank +[0-9]+ .*device +[0-9]+ \[[^\]]*\] (.+)"))
         {
             self.gpu = self.gpu.or_else(|| Catalogue::built_in().product(&found[1], 0));
+        } else if self.gpu.is_none() && pattern!(r"\b(nvidia|tesla|instinct) ").is_match(text) {
+            self.gpu = Catalogue::built_in().named_in(text);
         } else if let Some(found) = find(pattern!(r"nranks ([0-9]+) nnodes ([0-9]+) ")) {
             self.nodes.extend(found[1].parse::<u32>().ok().zip(found[2].parse::<u32>().ok()));
         } else if let Some(found) =
@@ -210,14 +215,20 @@ impl Facts {
                 self.torn
             ));
         }
+        let launch = match processes < active().count() {
+            true if loggers.has_shared_thread => Some("one-thread"),
+            true => Some("thread-per-gpu"),
+            false => None,
+        };
         Setting {
+            links: self.pictures.links(&mut notes),
             nodes: self.nodes.get(&world).copied().or(all_have_logged.then_some(hosts)),
             gpu: self.gpu,
             network,
             p2p: lacks_p2p.then_some(false),
             library: self.library.clone(),
             env,
-            launch: (processes < active().count()).then_some("thread-per-gpu"),
+            launch,
             notes,
         }
     }

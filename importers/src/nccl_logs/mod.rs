@@ -1,6 +1,7 @@
 //! A scenario from NCCL's logs. Logs lose lines, so the fullest rank's calls stand for every rank's.
 
 mod facts;
+mod links;
 mod records;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -21,6 +21,12 @@ pub struct LoggedRank {
 pub struct LoggedRanks {
     pub all: Vec<LoggedRank>,
     by_number: HashMap<(u32, u32), Vec<usize>>,
+    /// By the address of a communicator, the ranks that have made one there.
+    owners: HashMap<String, Vec<usize>>,
+    /// By host, process and thread, the rank of its last call.
+    callers: HashMap<(String, u32, u32), usize>,
+    /// Whether some thread has made calls for several GPUs.
+    pub has_shared_thread: bool,
 }
 
 pub struct Message<'a> {
@@ -59,28 +65,62 @@ impl LoggedRanks {
         }
     }
 
+    /// The rank that a message is about. Its header has the thread's current GPU, which may be
+    /// another if the thread drives several.
+    fn subject(&mut self, logger: usize, thread: u32, text: &str) -> Result<usize, String> {
+        let LoggedRank { host, process, .. } = &self.all[logger];
+        let host = host.clone();
+        let process = *process;
+        if text.contains(": opcount ") {
+            let address = text.split(" comm ").nth(1).and_then(|rest| rest.split(' ').next());
+            let owners = address.and_then(|address| self.owners.get(address)).into_iter().flatten();
+            let is_here =
+                |&&at: &&usize| self.all[at].process == process && self.all[at].host == host;
+            let Some(&owner) = owners.rev().find(is_here) else { return Ok(logger) };
+            let last = self.callers.insert((host, process, thread), owner);
+            self.has_shared_thread |= last.is_some_and(|last| last != owner);
+            return Ok(owner);
+        }
+        let start = pattern!(r"comm (0x[0-9a-f]+) rank [0-9]+ nranks [0-9]+ cudadev ([0-9]{1,4}) ");
+        let Some((_, [address, device])) = start.captures(text).map(|found| found.extract()) else {
+            return Ok(logger);
+        };
+        let owner = self.find(&host, process, device.parse().unwrap_or(0))?;
+        let owners = self.owners.entry(address.into()).or_default();
+        owners.retain(|&known| known != owner);
+        owners.push(owner);
+        Ok(owner)
+    }
+
     pub fn read(
         &mut self,
         files: &[PathBuf],
         mut each: impl FnMut(Message) -> Result<(), String>,
     ) -> Result<(), BadInput> {
         let header = pattern!(
-            r"([a-z0-9._-]{1,255}):([0-9]{1,9}):[0-9]+ +(?:\[([0-9]{1,4})\] +)?[nr]ccl +(?:info|call|warn) "
+            r"([a-z0-9._-]{1,255}):([0-9]{1,9}):([0-9]+) +(?:\[([0-9]{1,4})\] +)?[nr]ccl +(?:info|call|warn) "
         );
         let mut line = |line: &str| {
-            let mut logger = None;
-            let mut start = 0;
-            for found in header.captures_iter(line) {
-                let whole = found.get_match();
-                let number = |at| found.get(at).and_then(|text| text.as_str().parse().ok());
-                each(Message { logger, text: &line[start..whole.start()], is_cut: true })?;
-                logger = number(2)
-                    .zip(number(3))
-                    .map(|(process, device)| self.find(&found[1], process, device))
-                    .transpose()?;
-                start = whole.end();
+            let mut headers = header.captures_iter(line).peekable();
+            let mut current: Option<regex::Captures> = None;
+            loop {
+                let start = current.as_ref().map_or(0, |found| found.get_match().end());
+                let next = headers.peek().map(|found| found.get_match().start());
+                let text = &line[start..next.unwrap_or(line.len())];
+                let mut logger = None;
+                if let Some(found) = &current {
+                    let number = |at| found.get(at).and_then(|text| text.as_str().parse().ok());
+                    if let Some((process, device)) = number(2).zip(number(4)) {
+                        let in_header = self.find(&found[1], process, device)?;
+                        logger = Some(self.subject(in_header, number(3).unwrap_or(0), text)?);
+                    }
+                }
+                each(Message { logger, text, is_cut: next.is_some() })?;
+                current = headers.next();
+                if current.is_none() {
+                    return Ok(());
+                }
             }
-            each(Message { logger, text: &line[start..], is_cut: false })
         };
         for path in files.iter() {
             lines::read(path, &mut line)?;

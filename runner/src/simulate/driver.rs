@@ -8,9 +8,11 @@ use ringwright_scenarios::{LaunchMode, Scenario};
 use ringwright_sim::quirks::NONBLOCKING_CALL_TIME;
 use ringwright_sim::{FaultEvent, Simulation, Time};
 use ringwright_telemetry::snapshot::{Diagnosis, HostState, Snapshot};
+use ringwright_text::BadInput;
 use ringwright_types::Rank;
 
 use super::SimOptions;
+use super::footprint::Footprint;
 use super::recorder::SnapshotRecorder;
 use crate::rank::{RankRunner, RunContext, Yield};
 use crate::{Outcome, Stall, rank_states};
@@ -33,6 +35,7 @@ pub struct Driver<'a> {
     pub run: &'a RunContext<'a>,
     pub contexts: &'a [Arc<Context>],
     pub recorder: Option<SnapshotRecorder>,
+    pub footprint: Footprint,
 }
 
 enum End {
@@ -45,12 +48,15 @@ enum End {
 
 impl Driver<'_> {
     /// Runs until every rank has finished or one has failed, and says where the waits then lead.
-    pub fn drive(&mut self, runners: &mut [RankRunner]) -> (Option<Diagnosis>, Option<Stall>) {
+    pub fn drive(
+        &mut self,
+        runners: &mut [RankRunner],
+    ) -> Result<(Option<Diagnosis>, Option<Stall>), BadInput> {
         let workload = self.run.workload;
         let at = Duration::from_secs_f64;
-        let end = self.run(runners);
+        let end = self.run(runners)?;
         self.record_snapshot(runners);
-        match end {
+        Ok(match end {
             End::Finished => (None, None),
             End::Failed(rank) => (self.snapshot(runners).explain_waits(Some(rank)), None),
             End::Stuck(since) => {
@@ -78,7 +84,7 @@ impl Driver<'_> {
                     Stall { outcome: Outcome::Error, position, at: at(self.simulation.now()) };
                 (Some(Diagnosis { rank, cause, remedies, ..Diagnosis::default() }), Some(stall))
             }
-        }
+        })
     }
 
     fn record_snapshot(&mut self, runners: &[RankRunner]) {
@@ -113,7 +119,7 @@ impl Driver<'_> {
         snapshot
     }
 
-    fn run(&mut self, runners: &mut [RankRunner]) -> End {
+    fn run(&mut self, runners: &mut [RankRunner]) -> Result<End, BadInput> {
         let simulation = self.simulation;
         let mut unfinished = runners.len();
         let mut waiting = Vec::<(u64, Time)>::new();
@@ -134,10 +140,11 @@ impl Driver<'_> {
                 if simulation.break_stall() || self.wake_at_deadline(&mut waiting) {
                     continue;
                 }
-                return End::Stuck(since);
+                return Ok(End::Stuck(since));
             };
             wake_ups += 1;
             if token == Simulation::TICK || wake_ups % 1024 == 1 {
+                self.footprint.check()?;
                 let share = || runners[0].share_taken() * simulation.share_finished();
                 if let Some(report_progress) = &self.options.progress {
                     report_progress(share());
@@ -147,7 +154,7 @@ impl Driver<'_> {
                 self.record_snapshot(runners);
                 events = self.recorder.as_ref().map_or(TICK_EVENTS, |recorder| recorder.stride);
                 match simulation.fault_events().into_iter().find(|event| event.is_error) {
-                    Some(event) => return End::Halted(event),
+                    Some(event) => return Ok(End::Halted(event)),
                     None => continue,
                 }
             }
@@ -180,7 +187,7 @@ impl Driver<'_> {
                 if !self.options.runs_to_end
                     && let Some(end) = first_failure
                 {
-                    return end;
+                    return Ok(end);
                 }
             }
             match pause {
@@ -201,7 +208,7 @@ impl Driver<'_> {
                 simulation.wake_at(now, RETRY_INIT);
             }
         }
-        first_failure.unwrap_or(End::Finished)
+        Ok(first_failure.unwrap_or(End::Finished))
     }
 
     /// Wakes the ranks that wait for their peers once their deadline has passed, if they have one.

@@ -1,6 +1,7 @@
 //! Runs a scenario on the simulator.
 
 mod driver;
+mod footprint;
 mod pipeline;
 mod recorder;
 mod setup;

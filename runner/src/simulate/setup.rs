@@ -13,8 +13,10 @@ use ringwright_workloads::Workload;
 
 use super::SimOptions;
 use super::driver::Driver;
+use super::footprint::Footprint;
 use super::recorder::SnapshotRecorder;
-use crate::capacity::{Room, host_memory, refuse_if_too_large};
+use crate::bottleneck::Shares;
+use crate::capacity::{Room, refuse_if_too_large};
 use crate::device_state::LedgerRef;
 use crate::rank::{Data, RankRunner, Record, RunContext};
 use crate::{Bottleneck, DeviceState, RunResult, Timeline};
@@ -48,6 +50,7 @@ pub fn simulate_workload(
     if options.check && fidelity == Fidelity::Flow {
         return Err(BadInput("only exact fidelity moves bytes that can be checked".into()));
     }
+    let footprint = Footprint::new(workload)?;
     let is_vendor = scenario.library.is_vendor();
     let mut usual = Config::default();
     if is_vendor {
@@ -75,7 +78,11 @@ pub fn simulate_workload(
     let data = if options.check { Data::In(MemoryKind::Host) } else { Data::None };
     if options.check {
         let ranks = (0..workload.ranks).collect();
-        let room = Room { name: "this machine".into(), free_bytes: host_memory(), ranks };
+        let room = Room {
+            name: "this machine".into(),
+            free_bytes: ringwright_os::memory::available_bytes(),
+            ranks,
+        };
         refuse_if_too_large(workload, &room, false)?;
     }
     let run = RunContext {
@@ -100,8 +107,9 @@ pub fn simulate_workload(
         run: &run,
         contexts: &contexts,
         recorder,
+        footprint,
     };
-    let (waits, stall) = driver.drive(&mut runners);
+    let (waits, stall) = driver.drive(&mut runners)?;
 
     let device = |(gpu, sharing): (u32, &[Arc<Context>])| {
         let spec = &simulation.network().node_type(gpu).gpu;
@@ -125,12 +133,17 @@ pub fn simulate_workload(
         if total <= 0.0 {
             return None;
         }
-        let (link, busy) = usage.busiest()?;
-        Some(Bottleneck::new(
-            simulation.network().link_name(link),
-            busy * times().count() as f64 / total,
-            usage.channel_time / total,
-        ))
+        let busiest = usage.busiest()?;
+        let of_a_rank = total / times().count() as f64;
+        let latest = usage.latest();
+        let shares = Shares {
+            link: busiest.seconds / of_a_rank,
+            rivals: busiest.rivals / of_a_rank,
+            channels: usage.channel_time / total,
+            waiting: latest.map_or(0.0, |(_, seconds)| seconds / total),
+        };
+        let rank = latest.map(|(stream, _)| (stream / workload.streams.len()) as u32);
+        Some(Bottleneck::new(simulation.network().link_name(busiest.link), rank, shares))
     };
     let finish = |recorder: SnapshotRecorder| {
         recorder.finish(&simulation, workload, &history.activities, &scenario.quirks)

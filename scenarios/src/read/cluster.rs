@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use ringwright_engine::comm::MAX_RANKS;
 use ringwright_sim::catalogue::Catalogue;
-use ringwright_sim::cluster::{Cluster, Layout, Network, NodeType, Wire};
+use ringwright_sim::cluster::{Cluster, NodeType, Wire};
 use ringwright_sim::network::{SimNetwork, is_named};
 use ringwright_text::{Source, pattern};
-use ringwright_topology::Topology;
+use ringwright_topology::{FabricFile, Topology};
 use ringwright_types::{Limit, names, units};
 
-use super::keys;
+use super::network::seconds;
+use super::{keys, network};
 use crate::document::{Fields, Node, Read};
 
 const MAX_PER_NODE: u32 = 128;
@@ -32,6 +33,11 @@ struct Resolved {
     catalogue: Option<PathBuf>,
 }
 
+fn keys_of(fabric: &FabricFile, source: &Source, warnings: &mut Vec<String>) -> Read<Node> {
+    warnings.extend(fabric.notes.iter().map(|note| format!("{}: {note}", source.name)));
+    Node::parse(&Source { name: source.name.clone(), text: fabric.keys() })
+}
+
 /// A key of its own comes first, then one of its `from`, then one of its `preset`.
 fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) -> Read<Resolved> {
     let fields = own.fields(&keys::of_cluster())?;
@@ -42,6 +48,13 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
     let catalogue = fields.optional("catalogue", Node::text)?.map(|path| folder.join(path));
     let mut resolved = Resolved { node: own.clone(), topology: None, catalogue };
     let mut guesses = None;
+    let network = fields.optional("network", |node| node.fields(keys::NETWORK))?;
+    if let Some(from) = network.and_then(|network| network.get("from")) {
+        let source = Source::file(&folder.join(from.text()?))?;
+        let cause = "it is neither Slurm's topology.conf nor the output of ibnetdiscover";
+        let fabric = FabricFile::of(&source)?.ok_or_else(|| from.error(cause))?;
+        resolved.node.inherit(&keys_of(&fabric, &source, warnings)?);
+    }
     if let Some(from) = fields.get("from") {
         let path = folder.join(from.text()?);
         let source = Source::file(&path)?;
@@ -58,6 +71,8 @@ fn resolve(own: &Node, folder: &Path, depth: usize, warnings: &mut Vec<String>) 
             resolved.node.inherit(&inner.node);
             resolved.topology = inner.topology;
             resolved.catalogue = resolved.catalogue.or(inner.catalogue);
+        } else if let Some(fabric) = FabricFile::of(&source)? {
+            resolved.node.inherit(&keys_of(&fabric, &source, warnings)?);
         } else {
             let topology = Topology::of(&source)?;
             let is_given =
@@ -106,7 +121,9 @@ pub fn read(node: &Node, folder: &Path, warnings: &mut Vec<String>) -> Read<Clus
         Some(_) => return Err(node.error("`node_types` lists 1 to 1,024 types")),
     };
     for (node, _) in nodes.iter_mut().filter(|(node, _)| node.wires.is_none()) {
-        node.wires = topology.as_ref().and_then(|topology| topology.wires(node));
+        if let Some(topology) = &topology {
+            topology.apply_links(node);
+        }
     }
     let ranks_per_gpu = fields.optional("ranks_per_gpu", |node| node.number(1, 31))?.unwrap_or(1);
     let gpus: u64 =
@@ -115,17 +132,40 @@ pub fn read(node: &Node, folder: &Path, warnings: &mut Vec<String>) -> Read<Clus
         return Err(node.error(format!("the cluster has more than the limit of {MAX_RANKS} ranks")));
     }
     let limits = fields.optional("limits", limits)?.unwrap_or_default();
-    let cluster =
-        Cluster { nodes, network: network(&network_fields, &catalogue)?, ranks_per_gpu, limits };
-    if cluster.network.kind.is_nvlink && cluster.gpus() > MAX_NVLINK_DOMAIN {
-        return Err(
-            node.error(format!("NVLink joins at most {MAX_NVLINK_DOMAIN} GPUs, not {gpus}"))
-        );
-    }
-    if cluster.nodes.iter().any(|(node, _)| node.wires.is_some()) {
-        SimNetwork::new(&cluster).map_err(|cause| node.error(cause))?;
+    let network = network::read(&network_fields, &catalogue)?;
+    let mut cluster = Cluster { nodes, nvlink_nodes: 1, network, ranks_per_gpu, limits };
+    cluster.nvlink_nodes = nvlink_nodes(&fields, &cluster, warnings)?;
+    if cluster.network.fabric.pods.is_some()
+        || cluster.nodes.iter().any(|(node, _)| node.wires.is_some())
+    {
+        SimNetwork::new(&cluster, 0).map_err(|cause| node.error(cause))?;
     }
     Ok(cluster)
+}
+
+fn nvlink_nodes(fields: &Fields, cluster: &Cluster, warnings: &mut Vec<String>) -> Read<u32> {
+    let count = cluster.node_count();
+    let stated = fields.optional("nvlink_nodes", |node| node.number(1, MAX_RANKS))?;
+    let is_one_domain = cluster.network.kind.is_nvlink;
+    if is_one_domain && stated.is_some_and(|stated| stated < count) {
+        warnings.push(
+            "`network.kind` makes all nodes one NVLink domain, so `nvlink_nodes` has no effect"
+                .into(),
+        );
+    }
+    let size = if is_one_domain { count } else { stated.unwrap_or(1).min(count) };
+    let types = || cluster.nodes.iter().map(|(node, _)| node);
+    let place = fields.get("nvlink_nodes").unwrap_or(fields.map);
+    if size > 1 && !is_one_domain && types().any(|node| node.gpu.nvlinks == 0) {
+        return Err(place.error("`nvlink_nodes` needs GPUs that have NVLinks"));
+    }
+    let gpus = cluster.gpus().min(size * types().map(|node| node.gpus).max().unwrap_or(0));
+    if gpus > MAX_NVLINK_DOMAIN {
+        return Err(
+            place.error(format!("NVLink joins at most {MAX_NVLINK_DOMAIN} GPUs, not {gpus}"))
+        );
+    }
+    Ok(size)
 }
 
 fn limits(node: &Node) -> Read<Vec<(Limit, u64)>> {
@@ -140,41 +180,6 @@ fn limits(node: &Node) -> Read<Vec<(Limit, u64)>> {
     node.entries()?.iter().filter(|(_, value)| !value.is("unlimited")).map(limit).collect()
 }
 
-fn seconds(fields: &Fields, key: &str) -> Read<Option<f64>> {
-    fields.optional(key, |node| Ok(node.with(units::parse_time)?.as_secs_f64()))
-}
-
-fn network(fields: &Fields, catalogue: &Catalogue) -> Read<Network> {
-    let kind = fields.optional("kind", |node| node.with(|name| catalogue.network(name)))?;
-    let mut network = Network::new(
-        kind.map_or_else(|| catalogue.network("infiniband"), Ok)
-            .map_err(|cause| fields.map.error(cause))?,
-    );
-    let kind = &mut network.kind;
-    kind.speed =
-        fields.optional("speed", |node| node.with(units::parse_rate))?.unwrap_or(kind.speed);
-    kind.latency = seconds(fields, "latency")?.unwrap_or(kind.latency);
-    kind.gpudirect = fields.optional("gpudirect", Node::truth)?.unwrap_or(kind.gpudirect);
-    let rate = fields.optional("rate", |node| node.with(units::parse_rate))?;
-    network.achieved = rate.map_or(1.0, |rate| rate / network.nic_rate());
-    network.layout = fields.optional("topology", Node::word)?.unwrap_or(network.layout);
-    let usual = if network.layout == Layout::Rail { network.nodes_per_leaf } else { 4 };
-    network.nodes_per_leaf =
-        fields.optional("nodes_per_leaf", |node| node.number(1, MAX_RANKS))?.unwrap_or(usual);
-    let ratio = |node: &Node| {
-        node.with(|text| {
-            let ratio = text
-                .trim_end_matches(":1")
-                .parse()
-                .ok()
-                .filter(|ratio| (1.0..=1000.0).contains(ratio));
-            ratio.ok_or_else(|| format!("`{text}` is not a ratio from 1 to 1000, such as 4 or 4:1"))
-        })
-    };
-    network.oversubscription = fields.optional("oversubscription", ratio)?.unwrap_or(1.0);
-    Ok(network)
-}
-
 fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<(NodeType, u32)> {
     let gpu = fields.required("gpu")?.with(|name| catalogue.gpu(name))?;
     let mut node = NodeType::new(gpu, fields.required("gpus_per_node")?.number(1, MAX_PER_NODE)?);
@@ -185,6 +190,8 @@ fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<
         *rate = fields.optional(key, |node| node.with(units::parse_rate))?.unwrap_or(*rate);
     }
     node.gpu.link_latency = seconds(fields, "link_latency")?.unwrap_or(gpu.link_latency);
+    let mesh_gpus = fields.optional("mesh_gpus", |node| node.number(1, MAX_PER_NODE))?;
+    node.gpu.mesh_gpus = mesh_gpus.unwrap_or(gpu.mesh_gpus);
     node.interconnect = fields.optional("interconnect", Node::word)?.unwrap_or(gpu.interconnect);
     node.p2p = fields.optional("p2p", Node::truth)?.unwrap_or(true);
     node.gpudirect = fields.optional("gpudirect", Node::truth)?.unwrap_or(true);
@@ -198,7 +205,12 @@ fn node_type(fields: &Fields, catalogue: &Catalogue, nics: Option<u32>) -> Read<
         if list.list()?.len() > MAX_WIRES {
             return Err(list.error(format!("a node may have {MAX_WIRES} links")));
         }
-        let wires = list.list()?.iter().map(|link| wire(link, &node)).collect::<Read<Vec<_>>>()?;
+        let installed = NodeType { gpus: node.gpus.max(mesh_gpus.unwrap_or(0)), ..node.clone() };
+        let mut wires =
+            list.list()?.iter().map(|link| wire(link, &installed)).collect::<Read<Vec<_>>>()?;
+        let is_unused =
+            |end: &String| (node.gpus..installed.gpus).any(|gpu| *end == format!("gpu{gpu}"));
+        wires.retain(|wire| !wire.ends.iter().any(is_unused));
         let numbers = wires
             .iter()
             .flat_map(|wire| &wire.ends)

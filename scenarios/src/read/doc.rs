@@ -82,11 +82,19 @@ impl ScenarioDoc {
     /// All but the workload and its faults, in a form that can be saved in any folder.
     pub fn hardware_yaml(&self) -> String {
         let mut document = self.document.clone();
-        for key in ["from", "catalogue"] {
-            let given = find(&self.document, key)
-                .filter(|found| found.0.to_lowercase() == format!("cluster.{key}"));
+        for key in ["from", "catalogue", "network.from"] {
+            let child = |node: &'_ Node, name: &str| {
+                node.entries()
+                    .ok()?
+                    .iter()
+                    .find(|(key, _)| key.is(name))
+                    .map(|(_, value)| value.clone())
+            };
+            let given = child(&self.document, "cluster").and_then(|cluster| {
+                key.split('.').try_fold(cluster, |node, name| child(&node, name))
+            });
             let path = given
-                .and_then(|found| std::path::absolute(self.folder.join(found.1.text().ok()?)).ok());
+                .and_then(|found| std::path::absolute(self.folder.join(found.text().ok()?)).ok());
             path.and_then(|path| {
                 document.set(&format!("cluster.{key}={}", serde_json::to_string(&path).ok()?)).ok()
             });

@@ -1,7 +1,9 @@
 //! The `faults` key, and the distributions in it.
 
 use ringwright_sim::cluster::Cluster;
+use ringwright_sim::fabric::Level;
 use ringwright_sim::faults::{Distribution, Fault, Pick};
+use ringwright_sim::network::SimNetwork;
 use ringwright_types::{names, units};
 
 use super::keys;
@@ -12,6 +14,9 @@ pub fn read(list: &Node, cluster: &Cluster) -> Read<Vec<Fault>> {
     for fault in list.list()? {
         let kinds = fault.fields(keys::FAULT)?;
         faults.extend(kinds.optional("slow_link", |node| slow_link(node, cluster))?);
+        faults.extend(kinds.optional("lost_link", |node| {
+            uplinks(&node.fields(keys::LOST_LINK)?, None, cluster)
+        })?);
         faults.extend(kinds.optional("link_flap", |node| link_flap(node, cluster))?);
         faults.extend(kinds.optional("straggler", |node| {
             let (rank, factor) = of_rank(node, "factor", cluster)?;
@@ -55,14 +60,38 @@ fn link_flap(node: &Node, cluster: &Cluster) -> Read<Fault> {
 
 fn slow_link(node: &Node, cluster: &Cluster) -> Read<Fault> {
     let fields = node.fields(keys::SLOW_LINK)?;
-    let (is_nic, key) = match (fields.get("nic"), fields.get("gpu")) {
-        (Some(_), None) => (true, "nic"),
-        (None, Some(_)) => (false, "gpu"),
-        _ => return Err(node.error("a slow link needs either `nic` or `gpu`")),
+    let places = ["nic", "gpu", "leaf", "pod"];
+    let given: Vec<_> = places.into_iter().filter(|key| fields.get(key).is_some()).collect();
+    let [key] = given[..] else {
+        return Err(node.error("a slow link needs either `nic` or `gpu`, or else `leaf` or `pod`"));
     };
-    let (node, number) = link(&fields, key, cluster)?;
     let factor = distribution(fields.required("factor")?, |node| node.number(0.001, 1.0))?;
-    Ok(Fault::SlowLink { node, is_nic, number, factor })
+    let is_of_node = ["nic", "gpu"].contains(&key);
+    let stray = if is_of_node { "count" } else { "node" };
+    if let Some(node) = fields.get(stray) {
+        return Err(node.error(format!("`{stray}` does not go with `{key}`")));
+    }
+    if !is_of_node {
+        return uplinks(&fields, Some(factor), cluster);
+    }
+    let (node, number) = link(&fields, key, cluster)?;
+    Ok(Fault::SlowLink { node, is_nic: key == "nic", number, factor })
+}
+
+fn uplinks(fields: &Fields, factor: Option<Distribution>, cluster: &Cluster) -> Read<Fault> {
+    let (level, node) = match (fields.get("leaf"), fields.get("pod")) {
+        (Some(node), None) => (Level::Leaf, node),
+        (None, Some(node)) => (Level::Pod, node),
+        _ => return Err(fields.map.error("a lost link needs either `leaf` or `pod`")),
+    };
+    let network = SimNetwork::new(cluster, 0).map_err(|cause| node.error(cause))?;
+    let switches = network.switch_count(level);
+    if switches == 0 {
+        return Err(node.error("the fabric has no pods; `network.nodes_per_pod` makes them"));
+    }
+    let switch = pick(node, switches, probability(fields, level.name())?)?;
+    let count = fields.optional("count", |node| node.number(1, 65_536))?.unwrap_or(1);
+    Ok(Fault::SlowUplinks { level, switch, count, factor })
 }
 
 /// A node, and its `nic` or `gpu`.

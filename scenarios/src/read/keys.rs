@@ -26,10 +26,19 @@ pub const NODE: &[&str] = &[
     "links",
     "link_rate",
     "link_latency",
+    "mesh_gpus",
     "pcie_rate",
 ];
-pub const CLUSTER: &[&str] =
-    &["preset", "from", "catalogue", "node_types", "ranks_per_gpu", "network", "limits"];
+pub const CLUSTER: &[&str] = &[
+    "preset",
+    "from",
+    "catalogue",
+    "node_types",
+    "ranks_per_gpu",
+    "nvlink_nodes",
+    "network",
+    "limits",
+];
 pub const NETWORK: &[&str] = &[
     "kind",
     "nics_per_node",
@@ -38,6 +47,15 @@ pub const NETWORK: &[&str] = &[
     "topology",
     "nodes_per_leaf",
     "oversubscription",
+    "uplinks",
+    "nodes_per_pod",
+    "pod_oversubscription",
+    "pod_uplinks",
+    "routing",
+    "placement",
+    "fabric_nodes",
+    "sharp",
+    "from",
     "rate",
     "latency",
 ];
@@ -48,10 +66,12 @@ pub const WAIT: &[&str] = &["stream", "for"];
 pub const REPEAT: &[&str] = &["times", "steps"];
 pub const CAPTURE: &[&str] = &["name", "steps", "stream"];
 pub const GROUP: &[&str] = &["name", "size", "stride", "ranks"];
-pub const FAULT: &[&str] = &["slow_link", "link_flap", "straggler", "kill", "jitter"];
+pub const FAULT: &[&str] = &["slow_link", "lost_link", "link_flap", "straggler", "kill", "jitter"];
 pub const JITTER: &[&str] = &["compute", "launch", "step"];
 pub const LINK_FLAP: &[&str] = &["node", "nic", "probability", "at", "for"];
-pub const SLOW_LINK: &[&str] = &["node", "nic", "gpu", "probability", "factor"];
+pub const SLOW_LINK: &[&str] =
+    &["node", "nic", "gpu", "leaf", "pod", "count", "probability", "factor"];
+pub const LOST_LINK: &[&str] = &["leaf", "pod", "count", "probability"];
 pub const DISTRIBUTION: &[&str] = &["uniform", "normal", "lognormal", "exponential"];
 pub const NORMAL: &[&str] = &["mean", "deviation"];
 pub const LOGNORMAL: &[&str] = &["median", "sigma"];

@@ -5,6 +5,7 @@ mod doc;
 mod faults;
 mod keys;
 pub mod model;
+mod network;
 pub mod schema;
 mod workload;
 

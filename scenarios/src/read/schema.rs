@@ -1,7 +1,7 @@
 //! The JSON Schema of scenarios. It checks keys and shapes, and suggests names; values are the reader's.
 
 use ringwright_sim::catalogue::Interconnect;
-use ringwright_sim::cluster::Layout;
+use ringwright_sim::fabric::{Layout, LoadBalancing, Placement};
 use ringwright_sim::quirks::Quirk;
 use ringwright_types::Limit;
 use ringwright_types::operation::{Collective, DataType, ReduceOp};
@@ -67,6 +67,9 @@ fn field(key: &str) -> Value {
         "launch" => suggested(LaunchMode::ALL),
         "interconnect" => suggested(Interconnect::ALL),
         "topology" => suggested(Layout::ALL),
+        "routing" => suggested(LoadBalancing::ALL),
+        "placement" => suggested(Placement::ALL),
+        "nodes_per_leaf" | "nodes_per_pod" => either(scalar(), list(scalar())),
         "dtype" | "grad_dtype" | "weight_dtype" => suggested(DataType::ALL),
         "op" => suggested(ReduceOp::ALL),
         _ => scalar(),
@@ -76,6 +79,7 @@ fn field(key: &str) -> Value {
 fn fault(kind: &str) -> Value {
     let keys = match kind {
         "slow_link" => keys::SLOW_LINK,
+        "lost_link" => keys::LOST_LINK,
         "link_flap" => keys::LINK_FLAP,
         "straggler" => &["rank", "probability", "factor"],
         "kill" => &["rank", "probability", "at"],

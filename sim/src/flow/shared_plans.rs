@@ -31,7 +31,7 @@ impl SharedPlans {
 }
 
 impl Tuner for SharedPlans {
-    fn layout(&self, members: &CommTopology, request: LayoutRequest) -> Option<CommLayout> {
+    fn layout(&self, members: &Arc<CommTopology>, request: LayoutRequest) -> Option<CommLayout> {
         self.inner.layout(members, request)
     }
 

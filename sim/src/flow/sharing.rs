@@ -3,6 +3,7 @@
 //! An operation's speed is the share of its unhindered speed that it gets. Only links that cannot
 //! serve everyone at full speed matter, so a change reaches only as far as those connect.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -19,6 +20,9 @@ struct Flow {
     /// Unhindered seconds that were left at `since`.
     left: Time,
     since: Time,
+    started: Time,
+    /// The link that has last slowed it.
+    tightest: Option<LinkId>,
 }
 
 #[derive(Default)]
@@ -44,7 +48,17 @@ impl Sharing {
             link.users.push((id, seconds / estimate.time));
             link.demand += seconds / estimate.time;
         }
-        self.flows.insert(id, Flow { left: estimate.time, estimate, speed: 0.0, since: now });
+        self.flows.insert(
+            id,
+            Flow {
+                left: estimate.time,
+                estimate,
+                speed: 0.0,
+                since: now,
+                started: now,
+                tightest: None,
+            },
+        );
         self.disturbed.push(id);
     }
 
@@ -84,6 +98,12 @@ impl Sharing {
         for (&(link, _), carrying) in flow.estimate.loads.iter().zip(&flow.estimate.carrying) {
             busy[link as usize] += done * carrying;
         }
+    }
+
+    /// The link at which other flows have slowed this one, and the time that it has lost by `now`.
+    pub fn rivalry(&self, id: u64, now: Time) -> Option<(LinkId, Time)> {
+        let flow = self.flows.get(&id)?;
+        Some((flow.tightest?, (now - flow.started - flow.estimate.time).max(0.0)))
     }
 
     pub fn users_of(&self, link: LinkId) -> impl Iterator<Item = u64> {
@@ -138,7 +158,10 @@ impl Sharing {
             let tightest = contested.values().copied().fold(1.0, f64::min);
             for (&number, _) in contested.iter().filter(|(_, speed)| **speed <= tightest * FULL) {
                 for &(user, _) in &self.links[number as usize].users {
-                    speeds.entry(user).or_insert(tightest);
+                    if let Entry::Vacant(speed) = speeds.entry(user) {
+                        speed.insert(tightest);
+                        self.flows.entry(user).and_modify(|flow| flow.tightest = Some(number));
+                    }
                 }
             }
         }

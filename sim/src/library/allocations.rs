@@ -6,7 +6,7 @@ use ringwright_types::operation::Collective;
 use ringwright_types::units::{KIB, MIB};
 use ringwright_types::{Limit, Rank};
 
-use super::Profile;
+use super::profile::Profile;
 use super::shape::{Local, Shape};
 use super::variables::Scheme;
 use crate::timing::gpu_of;
@@ -27,16 +27,17 @@ enum Kind {
 
 pub struct Reservations<'a> {
     profile: &'a Profile,
-    shape: &'a Shape<'a>,
+    shape: &'a Shape,
+    comm: &'a DevComm,
     rank: Rank,
     has_gpudirect: bool,
     pub list: Vec<Reservation>,
 }
 
 impl<'a> Reservations<'a> {
-    pub fn new(profile: &'a Profile, shape: &'a Shape<'a>, comm: &DevComm) -> Self {
+    pub fn new(profile: &'a Profile, shape: &'a Shape, comm: &'a DevComm) -> Self {
         let has_gpudirect = profile.network.has_gpudirect(gpu_of(comm, comm.rank));
-        Self { profile, shape, rank: comm.rank, has_gpudirect, list: Vec::new() }
+        Self { profile, shape, comm, rank: comm.rank, has_gpudirect, list: Vec::new() }
     }
 
     fn has_cumem(&self) -> bool {
@@ -57,6 +58,7 @@ impl<'a> Reservations<'a> {
     ) {
         self.list.push(Reservation {
             key: Some(number << 2 | Kind::Single as u64),
+            is_shared: self.profile.variables.shares_resources,
             purpose,
             kind,
             block_bytes,
@@ -70,6 +72,7 @@ impl<'a> Reservations<'a> {
         let kind = MemoryKind::Device;
         self.list.push(Reservation {
             key: None,
+            is_shared: false,
             purpose,
             kind,
             block_bytes,
@@ -85,10 +88,18 @@ impl<'a> Reservations<'a> {
         }
     }
 
+    /// Has the communicator hold the latest reservation itself, even where children share.
+    fn keeping_own(&mut self) {
+        if let Some(latest) = self.list.last_mut() {
+            latest.is_shared = false;
+        }
+    }
+
     /// A multicast object counts once for its node.
     fn claiming_multicast(&mut self) {
         if self.profile.release.needs_multicast_slots
-            && self.rank.is_multiple_of(self.shape.per_node)
+            && self.shape.rings.position_of(0, self.rank)
+                == self.shape.rings.positions_beside(self.rank).start
         {
             self.claiming(Limit::MulticastSlots, 1);
         }
@@ -100,13 +111,11 @@ impl<'a> Reservations<'a> {
         self.single(7, "sockets", MemoryKind::Host, 0, 1);
         self.claiming(Limit::Descriptors, SOCKETS + 2 * u64::from(shape.per_node - 1));
         if self.has_cumem() {
-            self.single(
-                0,
-                "channel metadata",
-                MemoryKind::Device,
-                PAGE,
-                3 * shape.channels.max(shape.p2p_channels),
-            );
+            // Of a channel's three blocks, children share only that of its peers' connections.
+            let channels = shape.channels.max(shape.p2p_channels);
+            self.single(9, "channel metadata", MemoryKind::Device, PAGE, channels);
+            self.single(0, "channel metadata", MemoryKind::Device, PAGE, 2 * channels);
+            self.keeping_own();
             self.single(
                 1,
                 "communicator metadata",
@@ -114,6 +123,7 @@ impl<'a> Reservations<'a> {
                 PAGE,
                 release.communicator_blocks,
             );
+            self.keeping_own();
             if shape.nvls_channels > 0 {
                 self.single(2, "NVLS metadata", MemoryKind::Device, PAGE, shape.channels);
                 self.single(
@@ -178,10 +188,9 @@ impl<'a> Reservations<'a> {
             }
         };
         // Peers across the network share pools, so one of them stands for all.
-        let first = self.rank / shape.per_node * shape.per_node;
-        for peer in (first..first + shape.per_node)
-            .chain((shape.nodes > 1).then_some((first + shape.per_node) % shape.ranks))
-        {
+        let local = shape.rings.positions_beside(self.rank);
+        for position in local.start..local.end + u32::from(shape.nodes > 1) {
+            let peer = shape.rings.rank_at(0, position);
             for way in [(is_send, true), (incoming, false)].into_iter().filter(|way| way.0) {
                 self.connect_peer(peer, way.1);
             }
@@ -189,7 +198,14 @@ impl<'a> Reservations<'a> {
     }
 
     fn is_remote(&self, peer: Rank) -> bool {
-        peer / self.shape.per_node != self.rank / self.shape.per_node
+        let node = |rank: Rank| self.comm.comm_topology.locations[rank as usize].node;
+        node(peer) != node(self.rank)
+    }
+
+    /// It is the same in every communicator, so that they can share the connection.
+    fn peer_key(&self, peer: Rank, is_send: bool) -> u64 {
+        let world_rank = self.comm.comm_topology.world_ranks[peer as usize];
+        u64::from(world_rank) << 1 | u64::from(is_send)
     }
 
     fn connect(&mut self, scheme: Scheme) {
@@ -202,22 +218,22 @@ impl<'a> Reservations<'a> {
             _ if shape.ranks == 1 => {}
             // A tree reuses the ring's connections to the same peer on the same channel.
             Scheme::Ring | Scheme::Tree => {
-                for tree in 0..shape.trees() {
-                    let channels = share(tree, shape.trees());
-                    let position = shape.position_of(tree, rank);
-                    let tree_node = shape.tree_node(tree, rank);
+                for tree in 0..shape.rings.trees() {
+                    let channels = share(tree, shape.rings.trees());
+                    let position = shape.rings.position_of(tree, rank);
+                    let tree_node = shape.rings.tree_node(tree, rank);
                     if scheme == Scheme::Ring {
                         self.connection(
                             "ring connections",
                             tree,
-                            shape.rank_at(tree, position + 1),
+                            shape.rings.rank_at(tree, position + 1),
                             true,
                             channels,
                         );
                         self.connection(
                             "ring connections",
                             tree,
-                            shape.rank_at(tree, position + shape.ranks - 1),
+                            shape.rings.rank_at(tree, position + shape.ranks - 1),
                             false,
                             channels,
                         );
@@ -235,7 +251,7 @@ impl<'a> Reservations<'a> {
                     }
                 }
             }
-            Scheme::Nvls | Scheme::NvlsTree if shape.nvls_channels > 0 => {
+            _ if scheme.reduces_in_nvswitch(shape) => {
                 let channels = if release.nvls_by_collective_channels {
                     shape.channels
                 } else {
@@ -253,7 +269,7 @@ impl<'a> Reservations<'a> {
             }
             Scheme::Pat if release.has_pat && shape.per_node == 1 => {
                 for (level, tree) in (0..=(shape.ranks - 1).ilog2())
-                    .flat_map(|level| (0..shape.trees()).map(move |tree| (level, tree)))
+                    .flat_map(|level| (0..shape.rings.trees()).map(move |tree| (level, tree)))
                 {
                     for (peer, is_send) in
                         [(rank + (1 << level), true), (rank + shape.ranks - (1 << level), false)]
@@ -263,7 +279,7 @@ impl<'a> Reservations<'a> {
                             tree,
                             peer % shape.ranks,
                             is_send,
-                            share(tree, shape.trees()),
+                            share(tree, shape.rings.trees()),
                         );
                     }
                 }
@@ -276,7 +292,7 @@ impl<'a> Reservations<'a> {
         if self.is_remote(peer) {
             self.network_pool(is_send);
         } else if peer != self.rank {
-            let key = (u64::from(peer) << 1 | u64::from(is_send)) << 2 | Kind::Transfer as u64;
+            let key = self.peer_key(peer, is_send) << 2 | Kind::Transfer as u64;
             self.buffers(key, "send/recv connections", peer, is_send, self.shape.peer_channels[0]);
         }
     }
@@ -289,8 +305,8 @@ impl<'a> Reservations<'a> {
         is_send: bool,
         channels: u32,
     ) {
-        let key = (u64::from(tree) << 32 | u64::from(peer) << 1 | u64::from(is_send)) << 2
-            | Kind::Collective as u64;
+        let key =
+            (u64::from(tree) << 32 | self.peer_key(peer, is_send)) << 2 | Kind::Collective as u64;
         self.buffers(key, purpose, peer, is_send, channels);
     }
 
@@ -329,6 +345,7 @@ impl<'a> Reservations<'a> {
         let claim = limit.map(|limit| (limit, block_bytes));
         self.list.push(Reservation {
             key,
+            is_shared: self.profile.variables.shares_resources,
             purpose,
             kind,
             block_bytes,

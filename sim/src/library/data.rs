@@ -29,6 +29,8 @@ entry! {
         ll128_bytes: u64 as Size,
         has_pat: bool as Switch,
         has_tree: bool as Switch,
+        /// Whether PXN is on unless a variable says otherwise.
+        has_pxn: bool as Switch,
         /// For each channel, direction and GPU; 0 without NVLS.
         nvls_slot: u64 as Size,
         nvls_by_collective_channels: bool as Switch,

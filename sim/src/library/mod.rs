@@ -1,44 +1,32 @@
 //! Library profiles: tuners that make the engine plan and allocate as NCCL, RCCL or oneCCL does.
 
 mod allocations;
+mod caveats;
 mod data;
 mod plans;
+mod profile;
+mod rings;
+mod search;
 mod selection;
 mod shape;
 mod variables;
 
-use ringwright_engine::tuner::LayoutRequest;
 use std::sync::Arc;
 
-use allocations::Reservations;
 use data::{Data, Release};
-use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::algorithms::{Algorithm, Resources};
+use profile::Profile;
 use ringwright_engine::config::{CommOptions, Config};
-use ringwright_engine::memory::{AllocPoint, MemoryModel, Reservation};
-use ringwright_engine::plan::Protocol;
-use ringwright_engine::protocol::layout::POOL_UNIT;
-use ringwright_engine::protocol::{CommLayout, CommTopology, DevComm, ExecutionPlan};
-use ringwright_engine::tuner::{DefaultTuner, MAX_P2P_BATCH, PlanQuery, Tuner};
+use ringwright_engine::memory::MemoryModel;
+use ringwright_engine::tuner::{DefaultTuner, Tuner};
 use ringwright_types::names;
-use ringwright_types::operation::Collective;
-use ringwright_types::units::{GIB, MIB};
-use shape::{Local, Shape};
-use variables::{Scheme, Variables, VendorProtocol};
+use ringwright_types::units::GIB;
+use variables::Variables;
 
-use crate::cluster::Cluster;
-use crate::network::{Routing, SimNetwork};
-use crate::timing::Wire;
+use crate::cluster::{Cluster, Distance};
+use crate::network::{Node, SimNetwork};
 
 const VENDORS: [&str; 3] = ["nccl", "rccl", "oneccl"];
-const DEFAULT_BUFFER: u64 = 4 * MIB;
 const DEFAULT_QUEUE_DEPTH: u32 = 65_536;
-/// Room for every plan's slots. It is not the library's memory, and costs nothing.
-const SCRATCH_BYTES: u64 = 64 * POOL_UNIT;
-/// What starting and ending a kernel that reduces in the switch adds.
-const NVLS_TIME: f64 = 12e-6;
-/// A send or receive of up to this much for each channel goes with LL.
-const SMALL_TRANSFER: u64 = 16 << 10;
 
 /// A library, a version of it and its variables. The default is Ringwright itself.
 #[derive(Clone, Debug, Default)]
@@ -173,37 +161,24 @@ impl Library {
         }
     }
 
-    /// Where a simulation of Ringwright on this cluster is not true of the real backends.
-    pub fn caveats(&self, cluster: &Cluster) -> Vec<String> {
-        let has_gpu = |is_it: fn(&str) -> bool| {
-            cluster.nodes.iter().any(|(node, _)| is_it(&node.gpu.architecture))
-        };
-        let is_too_old = |architecture: &str| {
-            let number = architecture.strip_prefix("sm").and_then(|number| number.parse().ok());
-            number.is_some_and(|number: u32| number < 75)
-        };
-        let all = [
-            (
-                cluster.node_count() > 1 && cluster.network.kind.is_nvlink,
-                "this predicts NVLink between nodes, which Ringwright does not use: a real group \
-                 that spans nodes goes through their NICs, and is many times slower",
-            ),
-            (
-                has_gpu(is_too_old),
-                "Ringwright's kernels need sm75 or later, so they do not run on these GPUs",
-            ),
-        ];
-        let true_ones = all.into_iter().filter(|(applies, _)| *applies && !self.is_vendor());
-        true_ones.map(|(_, caveat)| caveat.into()).collect()
-    }
-
     /// The cluster and the engine's settings as this library uses them.
     pub fn adapt(&self, cluster: &Cluster, config: Config) -> (Cluster, Config) {
         let mut cluster = cluster.clone();
         let mut own = Config::default();
         for (node, _) in &mut cluster.nodes {
             node.p2p &= !self.variables.p2p_disabled;
+            if let Some(distance) = self.variables.p2p_distance {
+                node.p2p_distance = distance;
+                let wiring = Node::new(node, &cluster.network, false);
+                let is_alone = node.gpus == 1 && distance > Distance::SameGpu;
+                node.p2p &= is_alone || wiring.is_ok_and(|wiring| wiring.has_near_pair);
+            }
             node.gpu.context += self.vendor.as_ref().map_or(0, |(release, _)| release.kernels);
+        }
+        // Ringwright's backends do not reach other nodes by NVLink, and no library does without P2P.
+        let spans_nodes = self.is_vendor() && cluster.nodes.iter().all(|(node, _)| node.p2p);
+        if !spans_nodes && !cluster.network.kind.is_nvlink {
+            cluster.nvlink_nodes = 1;
         }
         // Every channel has buffers of its own, so the engine's pool must never run out.
         own.timeout = config.timeout;
@@ -211,196 +186,13 @@ impl Library {
         (cluster, if self.vendor.is_some() { own } else { config })
     }
 
-    fn profile(&self, network: &Arc<SimNetwork>) -> Option<Arc<Profile>> {
-        let release = self.vendor.as_ref()?.0;
-        let variables = self.variables.clone();
-        Some(Arc::new(Profile { release, variables, network: network.clone() }))
-    }
-
-    pub(crate) fn tuner(&self, network: &Arc<SimNetwork>) -> Arc<dyn Tuner> {
-        match self.profile(network) {
-            Some(profile) => profile,
-            None => Arc::new(DefaultTuner),
-        }
-    }
-
-    /// Ringwright needs no model, since the engine's own allocations are simulated.
-    pub(crate) fn memory_model(&self, network: &Arc<SimNetwork>) -> Option<Arc<dyn MemoryModel>> {
-        Some(self.profile(network)?)
-    }
-}
-
-struct Profile {
-    release: &'static Release,
-    variables: Variables,
-    network: Arc<SimNetwork>,
-}
-
-impl Profile {
-    fn buffer_bytes(&self) -> u64 {
-        self.variables.buffer_bytes.unwrap_or(DEFAULT_BUFFER)
-    }
-
-    fn wire(&self, shape: &Shape, protocol: VendorProtocol) -> Wire {
-        let costs = &Data::get().protocols[protocol.name()];
-        Wire {
-            launch: self.release.launch,
-            step: costs.step,
-            network_step: costs.network_step
-                + if protocol == VendorProtocol::Ll {
-                    0.0
-                } else {
-                    self.network.cluster.network.kind.bulk_latency
-                },
-            network_share: 1.0,
-            inflation: [costs.inflation, costs.network_inflation],
-            channel_rate: Some(
-                shape.generation.rates[protocol as usize]
-                    * 1e9
-                    * if shape.nodes > 1 { costs.network_share } else { 1.0 },
-            ),
-            slice: costs.slice as f64,
-            has_handshake: false,
-            routing: Routing {
-                spreads: false,
-                keeps_to_rail: shape.local == Local::Nvlink && shape.per_node > 1,
-                through_host: false,
-            },
-        }
-    }
-
-    /// Sends and receives, and the collectives that are made of them.
-    fn point_to_point(
+    /// Ringwright needs no memory model, since the engine's own allocations are simulated.
+    pub(crate) fn models(
         &self,
-        call: &PlanQuery,
-        shape: &Shape,
-    ) -> (ExecutionPlan, VendorProtocol, Wire) {
-        let bytes = call.operation.block_bytes();
-        let mut layout = *call.layout;
-        let peer_channels = shape.peer_channels[usize::from(shape.nodes > 1)];
-        let protocol =
-            if bytes <= SMALL_TRANSFER { VendorProtocol::Ll } else { VendorProtocol::Simple };
-        layout.p2p_channels = if shape.nodes > 1 { peer_channels.max(2) } else { peer_channels };
-        layout.resources.scratch_bytes = if call.role.is_some() {
-            self.buffer_bytes().min(SCRATCH_BYTES) / 4
-        } else {
-            DEFAULT_BUFFER
-        };
-        layout.resources.channels = shape.p2p_channels.max(2);
-        let call = PlanQuery { layout: &layout, ..*call };
-        let execution_plan = match call.role.or((shape.ranks == 1).then_some(Role::Local)) {
-            Some(role) => call.p2p_plan(role),
-            None => call.execution_plan(
-                Algorithm::Pairwise,
-                Algorithm::Pairwise.plan(&call.request(Protocol::Staged)),
-                None,
-            ),
-        };
-        let mut wire = self.wire(shape, protocol);
-        // Each send and receive is set up on its own, and a channel's two directions run side by side.
-        wire.launch +=
-            if call.role.is_none() { 0.6e-6 * f64::from(shape.ranks.min(16)) } else { 0.0 };
-        wire.channel_rate =
-            wire.channel_rate.map(|rate| if call.role.is_none() { 2.0 * rate } else { rate });
-        wire.network_share = 0.5;
-        // An eager send's handshake is the flag that follows its data.
-        wire.has_handshake = execution_plan.plan.protocol == Protocol::Ll;
-        (execution_plan, protocol, wire)
-    }
-
-    fn collective(&self, call: &PlanQuery, shape: &Shape) -> (ExecutionPlan, VendorProtocol, Wire) {
-        let choice = selection::choose(self, shape, &call.operation);
-        let mut wire = self.wire(shape, choice.protocol);
-        let costs = &Data::get().protocols[choice.protocol.name()];
-        let chunk = if choice.protocol == VendorProtocol::Simple {
-            costs.chunk.min(self.buffer_bytes() / 2)
-        } else {
-            costs.chunk
-        };
-        let plan = plans::plan(&call.request(Protocol::Staged), shape, choice, chunk);
-        let per_node = f64::from(shape.per_node);
-        let doublings = f64::from(plan.channels).log2();
-        wire.step += doublings * costs.crowding;
-        wire.network_step +=
-            doublings * costs.network_crowding * self.network.cluster.network.kind.message_time;
-        match choice.scheme {
-            Scheme::Ring | Scheme::Tree => {
-                let share = if choice.scheme == Scheme::Tree { costs.tree_factor } else { 1.0 };
-                wire.routing.spreads = true;
-                wire.channel_rate = wire.channel_rate.map(|rate| rate * share);
-                wire.inflation[0] /= shape.mesh_share;
-            }
-            // The plan passes every byte over a GPU's links twice; the switch spares nearly one pass.
-            Scheme::Nvls | Scheme::NvlsTree => {
-                wire.inflation[0] =
-                    (per_node + 1.0) / (2.0 * (per_node - 1.0)) / shape.generation.nvls.0;
-                wire.launch += NVLS_TIME;
-                wire.channel_rate = Some(shape.generation.nvls.1 * 1e9);
-            }
-            // Blocks that take the same edge travel together.
-            Scheme::Pat => {
-                wire.network_share = f64::from(shape.ranks.ilog2() + 1) / f64::from(shape.ranks)
-            }
-        }
-        (
-            ExecutionPlan {
-                algorithm: choice.scheme.name(),
-                ..call.execution_plan(Algorithm::Ring, plan, None)
-            },
-            choice.protocol,
-            wire,
-        )
-    }
-}
-
-impl Tuner for Profile {
-    fn layout(&self, members: &CommTopology, request: LayoutRequest) -> Option<CommLayout> {
-        let shape = Shape::new(self, members);
-        let resources = Resources {
-            channels: shape.channels.max(shape.p2p_channels).max(2),
-            is_sequential: false,
-            scratch_bytes: SCRATCH_BYTES,
-            ll_channels: 0,
-            ll_bytes: 0,
-            eager_bytes: SMALL_TRANSFER,
-            network: None,
-        };
-        (request.retries == 0).then_some(CommLayout {
-            ranks: shape.ranks,
-            resources,
-            p2p_channels: shape.p2p_channels.max(2),
-            p2p_batch_size: MAX_P2P_BATCH,
-            inboxes: shape.ranks,
-            inbox_entries: plans::SLOTS as u32 + 2,
-            memory_kind: request.memory_kind,
-            over_network: false,
-            work_queue: None,
-        })
-    }
-
-    fn execution_plan(&self, call: &PlanQuery) -> Arc<ExecutionPlan> {
-        use Collective::{AllToAll, Gather, Scatter, SendRecv};
-        let shape = Shape::new(self, call.comm_topology);
-        let is_point_to_point = shape.ranks == 1
-            || matches!(call.operation.collective, AllToAll | Gather | Scatter | SendRecv);
-        let (execution_plan, protocol, wire) = if is_point_to_point {
-            self.point_to_point(call, &shape)
-        } else {
-            self.collective(call, &shape)
-        };
-        execution_plan.compiled.get_or_init(|| Box::new(wire));
-        Arc::new(ExecutionPlan { vendor_protocol: Some(protocol.name()), ..execution_plan })
-    }
-}
-
-impl MemoryModel for Profile {
-    fn reservations(&self, comm: &DevComm, point: AllocPoint) -> Vec<Reservation> {
-        let shape = Shape::new(self, &comm.comm_topology);
-        let mut reservations = Reservations::new(self, &shape, comm);
-        match point {
-            AllocPoint::Launch { work, is_captured } => reservations.before(work, is_captured),
-            AllocPoint::Init => reservations.at_creation(),
-        }
-        reservations.list
+        network: &Arc<SimNetwork>,
+    ) -> (Arc<dyn Tuner>, Option<Arc<dyn MemoryModel>>) {
+        let Some((release, _)) = self.vendor else { return (Arc::new(DefaultTuner), None) };
+        let profile = Arc::new(Profile::new(release, self.variables.clone(), network.clone()));
+        (profile.clone(), Some(profile))
     }
 }

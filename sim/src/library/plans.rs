@@ -32,15 +32,15 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
         Scheme::Ring => {
             let chunk = if collective.has_root() { piped(bytes, 4 * shape.ranks) } else { chunk };
             (
-                (0..shape.orders.min(channels))
-                    .map(|order| rotated_ring(request, shape, order))
+                (0..shape.rings.count.min(channels))
+                    .map(|order| ordered_ring(request, shape, order))
                     .collect(),
                 request.sharding(parts),
                 chunk,
             )
         }
         Scheme::Tree => (
-            (0..shape.trees().min(channels))
+            (0..shape.rings.trees().min(channels))
                 .map(|tree| chained_tree(request, shape, tree))
                 .collect(),
             request.sharding(1),
@@ -51,7 +51,7 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
             request.sharding(parts),
             slot / u64::from(shape.ranks.ilog2() / 2 + 1),
         ),
-        Scheme::Nvls | Scheme::NvlsTree => {
+        Scheme::Nvls | Scheme::NvlsTree | Scheme::CollNet => {
             let algorithm =
                 if choice.scheme == Scheme::Nvls { Algorithm::TwoShot } else { Algorithm::Tree };
             let mut request = *request;
@@ -85,27 +85,28 @@ pub fn plan(request: &PlanRequest, shape: &Shape, choice: Choice, chunk: u64) ->
         channels_per_group: 1,
         pipeline_depth,
         send_slots: None,
-        order: None,
+        order: (choice.scheme == Scheme::Ring).then(|| shape.rings.ranks.clone()),
     }
 }
 
 /// The engine's ring among the positions of one order, with positions turned back into ranks.
-fn rotated_ring(request: &PlanRequest, shape: &Shape, order: u32) -> Program {
-    let operation = request.operation.with_root(shape.position_of(order, request.operation.root));
+fn ordered_ring(request: &PlanRequest, shape: &Shape, order: u32) -> Program {
+    let operation =
+        request.operation.with_root(shape.rings.position_of(order, request.operation.root));
     let operation = if operation.collective == Collective::Barrier {
         Operation { collective: Collective::AllReduce, ..operation }
     } else {
         operation
     };
-    let rotated =
-        &PlanRequest { rank: shape.position_of(order, request.rank), operation, ..*request };
-    let mut program = ring::over_nodes(rotated, Grid::new(rotated, 1)).programs.remove(0);
-    let relabel = |peers: &mut Peers| peers.rank.base = shape.rank_at(order, peers.rank.base);
+    let by_position =
+        &PlanRequest { rank: shape.rings.position_of(order, request.rank), operation, ..*request };
+    let mut program = ring::over_nodes(by_position, Grid::new(by_position, 1)).programs.remove(0);
+    let relabel = |peers: &mut Peers| peers.rank.base = shape.rings.rank_at(order, peers.rank.base);
     // Blocks belong to ranks, not to positions.
     let to_block = |part: &mut Index| {
-        if part.modulus != 0 && shape.orders > 1 {
-            part.form = Form::Rotated { run: shape.per_node as u16 };
-            part.base = shape.rotation(order);
+        if part.modulus != 0 {
+            part.form = Form::Ordered;
+            part.base = shape.rings.offset(order);
         }
     };
     for set in &mut program.handshake_sets {
@@ -132,7 +133,7 @@ fn chained_tree(request: &PlanRequest, shape: &Shape, tree: u32) -> Program {
         grid,
         program,
         slots.edges - 1,
-        &shape.tree_node(tree, request.rank),
+        &shape.rings.tree_node(tree, request.rank),
         0,
     ))
 }

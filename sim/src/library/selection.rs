@@ -3,8 +3,8 @@
 use ringwright_engine::plan::MAX_PEERS;
 use ringwright_types::operation::{Collective, Operation, ReduceOp};
 
-use super::Profile;
 use super::data::Data;
+use super::profile::Profile;
 use super::shape::{Local, Shape};
 use super::variables::{Scheme, VendorProtocol};
 
@@ -17,6 +17,12 @@ pub struct Choice {
     pub scheme: Scheme,
     pub protocol: VendorProtocol,
     pub channels: u32,
+}
+
+impl Scheme {
+    pub(super) fn reduces_in_nvswitch(self, shape: &Shape) -> bool {
+        matches!(self, Self::Nvls | Self::NvlsTree | Self::CollNet) && shape.nvls_channels > 0
+    }
 }
 
 pub fn choose(profile: &Profile, shape: &Shape, operation: &Operation) -> Choice {
@@ -49,11 +55,7 @@ pub fn choose(profile: &Profile, shape: &Shape, operation: &Operation) -> Choice
         (_, VendorProtocol::Ll128) => 5120,
         (_, VendorProtocol::Simple) => 32_768,
     };
-    let most = if matches!(scheme, Scheme::Nvls | Scheme::NvlsTree) {
-        shape.nvls_channels
-    } else {
-        shape.channels
-    };
+    let most = if scheme.reduces_in_nvswitch(shape) { shape.nvls_channels } else { shape.channels };
     let mut channels = (bytes / per_channel).clamp(1, most.into());
     if let granule @ 1.. = u64::from(profile.release.share_elements) {
         let elements = bytes / operation.data_type.bytes();
@@ -100,12 +102,12 @@ fn estimate(
     } else {
         caps.ll[0]
     };
-    let in_switch = shape.nvls_channels > 0
-        && protocol == VendorProtocol::Simple
+    let suits_a_switch = protocol == VendorProtocol::Simple
         && reduces_all
         && shape.per_node <= MAX_PEERS
         && matches!(operation.op, ReduceOp::Sum | ReduceOp::Min | ReduceOp::Max)
         && operation.data_type.bytes() > 1;
+    let in_switch = suits_a_switch && shape.nvls_channels > 0;
     let switch_rate = shape.gpu.link_rate / 1e9 * caps.nvls.0 * per_node / (per_node + 1.0);
 
     match scheme {
@@ -123,7 +125,7 @@ fn estimate(
             } else {
                 (passes * (ranks - 1.0), passes * (nodes - 1.0))
             };
-            let hops = if collective.has_root() && shape.orders == 1 {
+            let hops = if collective.has_root() && shape.rings.nics == 1 {
                 intra
             } else {
                 (steps - crossings) * intra + crossings * inter
@@ -170,6 +172,10 @@ fn estimate(
         Scheme::NvlsTree if in_switch && shape.nodes > 1 => {
             let network = if shape.nodes > 2 { raw / 2.0 } else { raw };
             Some((NVLS_LATENCY + 2.0 * depth * inter, switch_rate.min(network)))
+        }
+        Scheme::CollNet if suits_a_switch && shape.nodes > 1 && profile.uses_sharp() => {
+            let local = if in_switch { switch_rate } else { 0.5 * shape.gpu.link_rate / 1e9 };
+            Some((NVLS_LATENCY + inter, if is_near { local.min(raw) } else { 0.5 * raw }))
         }
         Scheme::Pat
             if release.has_pat

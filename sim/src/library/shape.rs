@@ -1,12 +1,10 @@
 //! What a vendor library makes of a communicator when it is created: its channels and their rates.
 
-use ringwright_engine::algorithms::relay::TreeNode;
-use ringwright_engine::algorithms::tree;
 use ringwright_engine::protocol::CommTopology;
-use ringwright_types::Rank;
 
-use super::Profile;
 use super::data::{Data, Generation};
+use super::profile::Profile;
+use super::rings::Rings;
 use crate::catalogue::{Gpu, Interconnect};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,17 +17,15 @@ pub enum Local {
     Shm,
 }
 
-pub struct Shape<'a> {
-    pub gpu: &'a Gpu,
+pub struct Shape {
+    pub gpu: Gpu,
     pub generation: &'static Generation,
     pub ranks: u32,
+    /// The average, where nodes differ.
     pub per_node: u32,
     pub nodes: u32,
     pub local: Local,
-    /// The share of a GPU's mesh links that lead to members.
-    pub mesh_share: f64,
-    /// The different orders in which channels pass through a node: one for each NIC.
-    pub orders: u32,
+    pub rings: Rings,
     /// The channels that the search finds, and their rate together in GB/s.
     pub searched: u32,
     pub bandwidth: f64,
@@ -40,8 +36,8 @@ pub struct Shape<'a> {
     pub nvls_channels: u32,
 }
 
-impl<'a> Shape<'a> {
-    pub fn new(profile: &'a Profile, members: &CommTopology) -> Self {
+impl Shape {
+    pub fn new(profile: &Profile, members: &CommTopology) -> Self {
         let network = &profile.network;
         let release = profile.release;
         let variables = &profile.variables;
@@ -50,50 +46,51 @@ impl<'a> Shape<'a> {
         let node = network.node_type(gpu_of(0));
         let ranks = topology.ranks;
         let gpu = &node.gpu;
-        let per_node = if topology.nodes == 1 { ranks } else { topology.ranks_per_node };
+        let limit =
+            release.max_channels.max(if gpu.architecture.starts_with("gfx94") { 64 } else { 0 });
+        let most = variables.max_channels.unwrap_or(limit).min(limit);
+        let rings = Rings::new(network, members, most.min(limit / 2), &mut profile.searches.lock());
+        let nodes = rings.nodes();
+        let per_node = ranks / nodes;
+        let is_linked = rings.searched.map_or(node.interconnect.is_fast(), |found| found.1);
         let local = if topology.ranks_per_device == ranks {
             Local::SameGpu
         } else if !node.p2p {
             Local::Shm
-        } else if node.interconnect.is_fast() {
+        } else if is_linked {
             Local::Nvlink
         } else {
             Local::Pcie
         };
-        let is_mesh = network.is_mesh(gpu_of(0)) && per_node > 1;
-        let mesh_share = if is_mesh {
-            (f64::from(per_node - 1) / f64::from(node.gpus.max(2) - 1)).min(1.0)
-        } else {
-            1.0
+        let searched_rate = rings.searched.map(|found| found.0);
+        let (mut channels, rate) = match local {
+            Local::SameGpu => (release.max_channels, gpu.memory_rate),
+            Local::Nvlink => {
+                let rate = searched_rate.unwrap_or(gpu.link_rate);
+                let pairs = f64::from(gpu.vendor_channels) * rate / gpu.link_rate / 2.0;
+                (2 * (pairs - 1e-6).ceil().clamp(1.0, limit.into()) as u32, rate)
+            }
+            Local::Pcie => (4, searched_rate.unwrap_or(gpu.pcie_rate)),
+            Local::Shm => (2, gpu.pcie_rate),
         };
-        let (mut channels, mut bandwidth) = match local {
-            Local::SameGpu => (release.max_channels, gpu.memory_rate / 1e9),
-            Local::Nvlink => (
-                ((f64::from(gpu.vendor_channels) * mesh_share / 2.0).ceil() as u32) * 2,
-                gpu.link_rate * mesh_share / 1e9,
-            ),
-            Local::Pcie => (4, gpu.pcie_rate / 1e9),
-            Local::Shm => (2, gpu.pcie_rate / 1e9),
-        };
+        let mut bandwidth = rate / 1e9;
 
-        let nodes = ranks / per_node;
         let generation = Data::get().generation(&gpu.architecture);
-        let mut orders = 1;
         let mut searched = channels.div_ceil(2);
         if nodes > 1 {
-            let mut nics: Vec<_> =
-                (0..per_node).filter_map(|rank| network.nic(gpu_of(rank))).collect();
-            nics.dedup_by_key(|nic| nic.0);
             let achieved = network.cluster.network.achieved;
-            let rate = nics.first().map_or(bandwidth, |nic| nic.1 / achieved / 1e9);
-            orders = if local == Local::Nvlink { nics.len().max(1) as u32 } else { 1 };
-            bandwidth = if per_node == 1 { rate } else { bandwidth.min(rate * f64::from(orders)) };
+            let rate = network.nic(gpu_of(0)).map_or(bandwidth, |nic| nic.1 / achieved / 1e9);
+            bandwidth =
+                if per_node == 1 { rate } else { bandwidth.min(rate * f64::from(rings.nics)) };
             // A NIC that is much faster than one channel gets several.
-            searched = orders * (rate / generation.rates[2] / 2.6).ceil() as u32;
+            searched = rings.nics * (rate / generation.rates[2] / 2.6).ceil() as u32;
             channels = 2
                 * searched
                 * if searched < 8 && bandwidth / f64::from(searched) > 45.0 { 2 } else { 1 };
         }
+        // Each ring gets as many channels as any other.
+        let channels =
+            channels.next_multiple_of(rings.count).min(limit / rings.count * rings.count);
 
         let has_switch = node.interconnect == Interconnect::NvSwitch
             && node.wires.is_none()
@@ -101,14 +98,11 @@ impl<'a> Shape<'a> {
             && (nodes == 1
                 || network.cluster.nodes.iter().all(|(each, _)| each.gpu.nvls_channels > 0));
         let has_nvls = has_switch
-            && per_node > 2
+            && (nodes == 1 && per_node > 2 || topology.by_position().ranks_per_node > 2)
             && topology.ranks_per_device == 1
             && release.nvls_slot > 0
             && variables.nvls != Some(false);
         let most_nvls = if nodes == 1 { release.nvls_domain_channels } else { u32::MAX };
-        let limit =
-            release.max_channels.max(if gpu.architecture.starts_with("gfx94") { 64 } else { 0 });
-        let most = variables.max_channels.unwrap_or(limit).min(limit);
         let nvls_channels = if has_nvls { gpu.nvls_channels.min(most_nvls).min(most) } else { 0 };
         let channels =
             channels.max(nvls_channels).max(variables.min_channels.unwrap_or(0)).min(most);
@@ -123,14 +117,13 @@ impl<'a> Shape<'a> {
         };
         let far = if ranks > 2 * p2p_channels { 1 } else { 2.min(p2p_channels) };
         Self {
-            gpu,
+            gpu: gpu.clone(),
             generation,
             ranks,
             per_node,
             nodes,
             local,
-            mesh_share,
-            orders,
+            rings,
             searched,
             bandwidth,
             channels,
@@ -138,44 +131,5 @@ impl<'a> Shape<'a> {
             peer_channels: [near, far],
             nvls_channels,
         }
-    }
-
-    /// How many places order number `order` rotates each node's ranks by.
-    pub fn rotation(&self, order: u32) -> u32 {
-        order % self.orders * self.per_node / self.orders
-    }
-
-    /// The rank at a position of that order.
-    pub fn rank_at(&self, order: u32, position: u32) -> Rank {
-        let position = position % self.ranks;
-        position / self.per_node * self.per_node + (position + self.rotation(order)) % self.per_node
-    }
-
-    pub fn position_of(&self, order: u32, rank: Rank) -> u32 {
-        rank / self.per_node * self.per_node
-            + (rank + self.per_node - self.rotation(order)) % self.per_node
-    }
-
-    /// The different trees among the channels: for each order, two across nodes.
-    pub fn trees(&self) -> u32 {
-        if self.nodes > 1 { 2 * self.orders } else { 1 }
-    }
-
-    /// A chain down each node, whose heads form one of two binary trees.
-    pub fn tree_node(&self, tree: u32, rank: Rank) -> TreeNode {
-        let position = self.position_of(tree, rank);
-        let node = position / self.per_node;
-        let place = position % self.per_node;
-        let head = |node: u32| self.rank_at(tree, node * self.per_node);
-        let next = (place + 1 < self.per_node).then(|| self.rank_at(tree, position + 1));
-        if place > 0 {
-            return TreeNode {
-                parent: Some((self.rank_at(tree, position - 1), 2)),
-                children: vec![None, None, next],
-            };
-        }
-        let across = tree::binary_tree_node(node, self.nodes, tree / self.orders);
-        let children = across.children.iter().map(|child| child.map(head)).chain([next]).collect();
-        TreeNode { parent: across.parent.map(|(parent, slot)| (head(parent), slot)), children }
     }
 }

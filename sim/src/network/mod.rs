@@ -1,21 +1,25 @@
-//! A cluster's links, and the route between any two GPUs.
+//! A cluster's links, and where each GPU is among them.
 
+mod graph;
 mod node;
+mod routes;
+mod switches;
 mod wiring;
 
-pub use node::is as is_named;
-use node::{Node, Route};
+pub use graph::is as is_named;
+pub(crate) use node::Node;
+pub use routes::{Hop, NicChoice, Routing};
+use switches::Switches;
 pub use wiring::{PCIE_LATENCY, socket_links};
 
 use crate::Time;
-use crate::cluster::{Cluster, Layout, NodeType};
+use crate::cluster::{Cluster, NodeType};
+use crate::fabric::Level;
 
 pub type LinkId = u32;
 
 /// What an op of Ringwright's interpreter costs besides its bytes: operands, barriers and the fence.
 pub const STEP_TIME: Time = 2.0e-6;
-/// Two more switches, when a route leaves its leaf.
-const SPINE_LATENCY: Time = 0.6e-6;
 
 /// Nodes of one type that follow each other.
 struct Run {
@@ -28,22 +32,12 @@ struct Run {
 /// Where a GPU is.
 #[derive(Clone, Copy, Debug)]
 pub struct Position {
-    run: usize,
+    /// The number of its node's type.
+    pub run: usize,
     pub node: u32,
     /// Its number within the node.
     pub index: u32,
     first_link: LinkId,
-}
-
-/// How a library picks among routes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Routing {
-    /// Its rings take different ways through a mesh, and so use all of a GPU's links.
-    pub spreads: bool,
-    /// It sends through the NIC on the receiver's rail.
-    pub keeps_to_rail: bool,
-    /// It does not use the links between a node's GPUs.
-    pub through_host: bool,
 }
 
 pub struct SimNetwork {
@@ -52,46 +46,28 @@ pub struct SimNetwork {
     rates: Vec<f64>,
     /// The links that faults have slowed.
     pub slowed: Vec<LinkId>,
-    /// Each leaf has a link up and a link down, after the nodes' links.
-    first_leaf_link: LinkId,
-    leaves_per_group: u32,
+    switches: Switches,
 }
 
 impl SimNetwork {
-    pub fn new(cluster: &Cluster) -> Result<Self, String> {
+    /// The seed decides a scattered placement and ECMP's hashes.
+    pub fn new(cluster: &Cluster, seed: u64) -> Result<Self, String> {
         let mut runs = Vec::new();
         let mut rates = Vec::new();
         let mut first_node = 0;
         let mut first_gpu = 0;
         let network = &cluster.network;
-        let nodes = cluster.node_count();
+
         for (node, count) in &cluster.nodes {
-            let wiring = Node::new(node, network, nodes > 1 && !network.kind.is_nvlink)?;
+            let wiring = Node::new(node, network, cluster.uses_nics())?;
             let first_link = rates.len() as LinkId;
             rates.extend((0..*count).flat_map(|_| wiring.links.iter().map(|link| link.rate)));
             runs.push(Run { wiring, first_node, first_gpu, first_link });
             first_node += count;
             first_gpu += count * node.gpus;
         }
-        let most = |of: fn(&NodeType) -> u32| {
-            cluster.nodes.iter().map(|(node, _)| of(node)).max().unwrap_or(0).max(1)
-        };
-        let leaves_per_group = if network.layout == Layout::Rail { most(wiring::bonds) } else { 1 };
-        let nics_per_leaf = f64::from(network.nodes_per_leaf * most(|node| node.nics))
-            / f64::from(leaves_per_group);
-        let first_leaf_link = rates.len() as LinkId;
-        let leaves = nodes.div_ceil(network.nodes_per_leaf) * leaves_per_group;
-        rates.extend(
-            (0..2 * leaves).map(|_| nics_per_leaf * network.nic_rate() / network.oversubscription),
-        );
-        Ok(Self {
-            cluster: cluster.clone(),
-            runs,
-            rates,
-            slowed: Vec::new(),
-            first_leaf_link,
-            leaves_per_group,
-        })
+        let switches = Switches::new(cluster, seed, &mut rates)?;
+        Ok(Self { cluster: cluster.clone(), runs, rates, slowed: Vec::new(), switches })
     }
 
     pub fn position(&self, gpu: u32) -> Position {
@@ -116,14 +92,26 @@ impl SimNetwork {
 
     /// What libraries take for a GPU's node: all that NVLink reaches.
     pub fn domain(&self, gpu: u32) -> u32 {
-        if self.cluster.network.kind.is_nvlink { 0 } else { self.position(gpu).node }
+        self.domain_at(self.position(gpu))
+    }
+
+    fn domain_at(&self, position: Position) -> u32 {
+        position.node / self.cluster.nvlink_nodes
+    }
+
+    /// Whether NVLink switches join GPUs of several nodes.
+    pub fn has_domains(&self) -> bool {
+        self.cluster.nvlink_nodes > 1
     }
 
     /// The share of its links' rate that a transfer between two nodes gets.
     pub fn network_efficiency(&self, from: u32, to: u32) -> f64 {
-        let network = &self.cluster.network;
-        let group = |gpu| self.position(gpu).node / self.cluster.network.nodes_per_leaf;
-        if group(from) == group(to) { 1.0 } else { network.kind.spine_efficiency }
+        let [from, to] = [from, to].map(|gpu| self.position(gpu).node);
+        if self.switches.are_neighbours(from, to) {
+            1.0
+        } else {
+            self.cluster.network.kind.spine_efficiency
+        }
     }
 
     pub fn node_type(&self, gpu: u32) -> &NodeType {
@@ -134,8 +122,13 @@ impl SimNetwork {
         self.cluster.network.kind.gpudirect && self.node_type(gpu).gpudirect
     }
 
-    pub fn is_mesh(&self, gpu: u32) -> bool {
-        self.runs[self.position(gpu).run].wiring.is_mesh
+    pub(crate) fn wiring(&self, gpu: u32) -> &Node {
+        &self.runs[self.position(gpu).run].wiring
+    }
+
+    /// Whether two GPUs of a node are joined by their own links, directly or through their switch.
+    pub fn is_linked(&self, from: u32, to: u32) -> bool {
+        self.wiring(from).is_linked(self.position(from).index, self.position(to).index)
     }
 
     /// A GPU's NIC, and the rate at which the GPU could send through it if nothing were faulty.
@@ -177,6 +170,22 @@ impl SimNetwork {
         }
     }
 
+    /// How many leaves or pods there are.
+    pub fn switch_count(&self, level: Level) -> u32 {
+        self.switches.count(level)
+    }
+
+    /// Multiplies the rates of `count` of a switch's uplinks. A factor of 0 takes them away.
+    pub fn slow_uplinks(
+        &mut self,
+        switch: (Level, u32),
+        count: u32,
+        factor: f64,
+    ) -> Result<(), String> {
+        self.slowed.extend(self.switches.slow_down(switch, count, factor, &mut self.rates)?);
+        Ok(())
+    }
+
     pub fn link_count(&self) -> usize {
         self.rates.len()
     }
@@ -195,11 +204,8 @@ impl SimNetwork {
 
     /// The link's node, and its name there.
     pub fn link_place(&self, link: LinkId) -> (Option<u32>, String) {
-        if let Some(offset) = link.checked_sub(self.first_leaf_link) {
-            return (
-                None,
-                format!("leaf {} {}", offset / 2, ["uplink", "downlink"][offset as usize % 2]),
-            );
+        if let Some(name) = self.switches.link_name(link) {
+            return (None, name);
         }
         let run = &self.runs[self.runs.partition_point(|run| run.first_link <= link) - 1];
         let offset = (link - run.first_link) as usize;
@@ -211,67 +217,5 @@ impl SimNetwork {
     pub fn memory_link(&self, gpu: u32) -> LinkId {
         let at = self.position(gpu);
         at.first_link + at.index
-    }
-
-    /// Visits the links from one GPU to another. Returns the latency, and whether NICs are used.
-    pub fn route(
-        &self,
-        from: u32,
-        to: u32,
-        routing: Routing,
-        mut visit: impl FnMut(LinkId),
-    ) -> (Time, bool) {
-        let from = self.position(from);
-        let to = self.position(to);
-        let network = &self.cluster.network;
-        let source = &self.runs[from.run].wiring;
-        let target = &self.runs[to.run].wiring;
-        let sender = from.index as usize;
-        let receiver = to.index as usize;
-        let is_local = from.node == to.node;
-        let by_ports = network.kind.is_nvlink
-            || is_local && routing.spreads && source.is_mesh && !routing.through_host;
-        if by_ports && (!is_local || sender != receiver) {
-            visit(from.first_link + source.ports[sender][0]);
-            visit(to.first_link + target.ports[receiver][1]);
-            return (
-                self.cluster.nodes[from.run].0.gpu.link_latency
-                    + if is_local { 0.0 } else { network.kind.latency },
-                false,
-            );
-        }
-        let mut follow = |at: Position, route: &Route| {
-            for link in route.links.iter() {
-                visit(at.first_link + link);
-            }
-            route.latency
-        };
-        if is_local {
-            let routes = if routing.through_host { &source.through_host } else { &source.between };
-            return (follow(from, &routes[sender][receiver]), false);
-        }
-        let relays = routing.keeps_to_rail && from.run == to.run;
-        let (out_nic, out) = &source.network[if relays { receiver } else { sender }];
-        let (in_nic, back) = &target.network[receiver];
-        let latency = follow(from, &out[0]) + network.kind.latency + follow(to, &back[1]);
-        let leaf = |at: Position, nic: u32| {
-            at.node / network.nodes_per_leaf * self.leaves_per_group + nic % self.leaves_per_group
-        };
-        let up = leaf(from, *out_nic);
-        let down = leaf(to, *in_nic);
-        if up != down && network.oversubscription > 1.0 {
-            visit(self.first_leaf_link + 2 * up);
-            visit(self.first_leaf_link + 2 * down + 1);
-        }
-        (latency + if up == down { 0.0 } else { SPINE_LATENCY }, true)
-    }
-
-    /// Whether two GPUs of a node are joined by their own links, directly or through their switch.
-    pub fn is_linked(&self, from: u32, to: u32) -> bool {
-        let from = self.position(from);
-        let wiring = &self.runs[from.run].wiring;
-        let route = &wiring.between[from.index as usize][self.position(to).index as usize];
-        let is_pcie = |name: &str| name.contains("pcie") || name.contains("cpu");
-        !route.links.iter().any(|&link| is_pcie(&wiring.links[link as usize].name))
     }
 }

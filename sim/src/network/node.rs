@@ -2,39 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use super::graph::{Graph, Link, Route, is};
 use super::wiring;
 use super::wiring::PCIE_LATENCY;
 use crate::Time;
-use crate::cluster::{Network, NodeType};
+use crate::cluster::{Distance, Network, NodeType};
 
 /// A write to the device's own memory, until another block sees it.
 const MEMORY_LATENCY: Time = 0.6e-6;
 /// What is left of a PCIe link's rate when a peer must read the bytes back from host memory.
 const THROUGH_HOST: f64 = 0.8;
-
-#[derive(Clone, Debug)]
-pub struct Link {
-    pub name: String,
-    pub rate: f64,
-    /// The GPU or NIC whose faults slow it.
-    pub owners: Vec<String>,
-}
-
-/// Links are numbered within the node.
-#[derive(Clone, Debug, Default)]
-pub struct Route {
-    pub links: Vec<u32>,
-    pub latency: Time,
-}
-
-impl Route {
-    fn then(&self, next: &Self) -> Self {
-        Self {
-            links: [&self.links[..], &next.links].concat(),
-            latency: self.latency + next.latency,
-        }
-    }
-}
 
 /// Link `g` is the memory of GPU `g`.
 pub struct Node {
@@ -45,78 +22,56 @@ pub struct Node {
     pub through_host: Vec<Vec<Route>>,
     /// For each GPU, all its links to other GPUs as one, out and in.
     pub ports: Vec<[u32; 2]>,
-    /// Whether those links form a mesh, over which a library can spread its rings.
-    pub is_mesh: bool,
+    /// Whether it matters to a ring in which order it passes the GPUs.
+    pub is_irregular: bool,
+    /// Whether any two GPUs are within the node's `p2p_distance`.
+    pub has_near_pair: bool,
     /// For each GPU, its NIC, and the routes out to the network and in from it.
     pub network: Vec<(u32, [Route; 2])>,
 }
 
-/// For each vertex, its neighbours with the link to them and its latency.
-struct Graph(BTreeMap<String, Vec<(String, u32, Time)>>);
-
-impl Graph {
-    /// The routes with the fewest hops, and among them the widest. Only a GPU's neighbour GPUs can
-    /// forward through it, and no NIC forwards.
-    fn routes_from(&self, start: &str, links: &[Link]) -> BTreeMap<&str, Route> {
-        let width = |route: &Route| {
-            route.links.iter().map(|&link| links[link as usize].rate).fold(f64::MAX, f64::min)
-        };
-        let mut found: BTreeMap<&str, Route> = self
-            .0
-            .get_key_value(start)
-            .map(|(name, _)| (&**name, Route::default()))
-            .into_iter()
-            .collect();
-        let mut frontier: Vec<&str> = found.keys().copied().collect();
-        while !frontier.is_empty() {
-            let mut next = BTreeMap::<&str, Route>::new();
-            for vertex in frontier {
-                for (neighbour, link, latency) in &self.0[vertex] {
-                    let among_gpus = [start, vertex, neighbour].iter().all(|name| is(name, "gpu"));
-                    let forwards =
-                        vertex == start || among_gpus || !is(vertex, "gpu") && !is(vertex, "nic");
-                    let route =
-                        found[vertex].then(&Route { links: vec![*link], latency: *latency });
-                    if forwards
-                        && !found.contains_key(&**neighbour)
-                        && next.get(&**neighbour).is_none_or(|best| width(&route) > width(best))
-                    {
-                        next.insert(neighbour, route);
-                    }
-                }
-            }
-            frontier = next.keys().copied().collect();
-            found.append(&mut next);
-        }
-        found
+fn distance_over(ends: [&str; 2]) -> Distance {
+    let count = |kind| ends.iter().filter(|end| end.contains(kind)).count();
+    match (count("cpu"), count("pcie")) {
+        (2, _) => Distance::SeveralSockets,
+        (1, _) => Distance::OneSocket,
+        (_, 2) => Distance::SeveralSwitches,
+        (_, 1) => Distance::OneSwitch,
+        _ => Distance::OwnLinks,
     }
 }
 
-/// Whether `name` is `kind` and a number.
-pub fn is(name: &str, kind: &str) -> bool {
-    name.strip_prefix(kind).is_some_and(|number| number.parse::<u32>().is_ok())
+fn distance(route: &Route, links: &[Link]) -> Distance {
+    let distances = route.links.iter().map(|&link| links[link as usize].distance);
+    distances.max().unwrap_or(Distance::SameGpu)
 }
 
 impl Node {
+    /// Takes the GPUs' numbers within the node.
+    pub fn is_linked(&self, from: u32, to: u32) -> bool {
+        distance(&self.between[from as usize][to as usize], &self.links) <= Distance::OwnLinks
+    }
     /// Fails if explicit links leave a GPU without a route that it needs.
     pub fn new(node: &NodeType, network: &Network, needs_network: bool) -> Result<Self, String> {
         let gpus = node.gpus;
         let mut links = Vec::new();
         let mut graph = Graph(BTreeMap::new());
-        let mut add = |name: String, rate: f64, owners: &[&String]| {
+        let mut add = |name: String, rate: f64, owners: &[&String], distance| {
             links.push(Link {
                 name,
                 rate,
                 owners: owners.iter().map(|&owner| owner.clone()).collect(),
+                distance,
             });
             links.len() as u32 - 1
         };
         let names: Vec<_> = (0..gpus).map(|index| format!("gpu{index}")).collect();
         for name in &names {
-            add(format!("{name} memory"), node.gpu.memory_rate, &[]);
+            add(format!("{name} memory"), node.gpu.memory_rate, &[], Distance::SameGpu);
         }
         let mut both_ways = |name: &String, what: &str, rate| {
-            ["out", "in"].map(|way| add(format!("{name}{what} {way}"), rate, &[name]))
+            ["out", "in"]
+                .map(|way| add(format!("{name}{what} {way}"), rate, &[name], Distance::OwnLinks))
         };
         let ports =
             names.iter().map(|name| both_ways(name, " links", node.gpu.link_rate)).collect();
@@ -124,7 +79,9 @@ impl Node {
         let bond_rate = network.nic_rate() * f64::from(node.nics) / f64::from(bonds.max(1));
         let nics: Vec<_> =
             (0..bonds).map(|bond| both_ways(&format!("nic{bond}"), "", bond_rate)).collect();
-        for wire in node.wires.clone().unwrap_or_else(|| wiring::usual(node, network)) {
+        let wires =
+            node.wires.as_deref().map_or_else(|| wiring::usual(node, network), wiring::merged);
+        for wire in &wires {
             let [a, b] = &wire.ends;
             let is_usual_pcie =
                 node.wires.is_none() && is(a, "gpu") && !is(b, "gpu") && b != "nvswitch";
@@ -132,7 +89,7 @@ impl Node {
                 if is_usual_pcie && !node.p2p { wire.rate * THROUGH_HOST } else { wire.rate };
             let owners: Vec<_> = [a, b].into_iter().filter(|end| is(end, "gpu")).collect();
             for (from, to) in [(a, b), (b, a)] {
-                let link = add(format!("{from} to {to}"), rate, &owners);
+                let link = add(format!("{from} to {to}"), rate, &owners, distance_over([a, b]));
                 graph.0.entry(from.clone()).or_default().push((to.clone(), link, wire.latency));
             }
         }
@@ -166,20 +123,25 @@ impl Node {
             let bounce = Route { links: Vec::new(), latency: PCIE_LATENCY };
             Ok(direct(from, host)?.then(&bounce).then(direct(host, to)?))
         };
-        let all_pairs = |is_direct: bool| {
+        let all_pairs = |reach: Distance| {
             let pair = |from: &String, to: &String| {
                 if from == to {
                     Ok(Route { links: Vec::new(), latency: MEMORY_LATENCY })
                 } else {
-                    route(from, to, to, is_direct)
+                    let is_near = distance(direct(from, to)?, &links) <= reach;
+                    route(from, to, to, is_near)
                 }
             };
             let from_one = |from| names.iter().map(|to| pair(from, to)).collect();
             names.iter().map(from_one).collect::<Result<Vec<Vec<_>>, String>>()
         };
-        let between = all_pairs(node.p2p)?;
+        let between = all_pairs(if node.p2p { node.p2p_distance } else { Distance::SameGpu })?;
+        let is_near =
+            |route: &Route| !route.links.is_empty() && distance(route, &links) <= node.p2p_distance;
+        let of_gpus = names.iter().flat_map(|from| names.iter().flat_map(|to| direct(from, to)));
+        let has_near_pair = of_gpus.into_iter().any(is_near);
         // Explicit links may leave the processors out.
-        let through_host = all_pairs(false).unwrap_or_else(|_| between.clone());
+        let through_host = all_pairs(Distance::SameGpu).unwrap_or_else(|_| between.clone());
 
         let connected = if needs_network { &names[..] } else { &[] };
         let choices =
@@ -203,10 +165,8 @@ impl Node {
             ))
         };
         let network = choices.iter().enumerate().map(to_network).collect::<Result<_, String>>()?;
-        let is_mesh = node.wires.is_none()
-            && node.p2p
-            && node.interconnect.is_fast()
-            && !graph.0.contains_key("nvswitch");
-        Ok(Self { links, between, through_host, ports, is_mesh, network })
+        let has_direct_links = wires.iter().any(|wire| wire.ends.iter().all(|end| is(end, "gpu")));
+        let is_irregular = node.p2p && (has_direct_links || node.wires.is_some());
+        Ok(Self { links, between, through_host, ports, is_irregular, has_near_pair, network })
     }
 }

@@ -1,5 +1,8 @@
 //! The usual links of a node with each kind of interconnect.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::graph::is;
 use crate::Time;
 use crate::catalogue::Interconnect;
 use crate::cluster::{Network, NodeType, Wire};
@@ -56,9 +59,11 @@ pub fn usual(node: &NodeType, network: &Network) -> Vec<Wire> {
                 join(name(a), name(b), gpu.link_rate * f64::from(links) / 6.0, gpu.link_latency);
             }
         }
-        _ => {
-            for (a, b) in pairs {
-                join(name(a), name(b), gpu.link_rate / f64::from(gpus - 1), gpu.link_latency)
+        kind => {
+            let is_bridged = kind == Interconnect::NvlinkBridge;
+            let size = gpu.mesh_gpus.max(if is_bridged { 2 } else { gpus });
+            for (a, b) in pairs.filter(|(a, b)| a / size == b / size) {
+                join(name(a), name(b), gpu.link_rate / f64::from(size - 1), gpu.link_latency)
             }
         }
     }
@@ -67,7 +72,7 @@ pub fn usual(node: &NodeType, network: &Network) -> Vec<Wire> {
     let bonds = bonds(node);
     let socket = |index: u32| format!("cpu{}", index * node.sockets / gpus);
     let switch = |index: u32| match node.interconnect {
-        Interconnect::Pcie => None,
+        Interconnect::Pcie | Interconnect::NvlinkBridge => None,
         Interconnect::PcieSwitch => Some(index / GPUS_PER_SWITCH),
         _ => Some(index * bonds / gpus),
     };
@@ -100,4 +105,34 @@ pub fn socket_links(sockets: u32) -> impl Iterator<Item = Wire> {
         latency: SOCKET_LATENCY,
     };
     (0..sockets).flat_map(move |a| (a + 1..sockets).map(move |b| wire(a, b)))
+}
+
+/// Links between the same two ends as one, and likewise switches that join the same GPUs. Traffic is
+/// spread over all of them, where a route would take only one.
+pub fn merged(wires: &[Wire]) -> Vec<Wire> {
+    let mut neighbours = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for Wire { ends: [a, b], .. } in wires {
+        neighbours.entry(a).or_default().insert(b);
+        neighbours.entry(b).or_default().insert(a);
+    }
+    let mut first_with = BTreeMap::new();
+    let mut stand_ins = BTreeMap::new();
+    for (&name, joined) in &neighbours {
+        let is_switch = !["gpu", "nic", "cpu"].iter().any(|kind| is(name, kind));
+        if is_switch && joined.iter().all(|end| is(end, "gpu")) {
+            stand_ins.insert(name, *first_with.entry(joined).or_insert(name));
+        }
+    }
+    let mut merged = Vec::<Wire>::new();
+    let mut places = BTreeMap::new();
+    for wire in wires {
+        let ends =
+            wire.ends.each_ref().map(|end| stand_ins.get(end.as_str()).copied().unwrap_or(end));
+        let place = *places.entry(BTreeSet::from(ends)).or_insert(merged.len());
+        match merged.get_mut(place) {
+            Some(known) => known.rate += wire.rate,
+            None => merged.push(Wire { ends: ends.map(String::from), ..*wire }),
+        }
+    }
+    merged
 }

@@ -98,8 +98,9 @@ impl World {
                     .map_or(self.now, |b| b.1);
                 running.blocked = Some((wait, since));
                 self.watchers.entry(wait.address).or_default().push(id);
-                let deadline =
-                    comm.timeout.map_or(Time::INFINITY, |limit| since + limit.as_secs_f64());
+                let deadline = comm.timeout.map_or(Time::INFINITY, |timeout| {
+                    since + wait.awaited.limit(timeout).as_secs_f64()
+                });
                 if deadline > self.now {
                     self.next_deadline = self.next_deadline.min(deadline);
                 }
@@ -164,15 +165,12 @@ impl World {
             Pricing { network: &self.network, comm: executor.dev_comm(), wire: running.wire };
         let cost = pricing.price(executor.plan(), executor.actions(), &mut loads);
         let channel_time = f64::from(cost.channel) / f64::from(executor.plan().channels);
-        self.note_usage(
-            executor.tag(),
-            channel_time,
-            loads.iter().map(|&(link, _, carrying)| (link, carrying.into())),
-        );
+        let usage = self.history.usage_of(executor.tag());
+        usage.channel_time += channel_time;
         for &(link, _, carrying) in &loads {
-            if let Some(busy) = self.links_busy.get_mut(link as usize) {
-                *busy += f64::from(carrying);
-            }
+            let busy = &mut self.links_busy[link as usize];
+            usage.add_step(link, carrying.into(), *busy);
+            *busy += f64::from(carrying);
         }
         self.meet_outages(executor.tag(), |link| loads.iter().any(|load| load.0 == link));
         let (release, end) =

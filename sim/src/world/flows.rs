@@ -33,7 +33,7 @@ const MAX_STAGGERED_RANKS: usize = 256;
 const STAGGER_STEP: f64 = 0.01;
 
 /// A communicator's address, and for a transfer its sender and receiver.
-type Channel = (usize, Option<(Rank, Rank)>);
+pub type Channel = (usize, Option<(Rank, Rank)>);
 
 /// All that an estimate depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -108,7 +108,7 @@ impl Flows {
 }
 
 /// The sender and the receiver, which for a local copy are the same; `None` for a collective.
-fn pair(comm: &DevComm, work: &Work) -> Option<(Rank, Rank)> {
+pub fn pair(comm: &DevComm, work: &Work) -> Option<(Rank, Rank)> {
     match work.execution_plan.pad_set {
         PadSet::Send => Some((comm.rank, work.partner)),
         PadSet::Receive => Some((work.partner, comm.rank)),
@@ -117,7 +117,10 @@ fn pair(comm: &DevComm, work: &Work) -> Option<(Rank, Rank)> {
     }
 }
 
-fn members(comm: &DevComm, pair: Option<(Rank, Rank)>) -> Box<dyn ExactSizeIterator<Item = Rank>> {
+pub fn members(
+    comm: &DevComm,
+    pair: Option<(Rank, Rank)>,
+) -> Box<dyn ExactSizeIterator<Item = Rank>> {
     match pair {
         None => Box::new(0..comm.layout.ranks),
         Some((from, to)) => Box::new([from, to].into_iter().take(if from == to { 1 } else { 2 })),
@@ -388,6 +391,11 @@ impl World {
     pub(super) fn end_flow(&mut self, id: u64) {
         if self.flows.sharing.end(id).is_some_and(|end| end <= self.now) {
             self.flows.sharing.add_use(id, self.now, &mut self.links_busy);
+            if let Some((link, seconds)) = self.flows.sharing.rivalry(id, self.now)
+                && let Some(running) = self.flows.running.get(&id)
+            {
+                self.history.usage_of(running.arrivals[0].tag).add_rivals(link, seconds);
+            }
             self.disturb(|sharing, _| sharing.stop(id));
             let Some(PendingOp { work, arrivals, .. }) = self.flows.running.remove(&id) else {
                 return;

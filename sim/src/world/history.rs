@@ -28,7 +28,28 @@ pub struct StreamActivity {
 pub struct Usage {
     /// Seconds for which the ranks' average channels moved bytes, added up.
     pub channel_time: Time,
-    links: FxHashMap<LinkId, Time>,
+    links: FxHashMap<LinkId, LinkUse>,
+    /// How many of its calls have been started.
+    pub(super) calls: u64,
+    /// By stream, the seconds for which ranks have waited for that one to start a call, added up.
+    waits: FxHashMap<usize, Time>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct LinkUse {
+    own: Time,
+    /// The seconds for which other calls have had the link in the middle of these.
+    rivals: Time,
+    /// The last call that has used it, and what the link had carried in all by then.
+    last: (u64, Time),
+}
+
+/// The link that calls have needed longest.
+pub struct BusiestLink {
+    pub link: LinkId,
+    pub seconds: Time,
+    /// The part of those for which it carried other calls' bytes.
+    pub rivals: Time,
 }
 
 impl History {
@@ -41,14 +62,43 @@ impl Usage {
     pub(super) fn add(&mut self, channel_time: Time, loads: impl Iterator<Item = (LinkId, Time)>) {
         self.channel_time += channel_time;
         for (link, seconds) in loads {
-            *self.links.entry(link).or_default() += seconds;
+            self.links.entry(link).or_default().own += seconds;
         }
     }
 
-    /// The first of the links that were busy longest, and for how long.
-    pub fn busiest(&self) -> Option<(LinkId, Time)> {
-        let most = self.links.values().copied().reduce(f64::max)?;
-        let equals = self.links.iter().filter(|(_, seconds)| **seconds >= most * (1.0 - 1e-6));
-        equals.map(|(&link, _)| (link, most)).min_by_key(|busy| busy.0)
+    pub(super) fn add_rivals(&mut self, link: LinkId, seconds: Time) {
+        self.links.entry(link).or_default().rivals += seconds;
+    }
+
+    /// Takes in one step's use of a link, which had carried bytes for `total` seconds before it.
+    pub(super) fn add_step(&mut self, link: LinkId, seconds: Time, total: Time) {
+        let known = self.links.entry(link).or_default();
+        if known.last.0 == self.calls {
+            known.rivals += total - known.last.1;
+        }
+        known.own += seconds;
+        known.last = (self.calls, total + seconds);
+    }
+
+    pub(super) fn add_wait(&mut self, late_stream: usize, seconds: Time) {
+        *self.waits.entry(late_stream).or_default() += seconds;
+    }
+
+    /// The stream that was waited for longest, and the seconds of all waits.
+    pub fn latest(&self) -> Option<(usize, Time)> {
+        let latest = self.waits.iter().max_by(|a, b| a.1.total_cmp(b.1).then(b.0.cmp(a.0)))?;
+        Some((*latest.0, self.waits.values().sum()))
+    }
+
+    /// The first of the links that were busy longest.
+    pub fn busiest(&self) -> Option<BusiestLink> {
+        let busy = |(&link, each): (&LinkId, &LinkUse)| BusiestLink {
+            link,
+            seconds: each.own + each.rivals,
+            rivals: each.rivals,
+        };
+        let most = self.links.iter().map(|each| busy(each).seconds).reduce(f64::max)?;
+        let equals = self.links.iter().map(busy).filter(|each| each.seconds >= most * (1.0 - 1e-6));
+        equals.min_by_key(|each| each.link)
     }
 }

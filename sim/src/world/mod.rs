@@ -1,5 +1,6 @@
 //! The state of a simulation, and its streams.
 
+mod arrivals;
 mod events;
 mod exact;
 mod fault_events;
@@ -11,6 +12,7 @@ use ringwright_engine::protocol::layout;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use arrivals::Arrivals;
 pub use events::Event;
 use events::Events;
 use exact::Running;
@@ -140,9 +142,10 @@ pub struct World {
     retry_budget: Time,
     doomed: Option<FaultEvent>,
     claimed: FxHashMap<(Limit, u32), u64>,
+    arrivals: Arrivals,
     flows: Flows,
     links_free_at: Vec<Time>,
-    /// For how long each link has carried bytes. Empty unless snapshots are recorded.
+    /// For how long each link has carried bytes. With flows it is empty unless snapshots are recorded.
     pub links_busy: Vec<Time>,
     /// The first illegal access. As on a GPU, it fails every later poll.
     pub fault: Option<Error>,
@@ -172,7 +175,14 @@ impl World {
         Self {
             now: 0.0,
             is_vendor: library.is_vendor(),
-            links_busy: vec![0.0; if options.records_snapshots { network.link_count() } else { 0 }],
+            links_busy: vec![
+                0.0;
+                if options.records_snapshots || options.fidelity == Fidelity::Exact {
+                    network.link_count()
+                } else {
+                    0
+                }
+            ],
             defects: quirks::defects(library, &options.quirks, options.nonblocking, options.seed),
             fault_events: Vec::new(),
             retry_budget: library.retry_budget(),
@@ -188,6 +198,7 @@ impl World {
             history: History::default(),
             tuner,
             noise,
+            arrivals: Arrivals::default(),
             flows: Flows::default(),
             fault: None,
             executors: Vec::new(),
@@ -276,7 +287,10 @@ impl World {
                 if delay > 0.0 {
                     self.streams[id].queue.push_front(Command::Launch { launch, is_captured });
                     self.events.schedule(self.now + delay, Event::Start(id));
-                } else if self.options.fidelity == Fidelity::Exact {
+                    return;
+                }
+                self.note_arrival(id, &launch.as_batch());
+                if self.options.fidelity == Fidelity::Exact {
                     self.streams[id].running = 0;
                     self.start_executors(id, &launch.as_batch());
                 } else {

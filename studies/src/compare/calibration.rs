@@ -69,7 +69,7 @@ impl FitParam {
 }
 
 fn has_network(cluster: &Cluster) -> bool {
-    cluster.node_count() > 1 && !cluster.network.kind.is_nvlink
+    cluster.uses_nics()
 }
 
 /// Why the NICs' fitted speed would not hold on more nodes, if it would not. On two, a tree sends

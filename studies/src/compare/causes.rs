@@ -35,7 +35,7 @@ fn faults(scenario: &Scenario) -> Vec<Vec<(String, String)>> {
         all.push(plain("no P2P between the GPUs", "cluster.p2p=false"));
         all.push(graded("one GPU's links", &slow("gpu")));
     }
-    if cluster.node_count() > 1 && !cluster.network.kind.is_nvlink {
+    if cluster.uses_nics() {
         let rate = cluster.network.nic_rate();
         all.push(graded("one slow NIC", &slow("nic")));
         all.push(graded("all NICs", &|share| {

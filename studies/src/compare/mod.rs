@@ -11,6 +11,7 @@ use causes::Cause;
 use curve::{Curve, LARGE};
 use ringwright_importers::nccl_tests;
 use ringwright_scenarios::{Scenario, ScenarioDoc};
+use ringwright_sim::catalogue::Interconnect;
 use ringwright_text::table::right;
 use ringwright_text::{BadInput, SCHEMA, Table, file_error};
 use ringwright_types::operation::Collective;
@@ -90,6 +91,12 @@ impl LogComparison {
                 ));
             }
             let gpus = ranks / nodes / cluster.ranks_per_gpu;
+            let node = cluster.node(0);
+            // The machine keeps its links to the GPUs that the run has left out.
+            if gpus < node.gpus && node.interconnect != Interconnect::NvlinkBridge {
+                doc = doc
+                    .with(&[format!("cluster.mesh_gpus={}", node.gpus.max(node.gpu.mesh_gpus))])?;
+            }
             doc = doc.with(&[
                 format!("cluster.nodes={nodes}"),
                 format!("cluster.gpus_per_node={gpus}"),

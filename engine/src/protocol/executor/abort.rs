@@ -66,7 +66,8 @@ impl ChannelExecutor {
 
     fn timeout(&self, wait: Wait, waited: Duration) -> Option<Failure> {
         // A wait for scratch ends when the channel that holds it does, and that one names a rank.
-        let is_late = wait.awaited != Awaited::Scratch && waited >= self.dev_comm.timeout?;
+        let is_late = wait.awaited != Awaited::Scratch
+            && waited >= wait.awaited.limit(self.dev_comm.timeout?);
         let reporter = self.dev_comm.rank;
         is_late.then_some(Failure { cause: Cause::Timeout, culprit: wait.peer, reporter })
     }
