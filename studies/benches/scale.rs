@@ -3,6 +3,7 @@
 //!     cargo bench --bench scale
 
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use ringwright_runner::SimOptions;
@@ -10,12 +11,15 @@ use ringwright_scenarios::load;
 use ringwright_studies::simulate;
 use ringwright_text::BadInput;
 
-/// Changes to the `slow-nic` example. The process's peak only grows, so the largest comes last.
-const CASES: [(&str, &[&str]); 4] = [
+const THREE_TIERS: &str = "cluster.network={ nodes_per_pod: 512, pod_oversubscription: 4 }";
+/// Changes to the `slow-nic` example.
+const CASES: [(&str, &[&str]); 5] = [
     ("ring, healthy", &["faults=[]"]),
     ("ring, one slow NIC", &[]),
-    ("all-to-all", &["cluster.nodes=256", "workload=[{ all_to_all: { size: 1GiB } }]"]),
-    ("ring, one slow NIC", &["cluster.nodes=16384"]),
+("all-to-all", &["cluster.nodes=256", "workload=[{ all_to_all: { size: 1GiB } }]"]),
+    
+    ("ring, three tiers", &["cluster.nodes=1638", THREE_TIERS]),
+("ring, three tiers", &["cluster.nodes=16384", THREE_TIERS]),
 ];
 
 fn peak_memory() -> Option<String> {
@@ -25,7 +29,15 @@ fn peak_memory() -> Option<String> {
 }
 
 fn main() -> Result<(), BadInput> {
-    for (name, changes) in CASES {
+    // A process's peak only grows, so each case has a process of its own.
+let Some(case) = std::env::args().nth(1).and_then(|number| CASES.get(number.parse::<usize>().ok()?)) else {
+    for number in 0..CASES.len() {
+        let status = std::env::current_exe().and_then(|own| Command::new(own).arg(number.to_string()).status());
+        assert!(status.is_ok_and(|status| status.success()));
+    }
+    return Ok(());
+};
+let (name, changes) = case;
         let changes: Vec<_> = changes.iter().map(|&change| change.to_owned()).collect();
         let start = Instant::now();
         let report = simulate(&load(Path::new("slow-nic"), &changes)?, &SimOptions::default())?;
@@ -37,7 +49,6 @@ fn main() -> Result<(), BadInput> {
             peak_memory().unwrap_or("unknown memory".into()),
             report.time_us / 1e3,
             limit.map(ToString::to_string).collect::<String>(),
-        );
-    }
+);
     Ok(())
 }

@@ -5,6 +5,8 @@
 pub mod against;
 #[cfg(test)]
 mod agreement;
+#[cfg(test)]
+mod fabric_properties;
 pub mod bench;
 pub mod compare;
 mod copy_rate;

@@ -77,10 +77,14 @@ struct Connection {
   bool is_sender, is_within_process;
   unsigned long posted;
   void* stream;
-  // The copies that have been issued, that a write to `finished` follows, and that have finished.
-  unsigned copies, announced;
+  // The copies that have been asked for, that have been issued, and that have finished.
+  unsigned copies, issued;
   atomic_uint* finished;
   Request requests[SLOTS];
+  // The copies that have not been issued.
+  void* destinations[SLOTS];
+  const void* sources[SLOTS];
+  size_t sizes[SLOTS];
 };
 
 typedef struct {
@@ -97,6 +101,11 @@ typedef struct {
   size_t bytes;
   int kind;
 } Registration;
+
+typedef struct {
+  int source_order, source_hint[2], destination_hint[2];
+  unsigned flags;
+} CopyAttributes;
 
 static Logger logger;
 static const char* fault = "";
@@ -116,6 +125,8 @@ static struct {
   int (*free_host)(void*);
   int (*release_context)(int);
   int (*copy)(void*, const void*, size_t, void*);
+  // It is NULL before CUDA 13.
+  int (*copy_batch)(void**, const void**, size_t*, size_t, CopyAttributes*, size_t*, size_t, void*);
 } cuda;
 
 static int fail(int code, const char* what) {
@@ -130,6 +141,22 @@ static void release_cuda(void) {
   }
   cuda.free_host(counters);
   cuda.release_context(gpu);
+}
+
+// A call of the driver takes ten times as long as posting to a NIC does, so copies go together.
+static int copy_all(void** destinations, const void** sources, size_t* sizes, size_t count,
+                    void* stream) {
+  if (count > 1 && cuda.copy_batch != NULL) {
+    enum { IN_STREAM_ORDER = 1, BY_COPY_ENGINES = 1 };
+    CopyAttributes attributes = {.source_order = IN_STREAM_ORDER, .flags = BY_COPY_ENGINES};
+    size_t first = 0;
+    return cuda.copy_batch(destinations, sources, sizes, count, &attributes, &first, 1, stream);
+  }
+  int status = 0;
+  for (size_t i = 0; i < count && status == 0; i++) {
+    status = cuda.copy(destinations[i], sources[i], sizes[i], stream);
+  }
+  return status;
 }
 
 // Without a driver or a current GPU, the plugin takes only host memory.
@@ -148,6 +175,7 @@ static void load_cuda(void) {
   int (*retain_context)(void**, int) = dlsym(driver, "cuDevicePrimaryCtxRetain");
   int (*allocate_host)(void**, size_t, unsigned) = dlsym(driver, "cuMemHostAlloc");
   cuda.copy = dlsym(driver, "cuMemcpyAsync");
+  cuda.copy_batch = dlsym(driver, "cuMemcpyBatchAsync_v2");
   int (*allocate)(void**, size_t) = dlsym(driver, "cuMemAlloc_v2");
   int (*release)(void*) = dlsym(driver, "cuMemFree_v2");
   char* memory;
@@ -164,6 +192,10 @@ static void load_cuda(void) {
   for (int i = 0; i < STREAMS; i++) {
     cuda.create_stream(&streams[i], 1);
     cuda.copy(memory, memory + MAX_BYTES / 2, MAX_BYTES / 2, streams[i]);
+    size_t quarter = MAX_BYTES / 4;
+    copy_all((void*[]){memory, memory + quarter},
+             (const void*[]){memory + 2 * quarter, memory + 3 * quarter},
+             (size_t[]){quarter, quarter}, 2, streams[i]);
     cuda.write(streams[i], counters, 0, 0);
     cuda.synchronize(streams[i]);
   }
@@ -284,14 +316,14 @@ static bool holds(const Registration* registration, const char* start, size_t by
   return registration->start <= start && start + bytes <= registration->start + registration->bytes;
 }
 
-static int start_copy(Request* request, void* to, int to_kind, const void* from, int from_kind) {
+static void start_copy(Request* request, void* to, int to_kind, const void* from, int from_kind) {
   Connection* connection = request->connection;
   if (request->bytes == 0 || (to_kind == GPU_MEMORY && strcmp(fault, "drop-gpu") == 0)) {
-    return SUCCESS;
+    return;
   }
   if (to_kind == HOST_MEMORY && from_kind == HOST_MEMORY) {
     memcpy(to, from, request->bytes);
-    return SUCCESS;
+    return;
   }
   if (connection->stream == NULL) {
     unsigned index = connections++ % MAX_CONNECTIONS;
@@ -299,10 +331,22 @@ static int start_copy(Request* request, void* to, int to_kind, const void* from,
     connection->finished = &counters[index];
     *connection->finished = 0;
   }
-  bool has_failed = cuda.copy(to, from, request->bytes, connection->stream) != 0;
+  unsigned place = connection->copies - connection->issued;
+  connection->destinations[place] = to;
+  connection->sources[place] = from;
+  connection->sizes[place] = request->bytes;
   request->copy = ++connection->copies;
   request->is_copying = true;
-  return has_failed ? fail(SYSTEM_ERROR, "a copy has failed") : SUCCESS;
+}
+
+static int issue_copies(Connection* connection) {
+  int status = copy_all(connection->destinations, connection->sources, connection->sizes,
+                        connection->copies - connection->issued, connection->stream);
+  connection->issued = connection->copies;
+  if (status == 0) {
+    status = cuda.write(connection->stream, connection->finished, connection->copies, 0);
+  }
+  return status == 0 ? SUCCESS : fail(SYSTEM_ERROR, "a copy has failed");
 }
 
 // Returns NULL while the request of the same slot has not been seen to finish.
@@ -334,9 +378,11 @@ static int post_send(void* given, void* data, size_t bytes, int tag, void* memor
   request->bytes = bytes;
   int kind = bytes > 0 ? registration->kind : HOST_MEMORY;
   if (connection->is_within_process) {
-    return start_copy(request, slot->address, slot->kind, data, kind);
+    start_copy(request, slot->address, slot->kind, data, kind);
+  } else {
+    start_copy(request, connection->shared->bounce[index], HOST_MEMORY, data, kind);
   }
-  return start_copy(request, connection->shared->bounce[index], HOST_MEMORY, data, kind);
+  return SUCCESS;
 }
 
 static int post_receive(void* given, int count, void** data, size_t* sizes, int* tags,
@@ -380,19 +426,12 @@ static int test(void* given, int* is_done, int* sizes) {
     }
     request->bytes = slot->bytes;
     const char* bounce = connection->shared->bounce[index];
-    if (!connection->is_within_process &&
-        start_copy(request, slot->address, slot->kind, bounce, HOST_MEMORY) != SUCCESS) {
-      return SYSTEM_ERROR;
+    if (!connection->is_within_process) {
+      start_copy(request, slot->address, slot->kind, bounce, HOST_MEMORY);
     }
   }
   if (request->is_copying && *connection->finished < request->copy) {
-    if (connection->announced >= request->copy) {
-      return SUCCESS;
-    }
-    // One write stands for all copies so far.
-    connection->announced = connection->copies;
-    int status = cuda.write(connection->stream, connection->finished, connection->copies, 0);
-    return status == 0 ? SUCCESS : fail(SYSTEM_ERROR, "a copy has failed");
+    return connection->issued >= request->copy ? SUCCESS : issue_copies(connection);
   }
   if (connection->is_sender) {
     slot->bytes = request->bytes;

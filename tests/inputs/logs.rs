@@ -87,3 +87,54 @@ fn what_a_log_lacks_is_said() {
     ringwright(&["import", &own, "-o", &own]).error_text();
     assert_eq!(std::fs::read_to_string(&*own).unwrap(), log(1));
 }
+
+fn init_line(device: u32, gpus: u32) -> String {
+    format!(
+        "box:9:1{device} [{device}] NCCL INFO ncclCommInitAll comm 0xc{device} rank {device} nranks {gpus} \
+         cudaDev {device} busId 1000 commId 0x1 - Init COMPLETE\n"
+    )
+}
+
+/// The thread's current GPU is 0 throughout.
+fn call_line(device: u32, gpus: u32, count: usize) -> String {
+    format!(
+        "box:9:9 [0] NCCL INFO AllReduce: opCount 0 sendbuff 0x10 recvbuff 0x20 count {count} datatype 7 \
+         op 0 root 0 comm 0xc{device} [nranks={gpus}] stream 0x9{device}\n"
+    )
+}
+
+#[test]
+fn one_thread_that_drives_several_gpus_makes_each_call_once() {
+    let calls = String::from_iter((0..4).map(|device| call_line(device, 4, 1024))).repeat(5);
+    let text = imported((String::from_iter((0..4).map(|device| init_line(device, 4))) + &calls).as_bytes());
+    assert!(text.contains("launch: one-thread"), "{text}");
+    let report = json(&["sim", &scenario(&text)], 0);
+    assert_eq!(report["communicators"].as_array().unwrap().len(), 1);
+    assert_eq!([&report["ranks"], &report["collectives"][0]["calls"]], [4, 5]);
+}
+
+#[test]
+fn the_gpu_and_the_links_that_a_log_names_are_kept() {
+    let with = |link: &dyn Fn(u32) -> String| {
+        let mut text = String::from("GPU 0: NVIDIA H100 PCIe\nbox:9:10 [0] NCCL INFO === System : maxBw 1.0 ===\n");
+        for gpu in 0..4 {
+            text += &format!("box:9:10 [0] NCCL INFO + PCI[24.0] - GPU/0-{gpu}000 ({gpu})\n");
+            text += &format!("box:9:10 [0] NCCL INFO       {}\n", link(gpu));
+        }
+        imported((text + &String::from_iter((0..4).map(|device| init_line(device, 4)))).as_bytes())
+    };
+    let bridged = with(&|gpu| format!("+ NVL[240.0] - GPU/0-{}000", gpu ^ 1));
+    for key in ["gpu: h100-pcie", "interconnect: nvlink-bridge", "link_rate: 240GB/s"] {
+        assert!(bridged.contains(key), "{bridged}");
+    }
+    assert!(with(&|_| "+ NVL[370.8] - NVS/0-0".into()).contains("interconnect: nvswitch"));
+    assert!(with(&|_| String::new()).contains("interconnect: pcie"));
+}
+
+#[test]
+fn a_scenario_may_have_as_many_different_calls_as_a_long_log_gives() {
+    const CALLS: usize = 51_000;
+    let steps = String::from_iter((1..=CALLS).map(|count| format!("- reduce: {{size: {}}}\n", 4 * count)));
+    let text = format!("cluster: {{ gpu: t4, gpus_per_node: 1 }}\nworkload:\n{steps}");
+    assert_eq!(ringwright_scenarios::parse(&text).unwrap().workload.sites.len(), CALLS);
+}

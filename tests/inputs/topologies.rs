@@ -153,3 +153,64 @@ fn look_alikes_and_damage_are_refused_by_name() {
     let cluster = scenario(&format!("cluster: {{ from: {} }}", &*bare));
     assert!(ringwright(&["sim", &cluster]).error_text().contains("the file names no GPU"));
 }
+
+fn simulated(topology: &str) -> Value {
+    let topology = scenario(topology);
+let cluster = format!("cluster: {{ from: {} }}", &*topology);
+    json(&["sim", &scenario(&format!("{cluster}\nlibrary: nccl\nworkload: [ all_reduce: {{ size: 1GiB }} ]"))], 0)
+}
+
+#[test]
+fn a_page_or_the_number_of_links_tells_the_gpu() {
+    let hardware = |text: &str| simulated(text)["hardware"].as_str().unwrap().to_owned();
+    assert!(hardware(&NVIDIA.replace("NV18", "NV12")).contains("a100-sxm-80gb"));
+    assert!(hardware(&format!("GPU models and configuration:\nGPU 0: NVIDIA H20\n\n{NVIDIA}")).contains("3 h20"));
+    // A pair of a board of four has a third of its links.
+    let pair = |links: &str| {
+        let text = format!("GPU 0: NVIDIA H200\nGPU0 GPU1\nGPU0 X {links}\nGPU1 {links} X\n");
+        simulated(&text)["collectives"][0]["busbw_gbs"].as_f64().unwrap()
+    };
+    assert!((100.0..121.0).contains(&pair("NV6")) && pair("NV18") > 300.0);
+}
+
+#[test]
+fn headings_that_have_run_together_are_parted_and_a_lost_one_is_refused() {
+    let whole = json(&["topo", &scenario(NVIDIA)], 0);
+    for joined in ["GPU1\tGPU2\tNIC0", "NIC0\tCPU"] {
+        let text = NVIDIA.replace(joined, &joined.replace('\t', ""));
+        assert_eq!(json(&["topo", &scenario(&text)], 0), whole);
+    }
+    let text = NVIDIA.replace("\tNIC0\tCPU", "\tCPU");
+    assert!(ringwright(&["topo", &scenario(&text)]).error_text().contains("more links than"));
+}
+
+#[test]
+fn lstopo_gives_gpus_their_links_and_nics() {
+    let gpu = |number: u32| {
+        format!(
+            r#"<object type="PCIDev" pci_busid="0000:1{number}:00.0" pci_type="0302 [10de:20b5] [10de:1533] a1">
+                 <object type="OSDev" gp_index="5{number}" name="nvml{number}" osdev_type="1"/></object>"#
+        )
+    };
+    let text = format!(
+        r#"<?xml version="1.0"?><!DOCTYPE topology SYSTEM "hwloc2.dtd">
+        <topology version="2.0"><object type="Machine" nodeset="0x3">
+          <object type="Package" os_index="0" nodeset="0x1"><object type="NUMANode" os_index="0" nodeset="0x1"/>
+            <object type="Bridge">{}{}<object type="PCIDev" pci_type="0300 [1a03:2000] [1a03:2000] 41"/></object>
+          </object>
+          <object type="Package" os_index="1" nodeset="0x2"><object type="NUMANode" os_index="1" nodeset="0x2"/>
+            <object type="Bridge">{}<object type="PCIDev" pci_type="0207 [15b3:101b] [15b3:0007] 00"/></object>
+          </object></object>
+          <distances2 type="OSDev" nbobjs="3" name="NVLinkBandwidth" indexing="gp">
+            <indexes>50 51 52 </indexes><u64values>1000000 300000 0 300000 </u64values><u64values>1000000 0 0 0 1000000</u64values>
+          </distances2></topology>"#,
+        gpu(0),
+        gpu(1),
+        gpu(2)
+    );
+    for bytes in resaved(&text) {
+        let machine = json(&["topo", &file(&bytes)], 0);
+        let keys = ["format", "gpus", "gpu", "nics", "numa_nodes", "linked_gpu_pairs"];
+        assert_eq!(json!(keys.map(|key| &machine[key])), json!(["lstopo", 3, "a100-pcie-80gb", 1, 2, 1]));
+    }
+}

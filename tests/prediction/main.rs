@@ -1,6 +1,9 @@
 //! What `sim` predicts for fabrics, libraries and faults, and how it reports that.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod fabrics;
+mod studies;
 
 use common::{json, ringwright, scenario};
 use serde_json::Value;
@@ -31,7 +34,7 @@ fn everything_that_is_listed_simulates() {
             .map(|item| item["name"].as_str().unwrap().to_owned())
             .collect::<Vec<_>>()
     };
-    assert_eq!([names("gpus").len(), names("presets").len(), names("networks").len()], [26, 11, 8]);
+    assert_eq!([names("gpus").len(), names("presets").len(), names("networks").len()], [45, 12, 8]);
     let gpus = names("gpus").into_iter().map(|gpu| format!("gpu: {gpu}, gpus_per_node: 4"));
     let presets = names("presets").into_iter().map(|preset| format!("preset: {preset}"));
     let networks = names("networks")
