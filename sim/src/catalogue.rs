@@ -51,6 +51,8 @@ entry! {
         message_time: f64 as Seconds,
         /// Added to a vendor's messages of LL128 and Simple, which wait for the receiver or a flush.
         bulk_latency: f64 as Seconds,
+        /// The latency that its driver or plugin states, by which a vendor's library chooses algorithms.
+        stated_latency: f64 as Seconds = 0.0,
         /// The share of the line rate that carries data.
         efficiency: f64 as Share,
         /// The share of that which is left between different leaves, where routes collide.

@@ -53,7 +53,18 @@ struct Case {
 
 impl Case {
     fn seconds(&self) -> f64 {
-        let Self { fabric, machine: (machine, gpus), library, collective, nodes, nics, gigabits, link_gbs, ratio, bytes } = self;
+        let Self {
+            fabric,
+            machine: (machine, gpus),
+            library,
+            collective,
+            nodes,
+            nics,
+            gigabits,
+            link_gbs,
+            ratio,
+            bytes,
+        } = self;
         let text = format!(
             "{{ cluster: {{ {machine}, gpus_per_node: {gpus}, nodes: {nodes}, link_rate: {link_gbs}GB/s, \
              network: {{ {fabric}, nodes_per_leaf: 2, oversubscription: {ratio}, nics_per_node: {nics}, \
@@ -82,7 +93,11 @@ fn cases() -> impl Strategy<Value = Case> {
     let choices = (select(FABRICS), select(MACHINES), select(LIBRARIES), select(COLLECTIVES));
     let sizes = (select(&[4u32, 6, 8][..]), 1..=8u32, 100.0..800.0, 150.0..700.0, 22..=30u32);
     (choices, sizes, select(&[1.0, 1.5, 2.0, 4.0, 7.0][..])).prop_map(
-        |((fabric, machine, library, collective), (nodes, nics, gigabits, link_gbs, power), ratio)| Case {
+        |(
+            (fabric, machine, library, collective),
+            (nodes, nics, gigabits, link_gbs, power),
+            ratio,
+        )| Case {
             fabric,
             machine,
             library,

@@ -5,11 +5,11 @@
 pub mod against;
 #[cfg(test)]
 mod agreement;
-#[cfg(test)]
-mod fabric_properties;
 pub mod bench;
 pub mod compare;
 mod copy_rate;
+#[cfg(test)]
+mod fabric_properties;
 pub mod pairs;
 pub mod planning;
 pub mod seeds;

@@ -156,15 +156,25 @@ fn old_all_gathers_and_times_in_milliseconds_are_read() {
         "# size count type time algbw busbw error\n 800000000 25000000 float 10000 70.00 70.00 0e+00\n",
         "# bytes N type time algbw busbw res\n 800000000 25000000 float 10.000 70.00 70.00 0e+00\n",
     ] {
-        let arguments = ["compare", &scenario(log), "--scenario", &scenario(CLUSTER), "--collective", "all_gather"];
+        let arguments = [
+            "compare",
+            &scenario(log),
+            "--scenario",
+            &scenario(CLUSTER),
+            "--collective",
+            "all_gather",
+        ];
         assert_eq!(json(&arguments, 0)["sweeps"][0]["rows"][0]["time_us"], 10000.0);
     }
 }
 
 #[test]
 fn a_run_on_part_of_a_mesh_is_judged_by_its_own_links() {
-    let devices = String::from_iter((0..2).map(|rank| format!("# Rank {rank} Pid 7 on box device {rank}\n")));
-    let log = scenario(&(devices + "1000000000 0 float sum -1 70000 14.29 14.29 0\n# Avg bus bandwidth : 1\n"));
+    let devices =
+        String::from_iter((0..2).map(|rank| format!("# Rank {rank} Pid 7 on box device {rank}\n")));
+    let log = scenario(
+        &(devices + "1000000000 0 float sum -1 70000 14.29 14.29 0\n# Avg bus bandwidth : 1\n"),
+    );
     let cluster = scenario("cluster: { gpu: max-1550, gpus_per_node: 8 }\nlibrary: oneccl");
     let verdict = json(&["compare", &log, "--scenario", &cluster, "--collective", "all_reduce"], 0);
     assert!((verdict["sweeps"][0]["slowdown"].as_f64().unwrap() - 1.0).abs() < 0.1, "{verdict}");

@@ -18,8 +18,14 @@ SwitchName=core Switches=hall-a,hall-b
 /// Four leaves on two rails, each with four nodes and two uplinks, and a storage server.
 fn ibnetdiscover() -> String {
     let mut text = String::from("#\n# Topology file\n#\n\n");
-    let header = |guid: u32| format!("switchguid={guid:#x}\nSwitch\t64 \"S-{guid:016x}\"\t\t# \"sw\" base port 0 lid 1 lmc 0\n");
-    let port = |kind: char, guid: u32, name: &str| format!("[1]\t\"{kind}-{guid:016x}\"[1]({guid:x}) \t\t# \"{name}\" lid 9 4xNDR\n");
+    let header = |guid: u32| {
+        format!(
+            "switchguid={guid:#x}\nSwitch\t64 \"S-{guid:016x}\"\t\t# \"sw\" base port 0 lid 1 lmc 0\n"
+        )
+    };
+    let port = |kind: char, guid: u32, name: &str| {
+        format!("[1]\t\"{kind}-{guid:016x}\"[1]({guid:x}) \t\t# \"{name}\" lid 9 4xNDR\n")
+    };
     for leaf in 0..4 {
         text += &header(leaf);
         for node in 0..4 {
@@ -44,12 +50,18 @@ fn topo(bytes: &[u8]) -> serde_json::Value {
 #[test]
 fn slurms_tree_gives_leaves_and_pods_however_it_is_saved() {
     let fabric = topo(SLURM.as_bytes());
-    assert_eq!([&fabric["nodes_per_leaf"], &fabric["nodes_per_pod"]], [&json!([4, 3, 5]), &json!([7, 5])]);
+    assert_eq!(
+        [&fabric["nodes_per_leaf"], &fabric["nodes_per_pod"]],
+        [&json!([4, 3, 5]), &json!([7, 5])]
+    );
     for bytes in resaved(SLURM) {
         assert_eq!(topo(&bytes), fabric);
     }
     assert!(ringwright(&["topo", &scenario(SLURM)]).stdout.contains("3 leaves of 3 to 5 nodes"));
-    assert_eq!(topo(b"BlockName=b1 Nodes=n[1-18]\nBlockName=b2 Nodes=n[19-36]\nBlockSizes=18")["nvlink_nodes"], 18);
+    assert_eq!(
+        topo(b"BlockName=b1 Nodes=n[1-18]\nBlockName=b2 Nodes=n[19-36]\nBlockSizes=18")["nvlink_nodes"],
+        18
+    );
 }
 
 #[test]
@@ -67,7 +79,9 @@ fn ibnetdiscover_gives_rails_and_their_oversubscription() {
 fn a_scenario_takes_its_fabric_from_either_key() {
     let time = |cluster: &str| {
         let rest = "library: nccl, workload: [ all_to_all: { size: 256MiB } ]";
-        let file = scenario(&format!("{{ cluster: {{ gpu: h100, gpus_per_node: 2, {cluster} }}, {rest} }}"));
+        let file = scenario(&format!(
+            "{{ cluster: {{ gpu: h100, gpus_per_node: 2, {cluster} }}, {rest} }}"
+        ));
         json(&["sim", &file], 0)["time_us"].as_f64().unwrap()
     };
     let fabric = scenario(&ibnetdiscover());

@@ -106,7 +106,9 @@ fn call_line(device: u32, gpus: u32, count: usize) -> String {
 #[test]
 fn one_thread_that_drives_several_gpus_makes_each_call_once() {
     let calls = String::from_iter((0..4).map(|device| call_line(device, 4, 1024))).repeat(5);
-    let text = imported((String::from_iter((0..4).map(|device| init_line(device, 4))) + &calls).as_bytes());
+    let text = imported(
+        (String::from_iter((0..4).map(|device| init_line(device, 4))) + &calls).as_bytes(),
+    );
     assert!(text.contains("launch: one-thread"), "{text}");
     let report = json(&["sim", &scenario(&text)], 0);
     assert_eq!(report["communicators"].as_array().unwrap().len(), 1);
@@ -116,7 +118,9 @@ fn one_thread_that_drives_several_gpus_makes_each_call_once() {
 #[test]
 fn the_gpu_and_the_links_that_a_log_names_are_kept() {
     let with = |link: &dyn Fn(u32) -> String| {
-        let mut text = String::from("GPU 0: NVIDIA H100 PCIe\nbox:9:10 [0] NCCL INFO === System : maxBw 1.0 ===\n");
+        let mut text = String::from(
+            "GPU 0: NVIDIA H100 PCIe\nbox:9:10 [0] NCCL INFO === System : maxBw 1.0 ===\n",
+        );
         for gpu in 0..4 {
             text += &format!("box:9:10 [0] NCCL INFO + PCI[24.0] - GPU/0-{gpu}000 ({gpu})\n");
             text += &format!("box:9:10 [0] NCCL INFO       {}\n", link(gpu));
@@ -134,7 +138,8 @@ fn the_gpu_and_the_links_that_a_log_names_are_kept() {
 #[test]
 fn a_scenario_may_have_as_many_different_calls_as_a_long_log_gives() {
     const CALLS: usize = 51_000;
-    let steps = String::from_iter((1..=CALLS).map(|count| format!("- reduce: {{size: {}}}\n", 4 * count)));
+    let steps =
+        String::from_iter((1..=CALLS).map(|count| format!("- reduce: {{size: {}}}\n", 4 * count)));
     let text = format!("cluster: {{ gpu: t4, gpus_per_node: 1 }}\nworkload:\n{steps}");
     assert_eq!(ringwright_scenarios::parse(&text).unwrap().workload.sites.len(), CALLS);
 }

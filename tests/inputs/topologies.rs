@@ -156,15 +156,26 @@ fn look_alikes_and_damage_are_refused_by_name() {
 
 fn simulated(topology: &str) -> Value {
     let topology = scenario(topology);
-let cluster = format!("cluster: {{ from: {} }}", &*topology);
-    json(&["sim", &scenario(&format!("{cluster}\nlibrary: nccl\nworkload: [ all_reduce: {{ size: 1GiB }} ]"))], 0)
+    let cluster = format!("cluster: {{ from: {} }}", &*topology);
+    json(
+        &[
+            "sim",
+            &scenario(&format!(
+                "{cluster}\nlibrary: nccl\nworkload: [ all_reduce: {{ size: 1GiB }} ]"
+            )),
+        ],
+        0,
+    )
 }
 
 #[test]
 fn a_page_or_the_number_of_links_tells_the_gpu() {
     let hardware = |text: &str| simulated(text)["hardware"].as_str().unwrap().to_owned();
     assert!(hardware(&NVIDIA.replace("NV18", "NV12")).contains("a100-sxm-80gb"));
-    assert!(hardware(&format!("GPU models and configuration:\nGPU 0: NVIDIA H20\n\n{NVIDIA}")).contains("3 h20"));
+    assert!(
+        hardware(&format!("GPU models and configuration:\nGPU 0: NVIDIA H20\n\n{NVIDIA}"))
+            .contains("3 h20")
+    );
     // A pair of a board of four has a third of its links.
     let pair = |links: &str| {
         let text = format!("GPU 0: NVIDIA H200\nGPU0 GPU1\nGPU0 X {links}\nGPU1 {links} X\n");
@@ -211,6 +222,9 @@ fn lstopo_gives_gpus_their_links_and_nics() {
     for bytes in resaved(&text) {
         let machine = json(&["topo", &file(&bytes)], 0);
         let keys = ["format", "gpus", "gpu", "nics", "numa_nodes", "linked_gpu_pairs"];
-        assert_eq!(json!(keys.map(|key| &machine[key])), json!(["lstopo", 3, "a100-pcie-80gb", 1, 2, 1]));
+        assert_eq!(
+            json!(keys.map(|key| &machine[key])),
+            json!(["lstopo", 3, "a100-pcie-80gb", 1, 2, 1])
+        );
     }
 }

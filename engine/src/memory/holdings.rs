@@ -3,16 +3,19 @@
 use std::sync::Arc;
 
 use ringwright_types::Result;
-use rustc_hash::FxHashSet;
 
 use super::ledger::Owner;
 use super::{Allocation, DeviceMemory, Reservation};
 use crate::protocol::MemoryKind;
 
+/// Up to this many blocks, the list has no spare room.
+const FEW: usize = 16;
+
 pub struct Holdings {
     owner: Owner,
     held: Vec<Allocation>,
-    seen_keys: FxHashSet<u64>,
+    /// They are sorted. A set would take twice the memory, for each of a cluster's ranks.
+    seen_keys: Vec<u64>,
 }
 
 fn are_alike(a: &Reservation, b: &Reservation) -> bool {
@@ -21,7 +24,13 @@ fn are_alike(a: &Reservation, b: &Reservation) -> bool {
 
 impl Holdings {
     pub(crate) fn new(owner: Owner) -> Self {
-        Self { owner, held: Vec::new(), seen_keys: FxHashSet::default() }
+        Self { owner, held: Vec::new(), seen_keys: Vec::new() }
+    }
+
+    fn is_new(&mut self, key: u64) -> bool {
+        let Err(place) = self.seen_keys.binary_search(&key) else { return false };
+        self.seen_keys.insert(place, key);
+        true
     }
 
     /// Takes those of `reservations` that are not held yet.
@@ -33,7 +42,7 @@ impl Holdings {
         // Merging keeps the ledger short when thousands of peers each get a buffer.
         let mut merged = Vec::<Reservation>::new();
         for wanted in reservations {
-            let is_new = wanted.key.is_none_or(|key| self.seen_keys.insert(key));
+            let is_new = wanted.key.is_none_or(|key| self.is_new(key));
             if !is_new || wanted.blocks == 0 {
                 continue;
             }
@@ -42,6 +51,7 @@ impl Holdings {
                 None => merged.push(wanted),
             }
         }
+        self.held.reserve_exact(if self.held.len() < FEW { merged.len() } else { 0 });
         for wanted in &merged {
             self.held.push(memory.reserve(&self.owner, wanted)?);
         }

@@ -1,6 +1,6 @@
 //! Who holds a device's memory, and for what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,8 @@ pub struct Totals {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
-    entries: BTreeMap<u64, Entry>,
+    /// With their numbers, in order.
+    entries: VecDeque<(u64, Entry)>,
     next_number: u64,
     totals: Totals,
     /// The entries at the peak, once it has passed.
@@ -84,13 +85,18 @@ impl Ledger {
         }
         totals.library_peak = totals.library_peak.max(totals.library);
         self.next_number += 1;
-        self.entries.insert(self.next_number, entry);
+        // A simulation has a ledger for each rank, and most stay short.
+        self.entries.reserve_exact(usize::from(self.entries.len() < 16));
+        self.entries.push_back((self.next_number, entry));
         self.next_number
     }
 
     pub fn release(&mut self, number: u64) {
-        self.past_peak.get_or_insert_with(|| self.entries.values().cloned().collect());
-        if let Some(entry) = self.entries.remove(&number) {
+        if self.past_peak.is_none() {
+            self.past_peak = Some(self.entries());
+        }
+        let place = self.entries.binary_search_by_key(&number, |(number, _)| *number);
+        if let Some((_, entry)) = place.ok().and_then(|place| self.entries.remove(place)) {
             self.totals.all -= entry.on_device();
             self.totals.library -= entry.for_library();
         }
@@ -102,7 +108,7 @@ impl Ledger {
 
     /// The live allocations, oldest first.
     pub fn entries(&self) -> Vec<Entry> {
-        self.entries.values().cloned().collect()
+        self.entries.iter().map(|(_, entry)| entry.clone()).collect()
     }
 
     /// The allocations that made up the peak, oldest first.

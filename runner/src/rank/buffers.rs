@@ -139,6 +139,7 @@ impl Prepared {
                 }
             }
         } else {
+            self.collectives.reserve_exact(usize::from(self.collectives.is_empty()));
             self.collectives.push(CollArgs::new(
                 operation,
                 input,

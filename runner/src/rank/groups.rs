@@ -52,6 +52,8 @@ impl Groups {
     }
 
     pub fn add(&mut self, group: Arc<Group>, place: GroupPlace, communicator: Communicator) {
+        // Most ranks of a large simulation have one, and room for four would be a tenth of its memory.
+        self.members.reserve_exact(usize::from(self.members.is_empty()));
         self.members.push(Member { group, place, communicator });
     }
 
@@ -104,6 +106,7 @@ impl Groups {
             .chain(self.destroyed.values().filter(is_gone).cloned())
             .collect();
         records.sort_by_key(|record| record.group.number);
+        records.shrink_to_fit();
         records
     }
 }

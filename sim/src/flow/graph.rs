@@ -10,6 +10,7 @@ use ringwright_types::Rank;
 use rustc_hash::FxHashMap;
 
 use super::EstimateArgs;
+use super::totals::Totals;
 use crate::Time;
 use crate::timing::{Cost, Load, Pricing, on_grid};
 
@@ -74,7 +75,28 @@ pub struct OpGraph {
     pub most_signals: usize,
 }
 
+/// The lengths of a graph's lists at some point.
+#[derive(Clone, Copy)]
+pub struct GraphEnd {
+    pub loops: usize,
+    operations: usize,
+    pub loads: usize,
+}
+
 impl OpGraph {
+    fn end(&self) -> GraphEnd {
+        GraphEnd {
+            loops: self.loops.len(),
+            operations: self.operations.len(),
+            loads: self.loads.len(),
+        }
+    }
+
+    fn truncate(&mut self, end: GraphEnd) {
+        self.loops.truncate(end.loops);
+        self.operations.truncate(end.operations);
+        self.loads.truncate(end.loads);
+    }
     pub fn price(&self, operation: &Operation, chunk: ChunkSize) -> Option<(Cost, &[Load])> {
         let (cost, loads) = match (operation.own_chunks, chunk) {
             (None, _) | (_, ChunkSize::Average) => (operation.cost?, operation.loads.clone()),
@@ -86,6 +108,11 @@ impl OpGraph {
 
 pub struct Compiler<'a> {
     graph: OpGraph,
+    totals: Totals,
+    /// For each program, the chunks of all of its executors.
+    chunks: Vec<f64>,
+    /// The programs that the graph keeps. The others count only towards the totals.
+    kept_programs: u32,
     pricing: &'a Pricing<'a>,
     /// By program, sender, waiter and kind.
     semaphores: FxHashMap<(u32, Rank, Rank, u8), u32>,
@@ -113,9 +140,12 @@ fn peers_change(body: &Loop) -> bool {
 }
 
 impl<'a> Compiler<'a> {
-    pub fn new(pricing: &'a Pricing<'a>) -> Self {
+    pub fn new(pricing: &'a Pricing<'a>, chunks: Vec<f64>, kept_programs: u32) -> Self {
         Self {
             graph: OpGraph::default(),
+            totals: Totals::default(),
+            chunks,
+            kept_programs,
             pricing,
             semaphores: FxHashMap::default(),
             actions: Actions::default(),
@@ -137,6 +167,13 @@ impl<'a> Compiler<'a> {
         for number in 0..plan.distinct_channels() {
             let program = plan.program(number);
             let scope = plan.scope(number, partner);
+            let end = self.graph.end();
+            self.add_program(plan, number, program, scope, args.executors);
+            self.totals.add(&mut self.graph, end, self.chunks[number as usize]);
+            if number >= self.kept_programs {
+                self.graph.truncate(end);
+                continue;
+            }
             let starts_with_handshakes = program.opens_with(Control::AwaitHandshakes);
             let sets = program.handshake_sets.iter().filter(|_| starts_with_handshakes);
             let peers = sets.flat_map(|&set| {
@@ -160,23 +197,22 @@ impl<'a> Compiler<'a> {
                     self.remote_starts.push((program, peer, after_peer));
                 }
             }
-            let first = self.graph.loops.len() as u32;
-            self.add_program(plan, number, program, scope, args.executors);
+
             self.graph.rank_programs.push(RankProgram {
                 member,
                 program: number,
                 start,
-                loops: first..self.graph.loops.len() as u32,
+                loops: end.loops as u32..self.graph.loops.len() as u32,
             });
         }
     }
 
-    pub fn finish(mut self) -> OpGraph {
+    pub fn finish(mut self) -> (OpGraph, Totals) {
         for (program, peer, after_peer) in self.remote_starts {
             let start = &mut self.graph.rank_programs[program as usize].start;
             *start = start.max(after_peer + self.handshake_delays[&peer]);
         }
-        self.graph
+        (self.graph, self.totals)
     }
 
     fn add_program(
@@ -324,6 +360,16 @@ impl<'a> Compiler<'a> {
             [graph.loads.len(), graph.waits.len(), graph.signals.len()].map(|start| start as u32);
         let cost = (!actions.reduce_copies.is_empty())
             .then(|| self.pricing.price(plan, actions, &mut graph.loads));
+        if program >= self.kept_programs {
+            let loads = starts[0]..graph.loads.len() as u32;
+            return graph.operations.push(Operation {
+                cost,
+                loads,
+                own_chunks: None,
+                waits: 0..0,
+                signals: 0..0,
+            });
+        }
         let mut semaphore = |from: Rank, to: Rank, index: u8, credits: Option<u8>| {
             let id = *self.semaphores.entry((program, from, to, index)).or_insert_with(|| {
                 graph.credits.push(0);

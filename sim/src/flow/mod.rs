@@ -3,17 +3,20 @@
 //! Long loops are run for two short lengths and extrapolated, so the work grows with the ranks but
 //! not with their square or with the message.
 
+mod due;
 mod graph;
 mod sample;
 mod shared_plans;
 pub mod sharing;
+mod totals;
 
 use graph::{ChunkSize, Compiler, OpGraph, slice_of};
 use ringwright_engine::plan::Plan;
 use ringwright_types::Rank;
-use rustc_hash::FxHashMap;
+
 use sample::{ChannelGroup, Extent};
 pub use shared_plans::SharedPlans;
+use totals::Totals;
 
 use crate::Time;
 use crate::network::LinkId;
@@ -49,48 +52,42 @@ pub struct EstimateArgs<'a> {
 /// `plans` yields each member's plan and partner.
 pub fn estimate(
     pricing: &Pricing,
-    plans: impl Iterator<Item = (Plan, Rank)>,
+    plans: impl ExactSizeIterator<Item = (Plan, Rank)>,
     args: EstimateArgs,
 ) -> Estimate {
-    let mut compiler = Compiler::new(pricing);
-    let mut iterations = Vec::new();
-    let mut channels = 1;
+    let members = plans.len() as u64;
+    let mut plans = plans.peekable();
+    let (first, _) = plans.peek().expect("an operation has a member");
+    let channels = first.channels;
+    let mut iterations = iterations_by_program(first, args.executors);
+    let chunks = iterations.iter().map(|executors| executors.iter().sum::<u64>() as f64).collect();
+    // At the largest scales one program stands for all; the links' loads still count every one.
+    if members * least_steps(first, args.period) > 4 * BUDGET {
+        iterations.truncate(1);
+    }
+    let mut compiler = Compiler::new(pricing, chunks, iterations.len() as u32);
     for (member, (plan, partner)) in (0..).zip(plans) {
         compiler.add(member, &plan, partner, args);
-        if member == 0 {
-            iterations = iterations_by_program(&plan, args.executors);
-            channels = plan.channels;
-        }
     }
-    let mut graph = compiler.finish();
-    let links = renumber_links(&mut graph);
-
-    let mut loads = vec![0.0; links.len()];
-    let mut carrying = vec![0.0; links.len()];
-    let mut channel_time = 0.0;
-    for rank_program in &graph.rank_programs {
-        let chunks = iterations[rank_program.program as usize].iter().sum::<u64>() as f64;
-        for body in slice_of(&graph.loops, &rank_program.loops) {
-            let times = chunks * f64::from(body.rounds);
-            for operation in slice_of(&graph.operations, &body.operations) {
-                for &(link, needed, carried) in slice_of(&graph.loads, &operation.loads) {
-                    loads[link as usize] += times * f64::from(needed);
-                    carrying[link as usize] += times * f64::from(carried);
-                }
-                channel_time += times * operation.cost.map_or(0.0, |cost| f64::from(cost.channel))
-                    / f64::from(channels);
-            }
-        }
-    }
-    let sampled = extrapolate(&graph, &iterations, args, links.len());
+    let (graph, Totals { mut loads, carrying, channel_time, .. }) = compiler.finish();
+    let sampled = extrapolate(&graph, &iterations, args, loads.len());
     let last_arrival = args.arrivals.iter().copied().fold(0.0, f64::max);
-    let time = loads.iter().copied().fold(sampled, f64::max) - last_arrival;
-    Estimate {
-        time,
-        loads: links.into_iter().zip(loads.iter().map(|load| load.min(time))).collect(),
-        carrying,
-        channel_time,
+    let time = loads.iter().map(|load| load.1).fold(sampled, f64::max) - last_arrival;
+    for (_, seconds) in &mut loads {
+        *seconds = seconds.min(time);
     }
+    Estimate { time, loads, carrying, channel_time: channel_time / f64::from(channels) }
+}
+
+/// The fewest of a rank's steps that a sample of all of its programs takes.
+fn least_steps(plan: &Plan, period: u32) -> u64 {
+    let of_program = |number| {
+        let loops = plan.program(number).stages.iter().flatten();
+        loops
+            .map(|body| u64::from(body.rounds.min(2 * period)) * body.ops.len() as u64)
+            .sum::<u64>()
+    };
+    (0..plan.distinct_channels()).map(of_program).sum()
 }
 
 /// For each program, the chunks of each of its executors.
@@ -110,19 +107,6 @@ fn iterations_by_program(plan: &Plan, executors: u32) -> Vec<Vec<u64>> {
     (0..programs)
         .map(|program| (program..executors).step_by(programs as usize).map(iterations).collect())
         .collect()
-}
-
-/// Numbers the links that are used from 0, and returns their numbers in the network.
-fn renumber_links(graph: &mut OpGraph) -> Vec<LinkId> {
-    let mut numbers = FxHashMap::default();
-    let mut links = Vec::new();
-    for (link, ..) in &mut graph.loads {
-        *link = *numbers.entry(*link).or_insert_with(|| {
-            links.push(*link);
-            links.len() as LinkId - 1
-        });
-    }
-    links
 }
 
 fn extrapolate(graph: &OpGraph, iterations: &[Vec<u64>], args: EstimateArgs, links: usize) -> Time {
@@ -175,7 +159,7 @@ fn extrapolate(graph: &OpGraph, iterations: &[Vec<u64>], args: EstimateArgs, lin
             }
         }
     }
-    // At the largest scales one program stands for all; the links' loads still count every one.
+    // Long pipelines and wide steps can make one program stand for all at a smaller scale too.
     if work(&extent) * sampled_iterations > 4 * BUDGET {
         for groups in groups.iter_mut().skip(1) {
             groups.clear();

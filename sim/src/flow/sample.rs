@@ -1,7 +1,6 @@
 //! Runs a network with its loops cut short: one event for each step, and no memory.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use super::due::Due;
 
 use super::graph::{ChunkSize, LoopBody, OpGraph, slice_of};
 use crate::Time;
@@ -63,7 +62,7 @@ struct Sample<'a> {
     executors: Vec<Executor>,
     semaphores: Vec<Semaphore>,
     times: Vec<Time>,
-    due: BinaryHeap<Reverse<(u64, u32)>>,
+    due: Due,
 }
 
 /// When the last executor finishes. `groups` lists those of each program.
@@ -79,7 +78,7 @@ pub fn run(graph: &OpGraph, groups: &[Vec<ChannelGroup>], extent: Extent, links:
         executors: Vec::new(),
         semaphores,
         times,
-        due: BinaryHeap::new(),
+        due: Due::default(),
     };
     // In the order of the channels, as exact fidelity starts them.
     for (index, rank_programs) in
@@ -118,7 +117,7 @@ pub fn run(graph: &OpGraph, groups: &[Vec<ChannelGroup>], extent: Extent, links:
         sample.await_next(executor);
     }
     let mut free_at = vec![0.0; links];
-    while let Some(Reverse((_, executor))) = sample.due.pop() {
+    while let Some(executor) = sample.due.pop() {
         sample.step(executor, &mut free_at);
     }
     let is_done = |executor: &Executor| {
@@ -156,7 +155,7 @@ impl Sample<'_> {
             semaphore.first = (semaphore.first + 1) % graph.most_signals as u8;
             semaphore.count -= 1;
         }
-        self.due.push(Reverse((executor.ready.to_bits(), id)));
+        self.due.push(executor.ready, id);
     }
 
     fn step(&mut self, id: u32, free_at: &mut [Time]) {

@@ -7,6 +7,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::Estimate;
 use crate::Time;
@@ -28,7 +29,7 @@ struct Flow {
 #[derive(Default)]
 struct Link {
     /// Each flow with its share of the link at full speed.
-    users: Vec<(u64, f64)>,
+    users: SmallVec<[(u64, f64); 1]>,
     demand: f64,
 }
 

@@ -70,8 +70,7 @@ entry! {
         network_inflation: f64 as Factor,
         /// Multiplies a channel's rate in a tree, whose two phases really run side by side.
         tree_factor: f64 as Factor,
-        /// What is left of that rate in an algorithm that spans nodes.
-        network_share: f64 as Factor,
+
         /// The bytes of a chunk after which the next rank can start.
         slice: u64 as Size,
         chunk: u64 as Size,
@@ -88,6 +87,7 @@ pub struct Generation {
     pub tree_ll128: [f64; 3],
     pub tree: [f64; 3],
     pub rates: [f64; 3],
+    pub network_rates: [f64; 3],
     /// The share of the links' rate that NVLS achieves, and the rate of one of its channels.
     #[serde(default)]
     pub nvls: (f64, f64),

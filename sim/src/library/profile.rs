@@ -72,6 +72,8 @@ impl Profile {
 
     fn wire(&self, shape: &Shape, protocol: VendorProtocol) -> Wire {
         let costs = &Data::get().protocols[protocol.name()];
+        let generation = shape.generation;
+        let rates = if shape.nodes > 1 { generation.network_rates } else { generation.rates };
         Wire {
             launch: self.release.launch,
             step: costs.step,
@@ -83,11 +85,7 @@ impl Profile {
                 },
             network_share: 1.0,
             inflation: [costs.inflation, costs.network_inflation],
-            channel_rate: Some(
-                shape.generation.rates[protocol as usize]
-                    * 1e9
-                    * if shape.nodes > 1 { costs.network_share } else { 1.0 },
-            ),
+            channel_rate: Some(1e9 * rates[protocol as usize]),
             slice: costs.slice as f64,
             has_handshake: false,
             routing: Routing {

@@ -86,6 +86,29 @@ impl Tour<'_> {
     }
 }
 
+/// `start`, and then the others by turns on either side of it. Between them, the orders from every
+/// start in both directions use all links of a whole mesh equally, which a search rarely finds.
+fn zigzag(start: usize, members: usize, is_mirrored: bool) -> impl Iterator<Item = usize> {
+    (0..members).map(move |step| {
+        let distance = step.div_ceil(2);
+        let is_ahead = (step % 2 == 1) != is_mirrored;
+        (start + if is_ahead { distance } else { members - distance }) % members
+    })
+}
+
+/// Where the search starts. A closed ring keeps one member out of the zigzag, to close it with.
+fn first_orders(starts: &[usize], members: usize, is_closed: bool) -> Vec<Vec<usize>> {
+    let order = |(index, &start): (usize, &usize)| {
+        if !is_closed {
+            return zigzag(start, members, starts[..index].contains(&start)).collect();
+        }
+        let others = members - 1;
+        let rest = zigzag(index % others, others, index / others % 2 == 1);
+        [0].into_iter().chain(rest.map(|other| other + 1)).collect()
+    };
+    starts.iter().enumerate().map(order).collect()
+}
+
 impl Members<'_> {
     fn route(&self, from: usize, to: usize) -> &[u32] {
         &self.node.between[self.gpus[from] as usize][self.gpus[to] as usize].links
@@ -153,10 +176,13 @@ impl Members<'_> {
         let bound = bound.min(rings * widest);
         let mut uses = vec![0.0; self.node.links.len()];
         let mut prices = vec![1.0; self.node.links.len()];
-        let mut orders = vec![Vec::new(); starts.len()];
+        let mut orders = first_orders(starts, members, is_closed);
+        for link in orders.iter().flat_map(|order| self.links_of(order, is_closed)) {
+            uses[link as usize] += 1.0;
+        }
         let mut best = Found::default();
-        for _ in 0..EFFORT.div_ceil(members) {
-            for (order, &start) in orders.iter_mut().zip(starts) {
+        for round in 0..=EFFORT.div_ceil(members) {
+            for (order, &start) in orders.iter_mut().zip(starts).filter(|_| round > 0) {
                 for link in self.links_of(order, is_closed) {
                     uses[link as usize] -= 1.0;
                 }

@@ -95,6 +95,9 @@ fn estimate(
     let intra = if is_near { table.nvlink[index] } else { table.pcie[index] };
     let inter =
         if shape.per_node == 1 { estimates.tree.network[index] } else { table.network[index] };
+    // Simple also pays the stated latency for its flush.
+    let stated = 1e6 * profile.network.cluster.network.kind.stated_latency;
+    let inter = inter + if protocol == VendorProtocol::Simple { 2.0 * stated } else { stated };
     let depth = f64::from(shape.nodes.ilog2());
     // Across nodes the cap follows the host's processor, taken here to be a recent one.
     let ll_cap = if shape.nodes > 1 {

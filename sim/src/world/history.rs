@@ -28,20 +28,16 @@ pub struct StreamActivity {
 pub struct Usage {
     /// Seconds for which the ranks' average channels moved bytes, added up.
     pub channel_time: Time,
-    links: FxHashMap<LinkId, LinkUse>,
+    /// The seconds for which its calls have had each link.
+    own: FxHashMap<LinkId, Time>,
+    /// Those for which other calls have had it in the middle of these.
+    rivals: FxHashMap<LinkId, Time>,
+    /// The last of its calls to use each link, and what the link had carried in all by then.
+    last: FxHashMap<LinkId, (u64, Time)>,
     /// How many of its calls have been started.
     pub(super) calls: u64,
     /// By stream, the seconds for which ranks have waited for that one to start a call, added up.
     waits: FxHashMap<usize, Time>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct LinkUse {
-    own: Time,
-    /// The seconds for which other calls have had the link in the middle of these.
-    rivals: Time,
-    /// The last call that has used it, and what the link had carried in all by then.
-    last: (u64, Time),
 }
 
 /// The link that calls have needed longest.
@@ -62,22 +58,23 @@ impl Usage {
     pub(super) fn add(&mut self, channel_time: Time, loads: impl Iterator<Item = (LinkId, Time)>) {
         self.channel_time += channel_time;
         for (link, seconds) in loads {
-            self.links.entry(link).or_default().own += seconds;
+            *self.own.entry(link).or_default() += seconds;
         }
     }
 
     pub(super) fn add_rivals(&mut self, link: LinkId, seconds: Time) {
-        self.links.entry(link).or_default().rivals += seconds;
+        *self.rivals.entry(link).or_default() += seconds;
     }
 
     /// Takes in one step's use of a link, which had carried bytes for `total` seconds before it.
     pub(super) fn add_step(&mut self, link: LinkId, seconds: Time, total: Time) {
-        let known = self.links.entry(link).or_default();
-        if known.last.0 == self.calls {
-            known.rivals += total - known.last.1;
+        *self.own.entry(link).or_default() += seconds;
+        if let Some((call, before)) = self.last.insert(link, (self.calls, total + seconds))
+            && call == self.calls
+            && total > before
+        {
+            self.add_rivals(link, total - before);
         }
-        known.own += seconds;
-        known.last = (self.calls, total + seconds);
     }
 
     pub(super) fn add_wait(&mut self, late_stream: usize, seconds: Time) {
@@ -92,13 +89,12 @@ impl Usage {
 
     /// The first of the links that were busy longest.
     pub fn busiest(&self) -> Option<BusiestLink> {
-        let busy = |(&link, each): (&LinkId, &LinkUse)| BusiestLink {
-            link,
-            seconds: each.own + each.rivals,
-            rivals: each.rivals,
+        let busy = |(&link, own): (&LinkId, &Time)| {
+            let rivals = self.rivals.get(&link).copied().unwrap_or(0.0);
+            BusiestLink { link, seconds: own + rivals, rivals }
         };
-        let most = self.links.iter().map(|each| busy(each).seconds).reduce(f64::max)?;
-        let equals = self.links.iter().map(busy).filter(|each| each.seconds >= most * (1.0 - 1e-6));
+        let most = self.own.iter().map(|each| busy(each).seconds).reduce(f64::max)?;
+        let equals = self.own.iter().map(busy).filter(|each| each.seconds >= most * (1.0 - 1e-6));
         equals.min_by_key(|each| each.link)
     }
 }

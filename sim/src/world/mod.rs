@@ -25,6 +25,7 @@ use ringwright_engine::protocol::{OwnedWorkBatch, WorkBatch};
 use ringwright_engine::tuner::Tuner;
 use ringwright_types::{Address, Error, Limit, Result, impl_names};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::faults::{Fault, Noise};
 use crate::library::Library;
@@ -120,7 +121,7 @@ pub struct Stream {
     current: Option<(Time, Option<u64>)>,
     pub capture: Option<Vec<Command>>,
     /// Events for when so many commands have finished.
-    waiters: Vec<(u64, Event)>,
+    waiters: SmallVec<[(u64, Event); 1]>,
     is_dead: bool,
 }
 
@@ -211,7 +212,7 @@ impl World {
 
     pub fn create_stream(&mut self, gpu: u32) -> usize {
         self.live_streams[gpu as usize] += 1;
-        self.streams.push(Stream { gpu, ..Stream::default() });
+        self.streams.push(Stream { gpu, queue: VecDeque::with_capacity(1), ..Stream::default() });
         self.streams.len() - 1
     }
 
@@ -371,9 +372,12 @@ impl World {
         {
             self.history.activities.push(StreamActivity { stream: id, tag, start, end: self.now });
         }
-        for (_, event) in stream.waiters.extract_if(.., |waiter| waiter.0 <= stream.finished) {
-            self.events.schedule(self.now, event);
-        }
+        stream.waiters.retain(|&mut (count, event)| {
+            if count <= stream.finished {
+                self.events.schedule(self.now, event);
+            }
+            count > stream.finished
+        });
         if !stream.queue.is_empty() {
             self.events.schedule(self.now, Event::Start(id));
         }
