@@ -308,16 +308,18 @@ struct DevComm {
   u64 tag;
   /// It is 0 without remote peers.
   u64 net_buffer;
-  u32 rank;
-  u32 ranks;
-  u32 pad_columns;
-  u32 pad_column_mask;
   /// This and the next four are offsets into any rank's comm buffer.
   u64 sequences;
   u64 signal_pads;
   u64 ll_buffers;
-  u64 scratch;
   u64 inboxes;
+  u64 scratch;
+  /// This and the next two are offsets into any rank's net buffer.
+  u64 net_ll_buffers;
+  u64 net_inboxes;
+  u64 net_scratch;
+  u32 rank;
+  u32 ranks;
   u32 scratch_units;
   u32 channels;
   /// How many of `PlanArgs::words` the interpreter needs. A flat plan has 0.
@@ -329,10 +331,8 @@ struct DevComm {
   /// The row whose handshakes arrive in inboxes.
   u16 inbox_row;
   u32 host_shift;
-  /// This and the next two are offsets into any rank's net buffer.
-  u64 net_ll_buffers;
-  u64 net_inboxes;
-  u64 net_scratch;
+  u32 pad_columns;
+  u32 pad_column_mask;
 };
 
 /// The arguments of `run_plans`.
@@ -353,6 +353,7 @@ struct LlPeer {
 
 /// The arguments of `run_ll`.
 struct LlArgs {
+  DevComm comm;
   u64 input;
   u64 output;
   u64 signature[2];
@@ -363,8 +364,6 @@ struct LlArgs {
   /// Whether all that is received is reduced into one result.
   u32 reduces;
   LlPeer peers[MAX_LL_RANKS];
-  /// It is last, since a local call reads only its start and each cache line costs time.
-  DevComm comm;
 };
 
 /// The arguments of `run_work_items`, which is one burst of a host-driven launch.

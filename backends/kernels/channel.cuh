@@ -104,9 +104,9 @@ INLINE Outcome open_channel(Resolver& resolver) {
   // These loads come first, so that they overlap with the control thread's.
   resolver.load_peers();
   if (is_control_thread()) {
-    u64 earlier_failure = comm.buffer != 0 ? load_relaxed(comm.buffer + COMM_FAILURE) : 0;
     reset_block_state(comm);
     select_record(channel, work.signature);
+    u64 earlier_failure = comm.buffer != 0 ? load_relaxed(comm.buffer + COMM_FAILURE) : 0;
     bool needs_scratch = resolver.has(ACQUIRES_SCRATCH);
     u64 scratch = needs_scratch ? claim_scratch(comm, resolver.number, work.is_collective) : 0;
     own_scratch = scratch;

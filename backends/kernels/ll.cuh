@@ -125,11 +125,7 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   // The own row's last thread has the least to do.
   bool keeps_record = is_own_row && threadIdx.x == blockDim.x - 1;
   if (keeps_record) {
-    if (HAS_NETWORK) {
-      reset_block_state(comm);
-    } else {
-      reset_block_state_for_waits(comm);
-    }
+    reset_block_state(comm);
     select_record(channel, args.signature);
   }
   __syncthreads();

@@ -33,19 +33,6 @@ INLINE void reset_block_state(const DevComm& comm) {
   block_state.comm = comm;
 }
 
-// Like that, but with only what a wait for local peers and its failure read. It is faster.
-INLINE void reset_block_state_for_waits(const DevComm& comm) {
-  block_state.failure = 0;
-  DevComm& copy = block_state.comm;
-  copy.buffer = comm.buffer;
-  copy.status = comm.status;
-  copy.timeout_ns = comm.timeout_ns;
-  copy.tag = comm.tag;
-  copy.net_buffer = 0;
-  copy.rank = comm.rank;
-  copy.ranks = comm.ranks;
-}
-
 // Returns whether it is the block's first failure.
 INLINE bool note_failure(u64 failure) { return atomicCAS(&block_state.failure, 0, failure) == 0; }
 

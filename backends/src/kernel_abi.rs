@@ -93,16 +93,18 @@ pub struct DevComm {
     pub tag: u64,
     /// It is 0 without remote peers.
     pub net_buffer: u64,
-    pub rank: u32,
-    pub ranks: u32,
-    pub pad_columns: u32,
-    pub pad_column_mask: u32,
     /// This and the next four are offsets into any rank's comm buffer.
     pub sequences: u64,
     pub signal_pads: u64,
     pub ll_buffers: u64,
-    pub scratch: u64,
     pub inboxes: u64,
+    pub scratch: u64,
+    /// This and the next two are offsets into any rank's net buffer.
+    pub net_ll_buffers: u64,
+    pub net_inboxes: u64,
+    pub net_scratch: u64,
+    pub rank: u32,
+    pub ranks: u32,
     pub scratch_units: u32,
     pub channels: u32,
     /// How many of `PlanArgs::words` the interpreter needs. A flat plan has 0.
@@ -114,10 +116,8 @@ pub struct DevComm {
     /// The row whose handshakes arrive in inboxes.
     pub inbox_row: u16,
     pub host_shift: u32,
-    /// This and the next two are offsets into any rank's net buffer.
-    pub net_ll_buffers: u64,
-    pub net_inboxes: u64,
-    pub net_scratch: u64,
+    pub pad_columns: u32,
+    pub pad_column_mask: u32,
 }
 
 #[repr(C)]
@@ -313,6 +313,7 @@ pub struct LlPeer {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct LlArgs {
+    pub comm: DevComm,
     pub input: u64,
     pub output: u64,
     pub signature: [u64; 2],
@@ -323,8 +324,6 @@ pub struct LlArgs {
     /// Whether all that is received is reduced into one result.
     pub reduces: u32,
     pub peers: [LlPeer; MAX_LL_RANKS],
-    /// It is last, since a local call reads only its start and each cache line costs time.
-    pub comm: DevComm,
 }
 
 /// The arguments of `run_work_items`, which is one burst of a host-driven launch.

@@ -150,9 +150,9 @@ gpus:
 networks:
   infiniband: { source: sweeps, latency: 2us, message_time: 0.62us, bulk_latency: 0.58us, efficiency: 0.98, spine_efficiency: 0.9, speed: 400Gb/s, max_rate: 1TB/s, gpudirect: true, rdma: true, is_nvlink: false }
   roce: { like: infiniband, latency: 2us, message_time: 1us, bulk_latency: 1us, efficiency: 0.96 }
-  slingshot: { like: infiniband, latency: 1.6us, message_time: 1.7us, bulk_latency: 17us, efficiency: 0.93, spine_efficiency: 1, speed: 200Gb/s }
+  slingshot: { like: infiniband, latency: 1.6us, message_time: 1.7us, bulk_latency: 20.5us, efficiency: 0.93, spine_efficiency: 1, speed: 200Gb/s }
   efa: { like: infiniband, latency: 14us, message_time: 7.3us, bulk_latency: 2us, stated_latency: 75us, efficiency: 0.92, speed: 100Gb/s }
-  tcp: { like: infiniband, latency: 12.2us, message_time: 2.6us, bulk_latency: 30us, efficiency: 0.94, spine_efficiency: 0.6, speed: 100Gb/s, max_rate: 3.6GB/s, gpudirect: false, rdma: false }
+  tcp: { like: infiniband, latency: 12.2us, message_time: 2.6us, bulk_latency: 30us, efficiency: 0.94, spine_efficiency: 0.6, speed: 100Gb/s, max_rate: 2.98GB/s, gpudirect: false, rdma: false }
   tcpx: { like: infiniband, latency: 100us, message_time: 30us, efficiency: 0.8, speed: 200Gb/s }
   tcpxo: { like: infiniband, latency: 22us, message_time: 3us, bulk_latency: 4us, efficiency: 0.95, speed: 200Gb/s }
   nvlink: { like: infiniband, latency: 0us, efficiency: 1, rdma: false, is_nvlink: true }

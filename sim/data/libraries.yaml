@@ -53,9 +53,9 @@ libraries:
 
 # What a hop costs beyond the link's own latency. src/library/data.rs explains the fields.
 protocols:
-  LL: { step: 0.33us, network_step: 0.89us, crowding: 0.06us, network_crowding: 0.75, inflation: 2, network_inflation: 4, tree_factor: 1, slice: 2KiB, chunk: 32KiB }
-  LL128: { step: 1.4us, network_step: 4.5us, crowding: 0.3us, network_crowding: 0.22, inflation: 1.0667, network_inflation: 2, tree_factor: 3, slice: 64KiB, chunk: 576000 }
-  Simple: { step: 3.1us, network_step: 22us, crowding: 0.5us, network_crowding: 2, inflation: 1, network_inflation: 1, tree_factor: 1.5, slice: 256KiB, chunk: 2MiB }
+  LL: { step: 0.33us, network_step: 0.963us, crowding: 0.06us, network_crowding: 0.874, inflation: 2, network_inflation: 4, tree_factor: 1, slice: 2KiB, chunk: 32KiB }
+  LL128: { step: 1.4us, network_step: 4.11us, crowding: 0.3us, network_crowding: 0.197, inflation: 1.0667, network_inflation: 1.73, tree_factor: 3, slice: 64KiB, chunk: 576000 }
+  Simple: { step: 3.1us, network_step: 19.4us, crowding: 0.5us, network_crowding: 2.08, inflation: 1, network_inflation: 1, tree_factor: 1.5, slice: 256KiB, chunk: 2MiB }
 
 # By GPU architecture. The lists are NCCL's caps in GB/s for one node, two nodes and more;
 # `rates` is the payload that one channel really moves with LL, LL128 and Simple, and `network_rates`
@@ -67,21 +67,21 @@ generations:
     tree_ll128: [20, 20, 20]
     tree: [26.5, 18.5, 10]
     rates: [3.3, 11, 12]
-    network_rates: [2.21, 7.7, 10.3]
+    network_rates: [2.21, 7.7, 9.99]
   - architectures: [sm80, sm86, sm89, xe-hpc, xe2]
     ll: [87.7, 22.5, 19]
     ring_ll128: 20
     tree_ll128: [20, 20, 20]
     tree: [24, 23.6, 17.8]
     rates: [3.1, 11, 11.5]
-    network_rates: [2.08, 7.7, 9.89]
+    network_rates: [2.34, 8.32, 9.89]
   - architectures: [sm90, sm120]
     ll: [141, 45, 35]
     ring_ll128: 36.7
     tree_ll128: [36.7, 36.7, 29]
     tree: [38.7, 41.4, 36]
     rates: [6.5, 13.9, 23.2]
-    network_rates: [4.36, 9.73, 20]
+    network_rates: [4.21, 10.6, 21.2]
     # NVLS's share of the links' rate, and the rate of one of its channels.
     nvls: [0.85, 50]
   - architectures: [sm100]
@@ -90,7 +90,7 @@ generations:
     tree_ll128: [55.6, 31.67, 20]
     tree: [70, 42.8, 24]
     rates: [6.5, 13.3, 26]
-    network_rates: [4.36, 9.31, 22.4]
+    network_rates: [4.78, 9.31, 22.4]
     nvls: [0.74, 50]
   # RCCL has models of its own, which this approximates in NCCL's terms.
   - architectures: [gfx908, gfx90a, gfx942, gfx950, gfx1200]
@@ -99,7 +99,7 @@ generations:
     tree_ll128: [0, 0, 0]
     tree: [6, 9, 9]
     rates: [5, 6, 9]
-    network_rates: [3.35, 4.2, 7.74]
+    network_rates: [3.59, 4.2, 8.34]
 
 # NCCL's estimates, in microseconds, for LL, LL128 and Simple.
 estimates:
