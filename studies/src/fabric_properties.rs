@@ -149,8 +149,9 @@ proptest! {
             Case { gigabits: 1.25 * case.gigabits, ..case },
             Case { link_gbs: 1.25 * case.link_gbs, ..case },
         ];
-        // Under ECMP other connections collide, on a real fabric too.
-        if !case.fabric.contains("ecmp") {
+        // On real fabrics too, ECMP then has other collisions, and another rail means more relays over PCIe.
+        let relays_over_pcie = case.fabric.contains("rail-only") && case.machine.0.contains("l40s");
+        if !case.fabric.contains("ecmp") && !relays_over_pcie {
             better.push(Case { nics: case.nics + 1, ..case });
         }
         for case in better {

@@ -31,13 +31,14 @@ fn assert_near(value: f64, expected: f64) {
 
 #[test]
 fn nvlink_domains_are_joined_by_the_network() {
+    let workload = "workload: [ all_to_all: { size: 720MiB } ]";
     let racks =
-        |nodes| simulate(&on_nccl(&format!("preset: gb200-nvl72, nodes: {nodes}"), ALL_TO_ALL));
+        |nodes| simulate(&on_nccl(&format!("preset: gb200-nvl72, nodes: {nodes}"), workload));
     assert!(limit(&racks(18)).1.contains("links"));
     let report = racks(20);
     assert!(report["hardware"].as_str().unwrap().contains("domains of 18 nodes"));
     // Each GPU of the small domain sends nine tenths of its bytes through its NIC.
-    assert_near(report["time_us"].as_f64().unwrap(), 0.9 * 1073.74 / 49e-3);
+    assert_near(report["time_us"].as_f64().unwrap(), 0.9 * 755.0 / 49e-3);
     let ring = |size| {
         bandwidth(&on_nccl(&format!("preset: gb200-nvl72, nodes: 8, nvlink_nodes: {size}"), RING))
     };

@@ -90,7 +90,7 @@ pub fn parse(text: &str) -> Result<Topology, String> {
     );
     let text = joined.replace_all(&joined.replace_all(&text, "$1 $2"), "$1 $2").into_owned();
     let table = Table::find(&text)?.ok_or(
-    "it is not NCCL's or lstopo's XML, Slurm's topology.conf, nor the output of `nvidia-smi topo -m`, \
+    "it is not NCCL's topology XML, lstopo's or Slurm's topology.conf, nor the output of `nvidia-smi topo -m`, \
      `rocm-smi --showtopo`, `amd-smi topology`, `xpu-smi topology -m` or `ibnetdiscover`",
 )?;
     check(&table)?;
