@@ -68,9 +68,12 @@ impl Memory {
             let (order, kind, name, leak): (_, _, Arc<str>, _) = match entry.owner {
                 Owner::User => (1, "user", "user".into(), None),
                 Owner::Shared => (2, "shared", "shared".into(), None),
-                Owner::Communicator { id, name } => (3, "communicator", name, leaks.get(&id)),
+                Owner::Communicator(comm) => {
+                    (3, "communicator", comm.name.clone(), leaks.get(&comm.id))
+                }
             };
-            let key = (order, kind, name, leak, entry.purpose, entry.kind == MemoryKind::Host);
+            let purpose = Arc::<str>::from(entry.purpose);
+            let key = (order, kind, name, leak, purpose, entry.kind == MemoryKind::Host);
             let (allocations, bytes) = held.entry(key).or_insert((0, 0));
             *allocations += entry.count;
             *bytes += entry.bytes;

@@ -49,14 +49,14 @@ impl ProcessResult {
         let sites = vec![SiteRecord::default(); workload.sites.len()];
         let mut records =
             vec![Record { sites, ..Record::default() }; (workload.ranks - share) as usize];
-        records[0].fault = Some(Fault {
+        records[0].fault = Some(Box::new(Fault {
             error: error.renumbered(|process| process * share),
             within: None,
             rank: 0,
             at: self.records.iter().map(|record| record.finished).max().unwrap_or_default(),
             position: Position::default(),
             request_number: None,
-        });
+        }));
         vec![self, Self { records, ..Self::default() }]
     }
 }

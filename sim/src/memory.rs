@@ -1,6 +1,6 @@
 //! The cluster's memory: one sparse address space, and a budget for each GPU.
 
-use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 
 use ringwright_types::{Address, Error, Result};
 use rustc_hash::FxHashMap;
@@ -8,14 +8,18 @@ use rustc_hash::FxHashMap;
 const PAGE: u64 = 16 << 10;
 
 struct Block {
-    bytes: u64,
+    start: Address,
+    /// The address after its last byte, or `None` once it is freed.
+    end: Option<NonZeroU64>,
     /// The GPU whose budget pays for it.
     charged_to: Option<u32>,
 }
 
 /// Untouched memory reads as zeros and costs nothing. Addresses are never reused.
 pub struct Memory {
-    blocks: BTreeMap<Address, Block>,
+    /// In order of address. Freed ones are swept out when they are half of all.
+    blocks: Vec<Block>,
+    freed: usize,
     next: Address,
     pub free: Vec<u64>,
     pages: FxHashMap<u64, Box<[u8]>>,
@@ -27,7 +31,8 @@ pub struct Memory {
 impl Memory {
     pub fn new(free: Vec<u64>) -> Self {
         Self {
-            blocks: BTreeMap::new(),
+            blocks: Vec::new(),
+            freed: 0,
             next: PAGE,
             free,
             pages: FxHashMap::default(),
@@ -47,14 +52,27 @@ impl Memory {
             self.free[gpu as usize] = self.free[gpu as usize].checked_sub(bytes).ok_or(full)?;
         }
         self.next = end;
-        self.blocks.insert(address, Block { bytes, charged_to });
+        self.blocks.push(Block {
+            start: address,
+            end: NonZeroU64::new(address + bytes),
+            charged_to,
+        });
         Ok(address)
     }
 
     pub fn release(&mut self, address: Address) {
-        let Some(Block { bytes, charged_to }) = self.blocks.remove(&address) else { return };
-        if let Some(gpu) = charged_to {
+        let Ok(place) = self.blocks.binary_search_by_key(&address, |block| block.start) else {
+            return;
+        };
+        let Some(end) = self.blocks[place].end.take() else { return };
+        let bytes = end.get() - address;
+        if let Some(gpu) = self.blocks[place].charged_to {
             self.free[gpu as usize] += bytes;
+        }
+        self.freed += 1;
+        if 2 * self.freed > self.blocks.len() {
+            self.blocks.retain(|block| block.end.is_some());
+            self.freed = 0;
         }
         self.forget_pages(address / PAGE..(address + bytes).div_ceil(PAGE));
         if self.words.len() > 2 * self.words_after_sweep {
@@ -75,23 +93,29 @@ impl Memory {
         }
     }
 
+    /// The last block that starts at or before `address`, with its end, unless it is freed.
+    fn block_before(&self, address: Address) -> Option<(&Block, Address)> {
+        let after = self.blocks.partition_point(|block| block.start <= address);
+        let block = self.blocks[..after].last()?;
+        Some((block, block.end?.get()))
+    }
+
     /// Fails as a GPU would on a range that is not within one live allocation.
     pub fn check(&self, address: Address, bytes: u64) -> Result<()> {
-        match self.blocks.range(..=address).next_back() {
-            Some((start, block)) if address + bytes <= start + block.bytes => Ok(()),
+        match self.block_before(address) {
+            Some((_, end)) if address + bytes <= end => Ok(()),
             _ => Err(Error::Driver(format!("illegal access to {bytes} bytes at {address:#x}"))),
         }
     }
 
     /// The start and the size of the live block of device memory that holds `address`.
     pub fn device_block(&self, address: Address) -> Option<(Address, u64)> {
-        let (&start, block) = self.blocks.range(..=address).next_back()?;
-        (block.charged_to.is_some() && address < start + block.bytes)
-            .then_some((start, block.bytes))
+        let (block, end) = self.block_before(address)?;
+        (block.charged_to.is_some() && address < end).then_some((block.start, end - block.start))
     }
 
     pub fn live_blocks(&self) -> usize {
-        self.blocks.len()
+        self.blocks.len() - self.freed
     }
 
     /// The page, the range within it and the offset in the whole, for each piece of a range.

@@ -9,7 +9,7 @@ use super::context::Context;
 use super::status::CommInfo;
 use crate::bootstrap::{RankAndSize, Rendezvous};
 use crate::config::CommOptions;
-use crate::memory::ledger::Owner;
+use crate::memory::ledger::{Owner, OwningComm};
 use crate::protocol::PeerInfo;
 
 #[derive(Clone)]
@@ -37,7 +37,7 @@ pub(super) enum Derivation<'a> {
 
 impl InitArgs {
     pub(super) fn owner(&self) -> Owner {
-        Owner::Communicator { id: self.id, name: self.name.clone() }
+        Owner::Communicator(Arc::new(OwningComm { id: self.id, name: self.name.clone() }))
     }
 
     pub(super) fn member(&self) -> RankAndSize {

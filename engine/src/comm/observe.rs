@@ -79,16 +79,16 @@ fn memory_entries(contexts: DeviceContexts, statuses: &[Arc<CommStatus>]) -> Vec
     let entries = contexts.iter().flat_map(|context| context.memory.entries());
     for entry in entries.filter(|entry| entry.bytes > 0) {
         let next_number = communicators.len() as u32;
-        let (number, status) = match entry.owner {
-            Owner::Communicator { id, .. } => {
-                *communicators.entry(id).or_insert((next_number, None))
+        let (number, status) = match &entry.owner {
+            Owner::Communicator(comm) => {
+                *communicators.entry(comm.id).or_insert((next_number, None))
             }
             Owner::User | Owner::Shared => (0, None),
         };
         let (holder, name) = match entry.owner {
             Owner::User => (Holder::User, "user".into()),
             Owner::Shared => (Holder::Pool, "pools".into()),
-            Owner::Communicator { name, .. } => (Holder::Communicator, name),
+            Owner::Communicator(comm) => (Holder::Communicator, comm.name.clone()),
         };
         let key = (holder, number, entry.purpose.clone(), entry.kind, entry.bytes / entry.count);
         let index = *indices.entry(key).or_insert(merged.len());
@@ -99,7 +99,7 @@ fn memory_entries(contexts: DeviceContexts, statuses: &[Arc<CommStatus>]) -> Vec
                 name,
                 origin: status.map(|status| status.info.origin.clone()).unwrap_or_default(),
                 is_leaked: status.is_some_and(CommStatus::is_leaked),
-                purpose: entry.purpose,
+                purpose: entry.purpose.into(),
                 on_host: entry.kind == MemoryKind::Host,
                 blocks: 0,
                 bytes: 0,

@@ -73,7 +73,7 @@ impl DeviceMemory {
         bytes: u64,
     ) -> Result<Allocation> {
         let kind = MemoryKind::Device;
-        let entry = Entry { owner, purpose: purpose.into(), kind, count: 1, bytes };
+        let entry = Entry { owner, purpose: purpose.to_owned().into(), kind, count: 1, bytes };
         self.allocate_listed(entry, Sharing::Private)
     }
 
@@ -121,7 +121,7 @@ impl DeviceMemory {
     pub(super) fn allocate_for_channels(
         self: &Arc<Self>,
         owner: Owner,
-        purpose: &str,
+        purpose: &'static str,
         bytes: u64,
         placement: Placement,
     ) -> Result<Allocation> {

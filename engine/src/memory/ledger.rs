@@ -1,5 +1,6 @@
 //! Who holds a device's memory, and for what.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -22,16 +23,20 @@ pub enum Owner {
     User,
     /// Memory that the device's communicators share.
     Shared,
-    Communicator {
-        id: u128,
-        name: Arc<str>,
-    },
+    /// A simulation has millions of entries, so a communicator's share one description.
+    Communicator(Arc<OwningComm>),
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct OwningComm {
+    pub id: u128,
+    pub name: Arc<str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub owner: Owner,
-    pub purpose: Arc<str>,
+    pub purpose: Cow<'static, str>,
     /// Host memory is listed, but counts towards no total.
     pub kind: MemoryKind,
     /// How many blocks of one size the entry stands for.

@@ -59,7 +59,7 @@ impl RankRunner<'_> {
             }
         }
         self.last_state.get_or_insert(HostState::Running);
-        self.record.fault = Some(fault);
+        self.record.fault = Some(Box::new(fault));
         self.awaiting = None;
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ringwright_engine::comm::Communicator;
 use ringwright_types::{Error, Result};
 use ringwright_workloads::{Group, GroupPlace};
+use rustc_hash::FxHashMap;
 
 use super::record::CommunicatorRecord;
 
@@ -19,7 +20,7 @@ pub struct Member {
 pub struct Groups {
     members: Vec<Member>,
     /// How often each `group` step has run, which tells its communicators apart.
-    times_made: BTreeMap<u32, u64>,
+    times_made: FxHashMap<u32, u64>,
     /// The largest destroyed communicator of each `group` step.
     destroyed: BTreeMap<u32, CommunicatorRecord>,
 }

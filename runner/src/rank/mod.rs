@@ -24,6 +24,7 @@ use ringwright_engine::protocol::MemoryKind;
 use ringwright_telemetry::snapshot::HostState;
 use ringwright_types::{Error, Rank, Result};
 use ringwright_workloads::{BenchStep, Group, GroupPlace, Step, Workload};
+use rustc_hash::FxHashMap;
 
 /// Is told of each group of calls before it is enqueued.
 pub type CallObserver = fn(&Communicator, &[CollArgs], &[P2pArgs]);
@@ -86,7 +87,7 @@ pub struct RankRunner<'a> {
     allocations: Vec<(Arc<str>, Allocation)>,
     graphs: BTreeMap<Arc<str>, (GraphId, Captured)>,
     capturing: Option<(StreamId, Captured)>,
-    prepared: BTreeMap<usize, Arc<Prepared>>,
+    prepared: FxHashMap<usize, Arc<Prepared>>,
     /// Two words for each site: its time and its wrong elements.
     counters: Allocation,
     /// The line of the step in progress.
@@ -118,7 +119,7 @@ impl<'a> RankRunner<'a> {
             allocations: Vec::new(),
             graphs: BTreeMap::new(),
             capturing: None,
-            prepared: BTreeMap::new(),
+            prepared: FxHashMap::default(),
             counters,
             line: None,
             growth: Growth::default(),

@@ -15,7 +15,7 @@ pub struct Record {
     pub communicators: Vec<CommunicatorRecord>,
     /// The times of a benchmark's marks.
     pub marks: Vec<Duration>,
-    pub fault: Option<Fault>,
+    pub fault: Option<Box<Fault>>,
     pub warnings: Vec<String>,
     /// The transport of the rank's first communicator, in words.
     pub transport: Option<String>,

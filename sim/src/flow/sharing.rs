@@ -37,17 +37,30 @@ struct Link {
 pub struct Sharing {
     flows: FxHashMap<u64, Flow>,
     links: Vec<Link>,
+    /// A flow that has been alone since it began. Nothing can slow it, so `links` leaves it out.
+    alone: Option<u64>,
     /// Flows whose speed may have to change.
     disturbed: Vec<u64>,
 }
 
 impl Sharing {
-    pub fn start(&mut self, id: u64, estimate: Arc<Estimate>, now: Time) {
+    fn add_to_links(&mut self, id: u64, estimate: &Estimate) {
         for &(link, seconds) in &estimate.loads {
             self.links.resize_with(self.links.len().max(link as usize + 1), Link::default);
             let link = &mut self.links[link as usize];
             link.users.push((id, seconds / estimate.time));
             link.demand += seconds / estimate.time;
+        }
+    }
+
+    pub fn start(&mut self, id: u64, estimate: Arc<Estimate>, now: Time) {
+        if let Some(first) = self.alone.take() {
+            self.add_to_links(first, &self.flows[&first].estimate.clone());
+        }
+        if self.flows.is_empty() {
+            self.alone = Some(id);
+        } else {
+            self.add_to_links(id, &estimate);
         }
         self.flows.insert(
             id,
@@ -64,7 +77,11 @@ impl Sharing {
     }
 
     pub fn stop(&mut self, id: u64) {
-        for &(link, _) in self.flows.remove(&id).iter().flat_map(|flow| &flow.estimate.loads) {
+        let Some(flow) = self.flows.remove(&id) else { return };
+        if self.alone.take().is_some() {
+            return;
+        }
+        for &(link, _) in &flow.estimate.loads {
             let link = &mut self.links[link as usize];
             link.users.retain(|user| user.0 != id);
             if link.demand > FULL {
@@ -108,7 +125,9 @@ impl Sharing {
     }
 
     pub fn users_of(&self, link: LinkId) -> impl Iterator<Item = u64> {
-        self.links.get(link as usize).into_iter().flat_map(|link| &link.users).map(|user| user.0)
+        let uses = |id: &u64| self.flows[id].estimate.loads.iter().any(|load| load.0 == link);
+        let listed = self.links.get(link as usize).into_iter().flat_map(|link| &link.users);
+        listed.map(|user| user.0).chain(self.alone.filter(uses))
     }
 
     /// Stops the flow from `now` until `then`.
@@ -130,6 +149,9 @@ impl Sharing {
                 continue;
             }
             reached.push(id);
+            if self.alone.is_some() {
+                continue;
+            }
             for &(number, _) in &flow.estimate.loads {
                 let link = &self.links[number as usize];
                 if link.demand > FULL && contested.insert(number, 1.0).is_none() {

@@ -89,10 +89,11 @@ impl Profile {
             slice: costs.slice as f64,
             has_handshake: false,
             routing: Routing {
-                nic: if shape.local == Local::Nvlink && shape.per_node > 1 {
-                    NicChoice::SameRail
-                } else {
-                    NicChoice::Own
+                nic: match shape.local {
+                    _ if shape.per_node == 1 => NicChoice::Own,
+                    Local::Nvlink => NicChoice::SameRail,
+                    Local::Pcie | Local::Shm => NicChoice::SameRailOverPcie,
+                    Local::SameGpu => NicChoice::Own,
                 },
                 queue_pairs: CHANNELS_PER_NIC * self.variables.queue_pairs.unwrap_or(1),
                 through_host: false,

@@ -9,7 +9,7 @@ use ringwright_engine::protocol::CommTopology;
 use ringwright_types::Rank;
 use rustc_hash::FxHashMap;
 
-use super::search::{Found, Members};
+use super::search::{Found, Members, NEAR_ENOUGH};
 use crate::network::SimNetwork;
 
 /// Every order takes the nodes in the same sequence. Here a node is a whole NVLink domain.
@@ -34,13 +34,27 @@ struct Local {
 }
 
 impl Local {
-    /// The place of the first rank at each NIC.
-    fn nic_starts(&self, network: &SimNetwork) -> Vec<usize> {
-        let nic = |&gpu: &u32| (network.position(gpu).node, network.nic(gpu).map(|nic| nic.0));
-        let mut firsts = FxHashMap::default();
-        let is_first =
-            |&place: &usize| *firsts.entry(nic(&self.gpus[place])).or_insert(place) == place;
-        (0..self.gpus.len()).filter(is_first).collect()
+    /// The places of the ranks at each NIC.
+    fn places_by_nic(&self, network: &SimNetwork) -> Vec<Vec<usize>> {
+        let mut numbers = FxHashMap::default();
+        let mut places = Vec::<Vec<usize>>::new();
+        for (place, &gpu) in self.gpus.iter().enumerate() {
+            let nic = (network.position(gpu).node, network.nic(gpu).map(|nic| nic.0));
+            let number = *numbers.entry(nic).or_insert(places.len());
+            places.resize(places.len().max(number + 1), Vec::new());
+            places[number].push(place);
+        }
+        places
+    }
+
+    /// Where each of `count` orders enters. They take `nics` NICs in turn, and so do a NIC's GPUs.
+    fn starts(&self, network: &SimNetwork, nics: usize, count: usize) -> Vec<usize> {
+        let by_nic = self.places_by_nic(network);
+        let start = |order: usize| {
+            let places = &by_nic[order % nics];
+            places[order / nics % places.len()]
+        };
+        (0..count).map(start).collect()
     }
 
     /// The GPUs' numbers within their node, if their order matters.
@@ -70,8 +84,28 @@ fn by_node(members: &CommTopology) -> Vec<Local> {
 /// What has been found for a type of node, some of its GPUs and the places at which orders start.
 pub type Searches = FxHashMap<(usize, Vec<u32>, Vec<usize>), Found>;
 
+/// Searches a node's paths from `starts`, or without them at most `most` rings within the node.
+fn search<'a>(
+    network: &SimNetwork,
+    node: &Local,
+    (gpus, starts): (Vec<u32>, Vec<usize>),
+    most: usize,
+    known: &'a mut Searches,
+) -> &'a Found {
+    let key = (network.position(node.gpus[0]).run, gpus, starts);
+    known.entry(key).or_insert_with_key(|(_, gpus, starts)| {
+        let members = Members { node: network.wiring(node.gpus[0]), gpus };
+        if starts.is_empty() { members.rings(most) } else { members.paths(starts) }
+    })
+}
+
 /// How many NICs the orders use, and how many orders there are.
-fn counts(network: &SimNetwork, nodes: &[Local], most: usize) -> (usize, usize) {
+fn counts(
+    network: &SimNetwork,
+    nodes: &[Local],
+    most: usize,
+    known: &mut Searches,
+) -> (usize, usize) {
     let first = &nodes[0];
     let gpu = first.gpus[0];
     let is_linked = |pair: &[u32]| network.has_domains() || network.is_linked(pair[0], pair[1]);
@@ -81,17 +115,29 @@ fn counts(network: &SimNetwork, nodes: &[Local], most: usize) -> (usize, usize) 
     if irregular.is_none() && !first.gpus.windows(2).all(is_linked) {
         return (1, 1);
     }
-    let mut nics = nodes.iter().map(|node| node.nic_starts(network).len()).fold(most, usize::min);
+    let mut nics =
+        nodes.iter().map(|node| node.places_by_nic(network).len()).fold(most, usize::min);
     if network.has_domains() {
         let filling = 1.1 * network.node_type(gpu).gpu.link_rate / nic_rate;
         nics = nics.min(filling.ceil() as usize);
     }
+    let Some(gpus) = irregular else { return (nics, nics) };
     // A NIC that is faster than one link of a mesh takes several ways through it.
-    let ways = irregular.map_or(1, |gpus| {
-        let link_rate = Members { node: network.wiring(gpu), gpus: &gpus }.narrowest();
-        ((nic_rate / link_rate).ceil() as usize).min(gpus.len() - 1)
-    });
-    (nics, nics * ways.min(most / nics))
+    let link_rate = Members { node: network.wiring(gpu), gpus: &gpus }.narrowest();
+    let most_ways = (gpus.len() - 1).min(most / nics);
+    let usual_ways = ((nic_rate / link_rate).ceil() as usize).min(most_ways);
+    let mut best = (0.0, nics);
+    for ways in [usual_ways].into_iter().chain(1..=most_ways) {
+        let starts = first.starts(network, nics, nics * ways);
+        let rate = search(network, first, (gpus.clone(), starts), most, known).rate;
+        if NEAR_ENOUGH * rate > best.0 {
+            best = (rate, nics * ways);
+        }
+        if best.0 >= NEAR_ENOUGH * nics as f64 * nic_rate {
+            break;
+        }
+    }
+    (nics, best.1)
 }
 
 impl Rings {
@@ -103,28 +149,20 @@ impl Rings {
         known: &mut Searches,
     ) -> Self {
         let nodes = by_node(members);
-        let (nics, count) = counts(network, &nodes, most as usize);
+        let (nics, count) = counts(network, &nodes, most as usize, known);
         let mut orders = Vec::<Vec<Rank>>::new();
         let mut node_starts = vec![0];
         let mut searched = None;
         for node in &nodes {
             let starts: Vec<_> = match nodes.len() {
                 1 => Vec::new(),
-                _ => node.nic_starts(network)[..nics].iter().copied().cycle().take(count).collect(),
+                _ => node.starts(network, nics, count),
             };
             let size = node.ranks.len();
             let rotation = |start: usize| (start..size).chain(0..start).collect::<Vec<_>>();
             let places = match node.irregular_gpus(network) {
                 Some(gpus) => {
-                    let key = (network.position(node.gpus[0]).run, gpus, starts);
-                    let found = known.entry(key).or_insert_with_key(|(_, gpus, starts)| {
-                        let members = Members { node: network.wiring(node.gpus[0]), gpus };
-                        if starts.is_empty() {
-                            members.rings(most as usize)
-                        } else {
-                            members.paths(starts)
-                        }
-                    });
+                    let found = search(network, node, (gpus, starts), most as usize, known);
                     let (rate, is_linked) = searched.unwrap_or((f64::MAX, true));
                     searched = Some((found.rate.min(rate), found.is_linked && is_linked));
                     found.orders.clone()

@@ -7,7 +7,7 @@ use crate::cluster::Distance;
 use crate::network::Node;
 
 /// Rings that come this near the bound are taken at once.
-const NEAR_ENOUGH: f64 = 0.98;
+pub const NEAR_ENOUGH: f64 = 0.98;
 const USUAL_MOST_RINGS: usize = 16;
 /// The rounds of one search, times the members.
 const EFFORT: usize = 480;

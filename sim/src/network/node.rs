@@ -28,6 +28,8 @@ pub struct Node {
     pub has_near_pair: bool,
     /// For each GPU, its NIC, and the routes out to the network and in from it.
     pub network: Vec<(u32, [Route; 2])>,
+    /// By GPU and then NIC, the route out to the network, if there is one.
+    pub outward: Vec<Vec<Option<Route>>>,
 }
 
 fn distance_over(ends: [&str; 2]) -> Distance {
@@ -146,6 +148,7 @@ impl Node {
         let connected = if needs_network { &names[..] } else { &[] };
         let choices =
             connected.iter().map(|name| nearest(name, "nic")).collect::<Result<Vec<_>, _>>()?;
+        let is_direct = network.kind.gpudirect && node.gpudirect;
         let to_network = |(index, choice): (usize, &Vec<&str>)| {
             // GPUs with the same nearest NICs share them out evenly.
             let rivals =
@@ -155,7 +158,6 @@ impl Node {
             let number: u32 = nic[3..].parse().unwrap_or(0);
             let [out, back] =
                 nics[number as usize].map(|link| Route { links: vec![link], latency: 0.0 });
-            let is_direct = network.kind.gpudirect && node.gpudirect;
             Ok((
                 number,
                 [
@@ -165,8 +167,25 @@ impl Node {
             ))
         };
         let network = choices.iter().enumerate().map(to_network).collect::<Result<_, String>>()?;
+        let through_each_nic = |name: &String| {
+            let through = |(number, [out, _]): (usize, &[u32; 2])| {
+                let to_nic = route(name, &format!("nic{number}"), name, is_direct).ok()?;
+                Some(to_nic.then(&Route { links: vec![*out], latency: 0.0 }))
+            };
+            nics.iter().enumerate().map(through).collect()
+        };
+        let outward = connected.iter().map(through_each_nic).collect();
         let has_direct_links = wires.iter().any(|wire| wire.ends.iter().all(|end| is(end, "gpu")));
         let is_irregular = node.p2p && (has_direct_links || node.wires.is_some());
-        Ok(Self { links, between, through_host, ports, is_irregular, has_near_pair, network })
+        Ok(Self {
+            links,
+            between,
+            through_host,
+            ports,
+            is_irregular,
+            has_near_pair,
+            network,
+            outward,
+        })
     }
 }

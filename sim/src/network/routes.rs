@@ -13,6 +13,8 @@ pub enum NicChoice {
     Own,
     /// The one on the receiver's rail, which a ring or a tree reaches on its way through the node.
     SameRail,
+    /// The one on the receiver's rail, over PCIe. NCCL tries that before it lets a ring cross rails.
+    SameRailOverPcie,
     /// The one on the receiver's rail, by way of that NIC's GPU. NCCL calls this PXN.
     Relayed,
 }
@@ -87,7 +89,14 @@ impl SimNetwork {
         } else {
             from.index
         };
-        let (out_nic, [outward, _]) = &source.network[sender as usize];
+        let (own_nic, [own_way, _]) = &source.network[sender as usize];
+        let is_over_pcie = routing.nic == NicChoice::SameRailOverPcie && is_alike;
+        let other_way =
+            is_over_pcie.then(|| &source.outward[from.index as usize][*in_nic as usize]);
+        let (out_nic, outward) = match other_way {
+            Some(Some(way)) if sender == from.index => (in_nic, way),
+            _ => (own_nic, own_way),
+        };
         latency += follow(from, outward, true, &mut visit) + follow(to, inward, true, &mut visit);
         latency += self.switches.route(
             [(from.node, *out_nic), (to.node, *in_nic)],

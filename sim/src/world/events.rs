@@ -1,7 +1,7 @@
 //! The event queue. Events of the same time keep the order in which they were scheduled.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 
 use ringwright_types::Address;
 
@@ -39,17 +39,26 @@ pub enum Event {
     },
 }
 
+/// The bits of its time, which sort as times do, and its place among the events of that time.
+type Scheduled = (u64, u64, Event);
+
 #[derive(Default)]
 pub struct Events {
-    /// Times are not negative, so their bits sort as they do.
-    heap: BinaryHeap<Reverse<(u64, u64, Event)>>,
+    /// Those that came in order. Most of a large job's do, and so need no place in the heap.
+    in_order: VecDeque<Scheduled>,
+    heap: BinaryHeap<Reverse<Scheduled>>,
     scheduled: u64,
 }
 
 impl Events {
     pub fn schedule(&mut self, at: Time, event: Event) {
         self.scheduled += 1;
-        self.heap.push(Reverse((at.to_bits(), self.scheduled, event)));
+        let scheduled = (at.to_bits(), self.scheduled, event);
+        if self.in_order.back().is_none_or(|last| last.0 <= scheduled.0) {
+            self.in_order.push_back(scheduled);
+        } else {
+            self.heap.push(Reverse(scheduled));
+        }
     }
 
     /// After all other events of that time, by rank and channel, as flow fidelity breaks ties.
@@ -58,11 +67,19 @@ impl Events {
         self.heap.push(Reverse((at.to_bits(), order, event)));
     }
 
+    fn next(&self) -> Option<&Scheduled> {
+        self.in_order.front().into_iter().chain(self.heap.peek().map(|next| &next.0)).min()
+    }
+
     pub fn next_time(&self) -> Option<Time> {
-        self.heap.peek().map(|next| Time::from_bits(next.0.0))
+        self.next().map(|next| Time::from_bits(next.0))
     }
 
     pub fn pop(&mut self) -> Option<(Time, Event)> {
-        self.heap.pop().map(|Reverse((at, _, event))| (Time::from_bits(at), event))
+        let next = *self.next()?;
+        if self.in_order.pop_front_if(|first| *first == next).is_none() {
+            self.heap.pop();
+        }
+        Some((Time::from_bits(next.0), next.2))
     }
 }

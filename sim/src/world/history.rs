@@ -57,6 +57,7 @@ impl History {
 impl Usage {
     pub(super) fn add(&mut self, channel_time: Time, loads: impl Iterator<Item = (LinkId, Time)>) {
         self.channel_time += channel_time;
+        self.own.reserve(loads.size_hint().0.saturating_sub(self.own.len()));
         for (link, seconds) in loads {
             *self.own.entry(link).or_default() += seconds;
         }
