@@ -27,6 +27,7 @@ body { max-width: 900px; margin: 2em auto; padding: 0 1em; overflow-wrap: break-
 h2 { font-size: 1.15em; margin: 1.8em 0 .4em }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid #8884 }
+td:not(:last-child) { white-space: nowrap }
 .chart { width: 100%; font-size: 13px; fill: currentColor }
 .grid { stroke: #8884 }
 .legend span { margin-right: 1.5em; display: inline-block }
@@ -38,7 +39,7 @@ pub(crate) fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String
     html! {
         div.table {
             table {
-                tr { @for heading in headings { th { (heading) } } }
+                tr { @for heading in headings { th { @for part in heading.split_inclusive('.') { (part) wbr; } } } }
                 @for row in rows {
                     tr { @for cell in row { td { (cell) } } }
                 }

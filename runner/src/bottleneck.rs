@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ringwright_sim::network::{LinkId, SimNetwork};
 use ringwright_types::Rank;
 use serde::Serialize;
 
@@ -30,6 +31,8 @@ pub struct Bottleneck {
     /// The busiest link, and the share of the transfer's time for which it is busy.
     pub link: String,
     pub utilisation: f64,
+    #[serde(skip)]
+    pub is_between_switches: bool,
     /// Whether calls that run at the same time take a good part of that link.
     pub shared: bool,
     /// The late rank, if that is the limit.
@@ -49,7 +52,12 @@ pub(crate) struct Shares {
 }
 
 impl Bottleneck {
-    pub(crate) fn new(link: String, latest: Option<Rank>, shares: Shares) -> Self {
+    pub(crate) fn new(
+        network: &SimNetwork,
+        link: LinkId,
+        latest: Option<Rank>,
+        shares: Shares,
+    ) -> Self {
         let waiting = shares.waiting.min(1.0);
         let transfer = (1.0 - waiting).max(f64::EPSILON);
         let limit = match shares.link.max(shares.channels) / transfer {
@@ -60,7 +68,8 @@ impl Bottleneck {
         };
         Self {
             limit,
-            link,
+            link: network.link_name(link),
+            is_between_switches: network.link_place(link).0.is_none(),
             utilisation: (shares.link / transfer).min(1.0),
             shared: shares.rivals > SHARED * shares.link,
             rank: latest.filter(|_| limit == Limit::LateRank),

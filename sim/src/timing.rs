@@ -41,6 +41,8 @@ pub struct Wire {
     pub network_share: f64,
     /// Bytes on a node's own links, and on the network, for each byte of payload.
     pub inflation: [f64; 2],
+    /// Multiplies that between a GPU and its NIC, where a protocol's small messages waste time.
+    pub nic_inflation: f64,
     /// The payload that a channel moves. Without it, the GPU's memory rates are the limit.
     pub channel_rate: Option<f64>,
     /// The bytes of a chunk after which the receiver can start on it.
@@ -69,6 +71,7 @@ impl Wire {
             network_step: if comm.layout.resources.network.is_some() { PROXY_LATENCY } else { 0.0 },
             network_share: 1.0,
             inflation: [if is_ll { 2.0 } else { 1.0 }; 2],
+            nic_inflation: 1.0,
             channel_rate: None,
             slice: f64::INFINITY,
             has_handshake: true,
@@ -200,7 +203,8 @@ impl Pricing<'_> {
                     if is_remote { network.cluster.network.kind.message_time / parts } else { 0.0 };
                 leaves_node |= is_remote && !incoming;
                 let mut load = |Hop { link, share, is_beside_nic }| {
-                    let carrying = (share * carried / network.rate(link)) as f32;
+                    let waste = if is_beside_nic { wire.nic_inflation } else { 1.0 };
+                    let carrying = (share * waste * carried / network.rate(link)) as f32;
                     let seconds = if is_beside_nic { carrying.max(least as f32) } else { carrying };
                     match loads[first..].iter_mut().find(|known| known.0 == link) {
                         Some(known) => *known = (link, known.1 + seconds, known.2 + carrying),

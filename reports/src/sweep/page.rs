@@ -13,11 +13,13 @@ use crate::plot::{Axis, Line, Marker, chart};
 /// Values that span this factor are plotted on a logarithmic axis.
 const WIDE: f64 = 8.0;
 const LIMITS: [(Limit, &str, &str); 4] = [
-    (Limit::Link, "●", "a link"),
+    (Limit::Link, "●", "a NIC or a link of a node"),
     (Limit::Channels, "■", "the library's channels"),
     (Limit::Latency, "▲", "latency"),
     (Limit::LateRank, "◆", "a late rank"),
 ];
+
+const BETWEEN_SWITCHES: (&str, &str) = ("▼", "a link between switches");
 
 /// A plain number, a size, a rate or a time.
 fn quantity(text: &str) -> Option<f64> {
@@ -37,8 +39,14 @@ fn places(values: &[&str]) -> Vec<f64> {
 }
 
 fn marker(run: &Run, figure: String) -> Marker {
-    let limit = run.report.main_collective().and_then(|call| Some(call.bottleneck.as_ref()?.limit));
-    let symbol = LIMITS.iter().find(|each| Some(each.0) == limit).map_or("○", |each| each.1);
+    let bottleneck = run.report.main_collective().and_then(|call| call.bottleneck.as_ref());
+    let limit = bottleneck.map(|bottleneck| bottleneck.limit);
+    let symbol = match bottleneck {
+        Some(found) if found.limit == Limit::Link && found.is_between_switches => {
+            BETWEEN_SWITCHES.0
+        }
+        _ => LIMITS.iter().find(|each| Some(each.0) == limit).map_or("○", |each| each.1),
+    };
     Marker { symbol, text: format!("{figure}; limited by {}", run.limit()) }
 }
 
@@ -62,10 +70,15 @@ impl Swept {
         (0..self.keys.len()).rev().max_by_key(merit).unwrap_or(0)
     }
 
-    /// The run's keys and values, apart from the key `without`.
+    /// The run's keys and values, apart from the key `without` and those that all runs share.
     fn name(&self, run: &Run, without: Option<usize>) -> String {
-        let keys = (0..self.keys.len()).filter(|&key| Some(key) != without);
-        let parts = keys.map(|key| format!("{} = {}", self.keys[key], run.values[key]));
+        let varies =
+            |key: usize| self.reports.iter().any(|other| other.values[key] != run.values[key]);
+        let mut keys = Vec::from_iter((0..self.keys.len()).filter(|&key| Some(key) != without));
+        if keys.iter().any(|&key| varies(key)) {
+            keys.retain(|&key| varies(key));
+        }
+        let parts = keys.into_iter().map(|key| format!("{} = {}", self.keys[key], run.values[key]));
         printable(&Vec::from_iter(parts).join(", "))
     }
 
@@ -156,6 +169,7 @@ impl Swept {
             @for warning in self.warnings() { p { b { "Warning:" } " " (warning) } }
             p.legend {
                 "A point's shape shows what limits the collective that takes the most time: "
+                span { (BETWEEN_SWITCHES.0) " " (BETWEEN_SWITCHES.1) } " "
                 @for (_, symbol, words) in LIMITS { span { (symbol) " " (words) } " " }
             }
             (self.plot("Time", |report| Some(report.time_us), time))

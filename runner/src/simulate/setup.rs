@@ -143,7 +143,7 @@ pub fn simulate_workload(
             waiting: latest.map_or(0.0, |(_, seconds)| seconds / total),
         };
         let rank = latest.map(|(stream, _)| (stream / workload.streams.len()) as u32);
-        Some(Bottleneck::new(simulation.network().link_name(busiest.link), rank, shares))
+        Some(Bottleneck::new(simulation.network(), busiest.link, rank, shares))
     };
     let finish = |recorder: SnapshotRecorder| {
         recorder.finish(&simulation, workload, &history.activities, &scenario.quirks)

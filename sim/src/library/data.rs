@@ -65,7 +65,7 @@ entry! {
         crowding: f64 as Seconds,
         /// Likewise for a network's step, in its `message_time`s: one thread posts for all channels.
         network_crowding: f64 as Factor,
-        /// Bytes of a link's time for each byte of payload, in a node and on the network.
+        /// Bytes of a link's time for each byte of payload: on most links, and between a GPU and its NIC.
         inflation: f64 as Factor,
         network_inflation: f64 as Factor,
         /// Multiplies a channel's rate in a tree, whose two phases really run side by side.

@@ -84,7 +84,8 @@ impl Profile {
                     self.network.cluster.network.kind.bulk_latency
                 },
             network_share: 1.0,
-            inflation: [costs.inflation, costs.network_inflation],
+            inflation: [costs.inflation; 2],
+            nic_inflation: costs.network_inflation / costs.inflation,
             channel_rate: Some(1e9 * rates[protocol as usize]),
             slice: costs.slice as f64,
             has_handshake: false,
