@@ -40,7 +40,10 @@ fn pretended_nodes(ranks: u32) -> Result<Option<u32>, BadInput> {
     };
     match text.trim().parse() {
         Ok(nodes) if nodes > 0 && ranks.is_multiple_of(nodes) => Ok(Some(nodes)),
-        _ => Err(BadInput(format!("{VARIABLE}: {ranks} ranks do not divide into {text:?} nodes"))),
+        Ok(nodes) => {
+            Err(BadInput(format!("{VARIABLE}: {ranks} ranks do not divide into {nodes} nodes")))
+        }
+        Err(_) => Err(BadInput(format!("{VARIABLE} is {text:?}, which is no number"))),
     }
 }
 

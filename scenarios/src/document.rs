@@ -9,6 +9,8 @@ use ringwright_types::{names, units};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
+use crate::keys;
+
 const MAX_ALIASED_NODES: usize = 250_000;
 
 pub type Read<T> = Result<T, BadInput>;
@@ -280,7 +282,8 @@ impl Node {
         for (index, (key, _)) in entries.iter().enumerate() {
             let name = key.text()?;
             if !allowed.iter().any(|valid| same_name(valid, name)) {
-                return Err(key.error(names::unknown("key", name, allowed.iter().copied())));
+                let unknown = || names::unknown("key", name, allowed.iter().copied());
+                return Err(key.error(misplaced(name, allowed).unwrap_or_else(unknown)));
             }
             if entries[..index].iter().any(|(earlier, _)| earlier.is(name)) {
                 return Err(key.error(format!("`{name}` is given twice")));
@@ -335,4 +338,14 @@ impl<'a> Fields<'a> {
     ) -> Read<Option<T>> {
         self.get(key).map(read).transpose()
     }
+}
+
+/// Says where a key of the cluster belongs, if it stands too high up.
+fn misplaced(name: &str, allowed: &[&str]) -> Option<String> {
+    let is_above = allowed.contains(&"workload") || allowed.contains(&"network");
+    let homes =
+        [("cluster", keys::NODE), ("cluster", keys::CLUSTER), ("cluster.network", keys::NETWORK)];
+    let has_it = |(_, keys): &(&str, &[&str])| keys.iter().any(|key| same_name(key, name));
+    let (home, _) = homes.into_iter().find(has_it).filter(|_| is_above)?;
+    Some(format!("unknown key `{name}`; did you mean `{home}.{name}`?"))
 }

@@ -3,6 +3,7 @@
 
 mod document;
 pub mod examples;
+mod keys;
 mod listing;
 mod read;
 mod scenario;

@@ -6,8 +6,10 @@ use crate::catalogue::{Catalogue, Gpu};
 
 const VENDORS: [&str; 7] = ["nvidia", "tesla", "geforce", "amd", "instinct", "radeon", "intel"];
 /// Words of a driver's name that do not tell one entry from another.
-const DESCRIPTIONS: [&str; 13] = [
+const DESCRIPTIONS: [&str; 15] = [
     "r",
+    "tm",
+    "ac",
     "data",
     "center",
     "gpu",
@@ -69,7 +71,12 @@ impl Catalogue {
             let words = words(line);
             let vendor = words.iter().position(|word| VENDORS.contains(&word.as_str()))?;
             let name = &words[vendor..words.len().min(vendor + MOST_WORDS)];
-            self.nearest(name, 0).map(|entry| &*entry.name)
+            let is_same_kind = |entry: &&Gpu| {
+                !is_card(name)
+                    || is_card(&self::words(&entry.name))
+                    || !entry.interconnect.is_fast()
+            };
+            self.nearest(name, 0).filter(is_same_kind).map(|entry| &*entry.name)
         })
     }
 
@@ -123,6 +130,7 @@ mod tests {
             ("AMD Instinct MI300X VF", 192, "mi300x"),
             ("AMD Instinct MI250X/MI250", 64, "mi250x"),
             ("Intel(R) Data Center GPU Max 1550", 64, "max-1550"),
+            ("Intel(R) Arc(TM) Pro B60 Graphics", 24, "arc-pro-b60"),
         ] {
             let catalogue = Catalogue::built_in();
             assert_eq!(catalogue.product(name, gibibytes << 30), Some(entry));
@@ -130,6 +138,7 @@ mod tests {
             assert_eq!(catalogue.gpu(name).map(|gpu| &*gpu.name), Ok(entry));
         }
         assert_eq!(Catalogue::built_in().product("NVIDIA TITAN V", 0), None);
+        assert_eq!(Catalogue::built_in().named_in("Tesla V100 PCIe 32GB"), None);
     }
 
     #[test]

@@ -76,6 +76,14 @@ fn ibnetdiscover_gives_rails_and_their_oversubscription() {
 }
 
 #[test]
+fn leaves_that_no_switch_joins_are_rails_only() {
+    let whole = ibnetdiscover();
+    let leaves = whole[..whole.find("switchguid=0x9").unwrap()].lines();
+    let lines = Vec::from_iter(leaves.filter(|line| !line.contains("]\t\"S-")));
+    assert_eq!(topo(lines.join("\n").as_bytes())["topology"], "rail-only");
+}
+
+#[test]
 fn a_scenario_takes_its_fabric_from_either_key() {
     let time = |cluster: &str| {
         let rest = "library: nccl, workload: [ all_to_all: { size: 256MiB } ]";

@@ -210,7 +210,9 @@ fn lstopo_gives_gpus_their_links_and_nics() {
             <object type="Bridge">{}{}<object type="PCIDev" pci_type="0300 [1a03:2000] [1a03:2000] 41"/></object>
           </object>
           <object type="Package" os_index="1" nodeset="0x2"><object type="NUMANode" os_index="1" nodeset="0x2"/>
-            <object type="Bridge">{}<object type="PCIDev" pci_type="0207 [15b3:101b] [15b3:0007] 00"/></object>
+            <object type="Bridge">{}<object type="PCIDev" pci_type="0207 [15b3:101b] [15b3:0007] 00"/>
+              <object type="PCIDev" pci_type="0207 [15b3:101b] [15b3:0007] 00">
+                <object type="OSDev" name="mlx5_1"><info name="Port1State" value="1"/></object></object></object>
           </object></object>
           <distances2 type="OSDev" nbobjs="3" name="NVLinkBandwidth" indexing="gp">
             <indexes>50 51 52 </indexes><u64values>1000000 300000 0 300000 </u64values><u64values>1000000 0 0 0 1000000</u64values>

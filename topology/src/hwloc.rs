@@ -10,6 +10,8 @@ const NVIDIA: &str = "10de";
 const AMD: &str = "1002";
 const INTEL: &str = "8086";
 const NVSWITCH: &str = "0680";
+/// As libibverbs numbers a port's states.
+const PORT_ACTIVE: &str = "4";
 /// An NVLink's megabytes a second, of every generation from Volta to Hopper.
 const NVLINK_RATE: u32 = 25_000;
 
@@ -69,6 +71,17 @@ impl<'a> Machine<'a> {
         }
     }
 
+    /// Whether it lists the states of its ports, and none is active.
+    fn is_down(&self, device: &Device) -> bool {
+        let is_state = pattern!("^port[0-9]+state$");
+        let states = self.tree.named("info").filter(|(at, info)| {
+            is_state.is_match(info.get("name"))
+                && self.tree.above(*at, "object").contains(&device.at)
+        });
+        let states = Vec::from_iter(states.map(|(_, info)| info.get("value")));
+        !states.is_empty() && !states.contains(&PORT_ACTIVE)
+    }
+
     /// With its kind of network, where that shows.
     fn nic(&self, device: &Device) -> (Nic, Option<&'static str>) {
         let kind = match (device.vendor, device.class) {
@@ -83,7 +96,8 @@ impl<'a> Machine<'a> {
             .last()
             .map_or(self.tree.0[device.at].get("pci_busid"), |(_, last)| last.get("name"));
         let part = self.part(device.at, name.into());
-        (Nic { part, gigabits: None, is_aside: kind.is_none() }, kind)
+        let is_aside = kind.is_none() || self.is_down(device);
+        (Nic { part, gigabits: None, is_aside }, kind)
     }
 
     /// The entries of a distance matrix that are not 0, with the two devices of each.

@@ -7,7 +7,7 @@ mod halving;
 mod hierarchical;
 mod one_shot;
 mod ordering;
-mod pairwise;
+pub mod pairwise;
 pub mod point_to_point;
 mod rail_exchange;
 pub mod relay;

@@ -13,7 +13,7 @@ use crate::plan::{
 };
 use crate::topology::Topology;
 
-pub const DEFINITION: Definition = Definition { cost, plan };
+pub(super) const DEFINITION: Definition = Definition { cost, plan };
 
 /// Peers in one round.
 const WIDTH: u32 = 32;
@@ -21,6 +21,15 @@ const INVITATION: u8 = Phase::Reduce.credit();
 
 pub fn is_one_round(operation: &Operation, ranks: u32) -> bool {
     operation.collective == Collective::AllToAll && ranks <= WIDTH
+}
+
+/// The chunks into which a staged plan divides its scratch buffer.
+pub fn staged_slots(operation: &Operation, ranks: u32) -> u32 {
+    if is_one_round(operation, ranks) {
+        Slots { inputs: ranks - 1, ..Slots::default() }.counts().received
+    } else {
+        ranks.min(WIDTH)
+    }
 }
 
 fn cost(operation: &Operation, topology: &Topology) -> Option<f64> {

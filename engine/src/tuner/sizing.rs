@@ -21,6 +21,8 @@ const HOST_LL_BUFFERS: u32 = 2;
 const MIN_SCRATCH: u64 = POOL_UNIT / 16;
 /// Scratch gives way to the rest of a comm buffer, so that all of it fits in this.
 const MAX_COMM_BUFFER: u64 = 2 * MIB;
+/// Inboxes give way so that the comm buffer of a node's few ranks fits in this.
+const SMALL_COMM_BUFFER: u64 = MIB;
 /// The eager sends of all local peers, one from each, take about this much.
 const EAGER_BYTES_OF_ALL: u64 = 32 * KIB;
 /// The bytes a second that a channel moves through a network, with its waits.
@@ -79,6 +81,10 @@ pub fn layout(comm_topology: &CommTopology, request: LayoutRequest) -> Option<Co
     if !comm_topology.time_sliced {
         let room = MAX_COMM_BUFFER.saturating_sub(layout.scratch()).max(2 * POOL_UNIT);
         layout.resources.scratch_bytes = layout.resources.scratch_bytes.min(room - room % KIB);
+    }
+    let is_small = ranks <= MAX_LL_RANKS && network.is_none() && !comm_topology.time_sliced;
+    while is_small && layout.bytes() > SMALL_COMM_BUFFER && layout.resources.eager_bytes > KIB {
+        layout.resources.eager_bytes /= 2;
     }
     Some(layout)
 }

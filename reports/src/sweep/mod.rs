@@ -79,6 +79,7 @@ impl Run {
             microseconds(report.time_us).to_string(),
             Bytes(report.memory.library_peak_bytes).to_string(),
             Bytes(report.memory.headroom_bytes).to_string(),
+            report.main_collective().map(|call| call.algorithm.clone()).unwrap_or_default(),
             self.limit(),
             self.model_figures().unwrap_or_default(),
         ];
@@ -87,12 +88,13 @@ impl Run {
 }
 
 /// Each heading, and whether its column has numbers.
-const FIGURES: [(&str, bool); 7] = [
+const FIGURES: [(&str, bool); 8] = [
     ("ranks", true),
     ("outcome", false),
     ("time", true),
     ("library memory", true),
     ("headroom", true),
+    ("algorithm", false),
     ("limited by", false),
     ("", false),
 ];
@@ -102,8 +104,20 @@ impl Swept {
         Self { schema: SCHEMA, keys, reports }
     }
 
-    fn warnings(&self) -> BTreeSet<&String> {
-        self.reports.iter().flat_map(|run| &run.report.warnings).collect()
+    /// One that holds only for some runs says for which.
+    fn warnings(&self) -> Vec<String> {
+        let all: BTreeSet<_> = self.reports.iter().flat_map(|run| &run.report.warnings).collect();
+        let with_rows = |warning: &String| {
+            let rows =
+                (1..).zip(&self.reports).filter(|(_, run)| run.report.warnings.contains(warning));
+            let rows = Vec::from_iter(rows.map(|(row, _): (u32, _)| row.to_string()));
+            match rows.len() {
+                count if count == self.reports.len() => warning.clone(),
+                1 => format!("in row {}, {warning}", rows[0]),
+                _ => format!("in rows {}, {warning}", rows.join(", ")),
+            }
+        };
+        all.into_iter().map(with_rows).collect()
     }
 }
 

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{Run, Swept, number};
 
-const COLUMNS: [&str; 15] = [
+const COLUMNS: [&str; 16] = [
     "ranks",
     "outcome",
     "time_us",
@@ -15,6 +15,7 @@ const COLUMNS: [&str; 15] = [
     "operation",
     "size_bytes",
     "busbw_gbs",
+    "algorithm",
     "limit",
     "limited_by",
     "tokens_per_second",
@@ -43,6 +44,7 @@ fn row(run: &Run) -> impl Serialize {
             call.map(|call| &call.operation),
             call.map(|call| call.size_bytes),
             call.map(|call| call.busbw_gbs),
+            call.map(|call| &call.algorithm),
         ),
         (call.and_then(|call| Some(call.bottleneck.as_ref()?.limit)), cell(&run.limit())),
         (training.map(|figures| figures.tokens_per_second), training.map(|figures| figures.mfu)),

@@ -11,9 +11,10 @@ use ringwright_text::{Source, pattern};
 use ringwright_topology::{FabricFile, Topology};
 use ringwright_types::{Limit, names, units};
 
+use super::network;
 use super::network::seconds;
-use super::{keys, network};
 use crate::document::{Fields, Node, Read};
+use crate::keys;
 
 const MAX_PER_NODE: u32 = 128;
 const MAX_NVLINK_DOMAIN: u32 = 576;

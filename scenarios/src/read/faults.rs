@@ -6,8 +6,8 @@ use ringwright_sim::faults::{Distribution, Fault, Pick};
 use ringwright_sim::network::SimNetwork;
 use ringwright_types::{names, units};
 
-use super::keys;
 use crate::document::{Fields, Node, Read, Value};
+use crate::keys;
 
 pub fn read(list: &Node, cluster: &Cluster) -> Read<Vec<Fault>> {
     let mut faults = Vec::new();

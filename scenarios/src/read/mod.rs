@@ -3,7 +3,6 @@
 pub mod cluster;
 mod doc;
 mod faults;
-mod keys;
 pub mod model;
 mod network;
 pub mod schema;
@@ -19,7 +18,7 @@ use ringwright_text::{BadInput, Source, printable};
 pub use workload::{MAX_STREAMS, workload_of};
 
 use crate::document::{Node, Read};
-use crate::{Expectations, LaunchMode, Scenario};
+use crate::{Expectations, LaunchMode, Scenario, keys};
 
 /// Reads a file or a built-in example, with `KEY=VALUE` overrides.
 pub fn load(path: &Path, overrides: &[String]) -> Read<Scenario> {

@@ -12,8 +12,8 @@ use ringwright_workloads::model::inference::Inference;
 use ringwright_workloads::model::training::{Layout, Training};
 use ringwright_workloads::model::{Experts, Model};
 
-use super::keys;
 use crate::document::{Fields, Node, Read};
+use crate::keys;
 
 const MAX_WIDTH: u64 = 1 << 18;
 const MAX_TOKENS: u64 = 1 << 24;

@@ -8,9 +8,10 @@ use ringwright_types::operation::{Collective, DataType, ReduceOp};
 use serde_json::{Map, Value, json};
 
 use super::workload::{CONTROL_STEPS, TRANSFERS};
-use super::{cluster, keys, model};
+use super::{cluster, model};
 use crate::LaunchMode;
 use crate::document::Node;
+use crate::keys;
 
 fn scalar() -> Value {
     json!({ "type": ["string", "number", "boolean"] })

@@ -13,8 +13,9 @@ use ringwright_workloads::{
     Action, Call, CallSite, Group, GroupPlace, Members, ModelUse, Step, Workload,
 };
 
-use super::{keys, model};
+use super::model;
 use crate::document::{Fields, Node, Read, Value};
+use crate::keys;
 
 pub const MAX_STREAMS: usize = 16;
 const MAX_MODELS: usize = 64;

@@ -4,7 +4,7 @@ use super::Library;
 use super::variables::Scheme;
 use crate::catalogue::Interconnect;
 use crate::cluster::Cluster;
-use crate::fabric::Layout;
+use crate::fabric::{Layout, Placement, Tier};
 
 /// Whether a warning applies, and its text.
 type Caveat = (bool, &'static str);
@@ -14,7 +14,24 @@ impl Library {
         let fabric = &cluster.network.fabric;
         let relays =
             self.vendor.as_ref().is_some_and(|(release, _)| self.variables.uses_pxn(release));
+        let pods = fabric.pods.as_ref();
+        let is_under_one = |tier: &Tier| {
+            cluster.uses_nics()
+                && tier.oversubscription > 1.0
+                && fabric.placement == Placement::Compact
+                && tier.nodes.first().is_some_and(|&nodes| nodes >= cluster.node_count())
+        };
         let mut all = vec![
+            (
+                is_under_one(&fabric.leaves),
+                "the job's nodes share their leaves, so `oversubscription` slows only traffic \
+                 between rails; `nodes_per_leaf` says how many nodes a leaf has",
+            ),
+            (
+                pods.is_some_and(is_under_one),
+                "the job's nodes are in one pod, so `pod_oversubscription` has no effect; \
+                 `nodes_per_pod` says how many nodes a pod has",
+            ),
             (
                 cluster.uses_nics() && fabric.layout == Layout::RailOnly && !relays,
                 "this library does not relay sends between rails, so on a rail-only fabric they \

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use ringwright_engine::algorithms::point_to_point::Role;
-use ringwright_engine::algorithms::{Algorithm, Resources};
+use ringwright_engine::algorithms::{Algorithm, Resources, pairwise};
 use ringwright_engine::memory::{AllocPoint, MemoryModel, Reservation};
 use ringwright_engine::plan::Protocol;
 use ringwright_engine::protocol::layout::POOL_UNIT;
@@ -31,6 +31,8 @@ const SCRATCH_BYTES: u64 = 64 * POOL_UNIT;
 const NVLS_TIME: f64 = 12e-6;
 /// The channels between two GPUs of different nodes, each with queue pairs of its own.
 const CHANNELS_PER_NIC: u32 = 2;
+/// What one message of a send to another node holds, unless `NCCL_P2P_NET_CHUNKSIZE` is set.
+const NET_CHUNK_BYTES: u64 = 128 << 10;
 /// A send or receive of up to this much for each channel goes with LL.
 const SMALL_TRANSFER: u64 = 16 << 10;
 
@@ -116,6 +118,9 @@ impl Profile {
         layout.p2p_channels = if shape.nodes > 1 { peer_channels.max(2) } else { peer_channels };
         layout.resources.scratch_bytes = if call.role.is_some() {
             self.buffer_bytes().min(SCRATCH_BYTES) / 4
+        } else if shape.nodes > 1 {
+            let chunk = self.variables.net_chunk_bytes.map_or(NET_CHUNK_BYTES, u64::from);
+            chunk * u64::from(pairwise::staged_slots(&call.operation, shape.ranks))
         } else {
             DEFAULT_BUFFER
         };

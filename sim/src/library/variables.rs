@@ -66,6 +66,7 @@ pub struct Variables {
     pub schemes: Option<Vec<Scheme>>,
     pub protocols: Option<Vec<VendorProtocol>>,
     pub buffer_bytes: Option<u64>,
+    pub net_chunk_bytes: Option<u32>,
     pub min_channels: Option<u32>,
     pub max_channels: Option<u32>,
     pub max_p2p_channels: Option<u32>,
@@ -141,6 +142,7 @@ impl Variables {
                 bytes if (4 * KIB..=GIB).contains(&bytes) => self.buffer_bytes = Some(bytes),
                 _ => return Err(format!("{name} takes a size from 4 KiB to 1 GiB")),
             },
+            "NCCL_P2P_NET_CHUNKSIZE" => self.net_chunk_bytes = Some(number(4 << 10, 4 << 20)?),
             "NCCL_MIN_NCHANNELS" | "NCCL_MIN_CTAS" => {
                 self.min_channels = self.min_channels.max(Some(number(0, 1024)?))
             }

@@ -116,7 +116,9 @@ impl Switches {
             |&node: &usize| groups[node] == groups[node - 1] && pods[node] != pods[node - 1];
         if let Some(node) = (1..groups.len()).find(splits_a_leaf) {
             return Err(format!(
-                "a pod starts at node {node}, within a leaf; `nodes_per_pod` must take whole leaves"
+                "a pod starts at node {node}, within a leaf; `nodes_per_pod` must take whole leaves, \
+                 and `nodes_per_leaf` is {}",
+                fabric.leaves.most_nodes()
             ));
         }
 

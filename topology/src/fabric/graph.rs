@@ -61,6 +61,13 @@ impl Graph {
         parts
     }
 
+    /// Whether some host's leaves reach each other through no switch.
+    pub fn has_separate_rails(&self) -> bool {
+        let switches = Self { links: self.links.clone(), hosts: Vec::new() }.parts(|_, _| true);
+        let mut pairs = self.hosts.iter().flat_map(|links| links.windows(2));
+        pairs.any(|pair| switches[pair[0].0] != switches[pair[1].0])
+    }
+
     /// The ratios mean something only if the links' weights are their speeds.
     pub fn tiers(&self) -> Result<FabricFile, String> {
         if self.hosts.is_empty() {

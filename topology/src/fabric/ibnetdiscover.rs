@@ -113,7 +113,9 @@ pub fn parse(text: &str) -> Result<FabricFile, String> {
             "NICs that name no host, and count as a node each",
         ),
     ];
-    let mut fabric = Graph { links, hosts: hosts.into_values().collect() }.tiers()?;
+    let graph = Graph { links, hosts: hosts.into_values().collect() };
+    let rails = if graph.has_separate_rails() { "rail-only" } else { "rail-optimised" };
+    let mut fabric = graph.tiers()?;
     fabric.notes.extend(
         counts.iter().filter(|each| each.0 > 0).map(|(count, what)| format!("{what}: {count}")),
     );
@@ -122,7 +124,7 @@ pub fn parse(text: &str) -> Result<FabricFile, String> {
     }
     Ok(FabricFile {
         format: "ibnetdiscover",
-        topology: Some(if leaves > 1 && leaves == nics { "rail-optimised" } else { "fat-tree" }),
+        topology: Some(if leaves > 1 && leaves == nics { rails } else { "fat-tree" }),
         nics_per_node: Some(nics),
         speed_gbps: speed,
         ..fabric
