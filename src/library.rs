@@ -1,35 +1,62 @@
-//! Ringwright's `libnccl.so.2`, which the command carries within itself.
+//! The shared libraries that the command carries within itself.
 
 use std::fs::Permissions;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use ringwright_nccl_embed::library_bytes;
 use ringwright_text::BadInput;
 use rustix::fs::StatVfsMountFlags;
 use tempfile::TempDir;
 
-static BYTES: &[u8] = ringwright_nccl_embed::library_bytes!();
+pub struct Embedded {
+    pub name: &'static str,
+    bytes: &'static [u8],
+}
 
-/// A folder that only this user can enter, and the library in it.
-pub fn unpack() -> Result<(TempDir, PathBuf), BadInput> {
-    let parent = std::path::absolute(std::env::temp_dir()).unwrap_or_default();
-    let fail = |cause: &dyn std::fmt::Display| {
-        BadInput(format!(
-            "cannot put the library in {parent:?}: {cause}; set TMPDIR to another folder"
-        ))
-    };
-    if parent.to_string_lossy().contains([' ', ':']) {
-        return Err(fail(&"LD_PRELOAD takes no space or colon"));
+pub static NCCL: Embedded =
+    Embedded { name: "libnccl.so.2", bytes: library_bytes!(ringwright_nccl) };
+pub static PROFILER: Embedded =
+    Embedded { name: "libringwright-profiler.so", bytes: library_bytes!(ringwright_profiler) };
+
+impl Embedded {
+    /// A copy that is there is replaced, not overwritten, since running jobs may have it mapped.
+    fn write_in(&self, folder: &Path) -> std::io::Result<PathBuf> {
+        if folder.to_string_lossy().contains(|each: char| each.is_whitespace() || each == ':') {
+            return Err(std::io::Error::other("LD_PRELOAD takes no space or colon"));
+        }
+        if rustix::fs::statvfs(folder)
+            .is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::NOEXEC))
+        {
+            return Err(std::io::Error::other("it is mounted noexec"));
+        }
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o755))
+            .tempfile_in(folder)?;
+        file.write_all(self.bytes)?;
+        let path = folder.join(self.name);
+        file.persist(&path)?;
+        Ok(path)
     }
-    if rustix::fs::statvfs(&parent)
-        .is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::NOEXEC))
-    {
-        return Err(fail(&"it is mounted noexec"));
+
+    pub fn install(&self, folder: &Path) -> Result<PathBuf, BadInput> {
+        self.write_in(folder)
+            .map_err(|cause| BadInput(format!("cannot put the library in {folder:?}: {cause}")))
     }
-    let mut builder = tempfile::Builder::new();
-    builder.prefix("ringwright-exec-").permissions(Permissions::from_mode(0o700));
-    let folder = builder.tempdir_in(&parent).map_err(|error| fail(&error))?;
-    let library = folder.path().join("libnccl.so.2");
-    std::fs::write(&library, BYTES).map_err(|error| fail(&error))?;
-    Ok((folder, library))
+
+    /// A folder that only this user can enter, and the library in it.
+    pub fn unpack(&self) -> Result<(TempDir, PathBuf), BadInput> {
+        let parent = std::path::absolute(std::env::temp_dir()).unwrap_or_default();
+        let fail = |cause: std::io::Error| {
+            BadInput(format!(
+                "cannot put the library in {parent:?}: {cause}; set TMPDIR to another folder"
+            ))
+        };
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("ringwright-exec-").permissions(Permissions::from_mode(0o700));
+        let folder = builder.tempdir_in(&parent).map_err(fail)?;
+        let library = self.write_in(folder.path()).map_err(fail)?;
+        Ok((folder, library))
+    }
 }

@@ -4,10 +4,12 @@ mod children;
 mod commands;
 mod doctor;
 mod library;
+mod metrics;
 mod output;
 mod processes;
 mod sources;
 mod viewing;
+mod watched;
 
 use std::process::ExitCode;
 
@@ -30,6 +32,7 @@ enum Command {
     Run(commands::run::Arguments),
     Bench(commands::bench::Arguments),
     Exec(commands::exec::Arguments),
+    Watch(commands::watch::Arguments),
     Top(commands::top::Arguments),
     Plan(commands::plan::Arguments),
     Topo(commands::topo::Arguments),
@@ -46,9 +49,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // Parsing `--backend auto` starts the driver, so this comes first. The program of `exec` keeps
-    // the driver's own settings.
-    if std::env::args_os().nth(1).is_none_or(|command| command != "exec") {
+    // Parsing `--backend auto` starts the driver, so this comes first. The program of `exec` or
+    // `watch` keeps the driver's own settings.
+    if std::env::args_os().nth(1).is_none_or(|command| command != "exec" && command != "watch") {
         ringwright_runtime::internal::ask_for_all_queues();
     }
     let Arguments { command } = Arguments::parse();
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => commands::run::main(&arguments).map(exit_code),
         Command::Bench(arguments) => commands::bench::main(&arguments).map(exit_code),
         Command::Exec(arguments) => commands::exec::main(&arguments),
+        Command::Watch(arguments) => commands::watch::main(&arguments),
         Command::Top(arguments) => commands::top::main(&arguments).map(exit_code),
         Command::Plan(arguments) => commands::plan::main(&arguments).map(exit_code),
         Command::Topo(arguments) => commands::topo::main(&arguments).map(exit_code),

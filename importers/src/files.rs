@@ -1,13 +1,16 @@
-//! Tells NCCL's logs from flight-recorder dumps, and hands the files to their importer.
+//! Tells logs, flight-recorder dumps and RAS's reports apart, and hands the files to their reader.
 
 use std::path::{Path, PathBuf};
 
-use ringwright_text::{BadInput, file_error};
+use ringwright_telemetry::snapshot::Snapshot;
+use ringwright_text::{BadInput, decode, file_error};
 
+use crate::flight_recorder::WatchdogLog;
 use crate::setting::Imported;
-use crate::{flight_recorder, nccl_logs};
+use crate::{flight_recorder, nccl_logs, ras};
 
 const MAX_FILES: usize = 1 << 17;
+const START_BYTES: u64 = 512;
 
 fn files_of(path: &Path) -> Result<Vec<PathBuf>, BadInput> {
     let metadata = path.metadata().map_err(|error| file_error(path, error))?;
@@ -24,31 +27,104 @@ fn files_of(path: &Path) -> Result<Vec<PathBuf>, BadInput> {
     Ok(files)
 }
 
-/// A folder stands for its files.
-pub fn import(paths: &[PathBuf]) -> Result<Imported, BadInput> {
-    let mut files = Vec::new();
-    for path in paths {
-        files.extend(files_of(path)?);
-    }
-    if !(1..=MAX_FILES).contains(&files.len()) {
-        let cause = format!("an import takes 1 to {MAX_FILES} files, not {}", files.len());
-        return Err(BadInput(cause));
-    }
-    let mut dumps = Vec::new();
-    let mut logs = Vec::new();
-    for path in files {
-        if flight_recorder::is_dump(&path)? {
-            dumps.push(path);
-        } else {
-            logs.push(path);
+/// Files by what their first bytes look like.
+#[derive(Default)]
+struct Files {
+    dumps: Vec<PathBuf>,
+    ras_reports: Vec<PathBuf>,
+    logs: Vec<PathBuf>,
+}
+
+impl Files {
+    /// A folder stands for its files.
+    fn new(paths: &[PathBuf]) -> Result<Self, BadInput> {
+        let mut all = Vec::new();
+        for path in paths {
+            all.extend(files_of(path)?);
         }
+        if !(1..=MAX_FILES).contains(&all.len()) {
+            return Err(BadInput(format!(
+                "there must be 1 to {MAX_FILES} files, not {}",
+                all.len()
+            )));
+        }
+        let mut files = Self::default();
+        for path in all {
+            let start = flight_recorder::start_of(&path, START_BYTES)?;
+            let kind = if !flight_recorder::is_dump(&start) {
+                &mut files.logs
+            } else if ras::is_report(&decode(&start)) {
+                &mut files.ras_reports
+            } else {
+                &mut files.dumps
+            };
+            kind.push(path);
+        }
+        Ok(files)
     }
-    match (dumps.first(), logs.first()) {
-        (Some(dump), Some(log)) => Err(file_error(
-            log,
-            format!("it is no flight-recorder dump, as {dump:?} is; import one kind at a time"),
-        )),
-        (Some(_), None) => flight_recorder::import(&dumps),
-        (None, _) => nccl_logs::import(&logs),
+
+    /// A folder may hold checkpoints too, which would take long to search.
+    fn watchdog_log(&self) -> Result<WatchdogLog, BadInput> {
+        let mut log = WatchdogLog::default();
+        for path in &self.logs {
+            // PyTorch's zip files and safetensors both have two zero bytes after the first few others.
+            if !matches!(flight_recorder::start_of(path, 8)?[..], [1..=0xfd, _, _, _, 0, 0, ..]) {
+                log.add_file(path)?;
+            }
+        }
+        Ok(log)
     }
+}
+
+pub fn import(paths: &[PathBuf]) -> Result<Imported, BadInput> {
+    let files = Files::new(paths)?;
+    if let Some(dump) = files.dumps.first() {
+        if let Some(log) = files.logs.iter().find(|log| paths.contains(log)) {
+            let cause =
+                format!("it is no flight-recorder dump, as {dump:?} is; import one kind at a time");
+            return Err(file_error(log, cause));
+        }
+        let others = files.logs.len() + files.ras_reports.len();
+        let note = (others > 0).then(|| format!("files that are no dumps are left out: {others}"));
+        return flight_recorder::import(&files.dumps, note.into_iter().collect());
+    }
+    if let Some(report) = files.ras_reports.first().filter(|_| files.logs.is_empty()) {
+        return Err(file_error(
+            report,
+            "a report of NCCL's RAS has no sizes; `ringwright top` reads it",
+        ));
+    }
+    let log = files.watchdog_log()?;
+    if log.has_timeouts() && !log.has_calls {
+        return flight_recorder::import_log(log);
+    }
+    nccl_logs::import(&files.logs)
+}
+
+/// The job as its files show it, with a diagnosis. Dumps say most, and a log says least.
+pub fn last_snapshot(paths: &[PathBuf]) -> Result<Snapshot, BadInput> {
+    let files = Files::new(paths)?;
+    let of_dumps = (!files.dumps.is_empty()).then(|| flight_recorder::snapshot(&files.dumps));
+    if let Some(Ok(snapshot)) = of_dumps {
+        return Ok(snapshot);
+    }
+    if let Some(path) = files.ras_reports.last() {
+        let text = decode(&flight_recorder::start_of(path, ras::MAX_BYTES)?);
+        let mut snapshot = ras::snapshot(&text).map_err(|cause| file_error(path, cause))?;
+        snapshot.diagnosis = snapshot.explain_waits(None);
+        snapshot.show_inferred_waits();
+        snapshot.warnings.push(
+            "counts differ in a running job too; `top --ras` compares several reports".into(),
+        );
+        return Ok(snapshot);
+    }
+    let log = files.watchdog_log()?;
+    if log.has_timeouts() {
+        return Ok(flight_recorder::snapshot_of_log(log));
+    }
+    of_dumps.unwrap_or(Err(file_error(
+        &paths[0],
+        "it is not a Ringwright recording, and holds no dump, no report of NCCL's RAS and no timeout of \
+         PyTorch's watchdog",
+    )))
 }

@@ -2,6 +2,7 @@
 //!
 //! Call logs, NCCL's logs and flight-recorder dumps each become a `Trace`, which lists every rank's
 //! calls. `align` merges those lists into a scenario's steps, and `fold` finds the loops in them.
+//! Dumps, watchdogs' lines and RAS's reports also become a `Snapshot`, for `top`.
 
 mod align;
 mod call_logs;
@@ -10,10 +11,11 @@ mod flight_recorder;
 mod fold;
 mod nccl_logs;
 pub mod nccl_tests;
+pub mod ras;
 mod setting;
 mod steps;
 mod trace;
 
 pub use call_logs::{CallLogs, MemoryReport};
-pub use files::import;
+pub use files::{import, last_snapshot};
 pub use setting::Imported;

@@ -4,6 +4,7 @@
 
 mod backoff;
 pub mod descriptors;
+pub mod launcher;
 pub mod libraries;
 pub mod machine;
 mod mapping;

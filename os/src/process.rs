@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Once, OnceLock};
 use std::{mem, ptr};
 
+use parking_lot::Mutex;
+
 /// The interrupted thread may hold a lock that the last words need.
 const MAX_WAIT_MS: u32 = 2000;
 
@@ -50,18 +52,50 @@ pub fn process_id() -> u32 {
     KNOWN.load(Ordering::Relaxed)
 }
 
+/// A process that has ended and not been waited for is not alive.
+pub fn is_alive(process: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{process}/stat"));
+    // The state follows the name, which may hold anything.
+    status.is_ok_and(|status| {
+        status.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['Z', 'X']))
+    })
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn_without_signals(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> std::io::Result<()> {
+    // SAFETY: zeros are a valid set. A new thread inherits the mask, and the caller's is put back.
+    unsafe {
+        let (mut all, mut earlier) = mem::zeroed::<(libc::sigset_t, libc::sigset_t)>();
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut earlier);
+        let spawned = std::thread::Builder::new().name(name.into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const earlier, ptr::null_mut());
+        spawned.map(drop)
+    }
+}
+
 /// Has `handler` run when the process exits in an orderly way, and in its forked children too.
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is in a library that is never unloaded.
     unsafe { libc::atexit(handler) };
 }
 
-/// Has `speak` run on a thread of its own at the first SIGTERM. Call it once.
+/// Has `speak` run on a thread of its own at the first SIGTERM, which then takes its usual course.
 pub fn precede_with(speak: fn()) -> std::io::Result<()> {
+    static SPEAKERS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
+    let mut speakers = SPEAKERS.lock();
+    speakers.push(speak);
+    if speakers.len() > 1 {
+        return Ok(());
+    }
     let (mut pipe_reader, pipe_writer) = std::io::pipe()?;
-    std::thread::Builder::new().name("ringwright-term".into()).spawn(move || {
+    spawn_without_signals("ringwright-term", move || {
         if let Ok(()) = pipe_reader.read_exact(&mut [0]) {
-            speak();
+            let speakers = SPEAKERS.lock().clone();
+            speakers.iter().for_each(|speak| speak());
         }
         HAS_RUN.store(true, Ordering::Release);
     })?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ringwright_runner::{Fault, Outcome, RunResult};
 use ringwright_telemetry::SAME_CALLS;
-use ringwright_telemetry::snapshot::Diagnosis;
+use ringwright_telemetry::snapshot::{self, Diagnosis};
 use ringwright_types::units::Span;
 use ringwright_types::{Error, Limit, Rank};
 use ringwright_workloads::{CallSite, Position};
@@ -15,6 +15,10 @@ use serde::Serialize;
 pub struct Failure {
     /// The world rank at the root of it.
     pub rank: Rank,
+    /// All that are at fault, in order.
+    pub ranks: Vec<Rank>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<snapshot::Fault>,
     /// The pass of the outermost `repeat`, from 1.
     pub iteration: Option<u64>,
     pub line: Option<u32>,
@@ -28,9 +32,11 @@ pub struct Failure {
 
 impl Failure {
     fn new(diagnosis: Diagnosis, Position { iteration, line }: Position) -> Self {
-        let Diagnosis { rank, cause, chain, remedies, .. } = diagnosis;
+        let Diagnosis { rank, ranks, kind, cause, chain, remedies, .. } = diagnosis;
         Self {
-            rank,
+            rank: rank.unwrap_or_default(),
+            ranks,
+            kind,
             iteration,
             line,
             request_bytes: None,
@@ -51,8 +57,7 @@ impl Failure {
 }
 
 fn plain(rank: Rank, cause: String, remedies: &[&str]) -> Diagnosis {
-    let remedies = remedies.iter().map(|&remedy| remedy.into()).collect();
-    Diagnosis { rank, cause, remedies, ..Diagnosis::default() }
+    Diagnosis::of(rank, cause, remedies.iter().map(|&remedy| remedy.into()).collect())
 }
 
 pub fn diagnose(run: &RunResult, sites: &[Arc<CallSite>]) -> (Outcome, Option<Failure>) {
@@ -147,7 +152,10 @@ fn explain(fault: &Fault, run: &RunResult, sites: &[Arc<CallSite>]) -> (Outcome,
         }
         Error::Left { rank } => {
             // The last snapshot may be older than the failure.
-            let waits = run.waits.clone().filter(|waits| waits.rank == rank);
+            let is_current = |waits: &Diagnosis| {
+                waits.ranks.contains(&rank) || waits.kind == Some(snapshot::Fault::OtherCall)
+            };
+            let waits = run.waits.clone().filter(is_current);
             (Outcome::Hang, waits.unwrap_or_else(|| plain(rank, message, &[SAME_CALLS])))
         }
         Error::Died { rank } => {

@@ -6,6 +6,7 @@ pub mod html;
 mod memory;
 mod model;
 mod plot;
+mod stragglers;
 pub mod sweep;
 mod text;
 pub mod trace;
@@ -19,7 +20,7 @@ pub use memory::{Holder, Memory};
 pub use model::{InferenceFigures, TrainingFigures};
 use ringwright_runner::{Bottleneck, DeviceState, Outcome, Record, RunResult, Timeline};
 use ringwright_scenarios::{Expectations, Scenario};
-use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
+use ringwright_telemetry::snapshot::{Diagnosis, Snapshot, Straggler};
 use ringwright_text::SCHEMA;
 use ringwright_types::units::Bytes;
 use ringwright_workloads::{Action, CallSite, ModelUse};
@@ -42,6 +43,8 @@ pub struct Report {
     pub memory: Memory,
     pub communicators: Vec<Communicator>,
     pub collectives: Vec<Collective>,
+    /// The ranks that make the others wait, worst first.
+    pub stragglers: Vec<Straggler>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub training: Option<TrainingFigures>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -134,6 +137,7 @@ impl Report {
             memory,
             communicators: communicators(device, records),
             collectives: measured.iter().filter_map(|sites| collective(sites, run)).collect(),
+            stragglers: Vec::new(),
             training: None,
             inference: None,
             checked: run.checked,
@@ -148,6 +152,9 @@ impl Report {
             ]
             .concat(),
         };
+        if is_whole && !run.is_composed {
+            report.stragglers = stragglers::find(run, report.time_us);
+        }
         if run.simulated.is_some() && report.failure.is_none() {
             report.add_model_figures(scenario, run);
         }
@@ -176,11 +183,18 @@ impl Report {
         let Some(last) = self.frames.last_mut() else { return self };
         last.diagnosis = self.failure.clone().map(|failure| Diagnosis {
             headline: failure.headline(self.outcome),
-            rank: failure.rank,
+            rank: Some(failure.rank),
+            ranks: failure.ranks,
+            kind: failure.kind,
             cause: failure.cause,
             chain: failure.chain,
             remedies: failure.remedies,
+            ..Diagnosis::default()
         });
+        for frame in &mut self.frames {
+            frame.stragglers.clone_from(&self.stragglers);
+        }
+        let Some(last) = self.frames.last_mut() else { return self };
         let skipped = self.skipped_passes;
         let skipped = (skipped > 0).then(|| format!("only the first passes of loops in steady state are shown; {skipped} were extrapolated"));
         last.warnings =

@@ -9,6 +9,8 @@ use ringwright_types::units::{Bytes, microseconds};
 
 use crate::Report;
 
+const STRAGGLERS_SHOWN: usize = 3;
+
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let plural = if self.ranks == 1 { "" } else { "s" };
@@ -17,6 +19,12 @@ impl Display for Report {
             .map_or(String::new(), |fidelity| format!("; {} at {fidelity} fidelity", self.library));
         writeln!(f, "{}: {} rank{plural} on {}{model}", self.scenario, self.ranks, self.hardware)?;
         self.summary(f)?;
+        for straggler in self.stragglers.iter().take(STRAGGLERS_SHOWN) {
+            writeln!(f, "Straggler: {straggler}.")?;
+        }
+        if let more @ 1.. = self.stragglers.len().saturating_sub(STRAGGLERS_SHOWN) {
+            writeln!(f, "The JSON lists {more} more.")?;
+        }
         if let Some(figures) = &self.training {
             figures.fmt(f)?;
         }

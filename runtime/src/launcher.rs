@@ -3,15 +3,10 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use ringwright_os::launcher::RANK_VARIABLES;
+
 use crate::{CommunicatorId, Error, Result};
 
-/// Each launcher's variables for the rank, the number of ranks, and the rank within the machine.
-const RANK_VARIABLES: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
-];
 /// What a job's processes know and other jobs' do not.
 const JOB_NAMES: [&str; 6] = [
     "RINGWRIGHT_SECRET",
@@ -57,8 +52,7 @@ impl Launcher {
 
     /// The rank and the number of ranks, also where nothing says how to reach the others.
     pub fn rank_and_size() -> Option<(u32, u32)> {
-        let number = |name: &str| std::env::var(name).ok()?.trim().parse().ok();
-        RANK_VARIABLES.iter().find_map(|names| number(names[0]).zip(number(names[1])))
+        ringwright_os::launcher::rank_and_size()
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {

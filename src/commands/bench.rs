@@ -211,7 +211,7 @@ fn compare(
         _ => std::path::absolute(other).ok().filter(|path| path.exists()).unwrap_or(other.into()),
     };
     let is_reporter = devices.is_reporter();
-    let (folder, own) = library::unpack()?;
+    let (folder, own) = library::NCCL.unpack()?;
     // The folder goes at once, so that not even a killed process leaves it behind.
     let results = against::run(sweep, devices, &own, &other, || drop(folder))?;
     let Some(results) = results else { return Ok(true) };

@@ -13,6 +13,7 @@ pub mod sim;
 pub mod soak;
 pub mod top;
 pub mod topo;
+pub mod watch;
 
 use ringwright_runtime::Backend;
 use ringwright_types::names;

@@ -1,4 +1,6 @@
 //! Where `top` gets its snapshots.
 
-pub mod files;
-pub mod live;
+pub mod folder;
+pub mod ras;
+pub mod recording;
+pub mod sockets;

@@ -10,6 +10,7 @@ pub mod compare;
 mod copy_rate;
 #[cfg(test)]
 mod fabric_properties;
+pub mod live_speeds;
 pub mod pairs;
 pub mod planning;
 pub mod seeds;

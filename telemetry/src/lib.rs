@@ -5,12 +5,15 @@
 
 mod diagnosis;
 mod merge;
+pub mod metrics;
+pub mod publisher;
 pub mod recording;
 pub mod snapshot;
 pub mod socket;
 mod stall;
+pub mod stragglers;
 pub mod trace;
 
-pub use diagnosis::SAME_CALLS;
+pub use diagnosis::{SAME_CALLS, list_ranks};
 pub use ringwright_types::{Rank, units};
 pub use stall::StallDetector;

@@ -1,24 +1,148 @@
 //! One snapshot of a job from those of its processes.
 
+use std::collections::{HashMap, HashSet};
+
 use ringwright_types::Rank;
 
-use crate::snapshot::{Diagnosis, Group, Holder, HostState, RankState, Snapshot};
+use crate::snapshot::{
+    CallInfo, DeviceState, Diagnosis, Group, Holder, HostState, MemoryEntry, Snapshot,
+};
+
+/// A snapshot in the making. Each map leads to what it already has.
+#[derive(Default)]
+struct Merger {
+    whole: Snapshot,
+    devices: HashMap<(String, String), usize>,
+    nodes: HashMap<Option<String>, u32>,
+    groups: HashMap<String, usize>,
+    calls: HashMap<CallInfo, usize>,
+    warnings: HashSet<String>,
+}
+
+impl Merger {
+    fn add(&mut self, mut part: Snapshot) {
+        let is_first = self.whole.devices.is_empty();
+        let entries =
+            |device: &DeviceState| part.ledgers.get(device.ledger).cloned().unwrap_or_default();
+        let add_device = |device: DeviceState| self.add_device(entries(&device), device, is_first);
+        let devices = Vec::from_iter(std::mem::take(&mut part.devices).into_iter().map(add_device));
+        for mut rank_state in part.ranks {
+            rank_state.device = devices.get(rank_state.device as usize).copied().unwrap_or(0);
+            self.whole.ranks.push(rank_state);
+        }
+        let add_call = |call| {
+            *self.calls.entry(call).or_insert_with_key(|call| {
+                self.whole.calls.push(call.clone());
+                self.whole.calls.len() - 1
+            })
+        };
+        let calls = Vec::from_iter(part.calls.into_iter().map(add_call));
+        for group in part.groups {
+            self.add_group(group, &calls);
+        }
+        let is_new = |warning: &String| self.warnings.insert(warning.clone());
+        self.whole.warnings.extend(part.warnings.into_iter().filter(is_new));
+        self.whole.links.extend(part.links);
+        self.whole.recent.extend(part.recent);
+        self.whole.diagnosis = self.whole.diagnosis.take().or(part.diagnosis);
+    }
+
+    /// Returns the device's number. The first process keeps its own numbers of nodes.
+    fn add_device(
+        &mut self,
+        entries: Vec<MemoryEntry>,
+        mut device: DeviceState,
+        is_first: bool,
+    ) -> u32 {
+        let Snapshot { devices, ledgers, .. } = &mut self.whole;
+        let next = devices.len();
+        let number = device.id.clone().map_or(next, |id| *self.devices.entry(id).or_insert(next));
+        let Some(known) = devices.get_mut(number) else {
+            let next_node = if is_first { device.node } else { self.nodes.len() as u32 };
+            let node =
+                *self.nodes.entry(device.id.as_ref().map(|id| id.0.clone())).or_insert(next_node);
+            device.node = if is_first { device.node } else { node };
+            device.ledger = ledgers.len();
+            ledgers.push(entries);
+            devices.push(device);
+            return number as u32;
+        };
+        // Each process has taken the other's memory for a stranger's.
+        let on_device = entries.iter().filter(|entry| !entry.on_host);
+        known.context_bytes =
+            on_device.fold(known.context_bytes, |left, entry| left.saturating_sub(entry.bytes));
+        let ledger = &mut ledgers[known.ledger];
+        let is_communicator = |entry: &MemoryEntry| entry.holder == Holder::Communicator;
+        let numbers =
+            ledger.iter().filter(|entry| is_communicator(entry)).map(|entry| entry.number);
+        let taken = numbers.max().map_or(0, |last| last.saturating_add(1));
+        for mut entry in entries {
+            if is_communicator(&entry) {
+                entry.number = entry.number.saturating_add(taken);
+            }
+            ledger.push(entry);
+        }
+        number as u32
+    }
+
+    fn add_group(&mut self, mut group: Group, calls: &[usize]) {
+        let renumber = |call: &mut usize| *call = calls.get(*call).copied().unwrap_or(usize::MAX);
+        for member in &mut group.members {
+            member.channels.iter_mut().for_each(|channel| renumber(&mut channel.call));
+            if let Some(queue) = &mut member.queue {
+                queue.calls.iter_mut().for_each(|call| renumber(&mut call.call));
+                queue.times_us.iter_mut().for_each(|(call, _)| renumber(call));
+            }
+        }
+        let groups = &mut self.whole.groups;
+        let next = groups.len();
+        let number = group.id.clone().map_or(next, |id| *self.groups.entry(id).or_insert(next));
+        let Some(known) = groups.get_mut(number) else { return groups.push(group) };
+        known.members.append(&mut group.members);
+        known.failure = known.failure.take().or(group.failure);
+        known.culprit = known.culprit.or(group.culprit);
+        known.is_leaked |= group.is_leaked;
+    }
+}
 
 impl Snapshot {
     /// If a process has found itself stuck, its waits are followed through all of them.
     pub fn merged(all: impl IntoIterator<Item = Self>) -> Option<Self> {
-        let mut all = all.into_iter();
-        let mut whole = all.next()?;
+        let mut all = all.into_iter().peekable();
+        let first = all.peek()?;
+        let whole = Self {
+            title: first.title.clone(),
+            library: first.library.clone(),
+            time_us: first.time_us,
+            iteration: first.iteration,
+            is_simulated: first.is_simulated,
+            ..Self::default()
+        };
+        let mut merger = Merger { whole, ..Merger::default() };
         let mut stuck = None;
-        for other in all {
-            stuck = stuck.or(whole.stuck_rank()).or(other.stuck_rank());
-            whole.merge(other);
+        for part in all {
+            stuck = stuck.or_else(|| part.stuck_rank());
+            merger.add(part);
         }
-        if let Some(rank) = stuck
-            && let Some(anew) = whole.explain_waits(Some(rank))
-        {
-            let headline = whole.diagnosis.take().unwrap_or_default().headline;
-            whole.diagnosis = Some(Diagnosis { headline, ..anew });
+        let mut whole = merger.whole;
+        whole.ranks.sort_by_key(|rank_state| rank_state.rank);
+        whole.ranks.dedup_by_key(|rank_state| rank_state.rank);
+        for group in &mut whole.groups {
+            group.members.sort_by_key(|member| member.rank);
+        }
+        whole.name_unseen_members();
+        if let Some(own) = whole.diagnosis.take() {
+            let anew = whole.explain_waits(stuck);
+            let has_queues = whole
+                .groups
+                .iter()
+                .flat_map(|group| &group.members)
+                .any(|member| member.queue.is_some());
+            // One process's call queues cannot show that the rank which it waits for is busy.
+            whole.diagnosis = match anew {
+                Some(anew) => Some(Diagnosis { headline: own.headline, ..anew }),
+                None => (!has_queues).then_some(own),
+            };
         }
         Some(whole)
     }
@@ -28,105 +152,56 @@ impl Snapshot {
         self.diagnosis.as_ref().and(waiter.or(self.ranks.first().map(|rank_state| rank_state.rank)))
     }
 
-    fn merge(&mut self, other: Self) {
-        let first_call = self.calls.len();
-        let mut numbers = Vec::new();
-        for mut device in other.devices {
-            let entries = other.ledgers.get(device.ledger).cloned().unwrap_or_default();
-            let on_device = |entries: &[crate::snapshot::MemoryEntry]| -> u64 {
-                entries.iter().filter(|each| !each.on_host).map(|each| each.bytes).sum()
-            };
-            let same =
-                self.devices.iter().position(|known| known.id.is_some() && known.id == device.id);
-            numbers.push(same.unwrap_or(self.devices.len()) as u32);
-            if let Some(known) = same.map(|at| &mut self.devices[at]) {
-                // Each process has taken the other's memory for a stranger's.
-                known.context_bytes = known.context_bytes.saturating_sub(on_device(&entries));
-                let mut both = self.ledgers.get(known.ledger).cloned().unwrap_or_default();
-                let taken = both
-                    .iter()
-                    .filter(|each| each.holder == Holder::Communicator)
-                    .map(|each| each.number + 1)
-                    .max();
-                for mut entry in entries {
-                    entry.number +=
-                        taken.filter(|_| entry.holder == Holder::Communicator).unwrap_or(0);
-                    both.push(entry);
-                }
-                known.ledger = self.ledgers.len();
-                self.ledgers.push(both);
-                continue;
-            }
-            let machine =
-                |device: &crate::snapshot::DeviceState| device.id.as_ref().map(|id| id.0.clone());
-            let neighbour = self.devices.iter().find(|known| machine(known) == machine(&device));
-            device.node = neighbour.map_or_else(
-                || self.devices.iter().map(|known| known.node.saturating_add(1)).max().unwrap_or(0),
-                |known| known.node,
-            );
-            device.ledger = self.ledgers.len();
-            self.ledgers.push(entries);
-            self.devices.push(device);
-        }
-        for mut rank_state in other.ranks {
-            rank_state.device = numbers.get(rank_state.device as usize).copied().unwrap_or(0);
-            self.ranks.push(rank_state);
-        }
-        self.ranks.sort_by_key(|rank_state| rank_state.rank);
-        self.ranks.dedup_by_key(|rank_state| rank_state.rank);
-        for mut group in other.groups {
-            let channels = group.members.iter_mut().flat_map(|member| &mut member.channels);
-            for channel in channels {
-                channel.call = channel.call.saturating_add(first_call);
-            }
-            match self.groups.iter_mut().find(|known| known.id.is_some() && known.id == group.id) {
-                Some(known) => {
-                    known.members.append(&mut group.members);
-                    known.members.sort_by_key(|member| member.rank);
-                    known.failure = known.failure.take().or(group.failure);
-                    known.culprit = known.culprit.or(group.culprit);
-                    known.is_leaked |= group.is_leaked;
-                }
-                None => self.groups.push(group),
+    /// The first ranks of the job of which there is no record.
+    pub fn unseen_ranks_up_to(&self, most: usize) -> Vec<Rank> {
+        let ranks = self.groups.iter().map(|group| group.ranks).max().unwrap_or(0);
+        (0..ranks).filter(|&rank| self.state_of(rank).is_none()).take(most).collect()
+    }
+
+    /// A process does not know its peers' world ranks, so any rank without a record may be a missing member.
+    fn name_unseen_members(&mut self) {
+        const MOST: usize = 256;
+        let unseen = self.unseen_ranks_up_to(MOST);
+        for group in
+            self.groups.iter_mut().filter(|group| group.members.len() < group.ranks as usize)
+        {
+            if group.members.iter().any(|member| member.queue.is_some()) {
+                group.unseen.clone_from(&unseen);
             }
         }
-        self.calls.extend(other.calls);
-        self.links.extend(other.links);
-        for warning in other.warnings {
-            if !self.warnings.contains(&warning) {
-                self.warnings.push(warning);
-            }
-        }
-        self.recent.extend(other.recent);
-        self.diagnosis = self.diagnosis.take().or(other.diagnosis);
     }
 
     /// The first process with all that communicators link it to, and then the others.
-    pub fn job_of_the_first<T>(
-        mut all: Vec<T>,
-        snapshot: impl Fn(&T) -> &Self,
-    ) -> (Vec<T>, Vec<T>) {
-        let mut own = Vec::from_iter(all.drain(..all.len().min(1)));
-        let mut done = 0;
-        while let Some(known) = own.get(done).map(&snapshot) {
-            let peers: Vec<_> =
-                all.extract_if(.., |other| known.is_linked_to(snapshot(other))).collect();
-            own.extend(peers);
-            done += 1;
+    pub fn job_of_the_first<T>(all: Vec<T>, snapshot: impl Fn(&T) -> &Self) -> (Vec<T>, Vec<T>) {
+        let bonds = Vec::from_iter(all.iter().map(|each| snapshot(each).bonds()));
+        let mut holders = HashMap::<&str, Vec<usize>>::new();
+        for (process, bonds) in bonds.iter().enumerate() {
+            for bond in bonds {
+                holders.entry(bond).or_default().push(process);
+            }
         }
-        (own, all)
+        let mut is_own = vec![false; all.len()];
+        let mut due = Vec::from_iter(0..all.len().min(1));
+        while let Some(process) = due.pop() {
+            if !std::mem::replace(&mut is_own[process], true) {
+                due.extend(
+                    bonds[process].iter().filter_map(|bond| holders.remove(&**bond)).flatten(),
+                );
+            }
+        }
+        let mut is_own = is_own.into_iter();
+        all.into_iter().partition(|_| is_own.next() == Some(true))
     }
 
-    fn is_linked_to(&self, other: &Self) -> bool {
-        let is_shared =
-            |own: &Group| own.id.is_some() && other.groups.iter().any(|theirs| theirs.id == own.id);
+    /// What the processes of one job have in common.
+    fn bonds(&self) -> Vec<String> {
         // Before their first communicator, all that is known is whom they wait for.
-        let waits_alike = |(own, theirs): (&RankState, &RankState)| {
-            matches!(own.state, HostState::Initializing { .. })
-                && own.state == theirs.state
-                && own.rank != theirs.rank
-        };
-        self.groups.iter().any(is_shared)
-            || self.ranks.first().zip(other.ranks.first()).is_some_and(waits_alike)
+        let awaited = self.ranks.first().and_then(|first| match &first.state {
+            HostState::Initializing { group, missing_rank } => {
+                Some(format!("{group} {missing_rank}"))
+            }
+            _ => None,
+        });
+        self.groups.iter().filter_map(|group| group.id.clone()).chain(awaited).collect()
     }
 }

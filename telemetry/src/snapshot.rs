@@ -34,6 +34,53 @@ pub struct Snapshot {
     /// In a dump, each rank's last calls, in words.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub recent: Vec<(Rank, String)>,
+    /// Worst first.
+    pub stragglers: Vec<Straggler>,
+    /// Only `top --scenario` makes them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub comparisons: Vec<Comparison>,
+    /// Only the file that a running process keeps in a folder has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heartbeat: Option<Heartbeat>,
+}
+
+/// A rank that makes the others wait.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Straggler {
+    pub rank: Rank,
+    /// How much longer a typical rank has spent in calls, over the run or over its last seconds.
+    pub delay_us: f64,
+    /// That delay as a share of the same time.
+    pub share: f64,
+}
+
+/// A live collective's time beside the simulator's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Comparison {
+    pub group: Arc<str>,
+    pub operation: String,
+    pub size_bytes: u64,
+    /// On the rank that spends the least time in it, and so waits least for others.
+    pub time_us: f64,
+    pub predicted_us: f64,
+    pub is_slow: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// The time until the process writes again.
+    pub interval_us: f64,
+    /// The same for all processes that see each other's process ids.
+    pub pid_namespace: String,
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Exited,
+    /// By SIGTERM, as launchers end the other ranks when one has failed.
+    Terminated,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,6 +125,14 @@ pub struct RankState {
     pub rank: Rank,
     pub device: u32,
     pub state: HostState,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<Arc<Process>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub host: String,
+    pub pid: u32,
 }
 
 /// What is known of a rank's host.
@@ -94,11 +149,19 @@ pub enum HostState {
     },
     Finished,
     Dead,
+    /// Its process gives no sign of life, and is not known to have died.
+    Silent,
     /// By a fault of its library or its driver.
     Stuck {
         cause: String,
         remedies: Vec<String>,
     },
+}
+
+impl HostState {
+    pub fn is_broken(&self) -> bool {
+        matches!(self, Self::Dead | Self::Silent | Self::Stuck { .. })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -118,6 +181,9 @@ pub struct Group {
     pub culprit: Option<Rank>,
     /// Those that the snapshot's source can see.
     pub members: Vec<Member>,
+    /// Members of which a source with call queues has no record.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unseen: Vec<Rank>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -127,6 +193,67 @@ pub struct Member {
     pub moved_bytes: u64,
     /// Those that are not idle.
     pub channels: Vec<Channel>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Box<CallQueue>>,
+}
+
+/// A member's calls, from a source that cannot see whom a kernel waits for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CallQueue {
+    /// Its rank within the group.
+    pub place: Rank,
+    /// The number of its latest collective. The first is 1.
+    pub issued: u64,
+    /// The last few that have finished and the first that have not, in order.
+    pub calls: Vec<QueuedCall>,
+    /// The peers, as ranks of the group, for which it has sends that the network has not delivered.
+    pub undelivered: Vec<Rank>,
+    /// How many sends the network has delivered.
+    pub delivered: u64,
+    /// Whether it has got further in the last moments.
+    pub is_moving: bool,
+    /// The share of the last seconds that it has spent in collectives and transfers.
+    pub busy_share: Option<f64>,
+    /// The usual time of some collectives in the last seconds, each with its place in `calls` of
+    /// the snapshot.
+    pub times_us: Vec<(usize, f64)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QueuedCall {
+    pub kind: CallKind,
+    pub call: usize,
+    /// Its place among the rank's calls on all groups. The calls of a batch share one.
+    pub order: u64,
+    pub state: CallState,
+}
+
+/// Peers are ranks of the group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallKind {
+    /// With its number.
+    Collective(u64),
+    Send(Rank),
+    Receive(Rank),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallState {
+    /// The GPU has not started it.
+    Queued,
+    Running,
+    /// Queued or running; the source cannot tell.
+    Unfinished,
+    Finished,
+}
+
+impl CallQueue {
+    pub fn unfinished(&self) -> impl Iterator<Item = &QueuedCall> {
+        self.calls.iter().filter(|call| call.state != CallState::Finished)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -153,9 +280,12 @@ pub enum WaitKind {
     /// After a failure, the peer may still be accessing this rank's memory.
     #[serde(rename = "departure")]
     Quiesce,
+    /// The network has not delivered what was sent to the peer.
+    #[serde(rename = "network")]
+    Network,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CallInfo {
     /// Such as `all_reduce` or `send`.
     pub name: String,
@@ -163,6 +293,20 @@ pub struct CallInfo {
     pub algorithm: String,
     /// Where in the program it is, in words; or empty.
     pub place: String,
+    /// What all ranks must agree on besides the name, such as `4096 × bf16`. Only call queues have it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub arguments: String,
+}
+
+impl CallInfo {
+    /// The name of one of which only the number is known.
+    pub const UNKNOWN: &str = "a collective";
+
+    /// The `place` of a Python frame, unless the frame is PyTorch's own.
+    pub fn place_of(file: &str, line: i64) -> Option<String> {
+        let name = file.rsplit('/').next().filter(|name| !name.is_empty())?;
+        (!file.contains("/torch/")).then(|| format!("{name}:{line}"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -199,12 +343,63 @@ pub struct Span {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Diagnosis {
     pub headline: String,
-    /// The rank at the root of it.
-    pub rank: Rank,
+    /// The rank at the root of it. There is none if the evidence does not decide.
+    pub rank: Option<Rank>,
+    /// All ranks that are at fault, in order.
+    pub ranks: Vec<Rank>,
+    pub kind: Option<Fault>,
+    pub host: Option<String>,
+    pub pid: Option<u32>,
+    /// Where the program makes the call that `rank` is in, or that it has not made.
+    pub call_site: Option<String>,
     pub cause: String,
     /// Who waits for whom, up to the root.
     pub chain: Vec<String>,
     pub remedies: Vec<String>,
+}
+
+impl Diagnosis {
+    /// The host, the process and the call site, as far as they are known.
+    pub fn place(&self) -> Option<String> {
+        let parts = [
+            self.host.as_ref().map(|host| format!("host {host}")),
+            self.pid.map(|pid| format!("process {pid}")),
+            self.call_site.as_ref().map(|site| format!("call at {site}")),
+        ];
+        let parts = Vec::from_iter(parts.into_iter().flatten());
+        (!parts.is_empty()).then(|| parts.join(", "))
+    }
+
+    /// One that needs no search for its culprit.
+    pub fn of(rank: Rank, cause: String, remedies: Vec<String>) -> Self {
+        Self { rank: Some(rank), ranks: vec![rank], cause, remedies, ..Self::default() }
+    }
+}
+
+/// What is wrong with the rank at the root of a diagnosis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Fault {
+    Died,
+    /// Its process is stopped, or its machine does not answer.
+    Silent,
+    /// A known fault of its library or its driver.
+    Library,
+    /// It has made a call that its peers have not.
+    OtherCall,
+    /// Its GPU does not start or finish a call that it has made.
+    Gpu,
+    /// It has not made the call.
+    Absent,
+    Network,
+    /// Ranks wait for each other in a circle.
+    Deadlock,
+    /// It has left no record, or cannot be seen.
+    Unseen,
+    Undecided,
 }

@@ -31,7 +31,8 @@ pub struct Server {
     process: u32,
 }
 
-fn folder() -> io::Result<PathBuf> {
+/// This user's folder of sockets, which it makes.
+pub fn folder() -> io::Result<PathBuf> {
     let parent = std::env::var_os(FOLDER_VARIABLE).filter(|value| !value.is_empty());
     let parent = parent.unwrap_or("/tmp".into());
     if parent == "none" {

@@ -5,6 +5,11 @@ use ringwright_types::Rank;
 use ringwright_types::operation::Operation;
 use serde::{Deserialize, Serialize};
 
+/// Each process writes a file of JSON lines in the folder that this names.
+pub const FOLDER_VARIABLE: &str = "RINGWRIGHT_JOURNAL_DIR";
+/// If it is set, the files have the calls too.
+pub const CALLS_VARIABLE: &str = "RINGWRIGHT_JOURNAL_CALLS";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Line {
     pub rank: Rank,
@@ -16,7 +21,15 @@ pub struct Line {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     Joined(Joined),
-    Called { stream: u64, calls: Vec<Called> },
+    Called {
+        stream: u64,
+        calls: Vec<Called>,
+    },
+    /// The memory has changed since it joined. The fields are as in `Joined`.
+    Memory {
+        bytes: u64,
+        library_bytes: u64,
+    },
     Left,
 }
 
@@ -24,6 +37,9 @@ pub enum Event {
 pub struct Joined {
     pub name: String,
     pub members: Vec<Rank>,
+    /// Set where the rank knows only its own place in the communicator. `members` then has only its length right.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub place: Option<Rank>,
     pub transport: String,
     pub bytes: u64,
     /// All that the library then holds on the device.

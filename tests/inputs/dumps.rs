@@ -95,7 +95,7 @@ fn the_rank_that_diverged_is_named() {
 
 #[test]
 fn a_wrapped_buffer_or_a_missing_dump_is_no_divergence() {
-    let mut dumps = stopped();
+    let mut dumps = vec![dump(); 4];
     entries(&mut dumps[1]).drain(..3);
     dumps[2] = Value::Null;
     let (text, report) = replay(&dumps, 0);
@@ -104,6 +104,10 @@ fn a_wrapped_buffer_or_a_missing_dump_is_no_divergence() {
     );
     assert_eq!(report["collectives"][0]["calls"], CALLS);
 
+    let mut dumps = stopped();
+    entries(&mut dumps[1]).drain(..3);
+    dumps[2] = Value::Null;
+    assert_eq!(replay(&dumps, 1).1["failure"]["rank"], 2);
     entries(&mut dumps[3]).pop();
     assert_eq!(replay(&dumps, 1).1["failure"]["rank"], 3);
 }

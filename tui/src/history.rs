@@ -80,7 +80,7 @@ pub fn ledger_of(snapshot: &Snapshot, device: usize) -> &[MemoryEntry] {
 
 /// The device of the rank at the root of the failure.
 pub fn root_device(snapshot: &Snapshot) -> Option<usize> {
-    let rank = snapshot.diagnosis.as_ref()?.rank;
+    let rank = snapshot.diagnosis.as_ref()?.rank?;
     snapshot
         .ranks
         .iter()

@@ -7,6 +7,9 @@ use ratatui::text::Line;
 use crate::heat_map::HeatMap;
 use crate::history::Frame;
 
+/// The ranks that have rows at 80×24 in any view. Of more, the outliers come first.
+pub const FIT_ON_A_SCREEN: usize = 12;
+
 /// Names a row from one frame to the next: a number at each depth.
 pub type Key = Vec<u64>;
 

@@ -9,8 +9,8 @@ use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget};
 use crate::app::{Source, Target};
 use crate::input::HELP;
 use crate::page::{Request, Row, Settings};
-use crate::paint::{alarm, quiet};
-use crate::views::{View, growth};
+use crate::paint::{alarm, caution, quiet};
+use crate::views::{View, growth, verdict};
 use crate::{App, paint};
 
 const SUMMARY_WIDTH: u16 = 100;
@@ -35,16 +35,19 @@ fn defuse(buffer: &mut Buffer) {
 
 impl App {
     pub fn draw(&mut self, buffer: &mut Buffer, has_colour: bool) {
+        let banner = self.banner();
         let lines = [
             Constraint::Length(1),
             Constraint::Length(1),
+            Constraint::Length(banner.is_some().into()),
             Constraint::Fill(1),
             Constraint::Length(1),
         ];
-        let [header, tabs, body, footer] = Layout::vertical(lines).areas(buffer.area);
+        let [header, tabs, answer, body, footer] = Layout::vertical(lines).areas(buffer.area);
         self.targets.clear();
         self.draw_header(header, buffer);
         self.draw_tabs(tabs, buffer);
+        banner.unwrap_or_default().render(answer, buffer);
         self.draw_body(body, buffer);
         self.footer().render(footer, buffer);
         if self.shows_help {
@@ -61,6 +64,21 @@ impl App {
         if !has_colour {
             buffer.set_style(buffer.area, Style::new().fg(Color::Reset).bg(Color::Reset));
         }
+    }
+
+    /// The answer in a line, for the views that do not give it themselves.
+    fn banner(&self) -> Option<Line<'static>> {
+        let now = self
+            .history
+            .frames
+            .get(self.position as usize)
+            .filter(|_| self.view != View::Diagnosis)?;
+        let straggler = || Some(caution(format!("Straggler: {}.", now.stragglers.first()?)));
+        now.diagnosis
+            .as_ref()
+            .map(|diagnosis| alarm(verdict(diagnosis)))
+            .or_else(straggler)
+            .map(Line::from)
     }
 
     fn draw_header(&mut self, area: Rect, buffer: &mut Buffer) {
@@ -208,8 +226,12 @@ impl App {
             paint::time(now.time_us)
         );
         let mut lines = vec![Line::raw(title)];
-        for view in [View::Memory, View::Channels, View::Diagnosis] {
+        // The answer comes first, and a view without rows is left out.
+        for view in [View::Diagnosis, View::Memory, View::Channels] {
             let page = view.page(Request { frame, settings, width: SUMMARY_WIDTH.into() });
+            if page.rows.is_empty() {
+                continue;
+            }
             let shown =
                 if view == View::Diagnosis { page.rows.len().min(1000) } else { SUMMARY_ROWS };
             lines.extend([Line::default(), Line::raw(view.name())]);

@@ -272,6 +272,7 @@ impl Observer<'_> {
                 bytes: operation.size(ranks),
                 algorithm: format!("{}, {}", execution_plan.algorithm, protocol),
                 place: (self.describe_tag)(tag),
+                arguments: String::new(),
             });
             calls.len() - 1
         })

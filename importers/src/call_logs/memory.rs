@@ -63,6 +63,12 @@ impl CallLogs {
                         all[at].leaked = false;
                     }
                 }
+                Event::Memory { bytes, library_bytes } => {
+                    usage.library_peak_bytes = usage.library_peak_bytes.max(*library_bytes);
+                    if let Some(&at) = alive.get(&line.group) {
+                        all[at].bytes = all[at].bytes.max(*bytes);
+                    }
+                }
                 Event::Called { .. } => {}
             }
         }

@@ -1,4 +1,4 @@
-//! The call logs that a job's processes write under `exec`, as a scenario or a memory report.
+//! The call logs that a job's processes write under `exec` or `watch`, as a scenario or a memory report.
 
 mod memory;
 
@@ -69,13 +69,34 @@ impl CallLogs {
         })
     }
 
+    /// For communicators whose ranks know only their own places, the world rank at each known place.
+    fn places(&self) -> HashMap<&str, BTreeMap<Rank, Rank>> {
+        let mut places = HashMap::<_, BTreeMap<_, _>>::new();
+        for line in &self.lines {
+            if let Event::Joined(Joined { place: Some(place), .. }) = line.event {
+                places.entry(&*line.group).or_default().insert(place, line.rank);
+            }
+        }
+        places
+    }
+
     fn trace(&self) -> Trace {
         let mut trace = Trace::default();
         let mut communicators = HashMap::new();
+        let places = self.places();
+        let world_size = self.creations().map(|(_, joined)| joined.members.len()).max();
         for (id, joined) in self.creations() {
-            communicators
-                .entry(id)
-                .or_insert_with(|| trace.add_communicator(&joined.name, joined.members.clone()));
+            let size = joined.members.len();
+            let members = || match places.get(id) {
+                None => Some(joined.members.clone()),
+                Some(known) if known.len() == size => Some(known.values().copied().collect()),
+                Some(_) => (Some(size) == world_size).then(|| (0..size as Rank).collect()),
+            };
+            if !communicators.contains_key(id)
+                && let Some(members) = members()
+            {
+                communicators.insert(id, trace.add_communicator(&joined.name, members));
+            }
         }
         let members = trace.communicators.iter().flat_map(|each| &each.members);
         trace.world_size = members.max().map_or(0, |last| last + 1);
@@ -85,6 +106,7 @@ impl CallLogs {
                 let Some(&communicator) = communicators.get(&*line.group) else { continue };
                 let event = match &line.event {
                     Event::Joined(_) => trace::Event::Create(communicator),
+                    Event::Memory { .. } => continue,
                     Event::Called { calls, .. } if calls.is_empty() => continue,
                     Event::Called { stream, calls } => {
                         let (stream, _) = streams.insert_full(*stream);
@@ -100,7 +122,7 @@ impl CallLogs {
     }
 
     /// `None` if the job made no communicator.
-    pub fn scenario(&self) -> Option<Imported> {
+    pub fn scenario(&self, library: Option<String>) -> Option<Imported> {
         let (_, widest) = self.creations().max_by_key(|(_, joined)| joined.members.len())?;
         let trace = self.trace();
         let ranks = trace.world_size;
@@ -126,7 +148,8 @@ impl CallLogs {
             comments.push(format!("The device is not in the catalogue; {STAND_IN} stands in."));
         }
         let cluster = cluster(gpu, widest, ranks);
-        let file = ScenarioFile { cluster, workload: folded.steps(), ..ScenarioFile::default() };
+        let file =
+            ScenarioFile { cluster, library, workload: folded.steps(), ..ScenarioFile::default() };
         Some(Imported { scenario: file.to_yaml(&comments), notes })
     }
 }

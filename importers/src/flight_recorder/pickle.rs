@@ -134,14 +134,14 @@ impl<'a> Unpickler<'a> {
         at: usize,
         depth: usize,
         budget: &mut usize,
-        skipped: &str,
+        shortening: Shortening,
     ) -> Result<Value, &'static str> {
         let cost = if let Object::Text(bytes) = self.objects[at] { bytes.len() + 16 } else { 16 };
         *budget = budget
             .checked_sub(cost)
             .filter(|_| depth < MAX_DEPTH)
             .ok_or("the pickle nests or repeats its parts beyond the limit")?;
-        let mut copy = |&at: &usize| self.copy(at, depth + 1, budget, skipped);
+        let mut copy = |&at: &usize| self.copy(at, depth + 1, budget, shortening);
         Ok(match &self.objects[at] {
             Object::Plain(value) => value.clone(),
             Object::Text(bytes) => String::from_utf8_lossy(bytes).into(),
@@ -152,9 +152,16 @@ impl<'a> Unpickler<'a> {
                 for [key, value] in items.as_chunks().0 {
                     let key = copy(key)
                         .map(|key| key.as_str().map_or_else(|| key.to_string(), String::from))?;
-                    if key != skipped {
-                        map.insert(key, copy(value)?);
-                    }
+                    let value = match &self.objects[*value] {
+                        Object::List(items) if key == shortening.key => {
+                            let mut items = items.iter().map(&mut copy);
+                            let kept =
+                                items.find(|item| item.as_ref().map_or(true, shortening.is_kept));
+                            Value::Array(kept.into_iter().collect::<Result<_, _>>()?)
+                        }
+                        _ => copy(value)?,
+                    };
+                    map.insert(key, value);
                 }
                 Value::Object(map)
             }
@@ -162,8 +169,15 @@ impl<'a> Unpickler<'a> {
     }
 }
 
-/// Leaves out every map's `skipped` key. Bytes that were pickled a second time are read too.
-pub fn read(mut bytes: &[u8], skipped: &str) -> Result<Value, &'static str> {
+/// Of each list under `key`, only the first item that `is_kept` accepts is copied out.
+#[derive(Clone, Copy)]
+pub struct Shortening {
+    pub key: &'static str,
+    pub is_kept: fn(&Value) -> bool,
+}
+
+/// Bytes that were pickled a second time are read too.
+pub fn read(mut bytes: &[u8], shortening: Shortening) -> Result<Value, &'static str> {
     for _ in 0..2 {
         let mut unpickler = Unpickler { rest: bytes, ..Unpickler::default() };
         loop {
@@ -180,7 +194,7 @@ pub fn read(mut bytes: &[u8], skipped: &str) -> Result<Value, &'static str> {
         let mut budget = MAX_COPIED.min(MAX_GROWTH * bytes.len());
         match unpickler.objects[top] {
             Object::Bytes(inner) => bytes = inner,
-            _ => return unpickler.copy(top, 0, &mut budget, skipped),
+            _ => return unpickler.copy(top, 0, &mut budget, shortening),
         }
     }
     Err(DAMAGED)

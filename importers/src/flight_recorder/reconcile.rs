@@ -6,14 +6,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use ringwright_telemetry::list_ranks;
 use ringwright_telemetry::trace::Called;
 use ringwright_types::Rank;
 use ringwright_types::operation::{Collective, Operation};
 
 use super::dump::{Dump, Entry, Timestamp};
 use crate::trace::{Call, CommIndex, Divergence, Event, Trace};
-
-const MAX_RANKS_IN_A_NOTE: usize = 8;
 
 /// Every rank's entries for one of PyTorch's process groups.
 pub struct ProcessGroup<'a> {
@@ -56,16 +55,10 @@ struct TimedCall {
 
 pub struct Reconciler<'a> {
     dumps: &'a BTreeMap<Rank, Dump>,
+    /// The ranks that are known to have made no call that is unfinished.
+    stopped: &'a BTreeSet<Rank>,
     calls: Vec<TimedCall>,
     notes: Vec<String>,
-}
-
-pub fn list_ranks(ranks: &[Rank]) -> String {
-    match ranks.split_at(ranks.len().min(MAX_RANKS_IN_A_NOTE)) {
-        ([only], []) => format!("rank {only}"),
-        (all, []) => format!("ranks {all:?}"),
-        (first, more) => format!("ranks {first:?} and {} more", more.len()),
-    }
 }
 
 impl<'a> ProcessGroup<'a> {
@@ -98,7 +91,7 @@ impl<'a> ProcessGroup<'a> {
 
 impl TransferEnd<'_> {
     fn is_waiting(&self) -> bool {
-        self.entries.last().is_some_and(|entry| !entry.is_done)
+        self.entries.last().is_some_and(|entry| !entry.is_done())
     }
 }
 
@@ -143,8 +136,8 @@ fn variants(entries_by_rank: &BTreeMap<Rank, Vec<&Entry>>, ranks: u32) -> Vec<Va
 }
 
 impl<'a> Reconciler<'a> {
-    pub fn new(dumps: &'a BTreeMap<Rank, Dump>) -> Self {
-        Self { dumps, calls: Vec::new(), notes: Vec::new() }
+    pub fn new(dumps: &'a BTreeMap<Rank, Dump>, stopped: &'a BTreeSet<Rank>) -> Self {
+        Self { dumps, stopped, calls: Vec::new(), notes: Vec::new() }
     }
 
     pub fn add_group(&mut self, group: &ProcessGroup) {
@@ -190,10 +183,12 @@ impl<'a> Reconciler<'a> {
         let mut waiting = BTreeSet::<Rank>::new();
         for (&sequence, entries) in &group.collectives {
             let mut variants = variants(entries, group.members.len() as u32);
-            let is_done = entries.values().flatten().any(|entry| entry.is_done);
+            let is_done = entries.values().flatten().any(|entry| entry.is_done());
             // A rank that waits in an earlier call has had no chance to make this one.
             let has_skipped = |rank: &Rank| {
-                let would_show = |dump: &Dump| !dump.is_wrapped || seen.contains(rank);
+                let would_show = |dump: &Dump| {
+                    !dump.is_wrapped || seen.contains(rank) || self.stopped.contains(rank)
+                };
                 !is_done && !waiting.contains(rank) && self.dumps.get(rank).is_some_and(would_show)
             };
             let absent = group.members.iter().copied().filter(|rank| !entries.contains_key(rank));
@@ -249,7 +244,8 @@ impl<'a> Reconciler<'a> {
         for (index, entry) in leader.entries.iter().enumerate() {
             let has_match =
                 if counts_compare { index < other.entries.len() } else { other.is_waiting() };
-            let is_unmatched = !entry.is_done && !has_match && self.dumps.contains_key(&other.rank);
+            let is_unmatched =
+                !entry.is_done() && !has_match && self.dumps.contains_key(&other.rank);
             let call_of = |end: &TransferEnd| Call {
                 communicator: group.communicator,
                 stream: 0,

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use proc_macro::TokenStream;
 
-/// The bytes of `ringwright-nccl`'s shared library, which the calling crate must depend on. They
+/// The bytes of the named crate's shared library. The calling crate must depend on that one. They
 /// are empty where code is only checked.
 #[proc_macro]
-pub fn library_bytes(_: TokenStream) -> TokenStream {
+pub fn library_bytes(name: TokenStream) -> TokenStream {
+    let prefix = format!("{name}=");
     let expand = |argument: String| match argument
         .strip_prefix('@')
         .and_then(|file| std::fs::read_to_string(file).ok())
@@ -18,8 +19,7 @@ pub fn library_bytes(_: TokenStream) -> TokenStream {
     };
     let mut arguments =
         std::env::args_os().flat_map(|argument| expand(argument.to_string_lossy().into()));
-    let rlib =
-        arguments.find_map(|argument| argument.strip_prefix("ringwright_nccl=").map(PathBuf::from));
+    let rlib = arguments.find_map(|argument| argument.strip_prefix(&prefix).map(PathBuf::from));
     let built = rlib.filter(|path| path.extension().is_some_and(|extension| extension == "rlib"));
     let code = match built.and_then(|path| std::path::absolute(path.with_extension("so")).ok()) {
         Some(path) => format!("include_bytes!({:?})", path.to_string_lossy()),

@@ -66,7 +66,7 @@ impl Driver<'_> {
                         ..Diagnosis::default()
                     });
                 let events = self.simulation.fault_events();
-                let stalled = events.iter().find(|event| self.rank_of(event) == waits.rank);
+                let stalled = events.iter().find(|event| Some(self.rank_of(event)) == waits.rank);
                 let is_left = |runner: &&RankRunner| {
                     !matches!(runner.state(), HostState::Finished | HostState::Dead)
                 };
@@ -82,7 +82,7 @@ impl Driver<'_> {
                 let (cause, remedies) = cause_and_remedies(&event);
                 let stall =
                     Stall { outcome: Outcome::Error, position, at: at(self.simulation.now()) };
-                (Some(Diagnosis { rank, cause, remedies, ..Diagnosis::default() }), Some(stall))
+                (Some(Diagnosis::of(rank, cause, remedies)), Some(stall))
             }
         })
     }

@@ -10,14 +10,11 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 use ringwright_engine::comm::{CollArgs, CommStatus, Communicator, P2pArgs};
 use ringwright_engine::hal::StreamId;
-use ringwright_telemetry::trace::{Called, Event, Joined, Line};
+use ringwright_telemetry::trace::{CALLS_VARIABLE, Called, Event, FOLDER_VARIABLE, Joined, Line};
 use ringwright_types::Rank;
 
 use super::paths;
 
-pub const FOLDER_VARIABLE: &str = "RINGWRIGHT_JOURNAL_DIR";
-/// If it is set, the file has the calls too.
-pub const CALLS_VARIABLE: &str = "RINGWRIGHT_JOURNAL_CALLS";
 const RECENT: usize = 64;
 
 struct CallLog {
@@ -62,6 +59,7 @@ pub(crate) fn joined(communicator: &Communicator) {
         Event::Joined(Joined {
             name: status.info.name.to_string(),
             members: members.world_ranks.clone(),
+            place: None,
             transport: status.transport(),
             bytes: communicator.bytes(),
             library_bytes: context.memory.totals().library,

@@ -5,18 +5,22 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
+use ringwright_telemetry::publisher::EXTENSION;
 use ringwright_telemetry::recording::Writer;
+use ringwright_telemetry::snapshot::Process;
 
 use super::call_log;
 pub use super::paths::DUMP_VARIABLE as VARIABLE;
 use super::paths::{DUMP_FOLDER, file_stem};
 use crate::Error;
 
-pub const EXTENSION: &str = "rec";
-
 fn write(folder: &Path, reason: &str) -> io::Result<PathBuf> {
     let mut snapshot = super::sampler::snapshot();
     let rank = snapshot.ranks.first().map_or(0, |state| state.rank);
+    let process = Process { host: ringwright_os::machine::host_name(), pid: std::process::id() };
+    for rank_state in &mut snapshot.ranks {
+        rank_state.process = Some(process.clone().into());
+    }
     snapshot.recent = call_log::recent();
     snapshot.warnings.push(format!("rank {rank} wrote its dump because {reason}"));
     let path = folder.join(format!("rank{rank}-{}.{EXTENSION}", file_stem()));

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use ringwright_engine::comm::{Context, observe};
+use ringwright_telemetry::publisher;
 use ringwright_telemetry::snapshot::{RankState, Snapshot};
 
 use super::initializing;
@@ -27,6 +28,8 @@ pub(crate) fn register(context: &Arc<Context>) {
     let mut all = CONTEXTS.lock();
     all.retain(|each| each.strong_count() > 0);
     all.push(Arc::downgrade(context));
+    // An empty snapshot has the publisher repeat the ranks of its last one.
+    publisher::start(|is_exiting| if is_exiting { Snapshot::default() } else { snapshot() });
 }
 
 /// The live contexts, grouped by their devices in the order in which those were opened.
@@ -65,7 +68,9 @@ pub fn snapshot() -> Snapshot {
     for (rank, state) in initializing::waiting_ranks() {
         match snapshot.ranks.binary_search_by_key(&rank, |each| each.rank) {
             Ok(index) => snapshot.ranks[index].state = state,
-            Err(index) => snapshot.ranks.insert(index, RankState { rank, device: 0, state }),
+            Err(index) => {
+                snapshot.ranks.insert(index, RankState { rank, state, ..RankState::default() })
+            }
         }
     }
     if let Some(annotator) = annotator {

@@ -6,13 +6,13 @@ use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 use ringwright_telemetry::Rank;
 use ringwright_telemetry::snapshot::{
-    CallInfo, Channel, Group, HostState, Member, Snapshot, WaitKind,
+    CallInfo, Channel, Group, HostState, Member, Snapshot, Straggler, WaitKind,
 };
 use ringwright_telemetry::units::Bytes;
 
 use crate::heat_map::{HeatMap, MANY};
 use crate::history::Frame;
-use crate::page::{Page, Request};
+use crate::page::{FIT_ON_A_SCREEN, Page, Request};
 use crate::paint;
 use crate::paint::{Text, alarm, bar, caution, count, fit, quiet};
 
@@ -22,7 +22,7 @@ pub enum Standing {
     Idle,
     Running,
     Waiting,
-    /// Not in the call for which others wait.
+    /// Not in the call for which others wait, or often late for it.
     Absent,
     Broken,
 }
@@ -45,13 +45,32 @@ fn share_done(member: &Member) -> f32 {
         / member.channels.len().max(1) as f32
 }
 
+fn is_at_fault(now: &Snapshot, rank: Rank) -> bool {
+    now.diagnosis.as_ref().is_some_and(|diagnosis| diagnosis.ranks.binary_search(&rank).is_ok())
+}
+
+fn straggling(now: &Snapshot, rank: Rank) -> Option<&Straggler> {
+    now.stragglers.iter().find(|straggler| straggler.rank == rank)
+}
+
 fn standings(now: &Snapshot, group: &Group) -> Vec<Standing> {
     let waits =
         group.members.iter().filter_map(wait_of).filter(|wait| wait.0 == WaitKind::Handshake);
     let mut awaited: Vec<_> = waits.map(|wait| wait.1).collect();
+    // A wait names only one of the ranks that it is for.
+    let culprits = now.diagnosis.iter().flat_map(|diagnosis| &diagnosis.ranks);
+    if !awaited.is_empty() {
+        awaited.extend(culprits.take(group.members.len()));
+    }
     awaited.sort_unstable();
+    let has_calls = |member: &Member| {
+        !member.channels.is_empty()
+            || member.queue.iter().any(|queue| queue.unfinished().next().is_some())
+    };
     let standing = |member: &Member| match now.state_of(member.rank) {
-        Some(HostState::Dead | HostState::Stuck { .. }) => Standing::Broken,
+        Some(state) if state.is_broken() => Standing::Broken,
+        _ if is_at_fault(now, member.rank) && has_calls(member) => Standing::Absent,
+        _ if straggling(now, member.rank).is_some() => Standing::Absent,
         _ if wait_of(member).is_some() => Standing::Waiting,
         _ if !member.channels.is_empty() => Standing::Running,
         _ if awaited.binary_search(&member.rank).is_ok() => Standing::Absent,
@@ -83,13 +102,20 @@ fn wait_text((awaited, peer): (WaitKind, Rank)) -> Text {
     caution(match awaited {
         WaitKind::Handshake => format!("waits for rank {peer} to arrive"),
         WaitKind::Scratch => "waits for staging memory".into(),
+        WaitKind::Network => format!("the network holds its sends to rank {peer}"),
         _ => format!("waits for rank {peer}'s data"),
     })
 }
 
-fn call_text(CallInfo { name, bytes, algorithm, place }: &CallInfo) -> String {
+fn call_text(CallInfo { name, bytes, algorithm, place, arguments }: &CallInfo) -> String {
+    let size = if *bytes == 0 && algorithm.is_empty() {
+        arguments.clone()
+    } else {
+        Bytes(*bytes).to_string()
+    };
+    let algorithm = if algorithm.is_empty() { String::new() } else { format!(" ({algorithm})") };
     let place = if place.is_empty() { String::new() } else { format!(", {place}") };
-    format!("{name} {} ({algorithm}){place}", Bytes(*bytes))
+    format!("{name} {size}{algorithm}{place}")
 }
 
 fn progress_line(
@@ -146,12 +172,31 @@ fn group_line(frame: Frame, (number, group): (usize, &Group)) -> Line<'static> {
 
 fn member_status(now: &Snapshot, member: &Member, standing: Standing) -> Text {
     let call = member.channels.first().and_then(|channel| now.calls.get(channel.call));
+    let unfinished = || member.queue.iter().flat_map(|queue| queue.unfinished());
+    let first_unfinished = unfinished().next().and_then(|first| now.calls.get(first.call));
+    if let Some(straggler) = straggling(now, member.rank) {
+        return alarm(format!(
+            "STRAGGLER: others wait {:.0}% of the time",
+            100.0 * straggler.share
+        ));
+    }
+    if let Some(call) = call
+        .or(first_unfinished)
+        .filter(|_| is_at_fault(now, member.rank) && standing != Standing::Broken)
+    {
+        return alarm(format!("AT FAULT, in {}", call_text(call)));
+    }
     match (now.state_of(member.rank), wait_of(member), call) {
         (Some(HostState::Dead), ..) => alarm("DEAD"),
+        (Some(HostState::Silent), ..) => alarm("SILENT: its process may be stopped"),
         (Some(HostState::Stuck { cause, .. }), ..) => alarm(format!("STUCK: {cause}")),
         (_, Some(wait), _) => wait_text(wait),
         (.., Some(call)) => {
             format!("{} on {}", call.name, count(member.channels.len(), "channel")).into()
+        }
+        _ if let Some(first) = first_unfinished => {
+            format!("{} unfinished, from {}", count(unfinished().count(), "call"), first.name)
+                .into()
         }
         (Some(HostState::Finished), ..) if standing == Standing::Absent => {
             alarm("AWAITED, but it has finished")
@@ -205,7 +250,7 @@ pub fn page(Request { frame, settings, .. }: Request) -> Page {
             .filter(|each| settings.admits_number(each.1.0.rank))
             .collect();
         // Of many, the outliers: those in trouble, and then those furthest behind.
-        if members.len() >= MANY {
+        if members.len() > FIT_ON_A_SCREEN {
             members.sort_by_cached_key(|&(_, (member, standing))| {
                 (Reverse(standing), share_done(member).to_bits())
             });

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
+use ringwright_telemetry::list_ranks;
 use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
 
 use super::memory::{device_line, holder_groups};
@@ -64,18 +65,29 @@ fn capitalised(text: &str) -> String {
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
+/// The diagnosis in a line.
+pub fn verdict(Diagnosis { headline, rank, ranks, .. }: &Diagnosis) -> String {
+    let headline = capitalised(headline);
+    match rank {
+        None => format!("{headline}. The evidence does not say which rank is at fault."),
+        Some(_) if ranks.len() > 1 => {
+            format!("{headline}. {} are at the root of it.", capitalised(&list_ranks(ranks)))
+        }
+        Some(rank) => format!("{headline}. Rank {rank} is at the root of it."),
+    }
+}
+
 pub fn page(Request { frame, width, .. }: Request) -> Page {
     let now = frame.now;
     let mut writer =
         Writer { page: Page::default(), width: width.saturating_sub(3).clamp(10, MAX_COLUMNS) };
     match &now.diagnosis {
         None => writer.paragraph("", "Nothing has failed at this point.", Style::new().green()),
-        Some(Diagnosis { headline, rank, cause, chain, remedies }) => {
-            writer.paragraph(
-                "",
-                &format!("{}. Rank {rank} is at the root of it.", capitalised(headline)),
-                Style::new().red().bold(),
-            );
+        Some(diagnosis @ Diagnosis { headline, cause, chain, remedies, .. }) => {
+            writer.paragraph("", &verdict(diagnosis), Style::new().red().bold());
+            if let Some(place) = diagnosis.place() {
+                writer.paragraph("", &(capitalised(&place) + "."), Style::new().bold());
+            }
             writer.section("Cause", "  ", &[capitalised(cause) + "."]);
             writer.section("Who waits for whom", "  → ", chain);
             if headline.starts_with("out of memory") {
@@ -84,6 +96,10 @@ pub fn page(Request { frame, width, .. }: Request) -> Page {
             writer.section("Remedies", "  • ", remedies);
         }
     }
+    let stragglers = Vec::from_iter(
+        now.stragglers.iter().map(|straggler| capitalised(&straggler.to_string()) + "."),
+    );
+    writer.section("Stragglers", "  • ", &stragglers);
     writer.section("Warnings", "  • ", &now.warnings);
     writer.section("Last calls", "  ", &last_calls(now));
     writer.page
@@ -91,7 +107,7 @@ pub fn page(Request { frame, width, .. }: Request) -> Page {
 
 /// From dumps, with the rank at the root first.
 fn last_calls(now: &Snapshot) -> Vec<String> {
-    let root = now.diagnosis.as_ref().map(|diagnosis| diagnosis.rank);
+    let root = now.diagnosis.as_ref().and_then(|diagnosis| diagnosis.rank);
     let mut calls: Vec<_> = now.recent.iter().collect();
     calls.sort_by_key(|(rank, _)| (Some(*rank) != root, *rank));
     let of_rank = |calls: &[&(u32, String)]| {

@@ -7,6 +7,8 @@ mod memory;
 mod timeline;
 mod topology;
 
+pub use diagnosis::verdict;
+
 use crate::page::{Page, Request};
 
 #[derive(Clone, Copy, PartialEq)]

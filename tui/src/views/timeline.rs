@@ -1,6 +1,7 @@
 //! What each rank has been doing, up to the frame that is shown.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
@@ -8,9 +9,8 @@ use ringwright_telemetry::snapshot::HostState;
 use ringwright_telemetry::{Rank, snapshot};
 
 use super::channels::{rank_map, rank_standings};
-use crate::heat_map::MANY;
 use crate::history::Frame;
-use crate::page::{Page, Request};
+use crate::page::{FIT_ON_A_SCREEN, Page, Request};
 use crate::paint;
 use crate::paint::{fit, quiet};
 
@@ -81,7 +81,7 @@ fn row_of(frame: Frame, rank: Rank, visible_us: f64, columns: usize) -> Vec<Span
             Some(&*now.calls.get(channel.call)?.name)
         }
     });
-    let is_broken = matches!(now.state_of(rank), Some(HostState::Dead | HostState::Stuck { .. }));
+    let is_broken = now.state_of(rank).is_some_and(HostState::is_broken);
     let present = if is_broken { Some(BROKEN) } else { running.map(|name| KINDS[kind(name)].1) };
     let glyph = |(position, cell): (usize, &Option<usize>)| {
         let unfinished = if position >= last_end.min(columns - 1) { present } else { None };
@@ -92,12 +92,27 @@ fn row_of(frame: Frame, rank: Rank, visible_us: f64, columns: usize) -> Vec<Span
     cells.iter().enumerate().map(glyph).collect()
 }
 
+/// On as many lines as it takes.
+fn legend(kinds: BTreeSet<usize>, width: usize) -> Vec<Line<'static>> {
+    let mut lines = Vec::<Line>::new();
+    for (name, (glyph, colour)) in
+        kinds.into_iter().map(|kind| KINDS[kind]).chain([("stuck or dead", BROKEN)])
+    {
+        let entry = [Span::raw(glyph.to_string()).fg(colour), quiet(format!(" {name}  "))];
+        match lines.last_mut().filter(|line| line.width() + 2 + name.len() <= width) {
+            Some(line) => line.spans.extend(entry),
+            None => lines.push(Line::from_iter(entry)),
+        }
+    }
+    lines
+}
+
 pub fn page(Request { frame, settings, width }: Request) -> Page {
     let now = frame.now;
     let mut ranks = rank_standings(frame.now);
     let map = rank_map(&ranks);
     ranks.retain(|each| settings.admits_number(each.0));
-    if ranks.len() >= MANY {
+    if ranks.len() > FIT_ON_A_SCREEN {
         ranks.sort_by_key(|each| Reverse(each.1));
     }
     let latest: Vec<_> = ranks
@@ -108,25 +123,23 @@ pub fn page(Request { frame, settings, width }: Request) -> Page {
     let usual = now.time_us - latest.last().map_or(0.0, |span| span.start_us);
     let visible_us = (usual * 2f64.powi(-settings.zoom)).min(now.time_us).max(1e-3);
 
-    let names =
-        now.calls.iter().map(|call| &*call.name).chain(latest.iter().map(|span| &*span.name));
-    let mut kinds: Vec<_> = names.chain(["waiting"]).map(kind).collect();
-    kinds.sort_unstable();
-    kinds.dedup();
-    let entries = kinds.into_iter().map(|kind| KINDS[kind]).chain([("stuck or dead", BROKEN)]);
-    let legend = entries.flat_map(|(name, (glyph, colour))| {
-        [Span::raw(glyph.to_string()).fg(colour), quiet(format!(" {name}  "))]
-    });
-    let from = format!("├ {} ", paint::time(now.time_us - visible_us));
+    let start = now.time_us - visible_us;
+    let visible = frame.all().rev().take_while(|frame| frame.time_us >= start);
+    let spans = visible.flat_map(|frame| &frame.spans).filter(|span| span.end_us >= start);
+    let names = now.calls.iter().map(|call| &*call.name).chain(spans.map(|span| &*span.name));
+    let kinds =
+        BTreeSet::from_iter(BTreeSet::from_iter(names.chain(["waiting"])).into_iter().map(kind));
+    let mut heading = legend(kinds, width);
+    let from = format!("├ {} ", paint::time(start));
     let to = format!(" {} ┤", paint::time(now.time_us));
     let middle = width.saturating_sub(NAMES + 2 + from.chars().count() + to.chars().count());
     let axis = format!(
         "{}{from}{:─^middle$}{to}",
         " ".repeat(NAMES + 2),
-        format!(" {} ", paint::time(visible_us))
+        format!(" {} ", paint::time(now.time_us - visible_us / 2.0))
     );
-    let mut page =
-        Page { map, heading: vec![legend.collect(), quiet(axis).into()], rows: Vec::new() };
+    heading.push(quiet(axis).into());
+    let mut page = Page { map, heading, rows: Vec::new() };
     for (rank, _) in ranks {
         page.leaf(vec![rank.into()], move |width| {
             let name = fit(&format!("rank {rank}"), NAMES);

@@ -1,0 +1,131 @@
+//! What each of NCCL's events changes. Only a program's own thread ever takes a lock here.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::abi::{self, Descriptor, event, text};
+use crate::allocations::{self, Owner};
+use crate::calls::Shape;
+use crate::communicators::{self, LAUNCHES};
+use crate::handle::{Handle, Kind};
+use crate::python;
+
+/// NCCL also delivers the events that these are part of.
+pub const MASK: u64 =
+    event::COLLECTIVE | event::TRANSFER | event::PROXY_STEP | event::KERNEL_CHANNEL;
+/// Finding a line takes Python's lock, so it is done only for the first call of each shape, and only this often.
+const MOST_SITES: u64 = 1024;
+const SEEN_ENTRIES: usize = 1 << 14;
+
+static SITES: Mutex<BTreeMap<u64, &'static str>> = Mutex::new(BTreeMap::new());
+
+/// The line that first made a call of this shape on this communicator.
+pub fn site_of(shape: &Shape, communicator_id: u64) -> &'static str {
+    SITES.lock().get(&shape.site_key(communicator_id)).copied().unwrap_or_default()
+}
+
+fn note_site(key: u64) {
+    static SEEN: [AtomicU64; SEEN_ENTRIES] = [const { AtomicU64::new(0) }; SEEN_ENTRIES];
+    static LOOKS: AtomicU64 = AtomicU64::new(0);
+    let is_new = SEEN[(key >> 40) as usize % SEEN_ENTRIES].swap(key, Relaxed) != key;
+    if is_new && LOOKS.fetch_add(1, Relaxed) < MOST_SITES {
+        let site = python::call_site();
+        SITES.lock().entry(key).or_insert(site);
+    }
+}
+
+/// Returns a handle if the event has states or parts that matter.
+///
+/// # Safety
+/// The descriptor is NCCL's.
+pub unsafe fn start(
+    context: Handle,
+    parent: Option<Handle>,
+    descriptor: &Descriptor,
+) -> Option<Handle> {
+    let communicator = communicators::get(parent.unwrap_or(context).communicator)?;
+    let child_of = |kind| parent.filter(|parent| parent.kind == kind);
+    let call = |shape| {
+        Some(Handle { kind: Kind::Call, number: communicator.calls.add(shape)?, ..context })
+    };
+    // SAFETY: the event's type says which of the union's fields it has, and their strings are NCCL's constants.
+    unsafe {
+        match descriptor.kind {
+            event::COLLECTIVE_API | event::TRANSFER_API => {
+                let abi::ApiCall { function, count, data_type } = descriptor.body.api_call;
+                allocations::set_owner(Owner::Communicator(communicator.account.load(Relaxed)));
+                note_site(
+                    Shape::new(text(function), text(data_type), count, 0)?
+                        .site_key(communicator.id.load(Relaxed)),
+                );
+                None
+            }
+            event::GROUP => {
+                communicator.calls.launch.store(LAUNCHES.fetch_add(1, Relaxed) + 1, Relaxed);
+                None
+            }
+            event::COLLECTIVE => {
+                let body = descriptor.body.collective;
+                let shape =
+                    Shape::new(text(body.function), text(body.data_type), body.count, body.root)?;
+                call(shape.with_method(text(body.algorithm), text(body.protocol)))
+            }
+            event::TRANSFER => {
+                let body = descriptor.body.transfer;
+                let shape =
+                    Shape::new(text(body.function), text(body.data_type), body.count, body.peer)?;
+                // A rank's copy to itself waits for nobody, and NCCL may report no channel for it.
+                (shape.peer != communicator.rank.load(Relaxed) && body.count > 0)
+                    .then(|| call(shape))?
+            }
+            event::KERNEL_CHANNEL => {
+                let call = child_of(Kind::Call)?;
+                let abi::KernelChannel { channel, nanoseconds } = descriptor.body.channel;
+                communicator.calls.start_channel(call.number, channel, nanoseconds)?;
+                Some(Handle { kind: Kind::Channel, channel, ..call })
+            }
+            event::PROXY_OP => {
+                let body = descriptor.body.proxy_op;
+                // A proxy may work for another process, whose handles mean nothing here.
+                let is_own = body.process as u32 == ringwright_os::process::process_id();
+                let call = child_of(Kind::Call).filter(|_| is_own && body.is_send != 0)?;
+                Some(Handle { kind: Kind::Send, number: body.peer as u32, ..call })
+            }
+            event::PROXY_STEP => {
+                child_of(Kind::Send).map(|send| Handle { kind: Kind::SendStep, ..send })
+            }
+            _ => None,
+        }
+    }
+}
+
+pub fn record_state(handle: Handle, state: c_int, argument: Option<u64>) -> Option<()> {
+    let communicator = communicators::get(handle.communicator)?;
+    match (handle.kind, state) {
+        (Kind::Channel, abi::CHANNEL_HAS_ENDED) => communicator.calls.end_channel(
+            handle.number,
+            handle.channel,
+            argument?,
+            communicator.ranks.load(Relaxed),
+        ),
+        (Kind::SendStep, abi::STEP_IS_SENT) => {
+            let sends = communicator.sends_to(handle.number);
+            sends.peer.store(handle.number, Relaxed);
+            sends.posted.fetch_add(1, Relaxed);
+            Some(())
+        }
+        _ => None,
+    }
+}
+
+pub fn stop(handle: Handle) {
+    if let Some(communicator) =
+        communicators::get(handle.communicator).filter(|_| handle.kind == Kind::SendStep)
+    {
+        communicator.sends_to(handle.number).delivered.fetch_add(1, Relaxed);
+    }
+}
