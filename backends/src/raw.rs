@@ -65,6 +65,8 @@ pub unsafe fn read_words(address: Address, words: &mut [u64]) {
     }
 }
 
+/// The words are written in order.
+///
 /// # Safety
 /// As for [`word`], for each word.
 pub unsafe fn write_words(address: Address, words: &[u64]) {

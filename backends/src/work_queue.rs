@@ -126,8 +126,10 @@ impl WorkItem {
             reduction: reduction.into(),
         };
         let words: [u64; HEADER_WORDS] = bytemuck::cast(header);
-        // SAFETY: the header is within the item. Its first word, which starts the worker, goes last.
-        unsafe { raw::write_words(self.0, &words) };
+        // The first word starts the worker, so it goes last.
+        for (index, word) in words.into_iter().enumerate().rev() {
+            self.word(index).store(word, Ordering::Release);
+        }
     }
 
     /// What `kernels/host_driven.cuh` reads, for the host. It is `None` while there is no work.
