@@ -67,7 +67,7 @@ fn a_click_on_the_map_leads_to_the_outlier() {
     let steps = "workload=[{ only: { ranks: [333], steps: [{ compute: 1h }] } }, barrier]";
     let mut app = App::playing(frames("two-nodes", &["cluster.nodes=64", steps]));
     let screen = after(&mut app, "2");
-    let mut map = (0..).zip(screen.lines()).skip(3);
+    let mut map = (0..).zip(screen.lines()).skip(4);
     let (row, column) = map.find_map(|(row, line)| Some((row, line.find('!')? as u16))).unwrap();
     let kind = MouseEventKind::Down(MouseButton::Left);
     app.handle(&Event::Mouse(MouseEvent { kind, column, row, modifiers: KeyModifiers::NONE }));

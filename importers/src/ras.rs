@@ -146,6 +146,7 @@ impl<'a> Reader<'a> {
                     .0,
                 order: 0,
                 state: CallState::Unfinished,
+                transfer_number: None,
             });
             let calls = call.into_iter().collect();
             let queue = CallQueue {
@@ -182,11 +183,24 @@ pub fn snapshot(text: &str) -> Result<Snapshot, String> {
     let numbered = report.communicators.iter().enumerate();
     let groups =
         numbered.map(|(number, communicator)| reader.group(communicator, number == 0)).collect();
+    let lost = Vec::from_iter(
+        reader.ranks.values().filter(|each| each.state.is_broken()).map(|each| each.rank),
+    );
     let mut warnings = vec![
         "RAS counts launches of collectives, so it shows no send, no receive, and no hang in which all \
          counts agree"
             .to_owned(),
     ];
+    // At a job's end, one rank may save a checkpoint long after the others have left.
+    if 2 * lost.len() > reader.ranks.len() {
+        warnings.push(format!(
+            "most ranks do not answer, and may have finished: {}",
+            list_ranks(&lost)
+        ));
+        for rank_state in reader.ranks.values_mut().filter(|each| each.state.is_broken()) {
+            rank_state.state = HostState::Finished;
+        }
+    }
     for (code, mut ranks) in reader.errors {
         ranks.sort_unstable();
         ranks.dedup();

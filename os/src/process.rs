@@ -103,8 +103,12 @@ pub fn precede_with(speak: fn()) -> std::io::Result<()> {
     unsafe {
         let (mut earlier, mut own) = mem::zeroed::<(libc::sigaction, libc::sigaction)>();
         own.sa_sigaction = handle as extern "C" fn(c_int) as usize;
-        own.sa_flags = libc::SA_RESTART;
         libc::sigaction(libc::SIGTERM, ptr::null(), &raw mut earlier);
+        if earlier.sa_sigaction == libc::SIG_IGN {
+            return Ok(());
+        }
+        // Python's handlers run only once a system call is interrupted.
+        own.sa_flags = earlier.sa_flags & (libc::SA_RESTART | libc::SA_ONSTACK);
         if INSTALLED
             .set(Installed {
                 earlier,

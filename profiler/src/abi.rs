@@ -47,7 +47,8 @@ pub union Body {
     pub transfer: Transfer,
     pub proxy_op: ProxyOp,
     pub channel: KernelChannel,
-    pub api_call: ApiCall,
+    pub collective_api: CollectiveApi,
+    pub transfer_api: TransferApi,
 }
 
 #[repr(C)]
@@ -59,7 +60,7 @@ pub struct Collective {
     pub count: u64,
     pub root: c_int,
     pub data_type: *const c_char,
-    channels: u8,
+    pub channels: u8,
     warps: u8,
     pub algorithm: *const c_char,
     pub protocol: *const c_char,
@@ -74,7 +75,7 @@ pub struct Transfer {
     pub data_type: *const c_char,
     pub count: u64,
     pub peer: c_int,
-    channels: u8,
+    pub channels: u8,
     pub group: Pointer,
 }
 
@@ -96,13 +97,25 @@ pub struct KernelChannel {
     pub nanoseconds: u64,
 }
 
-/// The fields with which the events of a collective's call and a transfer's both start.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct ApiCall {
+pub struct CollectiveApi {
     pub function: *const c_char,
     pub count: u64,
     pub data_type: *const c_char,
+    pub root: c_int,
+    stream: Pointer,
+    pub is_captured: u8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct TransferApi {
+    pub function: *const c_char,
+    pub count: u64,
+    pub data_type: *const c_char,
+    stream: Pointer,
+    pub is_captured: u8,
 }
 
 const _: () = assert!(size_of::<Descriptor>() == 112);

@@ -72,10 +72,6 @@ impl Owner {
         Self::Creating(new_account(), python::call_site())
     }
 
-    pub fn program() -> Self {
-        Self::Program
-    }
-
     /// One call may make several communicators, each on a thread of its own.
     pub fn of_new_thread(self) -> Option<Self> {
         match self {
@@ -195,9 +191,7 @@ pub fn hook(name: &[u8], real: Pointer, version: Option<c_int>) -> Pointer {
     let Some((known, hook)) = hook_of(name, version).filter(|_| !real.is_null()) else {
         return real;
     };
-    // Another function of the same name is a version whose signature is not known here.
-    match known.compare_exchange(std::ptr::null_mut(), real, Relaxed, Relaxed) {
-        Err(other) if other != real => real,
-        _ => hook,
-    }
+    // The driver may have several addresses for one function, and the first serves for all.
+    let _ = known.compare_exchange(std::ptr::null_mut(), real, Relaxed, Relaxed);
+    hook
 }

@@ -80,7 +80,7 @@ impl CallLog {
         let mut earlier = std::mem::take(&mut self.written);
         // By the launch that each event follows or is.
         let mut lines = BTreeMap::<(u64, bool), Vec<Line>>::new();
-        for (Listed { identity, is_destroyed }, rank) in
+        for (Listed { identity, is_destroyed, .. }, rank) in
             list.iter().zip(communicators::world_ranks(&list))
         {
             let mut add = |order, event| {

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 use ringwright_telemetry::snapshot::{CallKind, CallState};
 use ringwright_types::Rank;
@@ -10,7 +10,9 @@ use ringwright_types::operation::{Collective, DataType, Operation};
 use ringwright_types::units::MAX_BYTES;
 
 /// About as many launches as a stream queues.
-pub const RING: u64 = 1024;
+const RING: u64 = 1024;
+/// Transfers are counted only with peers below this.
+const COUNTED_PEERS: usize = 128;
 const FUNCTIONS: [(&str, Collective); 10] = [
     ("Send", Collective::SendRecv),
     ("Recv", Collective::SendRecv),
@@ -90,6 +92,14 @@ impl Shape {
         (self.function < 2).then_some(self.function == 0)
     }
 
+    fn kind(&self, collective_number: u64) -> CallKind {
+        match self.is_send() {
+            None => CallKind::Collective(collective_number),
+            Some(true) => CallKind::Send(self.peer),
+            Some(false) => CallKind::Receive(self.peer),
+        }
+    }
+
     pub fn bytes(&self, ranks: u32) -> u64 {
         let operation = self.operation();
         operation.block_bytes().saturating_mul(operation.collective.blocks(ranks).into())
@@ -125,8 +135,10 @@ struct Slot {
     number: AtomicU64,
     shape: AtomicU64,
     count: AtomicU64,
+    /// Its number among the collectives, or among like transfers with its peer. 0 if that is not counted.
     sequence: AtomicU64,
     launch: AtomicU64,
+    channels: AtomicU32,
     started: AtomicU32,
     ended: AtomicU32,
     /// A bit for each of the first 64 channels that is running.
@@ -142,6 +154,7 @@ pub struct Call {
     pub number: u64,
     pub shape: Shape,
     pub kind: CallKind,
+    pub transfer_number: Option<u64>,
     pub launch: u64,
     pub state: CallState,
     pub running: u64,
@@ -158,6 +171,13 @@ pub struct Calls {
     /// The launch that is being enqueued, and the latest that the GPU has started.
     pub launch: AtomicU64,
     started_launch: AtomicU64,
+    /// By peer, the sends and the receives so far.
+    transfers: OnceLock<Box<[[AtomicU64; 2]]>>,
+    /// Whether a call may show as finished before it is.
+    pub may_run_ahead: AtomicBool,
+    /// The packed shape and the count of the call in which the host is.
+    connecting: [AtomicU64; 2],
+    is_connecting: AtomicBool,
     pub moved_bytes: AtomicU64,
     /// For how long calls have run, and the GPU's time up to which that is counted.
     pub busy_nanoseconds: AtomicU64,
@@ -177,22 +197,75 @@ impl Calls {
     fn state(&self, slot: &Slot) -> CallState {
         // A communicator's launches run in order. Some kernels report no channels, and end unseen.
         let is_overtaken = slot.launch.load(Relaxed) < self.started_launch.load(Relaxed);
-        match [slot.ended.load(Relaxed), slot.started.load(Relaxed)] {
-            _ if is_overtaken => CallState::Finished,
-            [_, 0] => CallState::Queued,
-            [ended, started] if ended < started => CallState::Running,
-            _ => CallState::Finished,
+        let ended = slot.ended.load(Relaxed);
+        if is_overtaken || ended >= slot.channels.load(Relaxed) {
+            CallState::Finished
+        } else if ended < slot.started.load(Relaxed) {
+            CallState::Running
+        } else {
+            CallState::Queued
         }
     }
 
-    /// Returns the low bits of its number, unless its slot is needed for a call that is running.
-    pub fn add(&self, shape: Shape) -> Option<u32> {
+    pub fn set_connecting(&self, shape: Option<Shape>) {
+        if let Some(shape) = shape {
+            self.connecting[0].store(shape.packed(), Relaxed);
+            self.connecting[1].store(shape.count, Relaxed);
+        }
+        self.is_connecting.store(shape.is_some(), Release);
+    }
+
+    /// The call in which the host is, if NCCL has not launched it yet.
+    pub fn connecting(&self) -> Option<Call> {
+        self.is_connecting.load(Acquire).then_some(())?;
+        let shape =
+            Shape::unpacked(self.connecting[0].load(Relaxed), self.connecting[1].load(Relaxed));
+        Some(Call {
+            number: 0,
+            shape,
+            kind: shape.kind(self.collectives.load(Relaxed) + 1),
+            transfer_number: None,
+            launch: u64::MAX,
+            state: CallState::Connecting,
+            running: 0,
+            nanoseconds: 0,
+        })
+    }
+
+    pub fn start_launch(&self, launch: u64) {
+        self.launch.store(launch, Relaxed);
+        self.set_connecting(None);
+    }
+
+    fn count(&self, shape: &Shape) -> u64 {
+        let counter = match shape.is_send() {
+            None => Some(&self.collectives),
+            Some(is_send) => {
+                let all = self
+                    .transfers
+                    .get_or_init(|| (0..COUNTED_PEERS).map(|_| Default::default()).collect());
+                all.get(shape.peer as usize).map(|both| &both[usize::from(!is_send)])
+            }
+        };
+        counter.map_or(0, |counter| counter.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// The sends and receives so far with each peer that has had any.
+    pub fn transfers(&self) -> Vec<(Rank, [u64; 2])> {
+        let all = self.transfers.get().into_iter().flatten();
+        let counts = all.map(|both| both.each_ref().map(|count| count.load(Relaxed)));
+        (0..).zip(counts).filter(|(_, counts)| *counts != [0, 0]).collect()
+    }
+
+    /// Returns the low bits of its number, unless its slot is still needed.
+    pub fn add(&self, shape: Shape, channels: u8) -> Option<u32> {
         let ring = self.ring.get_or_init(|| (0..RING).map(|_| Slot::default()).collect());
         let number = self.latest.fetch_add(1, Relaxed) + 1;
-        let step = u64::from(shape.is_send().is_none());
-        let sequence = self.collectives.fetch_add(step, Relaxed) + step;
+        let sequence = self.count(&shape);
         let slot = &ring[(number % RING) as usize];
-        if self.state(slot) == CallState::Running {
+        // The older calls say more of a hang, unless this communicator's kernels report nothing.
+        if self.state(slot) != CallState::Finished && self.busy_until.load(Relaxed) > 0 {
+            self.may_run_ahead.store(true, Relaxed);
             return None;
         }
         slot.number.store(0, Relaxed);
@@ -201,6 +274,7 @@ impl Calls {
         slot.count.store(shape.count, Relaxed);
         slot.sequence.store(sequence, Relaxed);
         slot.launch.store(self.launch.load(Relaxed), Relaxed);
+        slot.channels.store(channels.max(1).into(), Relaxed);
         slot.started.store(0, Relaxed);
         slot.ended.store(0, Relaxed);
         slot.running.store(0, Relaxed);
@@ -214,7 +288,8 @@ impl Calls {
         let slot = self.slot(number)?;
         slot.first_start.fetch_min(time, Relaxed);
         slot.running.fetch_or(bit_of(channel), Relaxed);
-        if slot.started.fetch_add(1, Relaxed) == 0 {
+        // A single channel may report too early.
+        if slot.started.fetch_add(1, Relaxed) + 1 == slot.channels.load(Relaxed) {
             self.started_launch.fetch_max(slot.launch.load(Relaxed), Relaxed);
         }
         Some(())
@@ -227,7 +302,7 @@ impl Calls {
         let counted_from =
             self.busy_until.fetch_max(time, Relaxed).max(slot.first_start.load(Relaxed));
         self.busy_nanoseconds.fetch_add(time.saturating_sub(counted_from), Relaxed);
-        if slot.ended.fetch_add(1, Relaxed) == 0 {
+        if slot.ended.fetch_add(1, Relaxed) + 1 == slot.channels.load(Relaxed) {
             let shape = Shape::unpacked(slot.shape.load(Relaxed), slot.count.load(Relaxed));
             self.moved_bytes.fetch_add(shape.bytes(ranks), Relaxed);
         }
@@ -239,14 +314,12 @@ impl Calls {
         let read = |slot: &Slot| {
             let number = Some(slot.number.load(Acquire)).filter(|&number| number > after)?;
             let shape = Shape::unpacked(slot.shape.load(Relaxed), slot.count.load(Relaxed));
+            let sequence = slot.sequence.load(Relaxed);
             let call = Call {
                 number,
                 shape,
-                kind: match shape.is_send() {
-                    None => CallKind::Collective(slot.sequence.load(Relaxed)),
-                    Some(true) => CallKind::Send(shape.peer),
-                    Some(false) => CallKind::Receive(shape.peer),
-                },
+                kind: shape.kind(sequence),
+                transfer_number: shape.is_send().map(|_| sequence).filter(|&number| number > 0),
                 launch: slot.launch.load(Relaxed),
                 state: self.state(slot),
                 running: slot.running.load(Relaxed),
@@ -271,6 +344,11 @@ impl Calls {
         {
             counter.store(0, Relaxed);
         }
+        for counter in self.transfers.get().into_iter().flatten().flatten() {
+            counter.store(0, Relaxed);
+        }
+        self.may_run_ahead.store(false, Relaxed);
+        self.set_connecting(None);
         self.started_launch.store(self.launch.load(Relaxed) + 1, Relaxed);
     }
 }

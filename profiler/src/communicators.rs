@@ -58,6 +58,8 @@ pub struct Identity {
 pub struct Listed {
     pub identity: Arc<Identity>,
     pub is_destroyed: bool,
+    /// The process's last launch before that.
+    pub destroyed_after: u64,
 }
 
 static TABLE: [OnceLock<Box<Communicator>>; CAPACITY] = [const { OnceLock::new() }; CAPACITY];
@@ -129,7 +131,7 @@ pub fn add(mut identity: Identity) -> Option<u16> {
     identity.after_call = communicator.calls.latest.load(Relaxed);
     identity.after_launch = LAUNCHES.load(Relaxed);
     let entry = identity.entry;
-    list.push(Listed { identity: Arc::new(identity), is_destroyed: false });
+    list.push(Listed { identity: Arc::new(identity), is_destroyed: false, destroyed_after: 0 });
     Some(entry)
 }
 
@@ -137,6 +139,7 @@ pub fn destroy(entry: u16) -> Option<Arc<Identity>> {
     let mut list = LIST.lock();
     let listed = list.iter_mut().find(|listed| listed.identity.entry == entry)?;
     listed.is_destroyed = true;
+    listed.destroyed_after = LAUNCHES.load(Relaxed);
     Some(listed.identity.clone())
 }
 

@@ -1,5 +1,6 @@
 //! What each of NCCL's events changes. Only a program's own thread ever takes a lock here.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
@@ -19,6 +20,8 @@ pub const MASK: u64 =
     event::COLLECTIVE | event::TRANSFER | event::PROXY_STEP | event::KERNEL_CHANNEL;
 /// Finding a line takes Python's lock, so it is done only for the first call of each shape, and only this often.
 const MOST_SITES: u64 = 1024;
+/// NCCL names a transfer's peer only when it launches it.
+const UNKNOWN_PEER: i32 = -1;
 const SEEN_ENTRIES: usize = 1 << 14;
 
 static SITES: Mutex<BTreeMap<u64, &'static str>> = Mutex::new(BTreeMap::new());
@@ -38,6 +41,26 @@ fn note_site(key: u64) {
     }
 }
 
+thread_local! {
+    /// The communicator of the first call in the group that this thread is making.
+    static CALLING: Cell<Option<u16>> = const { Cell::new(None) };
+}
+
+/// The program has made a call, which NCCL has yet to connect for and to launch.
+fn note_call(context: Handle, shape: Shape, is_captured: bool) -> Option<Handle> {
+    let communicator = communicators::get(context.communicator)?;
+    allocations::set_owner(Owner::Communicator(communicator.account.load(Relaxed)));
+    note_site(shape.site_key(communicator.id.load(Relaxed)));
+    if is_captured {
+        // NCCL's count of a channel's work falls behind when replays and eager calls are mixed.
+        communicator.calls.may_run_ahead.store(true, Relaxed);
+    } else if CALLING.get().is_none() {
+        CALLING.set(Some(context.communicator));
+        communicator.calls.set_connecting(Some(shape));
+    }
+    Some(context)
+}
+
 /// Returns a handle if the event has states or parts that matter.
 ///
 /// # Safety
@@ -47,40 +70,56 @@ pub unsafe fn start(
     parent: Option<Handle>,
     descriptor: &Descriptor,
 ) -> Option<Handle> {
-    let communicator = communicators::get(parent.unwrap_or(context).communicator)?;
+    // A proxy that several communicators share has only the first one's context.
+    let is_part = |parent: &Handle| matches!(parent.kind, Kind::Call | Kind::Send);
+    let communicator = communicators::get(parent.filter(is_part).unwrap_or(context).communicator)?;
     let child_of = |kind| parent.filter(|parent| parent.kind == kind);
-    let call = |shape| {
-        Some(Handle { kind: Kind::Call, number: communicator.calls.add(shape)?, ..context })
+    let call = |shape, channels| {
+        Some(Handle {
+            kind: Kind::Call,
+            number: communicator.calls.add(shape, channels)?,
+            ..context
+        })
     };
     // SAFETY: the event's type says which of the union's fields it has, and their strings are NCCL's constants.
     unsafe {
         match descriptor.kind {
-            event::COLLECTIVE_API | event::TRANSFER_API => {
-                let abi::ApiCall { function, count, data_type } = descriptor.body.api_call;
-                allocations::set_owner(Owner::Communicator(communicator.account.load(Relaxed)));
-                note_site(
-                    Shape::new(text(function), text(data_type), count, 0)?
-                        .site_key(communicator.id.load(Relaxed)),
-                );
-                None
+            event::GROUP_API => Some(Handle { kind: Kind::Api, ..context }),
+            event::COLLECTIVE_API => {
+                let body = descriptor.body.collective_api;
+                let shape =
+                    Shape::new(text(body.function), text(body.data_type), body.count, body.root)?;
+                note_call(context, shape, body.is_captured != 0)
             }
+            event::TRANSFER_API => {
+                let body = descriptor.body.transfer_api;
+                let shape = Shape::new(
+                    text(body.function),
+                    text(body.data_type),
+                    body.count,
+                    UNKNOWN_PEER,
+                )?;
+                note_call(context, shape, body.is_captured != 0)
+            }
+            // NCCL 2.27 leaves out the calls of a group that has no handle.
             event::GROUP => {
-                communicator.calls.launch.store(LAUNCHES.fetch_add(1, Relaxed) + 1, Relaxed);
-                None
+                communicator.calls.start_launch(LAUNCHES.fetch_add(1, Relaxed) + 1);
+                Some(context)
             }
             event::COLLECTIVE => {
                 let body = descriptor.body.collective;
                 let shape =
                     Shape::new(text(body.function), text(body.data_type), body.count, body.root)?;
-                call(shape.with_method(text(body.algorithm), text(body.protocol)))
+                call(shape.with_method(text(body.algorithm), text(body.protocol)), body.channels)
             }
             event::TRANSFER => {
                 let body = descriptor.body.transfer;
                 let shape =
                     Shape::new(text(body.function), text(body.data_type), body.count, body.peer)?;
-                // A rank's copy to itself waits for nobody, and NCCL may report no channel for it.
-                (shape.peer != communicator.rank.load(Relaxed) && body.count > 0)
-                    .then(|| call(shape))?
+                // NCCL's host does not count a rank's copy to itself, so channels report early from then on.
+                let is_to_itself = shape.peer == communicator.rank.load(Relaxed);
+                communicator.calls.may_run_ahead.fetch_or(is_to_itself, Relaxed);
+                (!is_to_itself && body.count > 0).then(|| call(shape, body.channels))?
             }
             event::KERNEL_CHANNEL => {
                 let call = child_of(Kind::Call)?;
@@ -122,10 +161,16 @@ pub fn record_state(handle: Handle, state: c_int, argument: Option<u64>) -> Opti
     }
 }
 
-pub fn stop(handle: Handle) {
-    if let Some(communicator) =
-        communicators::get(handle.communicator).filter(|_| handle.kind == Kind::SendStep)
-    {
-        communicator.sends_to(handle.number).delivered.fetch_add(1, Relaxed);
+pub fn stop(handle: Handle) -> Option<()> {
+    match handle.kind {
+        Kind::SendStep => {
+            communicators::get(handle.communicator)?
+                .sends_to(handle.number)
+                .delivered
+                .fetch_add(1, Relaxed);
+        }
+        Kind::Api => communicators::get(CALLING.take()?)?.calls.set_connecting(None),
+        _ => {}
     }
+    Some(())
 }

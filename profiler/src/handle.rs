@@ -13,10 +13,12 @@ pub enum Kind {
     Channel,
     Send,
     SendStep,
+    /// The program's call, or group of calls, from its start until it returns.
+    Api,
 }
 
-const KINDS: [Kind; 5] =
-    [Kind::Communicator, Kind::Call, Kind::Channel, Kind::Send, Kind::SendStep];
+const KINDS: [Kind; 6] =
+    [Kind::Communicator, Kind::Call, Kind::Channel, Kind::Send, Kind::SendStep, Kind::Api];
 
 #[derive(Clone, Copy)]
 pub struct Handle {

@@ -3,6 +3,7 @@
 //! NCCL gets the driver's functions through `dlsym`, so that is where its allocations are hooked.
 //! Its functions that make communicators, and `pthread_create`, say whose an allocation is.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -93,12 +94,12 @@ fn next_definition(name: &CStr, caller: Pointer) -> Pointer {
         .unwrap_or(missing as extern "C" fn() -> c_int as Pointer)
 }
 
-/// Defines NCCL's functions, which first give the thread's allocations the owner that `$owner` returns.
-macro_rules! with_owner {
-    ($owner:path: $($name:ident),*) => {$(
+/// Defines NCCL's functions that make communicators. Each first opens an account for its thread.
+macro_rules! creating {
+    ($($name:ident),*) => {$(
         const _: () = {
             extern "C" fn choose(_: Pointer, _: Pointer, caller: Pointer) -> Pointer {
-                crate::plugin::guarded(|| allocations::set_owner($owner()));
+                crate::plugin::guarded(|| allocations::set_owner(Owner::creating_here()));
                 let name = concat!(stringify!($name), "\0").as_bytes();
                 next_definition(CStr::from_bytes_with_nul(name).unwrap_or_default(), caller)
             }
@@ -107,11 +108,31 @@ macro_rules! with_owner {
     )*};
 }
 
-with_owner!(
-    Owner::creating_here: ncclCommInitRank, ncclCommInitRankConfig, ncclCommInitRankScalable,
-    ncclCommInitAll, ncclCommSplit, ncclCommShrink
-);
-with_owner!(Owner::program: ncclMemAlloc);
+creating!(ncclCommInitRank, ncclCommInitRankConfig, ncclCommInitRankScalable);
+creating!(ncclCommInitAll, ncclCommSplit, ncclCommShrink);
+
+type MemAlloc = unsafe extern "C" fn(Pointer, usize) -> c_int;
+
+thread_local! {
+    static REAL_MEM_ALLOC: Cell<Pointer> = const { Cell::new(std::ptr::null_mut()) };
+}
+
+redirect!(ncclMemAlloc, choose_mem_alloc);
+
+extern "C" fn choose_mem_alloc(_: Pointer, _: Pointer, caller: Pointer) -> Pointer {
+    REAL_MEM_ALLOC.set(next_definition(c"ncclMemAlloc", caller));
+    allocate_for_the_program as MemAlloc as Pointer
+}
+
+unsafe extern "C" fn allocate_for_the_program(address: Pointer, bytes: usize) -> c_int {
+    let earlier = allocations::owner();
+    allocations::set_owner(Owner::Program);
+    // SAFETY: this thread has just found the function, and the arguments are the caller's.
+    let status =
+        unsafe { std::mem::transmute::<Pointer, MemAlloc>(REAL_MEM_ALLOC.get())(address, bytes) };
+    allocations::set_owner(earlier);
+    status
+}
 
 /// A thread may be cancelled or exit early, which unwinds through it.
 type ThreadMain = unsafe extern "C-unwind" fn(Pointer) -> Pointer;

@@ -13,6 +13,8 @@ use ringwright_telemetry::snapshot::{
 };
 use ringwright_telemetry::{publisher, stragglers};
 
+use ringwright_types::operation::Collective;
+
 use crate::allocations::{self, Account};
 use crate::calls::{Call, Shape};
 use crate::communicators::{self, Identity, Listed};
@@ -84,6 +86,13 @@ struct Sampler {
 impl Sampler {
     fn call(&mut self, identity: &Identity, shape: &Shape) -> usize {
         let operation = shape.operation();
+        // NCCL moves these as bytes, whichever type the program has named.
+        let arguments = match operation.collective {
+            Collective::AllGather | Collective::Broadcast => {
+                format!("{} bytes", operation.block_bytes())
+            }
+            _ => format!("{} × {}", operation.count, operation.data_type),
+        };
         let root = if operation.collective.has_root() {
             format!(", root {}", operation.root)
         } else {
@@ -97,7 +106,7 @@ impl Sampler {
             bytes: shape.bytes(identity.ranks),
             algorithm: shape.method(),
             place: events::site_of(shape, identity.id).into(),
-            arguments: format!("{} × {}{root}", operation.count, operation.data_type),
+            arguments: arguments + &root,
         };
         self.calls.insert_full(call).0
     }
@@ -123,7 +132,7 @@ impl Sampler {
 
     fn member(
         &mut self,
-        Listed { identity, is_destroyed }: &Listed,
+        Listed { identity, is_destroyed, destroyed_after }: &Listed,
         rank: u32,
         busy: &mut BusyTimes,
     ) -> Member {
@@ -131,9 +140,17 @@ impl Sampler {
         // The count is read first, so that a call made meanwhile is not taken for finished.
         let issued = communicator.calls.collectives.load(Relaxed);
         let calls = communicator.calls.after(identity.after_call).into_iter();
-        let (finished, unfinished): (Vec<_>, Vec<_>) =
+        let (finished, mut unfinished): (Vec<_>, Vec<_>) =
             calls.partition(|call| call.state == CallState::Finished);
-        let unfinished = &unfinished[..unfinished.len().min(FIRST_UNFINISHED)];
+        // With launches still to come, the host's call has a later number than the next.
+        if unfinished.is_empty() {
+            unfinished.extend(communicator.calls.connecting());
+        }
+        // An abort leaves calls unfinished. They show why, until the job has recovered.
+        let has_recovered =
+            *is_destroyed && communicators::LAUNCHES.load(Relaxed) > *destroyed_after;
+        unfinished.truncate(if has_recovered { 0 } else { FIRST_UNFINISHED });
+        let unfinished = &unfinished;
         let mut channels = BTreeMap::new();
         for running in unfinished {
             for number in (0..u64::BITS).filter(|number| running.running >> number & 1 == 1) {
@@ -154,18 +171,20 @@ impl Sampler {
             call: self.call(identity, &call.shape),
             order: call.launch,
             state: call.state,
+            transfer_number: call.transfer_number,
         };
         let calls = listed.map(queued).collect();
-        let undelivered = communicator
-            .sends
-            .iter()
-            .filter(|sends| sends.posted.load(Relaxed) > sends.delivered.load(Relaxed));
+        let undelivered = communicator.sends.iter().filter(|sends| {
+            !has_recovered && sends.posted.load(Relaxed) > sends.delivered.load(Relaxed)
+        });
         let queue = CallQueue {
             place: identity.rank,
             issued,
             calls,
             undelivered: undelivered.map(|sends| sends.peer.load(Relaxed)).collect(),
             delivered: communicator.sends.iter().map(|sends| sends.delivered.load(Relaxed)).sum(),
+            transfers: communicator.calls.transfers(),
+            may_run_ahead: communicator.calls.may_run_ahead.load(Relaxed),
             is_moving: false,
             busy_share: (!is_destroyed).then(|| busy_share(identity, busy)).flatten(),
             times_us: self.times_us(identity, &finished),

@@ -10,6 +10,8 @@ use crate::watched::{self, Library, Outputs, with_first};
 use crate::{library, output};
 
 const PLUGIN_VARIABLE: &str = "NCCL_PROFILER_PLUGIN";
+/// From 2.29.2 on, NCCL fuses broadcasts on a path that tells a plugin nothing.
+const FUSION_VARIABLE: &str = "NCCL_ALLGATHERV_ENABLE";
 
 /// Run a program on its own NCCL or RCCL, so that `top` can show it
 #[derive(clap::Args)]
@@ -35,7 +37,10 @@ fn variables(plugin: &Path) -> Vec<(&'static str, OsString)> {
     };
     let earlier = std::env::var_os(PLUGIN_VARIABLE).filter(is_another);
     let own = [(PLUGIN_VARIABLE, plugin.into()), ("LD_PRELOAD", with_first("LD_PRELOAD", plugin))];
-    own.into_iter().chain(earlier.map(|name| (publisher::NEXT_PLUGIN_VARIABLE, name))).collect()
+    let next = earlier.map(|name| (publisher::NEXT_PLUGIN_VARIABLE, name));
+    let unfused =
+        std::env::var_os(FUSION_VARIABLE).is_none().then(|| (FUSION_VARIABLE, "0".into()));
+    own.into_iter().chain(next).chain(unfused).collect()
 }
 
 fn print_variables(folder: &Path) -> Result<ExitCode, BadInput> {

@@ -4,9 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use ringwright_types::Rank;
 
-use crate::snapshot::{
-    CallInfo, DeviceState, Diagnosis, Group, Holder, HostState, MemoryEntry, Snapshot,
-};
+use crate::snapshot::{DeviceState, Diagnosis, Group, Holder, HostState, MemoryEntry, Snapshot};
 
 /// A snapshot in the making. Each map leads to what it already has.
 #[derive(Default)]
@@ -15,7 +13,6 @@ struct Merger {
     devices: HashMap<(String, String), usize>,
     nodes: HashMap<Option<String>, u32>,
     groups: HashMap<String, usize>,
-    calls: HashMap<CallInfo, usize>,
     warnings: HashSet<String>,
 }
 
@@ -30,16 +27,10 @@ impl Merger {
             rank_state.device = devices.get(rank_state.device as usize).copied().unwrap_or(0);
             self.whole.ranks.push(rank_state);
         }
-        let add_call = |call| {
-            *self.calls.entry(call).or_insert_with_key(|call| {
-                self.whole.calls.push(call.clone());
-                self.whole.calls.len() - 1
-            })
-        };
-        let calls = Vec::from_iter(part.calls.into_iter().map(add_call));
         for group in part.groups {
-            self.add_group(group, &calls);
+            self.add_group(group, part.calls.len());
         }
+        self.whole.calls.append(&mut part.calls);
         let is_new = |warning: &String| self.warnings.insert(warning.clone());
         self.whole.warnings.extend(part.warnings.into_iter().filter(is_new));
         self.whole.links.extend(part.links);
@@ -71,7 +62,7 @@ impl Merger {
         let on_device = entries.iter().filter(|entry| !entry.on_host);
         known.context_bytes =
             on_device.fold(known.context_bytes, |left, entry| left.saturating_sub(entry.bytes));
-        let ledger = &mut ledgers[known.ledger];
+        let mut ledger = ledgers[known.ledger].clone();
         let is_communicator = |entry: &MemoryEntry| entry.holder == Holder::Communicator;
         let numbers =
             ledger.iter().filter(|entry| is_communicator(entry)).map(|entry| entry.number);
@@ -82,11 +73,16 @@ impl Merger {
             }
             ledger.push(entry);
         }
+        known.ledger = ledgers.len();
+        ledgers.push(ledger);
         number as u32
     }
 
-    fn add_group(&mut self, mut group: Group, calls: &[usize]) {
-        let renumber = |call: &mut usize| *call = calls.get(*call).copied().unwrap_or(usize::MAX);
+    /// The process's calls, of which there are `calls`, will follow those that are known.
+    fn add_group(&mut self, mut group: Group, calls: usize) {
+        let first = self.whole.calls.len();
+        let renumber =
+            |call: &mut usize| *call = if *call < calls { first + *call } else { usize::MAX };
         for member in &mut group.members {
             member.channels.iter_mut().for_each(|channel| renumber(&mut channel.call));
             if let Some(queue) = &mut member.queue {

@@ -211,6 +211,11 @@ pub struct CallQueue {
     pub undelivered: Vec<Rank>,
     /// How many sends the network has delivered.
     pub delivered: u64,
+    /// For each peer, how many sends and receives it has made. Only a small group's member has them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub transfers: Vec<(Rank, [u64; 2])>,
+    /// Whether a call may show as finished before it is.
+    pub may_run_ahead: bool,
     /// Whether it has got further in the last moments.
     pub is_moving: bool,
     /// The share of the last seconds that it has spent in collectives and transfers.
@@ -227,6 +232,9 @@ pub struct QueuedCall {
     /// Its place among the rank's calls on all groups. The calls of a batch share one.
     pub order: u64,
     pub state: CallState,
+    /// For a send or a receive, its number among those with the same peer, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transfer_number: Option<u64>,
 }
 
 /// Peers are ranks of the group.
@@ -242,6 +250,8 @@ pub enum CallKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallState {
+    /// The host is in the library, which connects to the peers at a call's first use.
+    Connecting,
     /// The GPU has not started it.
     Queued,
     Running,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ringwright_types::Rank;
 
-use crate::snapshot::{CallKind, CallState, Group, HostState, Member, Snapshot};
+use crate::snapshot::{CallKind, CallState, Diagnosis, Group, HostState, Member, Snapshot};
 
 /// Waits that have not changed for this long are worth a diagnosis.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
@@ -46,7 +46,7 @@ struct OldestWait {
 
 impl Member {
     fn is_waiting(&self) -> bool {
-        let is_in_a_call = |state| matches!(state, CallState::Running | CallState::Unfinished);
+        let is_in_a_call = |state| !matches!(state, CallState::Queued | CallState::Finished);
         self.channels.iter().any(|channel| channel.wait.is_some())
             || self.queue.iter().flat_map(|queue| &queue.calls).any(|call| is_in_a_call(call.state))
     }
@@ -77,7 +77,13 @@ impl StallDetector {
     pub fn diagnose(&mut self, snapshot: &mut Snapshot) {
         self.update(snapshot, Instant::now());
         let Some(oldest) = self.oldest.filter(|oldest| oldest.is_stalled) else { return };
-        snapshot.diagnosis = snapshot.explain_waits(Some(oldest.waiter));
+        // One process's call queues may explain nothing, where those of all processes do.
+        let is_partial = |group: &Group| {
+            group.members.len() < group.ranks as usize
+                && group.members.iter().any(|member| member.queue.is_some())
+        };
+        let unexplained = || snapshot.groups.iter().any(is_partial).then(Diagnosis::default);
+        snapshot.diagnosis = snapshot.explain_waits(Some(oldest.waiter)).or_else(unexplained);
         if let Some(diagnosis) = &mut snapshot.diagnosis {
             diagnosis.headline = format!("stuck for at least {} s", self.stalled_for().as_secs());
         }

@@ -11,8 +11,17 @@ use crate::common::{Finished, command, ringwright};
 use crate::{comparisons, dumps, logs, topologies};
 
 /// A command with one of these needs a terminal, a GPU, a running job or minutes, and is only parsed.
-const NOT_RUN: [&str; 8] =
-    ["--tui", " top", "cuda", "ringwright run", "nodes=2048", "batch=1024", " doctor", "--pairs"];
+const NOT_RUN: [&str; 9] = [
+    "--tui",
+    " top",
+    "/shared/",
+    "cuda",
+    "ringwright run",
+    "nodes=2048",
+    "batch=1024",
+    " doctor",
+    "--pairs",
+];
 
 /// The contents of the blocks of code in this language.
 fn blocks(language: &str) -> Vec<String> {
@@ -52,7 +61,7 @@ fn the_commands_run() {
     let binaries = Path::new(env!("CARGO_BIN_EXE_ringwright")).parent().unwrap();
     let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
     for line in
-        text.lines().filter(|line| line.starts_with("ringwright ") && !line.contains(" exec "))
+        text.lines().filter(|line| line.starts_with("ringwright ") && !line.contains(" -- "))
     {
         let line = line.split(" # ").next().unwrap();
         let is_run = !NOT_RUN.iter().any(|word| line.contains(word));
@@ -93,7 +102,7 @@ fn every_command_has_an_example_and_is_completed() {
         assert!(ringwright(&[name, "--help"]).stdout.contains("\nExample"), "{name}");
         assert!(script.contains(&format!("ringwright,{name})")), "{name}");
     };
-    assert_eq!(names.map(check).count(), 14);
+    assert_eq!(names.map(check).count(), 15);
 }
 
 #[test]

@@ -160,8 +160,8 @@ fn rings_use_all_links_of_a_node_and_only_those_between_their_members() {
 fn the_limit_is_a_late_rank_or_a_link_that_other_calls_share() {
     let late =
         "workload: [ only: { ranks: [3], steps: [ compute: 5ms ] }, all_gather: { size: 8MiB } ]";
-    let rivals = "workload: [ group: { name: other, size: 32 }, all_to_all: { size: 64MiB }, \
-                  all_to_all: { size: 64MiB, group: other, stream: side } ]";
+    let rivals = "workload: [ group: { name: other, size: 32 }, all_to_all: { size: 256MiB }, \
+                  all_to_all: { size: 256MiB, group: other, stream: side } ]";
     for fidelity in ["exact", "flow"] {
         let bottleneck = |text: &str| {
             json(&["sim", &scenario(text), "--fidelity", fidelity], 0)["collectives"][0]["bottleneck"].clone()

@@ -70,7 +70,9 @@ fn each_fault_is_told_apart_and_its_rank_is_named() {
     let jobs = versions.iter().flat_map(|stand_ins| {
         faults.map(|(fault, kind)| (Job::with_fault(stand_ins, fault), kind))
     });
-    for (mut job, kind) in Vec::from_iter(jobs) {
+    // Only version 5 shows a call before NCCL has connected for it.
+    let at_first_use = (Job::with_fault(&versions[1], "skip-first"), "absent");
+    for (mut job, kind) in Vec::from_iter(jobs.chain([at_first_use])) {
         let top = job.wait_for(&[], |top| !top["diagnosis"].is_null());
         assert_eq!(verdict(&top), json!([kind, [2]]), "{:#}", top["diagnosis"]);
         assert_eq!(top["diagnosis"]["pid"], top["ranks"][2]["process"]["pid"]);

@@ -96,8 +96,7 @@ impl<'a> Machine<'a> {
             .last()
             .map_or(self.tree.0[device.at].get("pci_busid"), |(_, last)| last.get("name"));
         let part = self.part(device.at, name.into());
-        let is_aside = kind.is_none() || self.is_down(device);
-        (Nic { part, gigabits: None, is_aside }, kind)
+        (Nic { part, gigabits: None, is_aside: kind.is_none() }, kind)
     }
 
     /// The entries of a distance matrix that are not 0, with the two devices of each.
@@ -171,7 +170,9 @@ pub fn parse(text: &str) -> Result<Topology, String> {
     }
     let mut gpus: Vec<_> = machine.devices.iter().copied().filter(Device::is_gpu).collect();
     gpus.sort_by_key(|gpu| tree.0[gpu.at].get("pci_busid"));
-    let is_nic = |device: &&Device| device.class.starts_with("02") || device.class == "0c06";
+    let is_nic = |device: &&Device| {
+        (device.class.starts_with("02") || device.class == "0c06") && !machine.is_down(device)
+    };
     let (nics, kinds): (Vec<_>, Vec<_>) =
         machine.devices.iter().filter(is_nic).map(|nic| machine.nic(nic)).unzip();
     let numa_nodes =

@@ -119,6 +119,7 @@ impl JobQueues {
             call: self.calls.insert_full(call_info(call, has_types)).0,
             order: call[0].batch,
             state: call[0].state,
+            transfer_number: None,
         };
         let collectives = entries.iter().filter(|entry| entry.transfer.is_none());
         CallQueue {
@@ -174,6 +175,7 @@ impl JobQueues {
             call,
             order: u64::MAX,
             state: CallState::Unfinished,
+            transfer_number: None,
         }
     }
 

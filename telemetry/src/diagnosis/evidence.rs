@@ -20,6 +20,8 @@ pub struct Wait<'a> {
     pub awaited: Vec<Rank>,
     /// Ranks of the call that have left no record.
     pub unseen: Vec<Rank>,
+    /// Whether its ranks are connecting, which takes long in a large job.
+    pub is_connecting: bool,
 }
 
 /// Some ranks, and what is wrong with them. Without ranks, the evidence does not say who is at fault.
@@ -48,6 +50,7 @@ impl<'a> Wait<'a> {
             waiters,
             awaited: Vec::new(),
             unseen: Vec::new(),
+            is_connecting: false,
         }
     }
 

@@ -98,7 +98,12 @@ impl Snapshot {
         if findings.is_empty() {
             let attended = || waits.iter().filter(|wait| wait.awaited.is_empty());
             let in_network = attended().find_map(queues::cut_off);
-            let unexplained = || attended().max_by_key(|wait| wait.present).map(undecided);
+            let unexplained = || {
+                attended()
+                    .filter(|wait| !wait.is_connecting)
+                    .max_by_key(|wait| wait.present)
+                    .map(undecided)
+            };
             findings
                 .extend(in_network.or_else(unexplained).or_else(|| chain::cycle(&chain, &waits)));
         }

@@ -74,7 +74,7 @@ impl<'a> Comparison<'a> {
     /// Whether the rank's GPU is in the call.
     fn is_in(&self, rank: Rank, call: &QueuedCall) -> bool {
         match call.state {
-            CallState::Running => true,
+            CallState::Connecting | CallState::Running => true,
             CallState::Queued | CallState::Finished => false,
             CallState::Unfinished => {
                 self.first_unfinished.get(&rank).is_none_or(|&first| call.order <= first)
@@ -134,7 +134,8 @@ impl<'a> Comparison<'a> {
             || have_passed(number) && 2 * behind.len() <= queues.len();
         let ranks = Vec::from_iter(behind.iter().map(|(rank, _)| *rank));
         let is_on_network = queues.iter().any(|(_, queue)| !queue.undelivered.is_empty());
-        (needs_all(call) && is_decided && !is_on_network).then(|| {
+        let is_reliable = queues.iter().all(|(_, queue)| !queue.may_run_ahead);
+        (needs_all(call) && is_decided && is_reliable && !is_on_network).then(|| {
             let cause = format!(
                 "{} not finished {}, though other ranks have, so {} stuck or has failed",
                 have(&ranks),
@@ -152,6 +153,7 @@ impl<'a> Comparison<'a> {
                 Some(call) if !queue.is_moving => {
                     wait.call = wait.call.or(self.job.calls.get(call.call));
                     wait.waiters.push(rank);
+                    wait.is_connecting |= call.state == CallState::Connecting;
                 }
                 _ => wait.awaited.push(rank),
             }
@@ -177,8 +179,8 @@ impl<'a> Comparison<'a> {
     }
 
     fn add_transfers(&self, group: &'a Group, queues: &Queues<'a>, evidence: &mut Evidence<'a>) {
-        let ranks: HashMap<_, _> =
-            queues.iter().map(|(rank, queue)| (queue.place, *rank)).collect();
+        let members: HashMap<_, _> =
+            queues.iter().map(|&(rank, queue)| (queue.place, (rank, queue))).collect();
         let mut running = HashSet::new();
         for &(rank, queue) in queues {
             let calls = queue.unfinished().filter(|call| self.is_in(rank, call));
@@ -191,12 +193,15 @@ impl<'a> Comparison<'a> {
                     CallKind::Send(peer) => (peer, CallKind::Receive(queue.place)),
                     CallKind::Receive(peer) => (peer, CallKind::Send(queue.place)),
                 };
-                let Some(call) = self.job.calls.get(call.call) else { continue };
-                let mut wait = Wait::new(group, Some(call), vec![rank]);
-                match ranks.get(&peer) {
-                    None => wait.unseen = unseen_peer(group, &ranks, peer),
+                let Some(info) = self.job.calls.get(call.call) else { continue };
+                let is_connecting = call.state == CallState::Connecting;
+                let mut wait = Wait { is_connecting, ..Wait::new(group, Some(info), vec![rank]) };
+                match members.get(&peer) {
+                    None => wait.unseen = unseen_peer(group, &members, peer),
+                    // A batch ends as a whole, so a transfer that is over may still show as running.
+                    Some((_, theirs)) if has_served(theirs, counterpart, call) => continue,
                     Some(_) if running.contains(&(peer, counterpart)) => {}
-                    Some(&peer) => wait.awaited.push(peer),
+                    Some(&(peer, _)) => wait.awaited.push(peer),
                 }
                 evidence.waits.push(wait);
             }
@@ -204,8 +209,24 @@ impl<'a> Comparison<'a> {
     }
 }
 
+/// Whether a peer has finished its side of `transfer`.
+fn has_served(peer: &CallQueue, counterpart: CallKind, transfer: &QueuedCall) -> bool {
+    let (place, side) = match counterpart {
+        CallKind::Send(place) => (place, 0),
+        CallKind::Receive(place) => (place, 1),
+        CallKind::Collective(_) => return false,
+    };
+    let made =
+        peer.transfers.iter().find(|(other, _)| *other == place).map(|(_, counts)| counts[side]);
+    let first_unfinished = peer.unfinished().find(|call| call.kind == counterpart);
+    transfer.transfer_number.is_some_and(|number| {
+        made >= Some(number)
+            && first_unfinished.is_none_or(|first| first.transfer_number > Some(number))
+    })
+}
+
 /// The world rank of the member at `place`, or all that it may be.
-fn unseen_peer(group: &Group, seen: &HashMap<Rank, Rank>, place: Rank) -> Vec<Rank> {
+fn unseen_peer<T>(group: &Group, seen: &HashMap<Rank, T>, place: Rank) -> Vec<Rank> {
     let is_whole = seen.len() + group.unseen.len() == group.ranks as usize;
     let index =
         (0..place.min(group.ranks)).filter(|earlier| is_whole && !seen.contains_key(earlier));

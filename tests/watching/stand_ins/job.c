@@ -38,7 +38,7 @@ static void run_rank(int rank, UniqueId id, const char* fault, int steps) {
     if (step == FIRST_FAULTY_STEP) {
       usleep(700000);
     }
-    while (!strcmp(own, "skip")) {
+    while (!strcmp(own, "skip") || (rank == CULPRIT && !strcmp(fault, "skip-first"))) {
       pause();
     }
     if (!strcmp(own, "stop")) {

@@ -169,10 +169,19 @@ static uint64_t meet(Communicator* comm, size_t count, uint64_t time) {
 int ncclAllReduce(size_t count, Communicator* comm, Stream* stream) {
   void* parent = NULL;
 #if VERSION == 5
-  parent = start(comm,
-                 (Descriptor){.type = COLLECTIVE_API, .call = {"AllReduce", count, "ncclFloat32"}});
+  void* api = start(comm, (Descriptor){.type = GROUP_API});
+  parent = start(comm, (Descriptor){.type = COLLECTIVE_API,
+                                    .parent = api,
+                                    .call = {"AllReduce", count, "ncclFloat32"}});
   stop(parent);
 #endif
+  // The first call connects the ranks, so it waits for all of them on the host.
+  if (comm->meeting && !comm->calls) {
+    comm->meeting->connected++;
+    while (comm->meeting->connected < comm->ranks) {
+      usleep(1000);
+    }
+  }
   void* group = start(comm, (Descriptor){.type = GROUP});
   Descriptor task = {
       .type = COLLECTIVE, .parent = VERSION == 4 ? group : parent, .rank = comm->rank};
@@ -182,9 +191,12 @@ int ncclAllReduce(size_t count, Communicator* comm, Stream* stream) {
 #if VERSION == 5
   task.collective.group = group;
 #endif
-  void* call = start(comm, task);
+  void* call = VERSION == 5 || group ? start(comm, task) : NULL;
   stop(call);
   stop(group);
+#if VERSION == 5
+  stop(api);
+#endif
   while (stream->is_held) {
     pause();
   }

@@ -12,6 +12,7 @@ typedef struct {
 // Calls use the two rows in turn.
 typedef struct {
   Arrival arrivals[2][RANKS];
+  _Atomic int connected;
 } Meeting;
 
 // It has the size of NCCL's, and so is passed in the same way.

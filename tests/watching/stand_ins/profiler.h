@@ -9,6 +9,7 @@ enum {
   PROXY_OP = 8,
   PROXY_STEP = 16,
   CHANNEL = 64,
+  GROUP_API = 256,
   COLLECTIVE_API = 512
 };
 enum { STEP_IS_SENT = 9, CHANNEL_HAS_ENDED = 22 };
