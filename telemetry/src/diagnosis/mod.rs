@@ -322,6 +322,10 @@ fn explain_roots<'a>(roots: &Roots<'a, '_>) -> Vec<Finding<'a>> {
     let finding = |(root, (ranks, wait)): (Root, (Vec<Rank>, &Wait<'a>))| {
         let activity = wait.activity();
         let is_one = ranks.len() == 1;
+        let if_slow = match wait.group.members.first().and_then(|member| member.queue.as_ref()) {
+            Some(_) => "See where its host is, with `py-spy dump` or `gdb`. It may only be slow.",
+            None => "If the rank is only slow, raise RINGWRIGHT_TIMEOUT.",
+        };
         let (kind, cause, remedies): (_, _, &[&str]) = match root {
             Root::Busy => return None,
             Root::NotStarted => return Some(queues::not_started(ranks, wait)),
@@ -346,11 +350,7 @@ fn explain_roots<'a>(roots: &Roots<'a, '_>) -> Vec<Finding<'a>> {
                     subject(&ranks, ["waits", "wait"]),
                     if is_one { "has" } else { "have" }
                 ),
-                &[
-                    SAME_CALLS,
-                    "See where its host is, with `py-spy dump` or `gdb`. If it is only slow, raise the \
-                     framework's timeout or RINGWRIGHT_TIMEOUT.",
-                ],
+                &[SAME_CALLS, if_slow],
             ),
         };
         Some(Finding::new(kind, ranks, cause, remedies).at(wait.call))
