@@ -36,6 +36,9 @@ pub struct InferenceFigures {
     kv_cache_bytes: u64,
     /// In each replica.
     pub kv_cache_tokens: u64,
+    /// What recurrent layers keep on each GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state_bytes: Option<u64>,
 }
 
 impl TrainingFigures {
@@ -49,7 +52,7 @@ impl TrainingFigures {
         let steps = job.steps as f64;
         let tokens = job.global_batch as f64 * job.sequence as f64;
         let tokens_per_second = tokens * steps / time_us * 1e6;
-        let flops = 3.0 * job.model.total_flops(job.sequence / 2) * tokens_per_second;
+        let flops = 3.0 * job.model.flops(job.sequence) * tokens_per_second;
         Self {
             layout: job.layout,
             recompute: job.chosen_recompute().name(),
@@ -68,12 +71,16 @@ impl InferenceFigures {
     pub fn new(server: &Inference, memory: &Memory, ranks_per_gpu: u32) -> Self {
         let room = ((memory.capacity_bytes as f64 * server.utilisation) as u64)
             .saturating_sub(memory.peak_bytes);
-        let kv_cache_tokens = room / u64::from(ranks_per_gpu) / server.cache_bytes_per_token();
+        let ranks = u64::from(ranks_per_gpu);
+        let state_bytes = server.state_bytes().saturating_mul(ranks);
+        let kv_cache_bytes = room.saturating_sub(state_bytes);
+        let tokens = (kv_cache_bytes / ranks).checked_div(server.cache_bytes_per_token());
         Self {
             tp: server.tp,
             parameters: server.model.parameters(),
-            kv_cache_bytes: room,
-            kv_cache_tokens,
+            kv_cache_bytes,
+            kv_cache_tokens: tokens.unwrap_or(0),
+            state_bytes: Some(state_bytes).filter(|&bytes| bytes > 0),
         }
     }
 }
@@ -114,6 +121,13 @@ impl fmt::Display for InferenceFigures {
             self.parameters as f64 / 1e9,
             self.tp
         )?;
+        if let Some(bytes) = self.state_bytes {
+            writeln!(
+                f,
+                "  Recurrent layers keep {} on each GPU for the largest batch.",
+                Bytes(bytes)
+            )?;
+        }
         writeln!(
             f,
             "  The KV cache has room for {} on each GPU: {} tokens in a replica.",

@@ -99,6 +99,7 @@ pub const INFERENCE: &[&str] = &[
     "max_batch",
     "dtype",
     "weight_dtype",
+    "kv_dtype",
     "memory_utilisation",
     "efficiency",
 ];

@@ -12,7 +12,7 @@ use ringwright_types::units::Bytes;
 use serde::Serialize;
 
 use crate::examples;
-use crate::read::{cluster, model};
+use crate::read::{architecture, cluster};
 
 #[derive(Serialize)]
 pub struct Item {
@@ -75,14 +75,14 @@ impl Listing {
             };
             Some(item(&name, cluster.describe() + &network))
         });
-        let models = model::presets().into_iter().filter_map(|(name, config)| {
-            let model = model::model(&config, Path::new("")).ok()?;
+        let models = architecture::presets().into_iter().filter_map(|(name, config)| {
+            let model = architecture::model(&config, Path::new("")).ok()?;
             Some(item(
                 &name,
                 format_args!(
                     "{:.1} billion parameters in {} layers",
                     model.parameters() as f64 / 1e9,
-                    model.layers
+                    model.depth()
                 ),
             ))
         });

@@ -49,7 +49,7 @@ fn layouts(job: &Training, scenario: &Scenario) -> Vec<Training> {
     let cluster = &scenario.cluster;
     let mut all = Vec::new();
     let ranks = u64::from(cluster.ranks());
-    let experts = job.model.experts.map_or(1, |experts| experts.count);
+    let experts = job.model.experts();
     for tp in divisors(cluster.node(0).gpus.into()) {
         for pp in divisors(ranks / tp) {
             for cp in divisors(ranks / tp / pp)

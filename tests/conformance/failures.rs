@@ -95,7 +95,8 @@ pub fn abort_ends_every_wait(fixture: &Fixture) {
 }
 
 pub fn an_absent_rank_is_named_at_the_deadline(fixture: &Fixture) {
-    let after = Duration::from_millis(500);
+    // The deadline also bounds set-up, in which libfabric takes a while to load its providers.
+    let after = Duration::from_millis(if fixture.uses_libfabric() { 3000 } else { 500 });
     for (len, mut config) in paths() {
         config.timeout = Some(after);
         fixture.run(&config, |member| {

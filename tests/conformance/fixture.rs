@@ -132,6 +132,10 @@ impl Fixture {
         devices.iter().cycle().take(self.ranks as usize).cloned().collect()
     }
 
+    pub fn uses_libfabric(&self) -> bool {
+        self.target.network == "libfabric"
+    }
+
     fn is_on_one_machine(&self) -> bool {
         !self.target.spans_nodes()
     }

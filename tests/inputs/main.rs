@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+
+mod architectures;
 mod comparisons;
 mod dumps;
 mod fabrics;

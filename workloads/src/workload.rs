@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::Model;
 use crate::model::inference::Inference;
 use crate::model::training::Training;
 use crate::step::{CallSite, SITE_BITS, Step};
@@ -25,6 +26,15 @@ pub struct Workload {
 pub enum ModelUse {
     Training(Training),
     Inference(Inference),
+}
+
+impl ModelUse {
+    pub fn model(&self) -> &Model {
+        match self {
+            Self::Training(job) => &job.model,
+            Self::Inference(server) => &server.model,
+        }
+    }
 }
 
 /// A point in the workload.

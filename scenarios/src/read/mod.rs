@@ -1,5 +1,6 @@
 //! Turns a document into a checked scenario.
 
+pub mod architecture;
 pub mod cluster;
 mod doc;
 mod faults;
@@ -55,13 +56,15 @@ fn from_document(document: &Node, name: &str, folder: &Path) -> Read<Scenario> {
     let (mut library, warning) =
         fields.optional("library", |node| node.with(Library::named))?.unwrap_or_default();
     warnings.extend(warning);
+    let workload = workload::read(fields.get("workload"), &cluster, folder)?;
+    warnings.extend(workload.models.iter().flat_map(|(used, _)| used.model().warnings.clone()));
     Ok(Scenario {
         name: name.into(),
         env: fields
             .optional("env", |node| environment(node, &mut library, &mut warnings))?
             .unwrap_or_default(),
         launch: fields.optional("launch", Node::word)?.unwrap_or(LaunchMode::ProcessPerGpu),
-        workload: workload::read(fields.get("workload"), &cluster, folder)?,
+        workload,
         expect: fields.optional("expect", expectations)?.unwrap_or_default(),
         simulation_keys: ["library", "launch", "nonblocking", "faults"]
             .into_iter()

@@ -1,171 +1,25 @@
-//! The `training` and `inference` steps, and the `config.json` of their models.
+//! The `training` and `inference` steps.
 
 use std::path::Path;
 
 use ringwright_sim::catalogue::Gpu;
 use ringwright_sim::cluster::Cluster;
-use ringwright_text::Source;
 use ringwright_types::names;
 use ringwright_types::operation::DataType;
-use ringwright_types::units::MAX_BYTES;
-use ringwright_workloads::model::inference::Inference;
+use ringwright_workloads::model::inference::{Inference, Weights};
 use ringwright_workloads::model::training::{Layout, Training};
-use ringwright_workloads::model::{Experts, Model};
+use ringwright_workloads::model::{Model, Quantisation};
 
+use super::architecture::model;
+use super::architecture::quantisation::{INT4_BITS, MXFP4_BITS, NVFP4_BITS};
 use crate::document::{Fields, Node, Read};
 use crate::keys;
 
-const MAX_WIDTH: u64 = 1 << 18;
 const MAX_TOKENS: u64 = 1 << 24;
 const USUAL_EFFICIENCY: f64 = 0.55;
-/// Model types whose feed-forward blocks have no gate.
-const UNGATED: [&str; 10] = [
-    "gpt2",
-    "gptj",
-    "gpt_neox",
-    "gpt_bigcode",
-    "opt",
-    "bloom",
-    "falcon",
-    "phi",
-    "starcoder2",
-    "mpt",
-];
-
-/// Each preset's name and config.
-pub fn presets() -> Vec<(String, Node)> {
-    super::presets(include_str!("../../data/models.yaml"))
-}
-
-/// A config, of which most keys mean nothing here.
-struct Config<'a>(&'a Node);
-
-impl<'a> Config<'a> {
-    fn get(&self, names: &[&str]) -> Option<&'a Node> {
-        let entries = self.0.entries().ok()?;
-        let given = |name: &&str| {
-            entries.iter().find(|(key, value)| {
-                key.is(name) && !matches!(value.value, crate::document::Value::Nothing)
-            })
-        };
-        names.iter().find_map(given).map(|entry| &entry.1)
-    }
-
-    fn optional(&self, names: &[&str], most: u64) -> Read<Option<u64>> {
-        Ok(self
-            .get(names)
-            .map(|node| node.number(0, most))
-            .transpose()?
-            .filter(|&number| number > 0))
-    }
-
-    fn required(&self, names: &[&str], most: u64) -> Read<u64> {
-        self.optional(names, most)?
-            .ok_or_else(|| self.0.error(format!("the model's config has no `{}`", names[0])))
-    }
-
-    fn experts(&self, dense_width: u64) -> Read<Option<Experts>> {
-        let count =
-            self.optional(&["num_local_experts", "n_routed_experts", "num_experts"], 4096)?;
-        let Some(count) = count.filter(|&count| count > 1) else { return Ok(None) };
-        let width = self.optional(&["moe_intermediate_size"], MAX_WIDTH)?.unwrap_or(dense_width);
-        let shared = self.optional(&["n_shared_experts"], 64)?.map(|shared| shared * width);
-        Ok(Some(Experts {
-            count,
-            chosen: self.required(&["num_experts_per_tok", "experts_per_token"], count.min(64))?,
-            width,
-            shared_width: shared
-                .or(self.optional(&["shared_expert_intermediate_size"], MAX_WIDTH)?)
-                .unwrap_or(0),
-            first_layer: self.optional(&["first_k_dense_replace"], 1024)?.unwrap_or(0),
-        }))
-    }
-
-    fn model(&self) -> Read<Model> {
-        let hidden = self.required(&["hidden_size", "n_embd", "d_model"], MAX_WIDTH / 2)?;
-        let heads = self.required(&["num_attention_heads", "n_head", "n_heads"], 1024)?;
-        let key_value_heads =
-            self.optional(&["num_key_value_heads", "num_kv_heads"], heads)?.unwrap_or(heads);
-        let (attention_parameters, attention_widths, cache_width) = match self
-            .optional(&["kv_lora_rank"], 8192)?
-        {
-            None => {
-                let head = self.optional(&["head_dim"], 4096)?.unwrap_or(hidden.div_ceil(heads));
-                let queries = heads * head;
-                let keys = key_value_heads * head;
-                (2 * hidden * (queries + keys), [queries, keys, queries], (2 * keys, true))
-            }
-            Some(latent) => {
-                let [plain, rotary, value] = ["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]
-                    .map(|name| self.required(&[name], 4096));
-                let plain = plain?;
-                let rotary = rotary?;
-                let values = heads * value?;
-                let queries = heads * (plain + rotary);
-                let for_queries = self
-                    .optional(&["q_lora_rank"], 8192)?
-                    .map_or(hidden * queries, |rank| rank * (hidden + 1 + queries));
-                let for_keys = hidden * (latent + rotary) + latent * (1 + heads * plain + values);
-                (
-                    for_queries + for_keys + values * hidden,
-                    [queries, queries, values],
-                    (latent + rotary, false),
-                )
-            }
-        };
-        let kind = self
-            .get(&["model_type"])
-            .and_then(|node| node.text().ok())
-            .unwrap_or("")
-            .to_lowercase();
-        let dense_width = self
-            .optional(&["intermediate_size", "n_inner", "ffn_dim"], MAX_WIDTH)?
-            .unwrap_or(4 * hidden);
-        let is_usually_tied =
-            ["gpt2", "opt", "bloom", "gemma"].iter().any(|start| kind.starts_with(start));
-        let model = Model {
-            hidden,
-            layers: self.required(&["num_hidden_layers", "n_layer", "n_layers"], 1024)?,
-            heads,
-            key_value_heads,
-            vocabulary: self.required(&["vocab_size"], 1 << 22)?,
-            ties_embeddings: self
-                .get(&["tie_word_embeddings"])
-                .map_or(Ok(is_usually_tied), Node::truth)?,
-            attention_parameters,
-            attention_widths,
-            cache_width,
-            matrices: if UNGATED.contains(&&*kind) { 2 } else { 3 },
-            dense_width,
-            experts: self.experts(dense_width)?,
-        };
-        Some(model)
-            .filter(|model| model.parameters() <= MAX_BYTES / 32)
-            .ok_or_else(|| self.0.error("the model has over 35 trillion parameters"))
-    }
-}
-
-/// A preset's name, the path of a config or of its folder, or a config's keys.
-pub fn model(node: &Node, folder: &Path) -> Read<Model> {
-    let config = match node.text().map(|name| (name, folder.join(name))) {
-        Err(_) => node.clone(),
-        Ok((_, path)) if path.is_dir() => {
-            Node::parse_json(&Source::file(&path.join("config.json"))?)?
-        }
-        Ok((name, path))
-            if path.exists() || name.contains('/') || name.to_lowercase().ends_with(".json") =>
-        {
-            Node::parse_json(&Source::file(&path)?)?
-        }
-        Ok(_) => {
-            let presets = presets();
-            let named: Vec<_> = presets.iter().map(|(name, config)| (&**name, config)).collect();
-            node.with(|name| names::choose("model", &name.replace("3.1", "3"), &named).cloned())?
-        }
-    };
-    config.entries()?;
-    Config(Config(&config).get(&["text_config"]).unwrap_or(&config)).model()
-}
+/// The values of `weight_dtype` that are not data types, and the bits that each takes for a weight.
+pub const FOUR_BIT_FORMATS: [(&str, f64); 4] =
+    [("fp4", NVFP4_BITS), ("nvfp4", NVFP4_BITS), ("mxfp4", MXFP4_BITS), ("int4", INT4_BITS)];
 
 /// The slowest GPU's speed and the smallest one's memory, shared among its ranks.
 fn weakest_gpu(cluster: &Cluster) -> Gpu {
@@ -233,6 +87,17 @@ pub fn training(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Training>
     })
 }
 
+fn weights(stated: Option<&Node>, model: &Model, data_type: DataType) -> Read<Weights> {
+    let Some(stated) = stated else {
+        return Ok(model.quantisation.map_or(Weights::Plain(data_type), Weights::Quantised));
+    };
+    let only_experts = model.quantisation.is_some_and(|published| published.only_experts);
+    match FOUR_BIT_FORMATS.into_iter().find(|(name, _)| stated.is(name)) {
+        Some((_, bits)) => Ok(Weights::Quantised(Quantisation { bits, only_experts })),
+        None => stated.word().map(Weights::Plain),
+    }
+}
+
 pub fn inference(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Inference> {
     let fields = node.fields(keys::INFERENCE)?;
     let model = model(fields.required("model")?, folder)?;
@@ -248,12 +113,13 @@ pub fn inference(node: &Node, cluster: &Cluster, folder: &Path) -> Read<Inferenc
     }
     let data_type = fields.optional("dtype", Node::word)?.unwrap_or(DataType::Bf16);
     Ok(Inference {
+        weights: weights(fields.get("weight_dtype"), &model, data_type)?,
         model,
         tp,
         max_tokens: count(&fields, "max_tokens", MAX_TOKENS)?.unwrap_or(8192),
         max_batch: count(&fields, "max_batch", 1 << 16)?.unwrap_or(256),
         data_type,
-        weight_type: fields.optional("weight_dtype", Node::word)?.unwrap_or(data_type),
+        cache_type: fields.optional("kv_dtype", Node::word)?.unwrap_or(data_type),
         utilisation: share(&fields, "memory_utilisation", 0.9)?,
         efficiency: share(&fields, "efficiency", USUAL_EFFICIENCY)?,
         gpu: weakest_gpu(cluster),

@@ -8,7 +8,7 @@ use ringwright_types::operation::{Collective, DataType, ReduceOp};
 use serde_json::{Map, Value, json};
 
 use super::workload::{CONTROL_STEPS, TRANSFERS};
-use super::{cluster, model};
+use super::{architecture, cluster, model};
 use crate::LaunchMode;
 use crate::document::Node;
 use crate::keys;
@@ -62,7 +62,7 @@ fn field(key: &str) -> Value {
         }
         "steps" => list(json!({ "$ref": "#/definitions/step" })),
         "ranks" => list(either(scalar(), list(scalar()))),
-        "model" => either(names(model::presets()), json!({ "type": "object" })),
+        "model" => either(names(architecture::presets()), json!({ "type": "object" })),
         "preset" => names(cluster::presets()),
         "quirks" => list(suggested(Quirk::ALL)),
         "launch" => suggested(LaunchMode::ALL),
@@ -71,7 +71,11 @@ fn field(key: &str) -> Value {
         "routing" => suggested(LoadBalancing::ALL),
         "placement" => suggested(Placement::ALL),
         "nodes_per_leaf" | "nodes_per_pod" => either(scalar(), list(scalar())),
-        "dtype" | "grad_dtype" | "weight_dtype" => suggested(DataType::ALL),
+        "dtype" | "grad_dtype" | "kv_dtype" => suggested(DataType::ALL),
+        "weight_dtype" => {
+            let plain = DataType::ALL.iter().map(|data_type| data_type.name());
+            suggested(plain.chain(model::FOUR_BIT_FORMATS.map(|format| format.0)))
+        }
         "op" => suggested(ReduceOp::ALL),
         _ => scalar(),
     }

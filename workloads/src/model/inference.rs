@@ -6,8 +6,14 @@ use ringwright_sim::catalogue::Gpu;
 use ringwright_types::operation::{Collective, DataType};
 
 use super::script::{compute, repeat};
-use super::{Model, Script};
+use super::{Layer, Model, Quantisation, Script};
 use crate::{Group, Step};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Weights {
+    Plain(DataType),
+    Quantised(Quantisation),
+}
 
 #[derive(Clone, Debug)]
 pub struct Inference {
@@ -18,7 +24,8 @@ pub struct Inference {
     /// Sequences in the largest graph.
     pub max_batch: u64,
     pub data_type: DataType,
-    pub weight_type: DataType,
+    pub weights: Weights,
+    pub cache_type: DataType,
     /// The share of the GPU's memory that the server may fill.
     pub utilisation: f64,
     pub efficiency: f64,
@@ -26,16 +33,32 @@ pub struct Inference {
 }
 
 impl Inference {
+    /// On one rank, as are the next two.
     fn weight_bytes(&self) -> u64 {
-        self.model.parameters().div_ceil(self.tp) * self.weight_type.bytes()
+        let model = &self.model;
+        let all = model.parameters();
+        let Quantisation { bits, only_experts } = match self.weights {
+            Weights::Plain(data_type) => return all.div_ceil(self.tp) * data_type.bytes(),
+            Weights::Quantised(quantisation) => quantisation,
+        };
+        let quantised =
+            if only_experts { model.routed_parameters() } else { all - model.outer_parameters() };
+        let plain_bytes = (all - quantised) * self.data_type.bytes();
+        (plain_bytes + (quantised as f64 * bits / 8.0) as u64).div_ceil(self.tp)
     }
 
-    /// On one rank. Heads are copied where there are fewer than ranks.
+    /// Heads are copied where there are fewer than ranks.
     pub fn cache_bytes_per_token(&self) -> u64 {
-        let (width, is_divided) = self.model.cache_width;
-        let model = &self.model;
-        let shards = if is_divided { self.tp.min(model.key_value_heads) } else { 1 };
-        model.layers * width.div_ceil(shards) * self.data_type.bytes()
+        let blocks = self.model.layers.iter().filter_map(|layer| layer.attention);
+        let widths = blocks.map(|block| block.cache_width.div_ceil(self.tp.min(block.cache_heads)));
+        widths.sum::<u64>() * self.cache_type.bytes()
+    }
+
+    /// What the recurrent layers keep for the largest batch.
+    pub fn state_bytes(&self) -> u64 {
+        let blocks = self.model.layers.iter().filter_map(|layer| layer.recurrence);
+        let elements: u64 = blocks.map(|block| block.state.div_ceil(self.tp)).sum();
+        elements.saturating_mul(self.max_batch * self.data_type.bytes())
     }
 
     /// It takes the longer of multiplying and of reading the weights.
@@ -47,7 +70,7 @@ impl Inference {
         sequences: u64,
     ) -> Vec<Step> {
         let model = &self.model;
-        let flops = tokens as f64 * model.total_flops(tokens / sequences / 2) / self.tp as f64;
+        let flops = tokens as f64 * model.flops(tokens / sequences) / self.tp as f64;
         let seconds = (flops / (self.gpu.flops * self.efficiency))
             .max(self.weight_bytes() as f64 / self.gpu.memory_rate);
         let sum = script.collective(
@@ -62,17 +85,17 @@ impl Inference {
             Collective::AllGather,
             (sequences * model.vocabulary, self.data_type),
         );
-        let block = [compute(seconds / (2 * model.layers) as f64)].into_iter().chain(sum.clone());
-        sum.into_iter().chain(repeat(2 * model.layers, block.collect())).chain(logits).collect()
+        let blocks: u64 = model.layers.iter().map(Layer::blocks).sum();
+        let block = [compute(seconds / blocks as f64)].into_iter().chain(sum.clone());
+        sum.into_iter().chain(repeat(blocks, block.collect())).chain(logits).collect()
     }
 
     pub fn expand(&self, script: &mut Script) -> Vec<Step> {
         let group = script.group("tp", self.tp, 1);
         let model = &self.model;
-        let widest =
-            model.runs(0..model.layers).iter().map(|run| run.0.active_width).max().unwrap_or(0);
-        let per_token =
-            (4 * model.hidden + model.matrices * widest.div_ceil(self.tp)) * self.data_type.bytes();
+        let widest = model.widest_feed_forward();
+        let within = widest.matrices * widest.active_width.div_ceil(self.tp);
+        let per_token = (4 * model.hidden + within) * self.data_type.bytes();
         let activations = self.max_tokens * per_token
             + self.max_batch * model.vocabulary * 2 * DataType::F32.bytes();
         let allocations =

@@ -13,16 +13,19 @@ const F32: u64 = 4;
 impl Training {
     /// What a layer keeps of one token until the backward pass, in elements.
     fn kept(&self, layer: &Layer, recompute: Recompute) -> u64 {
-        let [queries, keys, values] = self.model.attention_widths;
-        let model = &self.model;
-        let (norms, feed_forward) = match recompute {
-            Recompute::Full => return model.hidden.div_ceil(self.sequence_shards()),
-            Recompute::Selective => (2, model.matrices - 1),
-            Recompute::None => (4, model.matrices),
+        let hidden = self.model.hidden;
+        let block = layer.feed_forward.unwrap_or_default();
+        let (each_norm, matrices) = match recompute {
+            Recompute::Full => return hidden.div_ceil(self.sequence_shards()),
+            Recompute::Selective => (1, block.matrices.saturating_sub(1)),
+            Recompute::None => (2, block.matrices),
         };
-        let within = queries + 2 * keys + values + feed_forward * layer.active_width;
-        ((norms + layer.chosen) * model.hidden).div_ceil(self.sequence_shards())
-            + within.div_ceil(self.layout.tp)
+        let between =
+            each_norm * layer.blocks() * hidden + block.experts.chosen * block.experts.input_width;
+        let within = layer.attention.map_or(0, |own| own.queries + 2 * own.keys + own.values)
+            + layer.recurrence.map_or(0, |own| own.width)
+            + matrices * block.active_width;
+        between.div_ceil(self.sequence_shards()) + within.div_ceil(self.layout.tp)
     }
 
     fn activations(&self, stage: u64, recompute: Recompute) -> u64 {

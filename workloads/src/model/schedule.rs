@@ -88,23 +88,33 @@ impl Schedule<'_, '_> {
     fn layer(&mut self, layer: &Layer, is_backward: bool) -> Vec<Step> {
         let job = self.job;
         let [before, after] = self.around_block();
-        let keys = job.layout.micro_batch
-            * job.sequence
-            * 2
-            * job.model.attention_widths[1].div_ceil(job.layout.tp);
-        let routed = job.tokens().div_ceil(job.sequence_shards()) * layer.chosen * job.model.hidden;
+        let key_width = layer.attention.map_or(0, |attention| attention.keys);
+        let keys = job.layout.micro_batch * job.sequence * 2 * key_width.div_ceil(job.layout.tp);
+        let experts = layer.experts();
+        let routed =
+            job.tokens().div_ceil(job.sequence_shards()) * experts.chosen * experts.input_width;
         let mut on = |group, collective, elements| {
             self.script.collective(group, MAIN, collective, (elements, job.data_type))
         };
         let context = on(&self.cp, AllGather, keys);
         let exchange = on(&self.ep, AllToAll, routed);
         let context_gradients = is_backward.then(|| on(&self.cp, ReduceScatter, keys)).flatten();
-        let seconds = job.seconds(job.model.flops(layer, job.sequence / 2))
-            * if is_backward { 2.0 } else { 1.0 };
-        let half = Some(compute(seconds / 2.0));
-        let attention = [before.clone(), context, half.clone(), context_gradients, after.clone()];
-        let feed_forward = [exchange.clone(), before, half, after, exchange];
-        attention.into_iter().chain(feed_forward).flatten().collect()
+        let seconds = job.seconds(layer.flops(job.sequence)) * if is_backward { 2.0 } else { 1.0 };
+        let share = Some(compute(seconds / layer.blocks() as f64));
+        let mut steps = Vec::new();
+        if layer.mixes_tokens() {
+            steps.extend([
+                before.clone(),
+                context,
+                share.clone(),
+                context_gradients,
+                after.clone(),
+            ]);
+        }
+        if layer.feed_forward.is_some() {
+            steps.extend([exchange.clone(), before, share, after, exchange]);
+        }
+        steps.into_iter().flatten().collect()
     }
 
     /// On the side stream, after what the main one has been given so far.
@@ -143,7 +153,7 @@ impl Schedule<'_, '_> {
         mut work: impl FnMut(&mut Self, &Layer) -> [Vec<Step>; 2],
     ) -> Vec<Step> {
         let mut steps = Vec::new();
-        for (layer, count) in runs {
+        for (index, &(layer, count)) in runs.iter().enumerate() {
             let [own, after] = work(self, &layer);
             if self.job.layout.zero < 3 {
                 steps.extend(repeat(count, [own, after].concat()));
@@ -151,9 +161,17 @@ impl Schedule<'_, '_> {
             }
             let gather = self.data_parallel(AllGather, self.job.parameters(&layer));
             let join = vec![self.join()];
-            steps.extend([&gather[..], &join].concat());
+            if index == 0 {
+                steps.extend([&gather[..], &join].concat());
+            }
             steps.extend(repeat(count - 1, [&gather[..], &own, &join, &after].concat()));
-            steps.extend([own, after].concat());
+            match runs.get(index + 1) {
+                Some((next, _)) => {
+                    let gather = self.data_parallel(AllGather, self.job.parameters(next));
+                    steps.extend([gather, own, join, after].concat());
+                }
+                None => steps.extend([own, after].concat()),
+            }
         }
         steps
     }

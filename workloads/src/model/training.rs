@@ -80,7 +80,7 @@ impl Training {
     pub fn check(&self, ranks: u32) -> Result<(), String> {
         let Layout { tp, pp, dp, cp, ep, micro_batch, .. } = self.layout;
         let model = &self.model;
-        let experts = model.experts.map_or(1, |experts| experts.count);
+        let experts = model.experts();
         let used = [tp, pp, dp, cp].into_iter().fold(1, u64::saturating_mul);
         if used != u64::from(ranks) {
             return Err(format!(
@@ -99,12 +99,12 @@ impl Training {
         {
             return Err(format!("{name} is {divisor}, which does not divide {what}, {whole}"));
         }
-        if pp > model.layers {
-            return Err(format!("pp is {pp}, and the model has {} layers", model.layers));
+        if pp > model.depth() {
+            return Err(format!("pp is {pp}, and the model has {} layers", model.depth()));
         }
         let widest = model
             .vocabulary
-            .max(model.layers * 64 * model.hidden.max(model.layer(model.layers - 1).active_width));
+            .max(model.depth() * 64 * model.hidden.max(model.widest_feed_forward().active_width));
         let is_too_large = (micro_batch * self.sequence).saturating_mul(widest) > MAX_BYTES * 64;
         if is_too_large {
             return Err("the activations of a micro-batch are more than any device holds".into());
@@ -128,8 +128,8 @@ impl Training {
 
     /// Stages that also have an embedding get the fewest.
     pub fn layers_of(&self, stage: u64) -> Range<u64> {
-        let each = self.model.layers / self.layout.pp;
-        let spare = self.model.layers % self.layout.pp;
+        let each = self.model.depth() / self.layout.pp;
+        let spare = self.model.depth() % self.layout.pp;
         let start = |stage: u64| stage * each + stage.saturating_sub(1).min(spare);
         start(stage)..start(stage + 1)
     }
@@ -140,15 +140,15 @@ impl Training {
         let is_last = stage + 1 == self.layout.pp;
         let tables =
             u64::from(is_first) + u64::from(is_last && !(is_first && self.model.ties_embeddings));
-        (tables * self.model.embedding() + u64::from(is_last) * self.model.hidden)
-            .div_ceil(self.layout.tp)
+        let rows = u64::from(is_first) * self.model.positions + u64::from(is_last);
+        (tables * self.model.embedding() + rows * self.model.hidden).div_ceil(self.layout.tp)
     }
 
     /// A layer's dense and routed parameters on one rank, before data-parallel ranks divide them.
     pub fn parameters(&self, layer: &super::Layer) -> [u64; 2] {
         [
-            layer.dense.div_ceil(self.layout.tp),
-            layer.routed.div_ceil(self.layout.tp * self.layout.ep),
+            layer.dense_parameters().div_ceil(self.layout.tp),
+            layer.routed_parameters().div_ceil(self.layout.tp * self.layout.ep),
         ]
     }
 
