@@ -121,6 +121,9 @@ impl Report {
             {
                 failure.remedies.push("`ringwright plan` lists the layouts that fit.".into());
             }
+            if let Some(job) = scenario.workload.training() {
+                failure.cause = format!("{}. {}", failure.cause, model::training_needs(job));
+            }
         }
         let mut report = Self {
             schema: SCHEMA,

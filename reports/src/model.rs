@@ -67,6 +67,19 @@ impl TrainingFigures {
     }
 }
 
+/// What a job that has run out of memory needs in all, since it stops at the first part that fails.
+pub fn training_needs(job: &Training) -> String {
+    let recompute = job.chosen_recompute();
+    let allocations = job.allocations(job.fullest_stage(recompute), recompute);
+    let parts = allocations.iter().filter(|(_, bytes)| *bytes > 0);
+    let parts = Vec::from_iter(parts.map(|(name, bytes)| format!("{} of {name}", Bytes(*bytes))));
+    format!(
+        "With recompute {recompute}, the fullest rank needs {} for the model: {}",
+        Bytes(job.bytes(recompute)),
+        parts.join(", ")
+    )
+}
+
 impl InferenceFigures {
     pub fn new(server: &Inference, memory: &Memory, ranks_per_gpu: u32) -> Self {
         let room = ((memory.capacity_bytes as f64 * server.utilisation) as u64)

@@ -7,7 +7,7 @@ use ringwright_text::Table;
 use ringwright_text::table::{left, right};
 use ringwright_types::units::{Bytes, microseconds};
 
-use crate::Report;
+use crate::{Outcome, Report};
 
 const STRAGGLERS_SHOWN: usize = 3;
 
@@ -117,9 +117,13 @@ impl Report {
             memory.library_peak_bytes,
         ]
         .map(Bytes);
+        let rest = match self.outcome {
+            Outcome::OutOfMemory => " before the failure".into(),
+            _ => format!(", {headroom} to spare"),
+        };
         writeln!(
             f,
-            "\nMemory of device {}, the fullest: {peak} of {capacity}, {headroom} to spare; the library takes {library}",
+            "\nMemory of device {}, the fullest: {peak} of {capacity}{rest}; the library takes {library}",
             memory.device
         )?;
         let mut table =

@@ -50,6 +50,9 @@ fn data_parallel_bytes_match_their_formulas() {
         "zero: 2, global_batch: 24",
         &[("world reduce_scatter", 3 * 4 * ALL), once[1]],
     );
+    let piped =
+        |zero| json(&["sim", &job(CONFIG, &format!("pp: 2, zero: {zero}"))], 0)["time_us"].clone();
+    assert_eq!(piped(2), piped(1));
     let gathered = 2 * (2 * LAYERS * LAYER + OUTER);
     let each = [("world reduce_scatter", 3 * 2 * ALL), ("world all_gather", 3 * gathered)];
     assert_bytes(CONFIG, "zero: fsdp, global_batch: 24, grad_dtype: bf16", &each);
@@ -166,6 +169,9 @@ fn a_model_that_does_not_fit_is_sent_to_plan_and_not_to_the_librarys_settings() 
         json(&["sim", &job("llama-3-70b", "tp: 8, zero: ddp"), "--set", "library=nccl"], 1);
     let remedies = report["failure"]["remedies"].to_string();
     assert!(remedies.contains("ringwright plan") && !remedies.contains("NCCL_"), "{remedies}");
+    let text = ringwright(&["sim", &job("llama-3-70b", "tp: 8, zero: ddp")]).stdout;
+    // An eighth of 70.55 billion parameters, at 12 bytes each.
+    assert!(text.contains("98.6 GiB of optimiser state") && !text.contains("to spare"), "{text}");
 }
 
 #[test]

@@ -67,7 +67,11 @@ impl Snapshot {
     pub fn explain_waits(&self, start: Option<Rank>) -> Option<Diagnosis> {
         let Evidence { waits, mut findings } = Evidence::of(self);
         findings.extend(self.broken_ranks());
-        let roots = self.roots(&waits, &ranks_of(&findings));
+        let mut roots = self.roots(&waits, &ranks_of(&findings));
+        // A departure fails a group at once, so its other absent ranks may only be late.
+        roots.retain(|&rank, (root, wait)| {
+            *root != Root::Idle || wait.group.departure().is_none_or(|(leaver, _)| leaver == rank)
+        });
         match extra_call(&waits, &roots).filter(|_| findings.is_empty()) {
             Some(finding) => findings.push(finding),
             None => findings.extend(explain_roots(&roots)),
@@ -388,5 +392,12 @@ mod tests {
         snapshot.groups[0].failure = Some(Error::Left { rank: 3 }.to_string());
         snapshot.groups[0].culprit = Some(3);
         assert_eq!(snapshot.explain_waits(None).unwrap().rank, Some(3));
+        let wait = Some((WaitKind::Handshake, 3));
+        let channel = Channel { number: 0, call: 0, share_done: 0.0, moved_bytes: 0, wait };
+        let member = Member { rank: 2, channels: vec![channel], ..Member::default() };
+        snapshot.groups[0].members.push(member);
+        let running = |rank| RankState { rank, ..RankState::default() };
+        snapshot.ranks = (0..4).map(running).collect();
+        assert_eq!(snapshot.explain_waits(None).unwrap().ranks, [3]);
     }
 }

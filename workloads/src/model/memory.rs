@@ -4,7 +4,7 @@ use ringwright_types::operation::DataType;
 use ringwright_types::units::GIB;
 
 use super::Layer;
-use super::training::{Layout, Recompute, Training};
+use super::training::{Recompute, Training};
 
 /// Left for the driver, the library and fragmentation when recomputation is chosen.
 const RESERVE: u64 = 6 * GIB;
@@ -58,7 +58,7 @@ impl Training {
 
     /// The optimiser is Adam, with weights and both moments in f32.
     pub fn allocations(&self, stage: u64, recompute: Recompute) -> [(&'static str, u64); 5] {
-        let Layout { zero, .. } = self.layout;
+        let zero = self.layout.effective_zero();
         let (whole, shard) = self.stage_parameters(stage);
         let from = |level| if zero >= level { shard } else { whole };
         let bytes = self.data_type.bytes();
@@ -87,15 +87,18 @@ impl Training {
         ]
     }
 
+    pub fn fullest_stage(&self, recompute: Recompute) -> u64 {
+        (0..self.layout.pp).max_by_key(|&stage| self.stage_bytes(stage, recompute)).unwrap_or(0)
+    }
+
+    fn stage_bytes(&self, stage: u64, recompute: Recompute) -> u64 {
+        let allocations = self.allocations(stage, recompute);
+        allocations.iter().map(|each| each.1).fold(0, u64::saturating_add)
+    }
+
     /// On the fullest stage.
     pub fn bytes(&self, recompute: Recompute) -> u64 {
-        let of_stage = |stage| {
-            self.allocations(stage, recompute)
-                .iter()
-                .map(|each| each.1)
-                .fold(0, u64::saturating_add)
-        };
-        (0..self.layout.pp).map(of_stage).max().unwrap_or(0)
+        self.stage_bytes(self.fullest_stage(recompute), recompute)
     }
 
     pub fn chosen_recompute(&self) -> Recompute {

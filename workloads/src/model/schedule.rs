@@ -205,7 +205,7 @@ impl Schedule<'_, '_> {
     fn backward(&mut self, stage: u64, is_last: bool) -> Vec<Step> {
         let job = self.job;
         let [before, after] = self.around_block();
-        let reduces = is_last || job.layout.zero >= 2;
+        let reduces = is_last || job.layout.effective_zero() >= 2;
         let mut steps: Vec<_> = self
             .head(stage, 2.0)
             .into_iter()

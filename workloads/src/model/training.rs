@@ -66,6 +66,14 @@ pub struct Training {
     pub steps: u64,
 }
 
+impl Layout {
+    /// A pipeline accumulates whole gradients over its micro-batches and reduces them once, so level 2
+    /// then works as level 1.
+    pub fn effective_zero(&self) -> u64 {
+        if self.zero == 2 && self.pp > 1 { 1 } else { self.zero }
+    }
+}
+
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { tp, pp, dp, cp, ep, zero, micro_batch } = self;
