@@ -160,8 +160,7 @@ fn ranks_that_share_an_h200() {
     }
 }
 
-/// The figures are the ledger of `run tensor-parallel --backend cuda` on an H200, whose inboxes were
-/// larger by the KiB that are taken off here.
+/// The figures are the ledger of `run tensor-parallel --backend cuda` on an H200.
 #[test]
 fn the_simulated_ledger_is_that_of_the_real_run() {
     let shared = "cluster={ gpu: h200, gpus_per_node: 1, ranks_per_gpu: 8 }";
@@ -169,7 +168,5 @@ fn the_simulated_ledger_is_that_of_the_real_run() {
         json(&["sim", "tensor-parallel", "--set", shared, "--set", "launch=thread-per-gpu"], 0);
     let bytes = |purpose| holders(&report, purpose).map(|each| each["bytes"].clone()).collect();
     let held: [Vec<Value>; 2] = ["staging pool", "arena"].map(bytes);
-    let measured = [(8_709_120, 128), (9_663_488, 192), (9_484_288, 192)];
-    let comm_buffers = measured.map(|(bytes, kib_a_rank)| bytes - 8 * (kib_a_rank << 10));
-    assert_eq!(held, [&[67_108_864][..], &comm_buffers]);
+    assert_eq!(held, [&[67_108_864][..], &[7_660_544, 8_090_624, 7_911_424]]);
 }

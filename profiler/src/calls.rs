@@ -257,7 +257,8 @@ impl Calls {
         (0..).zip(counts).filter(|(_, counts)| *counts != [0, 0]).collect()
     }
 
-    /// Returns the low bits of its number, unless its slot is still needed.
+    /// Returns the low bits of its number, unless its slot is still needed. With no channels to
+    /// wait for, it counts as finished.
     pub fn add(&self, shape: Shape, channels: u8) -> Option<u32> {
         let ring = self.ring.get_or_init(|| (0..RING).map(|_| Slot::default()).collect());
         let number = self.latest.fetch_add(1, Relaxed) + 1;
@@ -274,7 +275,7 @@ impl Calls {
         slot.count.store(shape.count, Relaxed);
         slot.sequence.store(sequence, Relaxed);
         slot.launch.store(self.launch.load(Relaxed), Relaxed);
-        slot.channels.store(channels.max(1).into(), Relaxed);
+        slot.channels.store(channels.into(), Relaxed);
         slot.started.store(0, Relaxed);
         slot.ended.store(0, Relaxed);
         slot.running.store(0, Relaxed);

@@ -13,11 +13,9 @@ use crate::allocations::{self, Owner};
 use crate::calls::Shape;
 use crate::communicators::{self, LAUNCHES};
 use crate::handle::{Handle, Kind};
-use crate::python;
+use crate::{graphs, python};
 
-/// NCCL also delivers the events that these are part of.
-pub const MASK: u64 =
-    event::COLLECTIVE | event::TRANSFER | event::PROXY_STEP | event::KERNEL_CHANNEL;
+
 /// Finding a line takes Python's lock, so it is done only for the first call of each shape, and only this often.
 const MOST_SITES: u64 = 1024;
 /// NCCL names a transfer's peer only when it launches it.
@@ -25,6 +23,12 @@ const UNKNOWN_PEER: i32 = -1;
 const SEEN_ENTRIES: usize = 1 << 14;
 
 static SITES: Mutex<BTreeMap<u64, &'static str>> = Mutex::new(BTreeMap::new());
+
+/// NCCL also delivers the events that these are part of.
+pub fn mask() -> u64 {
+    let channels = if graphs::wants_channels() { event::KERNEL_CHANNEL } else { 0 };
+    event::COLLECTIVE | event::TRANSFER | event::PROXY_STEP | channels
+}
 
 /// The line that first made a call of this shape on this communicator.
 pub fn site_of(shape: &Shape, communicator_id: u64) -> &'static str {
@@ -58,7 +62,7 @@ fn note_call(context: Handle, shape: Shape, is_captured: bool) -> Option<Handle>
         CALLING.set(Some(context.communicator));
         communicator.calls.set_connecting(Some(shape));
     }
-    Some(context)
+    Some(Handle { kind: graphs::note_call(is_captured), ..context })
 }
 
 /// Returns a handle if the event has states or parts that matter.
@@ -75,11 +79,14 @@ pub unsafe fn start(
     let communicator = communicators::get(parent.filter(is_part).unwrap_or(context).communicator)?;
     let child_of = |kind| parent.filter(|parent| parent.kind == kind);
     let call = |shape, channels| {
-        Some(Handle {
-            kind: Kind::Call,
-            number: communicator.calls.add(shape, channels)?,
-            ..context
-        })
+        // Only ranks with network traffic announce such replays, so their counts would differ.
+        if child_of(Kind::SkippedCall).is_some() {
+            return None;
+        }
+        let reports_channels = child_of(Kind::CallWithoutChannels).is_none();
+        let channels = if reports_channels { u8::max(channels, 1) } else { 0 };
+        let number = communicator.calls.add(shape, channels)?;
+        Some(Handle { kind: Kind::Call, number, ..context })
     };
     // SAFETY: the event's type says which of the union's fields it has, and their strings are NCCL's constants.
     unsafe {

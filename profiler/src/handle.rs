@@ -15,10 +15,14 @@ pub enum Kind {
     SendStep,
     /// The program's call, or group of calls, from its start until it returns.
     Api,
+    /// A captured call whose replays are not followed.
+    SkippedCall,
+    /// The first call after such a one, whose channels NCCL will not report.
+    CallWithoutChannels,
 }
 
-const KINDS: [Kind; 6] =
-    [Kind::Communicator, Kind::Call, Kind::Channel, Kind::Send, Kind::SendStep, Kind::Api];
+const KINDS: [Kind; 8] =
+    [Kind::Communicator, Kind::Call, Kind::Channel, Kind::Send, Kind::SendStep, Kind::Api, Kind::SkippedCall, Kind::CallWithoutChannels];
 
 #[derive(Clone, Copy)]
 pub struct Handle {

@@ -12,6 +12,7 @@ mod calls;
 mod communicators;
 mod events;
 mod gpu;
+mod graphs;
 mod handle;
 mod interpose;
 mod loader;

@@ -6,12 +6,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
 
+use crate::abi::event::{COLLECTIVE_API, GROUP, TRANSFER_API};
 use crate::abi::{
     self, Descriptor, EventFunctions, InitArguments, InitV4, InitV5, Pointer, Table, Version,
 };
 use crate::communicators::{self, Identity};
 use crate::handle::Handle;
-use crate::{allocations, call_log, events, gpu, next_plugin, sampler};
+use crate::{allocations, call_log, events, gpu, graphs, next_plugin, sampler};
 
 #[unsafe(export_name = "ncclProfiler_v4")]
 static V4: Table<InitV4> = Table {
@@ -65,6 +66,7 @@ unsafe fn add_communicator(arguments: InitArguments) -> Option<u16> {
         after_call: 0,
         after_launch: 0,
     });
+    graphs::start();
     sampler::start();
     call_log::start();
     entry
@@ -96,7 +98,7 @@ static MASK: AtomicPtr<c_int> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Only calls from NCCL may do this, since the mask is in NCCL's own memory.
 fn update_mask() {
-    let own = if HAS_FAILED.load(Relaxed) { 0 } else { events::MASK };
+    let own = if HAS_FAILED.load(Relaxed) { 0 } else { events::mask() };
     let wanted = (own | next_plugin::get().map_or(0, |next| next.mask())) as c_int;
     // SAFETY: `init` has been given the mask, which lasts as long as NCCL.
     unsafe { AtomicI32::from_ptr(MASK.load(Relaxed)) }.store(wanted, Relaxed);
@@ -168,7 +170,7 @@ unsafe fn start(
         let theirs =
             next_plugin::get().and_then(|next| next.start(their_context(context), descriptor, own));
         *handle = theirs.or(own.map(Handle::pointer)).unwrap_or_default();
-        if descriptor.kind == abi::event::GROUP {
+        if descriptor.kind & (GROUP | COLLECTIVE_API | TRANSFER_API) != 0 {
             update_mask();
         }
     }

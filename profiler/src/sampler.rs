@@ -18,7 +18,7 @@ use ringwright_types::operation::Collective;
 use crate::allocations::{self, Account};
 use crate::calls::{Call, Shape};
 use crate::communicators::{self, Identity, Listed};
-use crate::{events, gpu, plugin};
+use crate::{events, gpu, graphs, plugin};
 
 const LAST_FINISHED: usize = 8;
 const FIRST_UNFINISHED: usize = 64;
@@ -290,6 +290,7 @@ fn snapshot() -> Snapshot {
         ranks: rank_states.into_values().collect(),
         groups: groups.into_values().collect(),
         calls: sampler.calls.into_iter().collect(),
+        warnings: graphs::warning().into_iter().collect(),
         ..Snapshot::default()
     }
 }

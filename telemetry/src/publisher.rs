@@ -18,6 +18,8 @@ use crate::snapshot::{End, Heartbeat, Process, Snapshot};
 pub const FOLDER_VARIABLE: &str = "RINGWRIGHT_WATCH_DIR";
 /// Names the profiler plugin that the job had before, to which Ringwright's passes all events on.
 pub const NEXT_PLUGIN_VARIABLE: &str = "RINGWRIGHT_NEXT_PROFILER";
+/// Set to 1, it has the profiler plugin follow the calls of CUDA graphs too.
+pub const GRAPHS_VARIABLE: &str = "RINGWRIGHT_WATCH_GRAPHS";
 pub const EXTENSION: &str = "rec";
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(500);
 /// All ranks of a job together write no more files than this in a second.

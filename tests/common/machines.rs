@@ -8,7 +8,8 @@ use std::sync::mpsc::Receiver;
 use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
-const JOB_DEADLINE: Duration = Duration::from_secs(180);
+/// It only ends a job that hangs. The processes share a few cores, so it grows with their number.
+const DEADLINE_FOR_EACH_PROCESS: Duration = Duration::from_secs(60);
 const SHAPER: &str = "root tbf burst 16k latency 1s rate";
 
 /// Has machines use libfabric, with a provider that needs no hardware.
@@ -182,11 +183,15 @@ pub struct Processes {
 }
 
 impl Processes {
+    fn deadline(&self) -> Duration {
+        DEADLINE_FOR_EACH_PROCESS * self.children.len().max(3) as u32
+    }
+
     /// The next lines that any ranks print, in the order of the ranks.
     #[track_caller]
     pub fn lines(&self, count: usize) -> Vec<(u32, String)> {
         let mut lines: Vec<_> =
-            (0..count).map(|_| self.lines.recv_timeout(JOB_DEADLINE).unwrap()).collect();
+            (0..count).map(|_| self.lines.recv_timeout(self.deadline()).unwrap()).collect();
         lines.sort_by_key(|line| line.0);
         lines
     }
@@ -195,7 +200,7 @@ impl Processes {
     pub fn end(mut self) -> (Vec<Option<i32>>, String) {
         let start = Instant::now();
         while self.children.iter_mut().any(|child| child.try_wait().unwrap().is_none()) {
-            assert!(start.elapsed() < JOB_DEADLINE, "the job has not ended");
+            assert!(start.elapsed() < self.deadline(), "the job has not ended");
             std::thread::sleep(Duration::from_millis(5));
         }
         let codes = self.children.iter_mut().map(|child| child.wait().unwrap().code()).collect();

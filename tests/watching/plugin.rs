@@ -190,6 +190,23 @@ fn a_job_gives_a_report_a_scenario_and_metrics_and_keeps_its_own_plugin() {
 }
 
 #[test]
+fn graphs_are_followed_only_when_that_is_asked_for() {
+    let stand_ins = StandIns::build(5, 2);
+    // Of eight calls, all but the first and the last are captured.
+    for (flags, profiled, issued, warnings) in [(&[][..], "2\n", 2, 1), (&["--graphs"], "8\n", 8, 0)] {
+        let folder = tempdir().unwrap();
+        let mut watch = stand_ins.watch();
+        watch.args(flags).args(["--dir", path(&folder), "--"]).arg(stand_ins.job());
+        assert_eq!(Finished::from(watch.args(["graph", "8"]).output().unwrap()).stdout, profiled);
+        let top = json(&["top", path(&folder)], 0);
+        let queue = &top["groups"][0]["members"][0]["queue"];
+        assert_eq!(queue["issued"], issued);
+        assert!(queue["calls"].as_array().unwrap().iter().all(|call| call["state"] == "finished"));
+        assert_eq!(top["warnings"].as_array().unwrap().len(), warnings);
+    }
+}
+
+#[test]
 fn the_printed_variables_are_enough_without_the_command() {
     let stand_ins = StandIns::build(5, 2);
     let folder = tempdir().unwrap();

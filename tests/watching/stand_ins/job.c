@@ -47,11 +47,15 @@ static void run_rank(int rank, UniqueId id, const char* fault, int steps) {
     if (!strcmp(own, "kill")) {
       raise(SIGKILL);
     }
+    stream.is_captured = !strcmp(fault, "graph") && step > 0 && step + 1 < steps;
     stream.is_held = !strcmp(own, "kernel");
     if (step >= FIRST_FAULTY_STEP && !strcmp(fault, "network")) {
       stream.cut_off_rank = CULPRIT;
     }
     ncclAllReduce(strcmp(own, "count") ? COUNT : COUNT / 2, comm, &stream);
+  }
+  if (!strcmp(fault, "graph") && rank == 0) {
+    printf("%d\n", stream.profiled_calls);
   }
   ncclCommDestroy(comm);
   exit(0);

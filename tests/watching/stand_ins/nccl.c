@@ -167,12 +167,16 @@ static uint64_t meet(Communicator* comm, size_t count, uint64_t time) {
 }
 
 int ncclAllReduce(size_t count, Communicator* comm, Stream* stream) {
+  // NCCL reads the mask before it announces the call.
+  bool has_channels = mask & CHANNEL;
+  stream->profiled_calls += has_channels;
   void* parent = NULL;
 #if VERSION == 5
   void* api = start(comm, (Descriptor){.type = GROUP_API});
   parent = start(comm, (Descriptor){.type = COLLECTIVE_API,
                                     .parent = api,
-                                    .call = {"AllReduce", count, "ncclFloat32"}});
+                                    .call = {"AllReduce", count, "ncclFloat32",
+                                             .is_captured = stream->is_captured}});
   stop(parent);
 #endif
   // The first call connects the ranks, so it waits for all of them on the host.
@@ -202,7 +206,7 @@ int ncclAllReduce(size_t count, Communicator* comm, Stream* stream) {
   }
 
   void* channels[CHANNELS] = {0};
-  for (int channel = 0; channel < CHANNELS && mask & CHANNEL; channel++) {
+  for (int channel = 0; channel < CHANNELS && has_channels; channel++) {
     channels[channel] = start(
         comm, (Descriptor){.type = CHANNEL, .parent = call, .kernel = {channel, stream->time}});
   }

@@ -26,6 +26,10 @@ typedef struct {
   uint64_t time;
   // Whether a kernel before the call never ends.
   bool is_held;
+  // Whether its calls are those of a graph, which is replayed once.
+  bool is_captured;
+  // The calls that have reported their channels.
+  int profiled_calls;
   // The rank whose network delivers nothing, or -1.
   int cut_off_rank;
 } Stream;

@@ -27,6 +27,9 @@ typedef struct {
       const char* function;
       size_t count;
       const char* type;
+      int root;
+      void* stream;
+      bool is_captured;
     } call;
     struct {
       uint64_t sequence;
