@@ -15,7 +15,6 @@ use crate::communicators::{self, LAUNCHES};
 use crate::handle::{Handle, Kind};
 use crate::{graphs, python};
 
-
 /// Finding a line takes Python's lock, so it is done only for the first call of each shape, and only this often.
 const MOST_SITES: u64 = 1024;
 /// NCCL names a transfer's peer only when it launches it.

@@ -21,8 +21,16 @@ pub enum Kind {
     CallWithoutChannels,
 }
 
-const KINDS: [Kind; 8] =
-    [Kind::Communicator, Kind::Call, Kind::Channel, Kind::Send, Kind::SendStep, Kind::Api, Kind::SkippedCall, Kind::CallWithoutChannels];
+const KINDS: [Kind; 8] = [
+    Kind::Communicator,
+    Kind::Call,
+    Kind::Channel,
+    Kind::Send,
+    Kind::SendStep,
+    Kind::Api,
+    Kind::SkippedCall,
+    Kind::CallWithoutChannels,
+];
 
 #[derive(Clone, Copy)]
 pub struct Handle {

@@ -126,9 +126,12 @@ def check_leak(job, _):
         if each["origin"] == origin:
             held[each["number"]] = held.get(each["number"], 0) + each["bytes"]
     groups = json.loads((job.folder / "groups").read_text())
-    assert len(held) == len(groups), held
+    assert len(held) == 2 * len(groups), held
+    # The ranks share a ledger, in which the second one's communicators follow the first one's.
+    sizes = list(held.values())
+    pairs = [first + second for first, second in zip(sizes, sizes[len(groups) :])]
     errors = {"driver": [], "nccl": []}
-    for both_ranks, group in zip(held.values(), groups):
+    for both_ranks, group in zip(pairs, groups):
         errors["driver"].append(abs(both_ranks / group["driver"] - 1))
         errors["nccl"].append(abs(both_ranks / 2 / group["nccl"] - 1) if group["nccl"] else 0)
     worst = {name: round(max(each), 3) for name, each in errors.items()}

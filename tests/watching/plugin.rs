@@ -193,7 +193,9 @@ fn a_job_gives_a_report_a_scenario_and_metrics_and_keeps_its_own_plugin() {
 fn graphs_are_followed_only_when_that_is_asked_for() {
     let stand_ins = StandIns::build(5, 2);
     // Of eight calls, all but the first and the last are captured.
-    for (flags, profiled, issued, warnings) in [(&[][..], "2\n", 2, 1), (&["--graphs"], "8\n", 8, 0)] {
+    for (flags, profiled, issued, warnings) in
+        [(&[][..], "2\n", 2, 1), (&["--graphs"], "8\n", 8, 0)]
+    {
         let folder = tempdir().unwrap();
         let mut watch = stand_ins.watch();
         watch.args(flags).args(["--dir", path(&folder), "--"]).arg(stand_ins.job());
