@@ -37,6 +37,13 @@ pub(super) fn rows(reports: &[Report]) -> Vec<Vec<String>> {
         }),
         row("headroom".into(), &|report| Some(Bytes(report.memory.headroom_bytes).to_string())),
     ];
+    let figures = |report: &Report| report.model_figures().unwrap_or_default().1;
+    let most = reports.iter().map(figures).max_by_key(Vec::len).unwrap_or_default();
+    rows.extend(most.into_iter().map(|(label, _)| {
+        row(label.replacen("  ", "step: ", 1), &|report| {
+            figures(report).into_iter().find(|own| own.0 == label).map(|own| own.1)
+        })
+    }));
     let groups: BTreeSet<_> = reports
         .iter()
         .flat_map(|report| &report.communicators)

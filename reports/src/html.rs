@@ -158,6 +158,10 @@ fn details(report: &Report) -> Markup {
     let call_headings =
         ["Line", "Operation", "Size", "Calls", "Algorithm", "Time each", "Limited by"];
     html! {
+        @if let Some((title, _)) = report.model_figures() {
+            h2 { "The model with " (report.library) }
+            p { (title) "." }
+        }
         h2 { "Collectives with " (report.library) }
         (table(&call_headings, calls))
         h2 { "Memory at the peak with " (report.library) }

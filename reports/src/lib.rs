@@ -3,21 +3,22 @@
 mod comparison;
 mod failure;
 pub mod html;
+mod inference;
 mod memory;
-mod model;
 mod plot;
 mod stragglers;
 pub mod sweep;
 mod text;
 pub mod trace;
+mod training;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use comparison::Comparison;
 pub use failure::{Failure, diagnose};
+pub use inference::InferenceFigures;
 pub use memory::{Holder, Memory};
-pub use model::{InferenceFigures, TrainingFigures};
 use ringwright_runner::{Bottleneck, DeviceState, Outcome, Record, RunResult, Timeline};
 use ringwright_scenarios::{Expectations, Scenario};
 use ringwright_telemetry::snapshot::{Diagnosis, Snapshot, Straggler};
@@ -25,6 +26,7 @@ use ringwright_text::SCHEMA;
 use ringwright_types::units::Bytes;
 use ringwright_workloads::{Action, CallSite, ModelUse};
 use serde::Serialize;
+pub use training::TrainingFigures;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
@@ -101,7 +103,7 @@ impl Report {
         let is_out_of_memory = outcome == Outcome::OutOfMemory;
         let failed_rank =
             if is_out_of_memory { failure.as_ref().map(|failure| failure.rank) } else { None };
-        let tightest = (0..).zip(&run.devices).min_by_key(|(_, device)| {
+        let tightest = (run.first_device..).zip(&run.devices).min_by_key(|(_, device)| {
             (!failed_rank.is_some_and(|rank| device.ranks.contains(&rank)), device.headroom())
         });
         let (number, device) = tightest.expect("a scenario has a device");
@@ -122,7 +124,7 @@ impl Report {
                 failure.remedies.push("`ringwright plan` lists the layouts that fit.".into());
             }
             if let Some(job) = scenario.workload.training() {
-                failure.cause = format!("{}. {}", failure.cause, model::training_needs(job));
+                training::explain_out_of_memory(job, scenario.workload.ranks, failure);
             }
         }
         let mut report = Self {
@@ -166,17 +168,16 @@ impl Report {
 
     fn add_model_figures(&mut self, scenario: &Scenario, run: &RunResult) {
         let workload = &scenario.workload;
-        if let Some(job) = workload.training()
-            && let Some(ideal) = run.compute_only_time
-        {
-            let composed = run.is_composed;
-            self.training =
-                Some(TrainingFigures::new(workload, job, self.time_us, ideal, composed));
-        }
-        for (model, _) in &workload.models {
+        self.training = workload
+            .training()
+            .and_then(|job| TrainingFigures::new(scenario, job, run, self.time_us));
+        for (model, sites) in &workload.models {
             if let ModelUse::Inference(server) = model {
-                let ranks_per_gpu = scenario.cluster.ranks_per_gpu;
-                self.inference = Some(InferenceFigures::new(server, &self.memory, ranks_per_gpu));
+                let sites = workload.sites[sites.clone()].iter().map(|site| &**site);
+                let figures = InferenceFigures::new(scenario, server, sites, run);
+                self.breaches.extend(figures.breaches(&scenario.expect));
+                self.warnings.extend(figures.warning());
+                self.inference = Some(figures);
                 break;
             }
         }
@@ -203,6 +204,12 @@ impl Report {
         last.warnings =
             self.breaches.iter().chain(&self.warnings).cloned().chain(skipped).collect();
         self
+    }
+
+    /// The title and the rows of what it says of a model.
+    fn model_figures(&self) -> Option<(String, Vec<(String, String)>)> {
+        let training = self.training.as_ref().map(|figures| (figures.title(), figures.rows()));
+        training.or(self.inference.as_ref().map(|figures| (figures.title(), figures.rows())))
     }
 
     /// The line whose calls take the most time together.
@@ -236,6 +243,12 @@ fn communicators(device: &DeviceState, records: &[Record]) -> Vec<Communicator> 
     merged.into_values().collect()
 }
 
+/// A model's pipeline may have a group for each direction of its links.
+fn group_name(site: &CallSite) -> &str {
+    let name = &*site.group.name;
+    if name.starts_with("pp up ") || name.starts_with("pp down ") { "pp" } else { name }
+}
+
 /// Sites of one line that differ only in their peers, such as a pipeline's, share a row.
 fn rows(sites: &[Arc<CallSite>]) -> Vec<Vec<&CallSite>> {
     let mut rows = Vec::<Vec<&CallSite>>::new();
@@ -244,7 +257,7 @@ fn rows(sites: &[Arc<CallSite>]) -> Vec<Vec<&CallSite>> {
         let calls: Vec<_> =
             site.calls.iter().map(|call| (call.name(), call.size, call.data_type)).collect();
         let has_peers = site.calls.iter().all(|call| !matches!(call.action, Action::Collective(_)));
-        let key = (site.line, site.group.number, calls, (!has_peers).then_some(site.number));
+        let key = (site.line, group_name(site), calls, (!has_peers).then_some(site.number));
         let number = *numbers.entry(key).or_insert(rows.len());
         rows.resize_with(rows.len().max(number + 1), Vec::new);
         rows[number].push(site);
@@ -273,7 +286,7 @@ fn collective(sites: &[&CallSite], run: &RunResult) -> Option<Collective> {
         } else {
             format!("batch of {}", site.calls.len())
         },
-        group: site.group.name.to_string(),
+        group: group_name(site).into(),
         size_bytes: site.calls.iter().map(|call| call.size).fold(0, u64::saturating_add),
         calls: of_ranks().map(|each| each.calls).max()?,
         algorithm: method.algorithm.to_string(),

@@ -11,6 +11,16 @@ use crate::{Outcome, Report};
 
 const STRAGGLERS_SHOWN: usize = 3;
 
+/// A title, with labelled values under it.
+pub fn figures(f: &mut Formatter<'_>, title: &str, rows: &[(String, String)]) -> fmt::Result {
+    writeln!(f, "\n{title}")?;
+    let width = rows.iter().map(|row| row.0.chars().count()).max().unwrap_or(0);
+    for (label, value) in rows {
+        writeln!(f, "  {label:width$}  {value}")?;
+    }
+    Ok(())
+}
+
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let plural = if self.ranks == 1 { "" } else { "s" };

@@ -20,4 +20,4 @@ pub use local_devices::LocalDevices;
 pub use rank::{Data, Fault, Prepared, Record};
 pub use real::RunObserver;
 pub use result::{Outcome, RunResult, Stall, Timeline};
-pub use simulate::{EXACT_STEPS, SimOptions, simulate, simulate_workload};
+pub use simulate::{EXACT_STEPS, SimOptions, seconds_without_waiting, simulate, simulate_workload};

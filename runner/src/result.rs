@@ -8,6 +8,7 @@ use ringwright_sim::quirks::Quirk;
 use ringwright_sim::{Fidelity, StreamActivity, Time};
 use ringwright_telemetry::snapshot::{Diagnosis, Snapshot};
 use ringwright_workloads::Position;
+use ringwright_workloads::model::training::replay::Breakdown;
 use serde::Serialize;
 
 use crate::bottleneck::Bottleneck;
@@ -19,6 +20,8 @@ use crate::rank::Record;
 pub struct RunResult {
     pub records: Vec<Record>,
     pub devices: Vec<DeviceState>,
+    /// The number of the first of those, where they stand for the rest.
+    pub first_device: u32,
     pub checked: bool,
     pub is_vendor: bool,
     pub quirks: Vec<Quirk>,
@@ -39,7 +42,9 @@ pub struct RunResult {
     /// Whether each different call was simulated once, and the schedule run with those times.
     pub is_composed: bool,
     /// How long a simulated training job would take if every call took no time.
-    pub compute_only_time: Option<Duration>,
+    pub compute_only_seconds: Option<f64>,
+    /// Where its time goes.
+    pub breakdown: Option<Breakdown>,
 }
 
 /// What a simulation has recorded, if it was asked to.

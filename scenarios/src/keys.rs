@@ -13,7 +13,8 @@ pub const SCENARIO: &[&str] = &[
     "workload",
     "expect",
 ];
-pub const EXPECT: &[&str] = &["max_library_memory", "min_headroom", "max_leaked"];
+pub const EXPECT: &[&str] =
+    &["max_library_memory", "min_headroom", "max_leaked", "max_ttft", "max_tpot"];
 pub const NODE: &[&str] = &[
     "nodes",
     "gpus_per_node",
@@ -91,6 +92,22 @@ pub const TRAINING: &[&str] = &[
     "sequence_parallel",
     "recompute",
     "efficiency",
+    "framework",
+    "vp",
+    "schedule",
+    "stage_layers",
+    "shard",
+    "precision",
+    "attention",
+    "tp_overlap",
+    "cp_method",
+    "etp",
+    "expert_dispatch",
+    "expert_imbalance",
+    "fused_loss",
+    "launch_time",
+    "tokens",
+    "gpu_hour_price",
 ];
 pub const INFERENCE: &[&str] = &[
     "model",
@@ -102,7 +119,18 @@ pub const INFERENCE: &[&str] = &[
     "kv_dtype",
     "memory_utilisation",
     "efficiency",
+    "framework",
+    "pp",
+    "ep",
+    "attention_dp",
+    "prefill",
+    "input_len",
+    "output_len",
+    "requests",
+    "concurrency",
+    "custom_all_reduce",
 ];
+pub const PREFILL: &[&str] = &["gpus", "tp", "pp", "ep", "attention_dp"];
 
 pub fn of_cluster() -> Vec<&'static str> {
     [NODE, CLUSTER].concat()

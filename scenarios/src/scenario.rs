@@ -1,11 +1,17 @@
 //! A scenario once it has been read and checked.
 
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
 use ringwright_sim::cluster::Cluster;
 use ringwright_sim::faults::Fault;
 use ringwright_sim::library::Library;
 use ringwright_sim::quirks::Quirk;
 use ringwright_types::impl_names;
 use ringwright_workloads::Workload;
+
+use crate::document::Node;
 
 /// How the job's ranks are spread over processes and threads.
 #[derive(
@@ -43,6 +49,8 @@ pub struct Scenario {
     pub env: Vec<(String, String)>,
     pub launch: LaunchMode,
     pub workload: Workload,
+    /// The workload as it was written, and the folder where its paths start.
+    pub(crate) written_workload: Option<Arc<(Node, PathBuf)>>,
     pub expect: Expectations,
     /// The keys given that mean something only in simulation.
     pub simulation_keys: Vec<String>,
@@ -55,4 +63,7 @@ pub struct Expectations {
     pub min_headroom: Option<u64>,
     /// In communicators.
     pub max_leaked: Option<u64>,
+    /// A server's mean time to a request's first token, and for each further one.
+    pub max_ttft: Option<Duration>,
+    pub max_tpot: Option<Duration>,
 }

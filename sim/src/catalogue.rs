@@ -7,7 +7,8 @@ use serde::Deserialize;
 
 use crate::entries;
 use crate::entries::{
-    Count, Joined, Positive, Rate, Seconds, Share, Size, Switch, Tera, Text, add, entry, find,
+    Count, Factor, Joined, Positive, Rate, Ratio, Seconds, Share, Size, Switch, Tera, Text, add,
+    entry, find,
 };
 pub use crate::interconnect::Interconnect;
 
@@ -23,6 +24,20 @@ entry! {
         memory_rate: f64 as Rate,
         /// Its peak for dense 16-bit matrices.
         flops: f64 as Tera,
+        /// The share of that peak which large matmuls sustain.
+        matmul_efficiency: f64 as Share = 0.7,
+        /// What narrow matmuls gain over those; 0 if it has none.
+        fp8_speedup: f64 as Factor = 0.0,
+        fp4_speedup: f64 as Factor = 0.0,
+        /// The share of the peak that each pass of fused attention sustains on long sequences.
+        attention_efficiency: f64 as Share = 0.5,
+        attention_backward_efficiency: f64 as Share = 0.45,
+        /// The rate of a kernel that only reads and writes, over `memory_rate`.
+        streaming_efficiency: f64 as Ratio = 1.0,
+        /// The least time of a kernel.
+        kernel_time: f64 as Seconds = 3e-6,
+        /// The time that compute loses for each second in which a collective runs beside it.
+        overlap_slowdown: f64 as Factor = 0.26,
         multiprocessors: u32 as Positive,
         /// Bytes that one channel reads plus writes.
         channel_rate: f64 as Rate,

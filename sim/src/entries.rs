@@ -41,6 +41,7 @@ spelled! {
     Count(u32) = |text| bounded(text, 0, 4096);
     Tera(f64) = |text: &str| bounded(text.to_lowercase().trim_end_matches("tflops"), 0.001, 1e6).map(|tera| tera * 1e12);
     Factor(f64) = |text| bounded(text, 0.0, 1000.0);
+    Ratio(f64) = |text| bounded(text, 0.001, 1000.0);
     Positive(u32) = |text| bounded(text, 1, 4096);
     Share(f64) = |text| bounded(text, 0.001, 1.0);
     Switch(bool) = |text| names::choose("truth value", text, &[("true", true), ("false", false)]);

@@ -7,6 +7,7 @@ mod architectures;
 mod comparisons;
 mod dumps;
 mod fabrics;
+mod hub;
 mod logs;
 mod manual;
 mod models;

@@ -11,17 +11,8 @@ use crate::common::{Finished, command, ringwright};
 use crate::{comparisons, dumps, logs, topologies};
 
 /// A command with one of these needs a terminal, a GPU, a running job or minutes, and is only parsed.
-const NOT_RUN: [&str; 9] = [
-    "--tui",
-    " top",
-    "/shared/",
-    "cuda",
-    "ringwright run",
-    "nodes=2048",
-    "batch=1024",
-    " doctor",
-    "--pairs",
-];
+const NOT_RUN: [&str; 7] =
+    ["--tui", " top", "/shared/", "cuda", "ringwright run", " doctor", "--pairs"];
 
 /// The contents of the blocks of code in this language.
 fn blocks(language: &str) -> Vec<String> {

@@ -50,12 +50,19 @@ fn data_parallel_bytes_match_their_formulas() {
         "zero: 2, global_batch: 24",
         &[("world reduce_scatter", 3 * 4 * ALL), once[1]],
     );
-    let piped =
-        |zero| json(&["sim", &job(CONFIG, &format!("pp: 2, zero: {zero}"))], 0)["time_us"].clone();
+    let piped = |zero| {
+        let report = json(&["sim", &job(CONFIG, &format!("pp: 2, zero: {zero}"))], 0);
+        let rows = report["collectives"].as_array().unwrap().iter();
+        Vec::from_iter(
+            rows.map(|row| ["operation", "calls", "size_bytes"].map(|key| row[key].clone())),
+        )
+    };
     assert_eq!(piped(2), piped(1));
     let gathered = 2 * (2 * LAYERS * LAYER + OUTER);
     let each = [("world reduce_scatter", 3 * 2 * ALL), ("world all_gather", 3 * gathered)];
     assert_bytes(CONFIG, "zero: fsdp, global_batch: 24, grad_dtype: bf16", &each);
+    let hybrid = [("dp all_gather", 3 * gathered), ("replicas all_reduce", 4 * ALL / 4)];
+    assert_bytes(CONFIG, "zero: hsdp, global_batch: 24", &hybrid);
 }
 
 #[test]
@@ -81,6 +88,14 @@ fn model_parallel_bytes_match_their_formulas() {
     let expected =
         [("ep all_to_all", 4 * LAYERS * 2 * ACTIVATIONS), ("expert dp reduce_scatter", 4 * routed)];
     assert_bytes(&mixture, "ep: 4", &expected);
+    // Experts that are folded over the tensor-parallel ranks are whole, and get each rank's own tokens.
+    let folded = [("ep all_to_all", 4 * LAYERS * ACTIVATIONS), expected[1]];
+    assert_bytes(&mixture, "tp: 2, etp: 1, ep: 4", &folded);
+    // A token's two experts are on 1.5 of two nodes, on average.
+    let across = [("ep across nodes all_to_all", 4 * LAYERS * ACTIVATIONS * 3 / 2)];
+    assert_bytes(&mixture, "ep: 8, expert_dispatch: deepep", &across);
+    let heads = 2 * LAYERS * TOKENS * (2 * HIDDEN + 2 * KEYS);
+    assert_bytes(CONFIG, "cp: 2, cp_method: all-to-all", &[("cp all_to_all", heads)]);
 }
 
 #[test]
@@ -151,8 +166,8 @@ fn a_plan_ranks_what_fits_and_its_best_simulates_alike() {
     let plan = json(&["plan", &job], 0);
     let layouts = plan["layouts"].as_array().unwrap();
     assert!(layouts.len() > 3 && layouts.is_sorted_by_key(|each| each["step_time_us"].as_f64()));
-    let changes =
-        ["tp", "pp", "cp", "zero"].map(|key| format!("--set=training.{key}={}", layouts[0][key]));
+    let changes = ["tp", "pp", "cp", "zero", "vp", "schedule"]
+        .map(|key| format!("--set=training.{key}={}", layouts[0][key]));
     let report = json(&[&["sim", &job][..], &changes.each_ref().map(String::as_str)].concat(), 0);
     assert_eq!(report["training"]["step_time_us"], layouts[0]["step_time_us"]);
     assert_eq!(report["memory"]["headroom_bytes"], layouts[0]["headroom_bytes"]);

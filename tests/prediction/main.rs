@@ -3,7 +3,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod fabrics;
+mod serving;
 mod studies;
+mod training;
 
 use common::{json, ringwright, scenario};
 use serde_json::Value;

@@ -1,4 +1,4 @@
-"""Holds the `training` step to a real FSDP2 job: its calls exactly, and its peak memory within 15%.
+"""Holds the `training` step to a real FSDP2 job: its calls exactly, and its peak memory within 3%.
 
     python tests/pytorch/prediction.py RINGWRIGHT
 
@@ -15,50 +15,21 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.nn import functional
+from transformer import Shape, trainer
 
-HIDDEN, LAYERS, HEADS, KEY_HEADS, WIDE, WORDS = 1024, 8, 8, 2, 2816, 16384
-RANKS, STEPS, BATCH, TOKENS = 2, 2, 2, 2048
-HEAD = HIDDEN // HEADS
-
-
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norms = nn.ModuleList(nn.RMSNorm(HIDDEN) for _ in range(2))
-        widths = [HIDDEN, KEY_HEADS * HEAD, KEY_HEADS * HEAD]
-        self.projections = nn.ModuleList(nn.Linear(HIDDEN, each, bias=False) for each in widths)
-        self.out = nn.Linear(HIDDEN, HIDDEN, bias=False)
-        self.gate, self.up = (nn.Linear(HIDDEN, WIDE, bias=False) for _ in range(2))
-        self.down = nn.Linear(WIDE, HIDDEN, bias=False)
-
-    def forward(self, x):
-        normed = self.norms[0](x)
-        heads = [each(normed).unflatten(2, (-1, HEAD)).transpose(1, 2) for each in self.projections]
-        mixed = functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        normed = self.norms[1](x)
-        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+SHAPE = Shape(
+    hidden=1024, layers=8, head=128, key_heads=2, wide=2816, words=16384, tokens=2048, batch=2
+)
+RANKS, STEPS = 2, 2
 
 
 def train(folder):
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl")
-    layers = [Layer() for _ in range(LAYERS)]
-    head = [nn.RMSNorm(HIDDEN), nn.Linear(HIDDEN, WORDS, bias=False)]
-    model = nn.Sequential(nn.Embedding(WORDS, HIDDEN), *layers, *head)
-    mesh = init_device_mesh("cuda", (RANKS,))
-    for part in [*layers, model]:
-        fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    optimiser = torch.optim.AdamW(model.parameters(), fused=True)
+    step = trainer(SHAPE, init_device_mesh("cuda", (RANKS,)))
     for _ in range(STEPS):
-        text = torch.randint(WORDS, [BATCH, TOKENS], device="cuda")
-        functional.cross_entropy(model(text).flatten(0, 1).float(), text.flatten()).backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        step()
     torch.cuda.synchronize()
     (folder / f"peak{dist.get_rank()}").write_text(str(torch.cuda.max_memory_allocated()))
     dist.destroy_process_group()
@@ -68,22 +39,15 @@ def simulate(ringwright, scenario):
     command = [ringwright, "sim", scenario, "--json"]
     report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     calls = Counter()
+    # The model leaves out the few bytes of the gradients' norm.
     for row in report["collectives"]:
-        calls[row["operation"], row["size_bytes"]] += row["calls"]
-    holders = report["memory"]["holders"]
-    return calls, sum(each["bytes"] for each in holders if each["kind"] == "user")
+        if row["size_bytes"] > 1024:
+            calls[row["operation"], row["size_bytes"]] += row["calls"]
+    return calls, report.get("training", {}).get("allocated_bytes")
 
 
 def check(ringwright, folder):
-    model = {
-        "hidden_size": HIDDEN,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KEY_HEADS,
-        "intermediate_size": WIDE,
-        "vocab_size": WORDS,
-    }
-    step = {"training": {"model": model, "zero": "fsdp", "seq_len": TOKENS, "micro_batch": BATCH}}
+    step = {"training": SHAPE.training(RANKS)}
     scenario = {
         "cluster": {"gpu": "h100-sxm", "gpus_per_node": RANKS},
         "workload": [{"repeat": {"times": STEPS, "steps": [step]}}],
@@ -98,7 +62,7 @@ def check(ringwright, folder):
     peak = int((folder / "peak0").read_text())
     print(f"calls {dict(calls)}; peak {peak >> 20} MiB, predicted {predicted_peak >> 20} MiB")
     assert calls == predicted_calls, predicted_calls
-    assert abs(predicted_peak / peak - 1) <= 0.15
+    assert abs(predicted_peak / peak - 1) <= 0.03
 
 
 if __name__ == "__main__":

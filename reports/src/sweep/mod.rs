@@ -66,8 +66,11 @@ impl Run {
             format!("{:.0} tokens/s, {:.0}% MFU", figures.tokens_per_second, 100.0 * figures.mfu)
         });
         let inference = self.report.inference.as_ref();
-        training
-            .or(inference.map(|figures| format!("KV cache of {} tokens", figures.kv_cache_tokens)))
+        training.or(inference.map(|figures| {
+            let cache = format!("KV cache of {} tokens", figures.kv_cache_tokens);
+            let rate = figures.speeds.map(|speeds| speeds.output_tokens_per_second);
+            rate.map_or(cache.clone(), |rate| format!("{rate:.0} tokens a second, {cache}"))
+        }))
     }
 
     /// The cells under the keys and `FIGURES`.

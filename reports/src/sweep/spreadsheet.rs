@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{Run, Swept, number};
 
-const COLUMNS: [&str; 16] = [
+const COLUMNS: [&str; 19] = [
     "ranks",
     "outcome",
     "time_us",
@@ -22,6 +22,9 @@ const COLUMNS: [&str; 16] = [
     "mfu",
     "kv_cache_tokens",
     "warnings",
+    "ttft_us",
+    "tpot_us",
+    "output_tokens_per_second",
 ];
 
 /// A spreadsheet would run text that starts like a formula.
@@ -36,6 +39,7 @@ fn row(run: &Run) -> impl Serialize {
     let report = &run.report;
     let call = report.main_collective();
     let training = report.training.as_ref();
+    let speeds = report.inference.as_ref().and_then(|figures| figures.speeds);
     (
         Vec::from_iter(run.values.iter().map(|value| cell(value))),
         (report.ranks, report.outcome, report.time_us),
@@ -50,6 +54,9 @@ fn row(run: &Run) -> impl Serialize {
         (training.map(|figures| figures.tokens_per_second), training.map(|figures| figures.mfu)),
         report.inference.as_ref().map(|figures| figures.kv_cache_tokens),
         cell(&report.warnings.join("; ")),
+        speeds.map(|speeds| speeds.ttft_us),
+        speeds.map(|speeds| speeds.tpot_us),
+        speeds.map(|speeds| speeds.output_tokens_per_second),
     )
 }
 

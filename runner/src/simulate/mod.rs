@@ -1,20 +1,24 @@
 //! Runs a scenario on the simulator.
 
+mod composed;
 mod driver;
 mod footprint;
-mod pipeline;
 mod recorder;
 mod setup;
 mod steady;
+mod two_stages;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use ringwright_scenarios::Scenario;
 use ringwright_sim::Fidelity;
 use ringwright_text::BadInput;
+use ringwright_types::operation::Collective;
 use ringwright_types::units::KIB;
-use ringwright_workloads::{Step, Workload};
+use ringwright_workloads::{CallSite, Step, Workload};
 
+pub use self::composed::seconds_without_waiting;
 pub use self::setup::simulate_workload;
 use crate::RunResult;
 
@@ -46,9 +50,9 @@ pub fn simulate(scenario: &Scenario, options: &SimOptions) -> Result<RunResult, 
         simulate_workload(scenario, workload, options, fidelity, false)
     };
     let fidelity = |workload: &Workload| options.pick_fidelity(workload, EXACT_STEPS);
-    let is_composed = job.is_some() && pipeline::is_worthwhile(scenario, options);
+    let is_composed = job.is_some() && composed::is_worthwhile(scenario, options);
     let shortened = match job {
-        Some(job) if is_composed => Some(pipeline::simulate(scenario, job, options)?),
+        Some(job) if is_composed => Some(composed::simulate(scenario, job, options)?),
         _ if options.check || has_hidden_state(scenario) => None,
         _ => steady::extrapolate(workload, fidelity, run_once)?,
     };
@@ -61,10 +65,26 @@ pub fn simulate(scenario: &Scenario, options: &SimOptions) -> Result<RunResult, 
         && job.steps > 0
         && !result.has_failed()
     {
-        let no_time = vec![std::time::Duration::ZERO; workload.sites.len()];
-        result.compute_only_time = Some(pipeline::schedule_time(workload, job, &no_time)?);
+        let no_time = vec![0.0; workload.sites.len()];
+        result.compute_only_seconds = Some(job.replay(workload, &no_time).total);
+        if !is_composed {
+            result.breakdown = Some(job.replay(workload, &call_seconds(workload, &result)));
+        }
     }
     Ok(result)
+}
+
+/// What each site's calls have taken without waiting. Of like transfers, the quickest has waited least.
+fn call_seconds(workload: &Workload, run: &RunResult) -> Vec<f64> {
+    let sites = &workload.sites;
+    let own = Vec::from_iter(sites.iter().map(|site| seconds_without_waiting(site, &run.records)));
+    let key = |site: &CallSite| (site.calls[0].collective(), site.calls[0].size);
+    let of_site = |site: &Arc<CallSite>| {
+        let is_transfer = key(site).0 == Collective::SendRecv;
+        let alike = sites.iter().filter(|other| is_transfer && key(other) == key(site));
+        alike.map(|other| own[other.number]).fold(own[site.number], f64::min)
+    };
+    sites.iter().map(of_site).collect()
 }
 
 /// Whether a later pass of a loop may differ, though all before it look alike.

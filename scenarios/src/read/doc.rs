@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use ringwright_text::{BadInput, Source};
-use ringwright_workloads::model::training::Training;
+use ringwright_workloads::ModelUse;
 
-use super::{from_document, model};
+use super::{from_document, inference, training};
 use crate::Scenario;
 use crate::document::{Node, Read, Value};
 
@@ -67,16 +67,28 @@ impl ScenarioDoc {
         from_document(&self.document, &self.name, &self.folder)
     }
 
-    /// The scenario without its workload, and its first `training` step, whatever that one's layout.
-    pub fn training(&self) -> Read<(Scenario, Training)> {
+    /// The kind of step that a plan is for: `training`, or else `inference`.
+    pub fn model_step(&self) -> Read<&'static str> {
+        let kind = MODEL_STEPS.into_iter().find(|kind| find(&self.document, kind).is_some());
+        kind.ok_or_else(|| {
+            BadInput(format!("{}: there is no `training` or `inference` step to plan", self.name))
+        })
+    }
+
+    /// The scenario without its workload, and the first such step, whatever that one's layout.
+    pub fn model(&self) -> Read<(Scenario, ModelUse)> {
         let scenario = self.with(&["workload=[]".into()])?.scenario()?;
-        let missing = || BadInput(format!("{}: there is no `training` step to plan", self.name));
-        let (_, step) = find(&self.document, "training").ok_or_else(missing)?;
-        let job = model::training(step, &scenario.cluster, &self.folder)?;
-        match find(step, "global_batch") {
-            Some(_) => Ok((scenario, job)),
-            None => Err(step.error("a plan needs a `global_batch`")),
-        }
+        let kind = self.model_step()?;
+        let step = find(&self.document, kind).map_or(&self.document, |found| found.1);
+        let model = if kind == "training" {
+            let job = training::read(step, &scenario.cluster, &self.folder, None)?;
+            find(step, "global_batch")
+                .ok_or_else(|| step.error("a plan needs a `global_batch`"))?;
+            ModelUse::Training(job)
+        } else {
+            ModelUse::Inference(inference::read(step, &scenario.cluster, &self.folder)?)
+        };
+        Ok((scenario, model))
     }
 
     /// All but the workload and its faults, in a form that can be saved in any folder.

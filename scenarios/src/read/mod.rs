@@ -4,18 +4,24 @@ pub mod architecture;
 pub mod cluster;
 mod doc;
 mod faults;
-pub mod model;
+pub mod inference;
+mod model_keys;
 mod network;
 pub mod schema;
+mod training;
 mod workload;
 
 use std::path::Path;
+use std::sync::Arc;
 
 pub use doc::ScenarioDoc;
 use ringwright_engine::config::Config;
 use ringwright_sim::catalogue::Catalogue;
 use ringwright_sim::library::Library;
 use ringwright_text::{BadInput, Source, printable};
+use ringwright_types::units::parse_time;
+use ringwright_workloads::model::training::Training;
+use ringwright_workloads::{ModelUse, Workload};
 pub use workload::{MAX_STREAMS, workload_of};
 
 use crate::document::{Node, Read};
@@ -56,7 +62,7 @@ fn from_document(document: &Node, name: &str, folder: &Path) -> Read<Scenario> {
     let (mut library, warning) =
         fields.optional("library", |node| node.with(Library::named))?.unwrap_or_default();
     warnings.extend(warning);
-    let workload = workload::read(fields.get("workload"), &cluster, folder)?;
+    let workload = workload::read(fields.get("workload"), &cluster, folder, None)?;
     warnings.extend(workload.models.iter().flat_map(|(used, _)| used.model().warnings.clone()));
     Ok(Scenario {
         name: name.into(),
@@ -64,6 +70,10 @@ fn from_document(document: &Node, name: &str, folder: &Path) -> Read<Scenario> {
             .optional("env", |node| environment(node, &mut library, &mut warnings))?
             .unwrap_or_default(),
         launch: fields.optional("launch", Node::word)?.unwrap_or(LaunchMode::ProcessPerGpu),
+        written_workload: fields
+            .get("workload")
+            .filter(|_| !workload.models.is_empty())
+            .map(|node| Arc::new((node.clone(), folder.into()))),
         workload,
         expect: fields.optional("expect", expectations)?.unwrap_or_default(),
         simulation_keys: ["library", "launch", "nonblocking", "faults"]
@@ -108,10 +118,45 @@ fn expectations(node: &Node) -> Read<Expectations> {
         max_library_memory: fields.optional("max_library_memory", Node::size)?,
         min_headroom: fields.optional("min_headroom", Node::size)?,
         max_leaked: fields.optional("max_leaked", |node| node.number(0, u64::MAX))?,
+        max_ttft: fields.optional("max_ttft", |node| node.with(parse_time))?,
+        max_tpot: fields.optional("max_tpot", |node| node.with(parse_time))?,
     })
 }
 
 impl Scenario {
+    pub fn with_workload(&self, workload: Workload) -> Self {
+        Self {
+            name: self.name.clone(),
+            cluster: self.cluster.clone(),
+            library: self.library.clone(),
+            faults: self.faults.clone(),
+            quirks: self.quirks.clone(),
+            env: self.env.clone(),
+            workload,
+            written_workload: None,
+            simulation_keys: self.simulation_keys.clone(),
+            warnings: self.warnings.clone(),
+            ..*self
+        }
+    }
+
+    /// The same with a training job that takes less memory, if its keys leave a choice.
+    pub fn with_leaner_training(&self) -> Read<Option<Self>> {
+        let Some(job) = self.workload.training() else { return Ok(None) };
+        let Some(budget) = job.tighter_budget() else { return Ok(None) };
+        let workload = match self.written_workload.as_deref() {
+            Some((node, folder)) => {
+                workload::read(Some(node), &self.cluster, folder, Some(budget))?
+            }
+            None => {
+                let job = Training { budget, ..job.clone() };
+                workload::workload_of(ModelUse::Training(job), self.workload.ranks)
+            }
+        };
+        let written_workload = self.written_workload.clone();
+        Ok(Some(Self { written_workload, ..self.with_workload(workload) }))
+    }
+
     /// The warnings of reading it, and those that any simulation of it deserves.
     pub fn simulation_warnings(&self) -> Vec<String> {
         [self.warnings.clone(), self.library.caveats(&self.cluster)].concat()

@@ -5,10 +5,13 @@ use ringwright_sim::fabric::{Layout, LoadBalancing, Placement};
 use ringwright_sim::quirks::Quirk;
 use ringwright_types::Limit;
 use ringwright_types::operation::{Collective, DataType, ReduceOp};
+use ringwright_workloads::model::inference::Server;
+use ringwright_workloads::model::training::{ContextMethod, Dispatch, Framework, Schedule};
+use ringwright_workloads::model::{AttentionKernel, Precision};
 use serde_json::{Map, Value, json};
 
 use super::workload::{CONTROL_STEPS, TRANSFERS};
-use super::{architecture, cluster, model};
+use super::{architecture, cluster, inference};
 use crate::LaunchMode;
 use crate::document::Node;
 use crate::keys;
@@ -50,7 +53,17 @@ fn field(key: &str) -> Value {
         "node_types" => list(map(&[keys::NODE, &["nics_per_node"]].concat())),
         "network" => map(keys::NETWORK),
         "links" => list(map(keys::LINK)),
-        "between" | "uniform" => list(scalar()),
+        "prefill" => map(keys::PREFILL),
+        "schedule" => suggested(Schedule::ALL),
+        "precision" => suggested(Precision::ALL),
+        "attention" => suggested(AttentionKernel::ALL),
+        "cp_method" => suggested(ContextMethod::ALL),
+        "expert_dispatch" => suggested(Dispatch::ALL),
+        "framework" => {
+            let training = Framework::ALL.iter().map(|each| each.name());
+            suggested(training.chain(Server::ALL.iter().map(|each| each.name())))
+        }
+        "between" | "uniform" | "stage_layers" => list(scalar()),
         "limits" => map(&Limit::ALL.iter().map(|limit| limit.name()).collect::<Vec<_>>()),
         "env" => json!({ "type": "object", "additionalProperties": scalar() }),
         "expect" => map(keys::EXPECT),
@@ -74,7 +87,7 @@ fn field(key: &str) -> Value {
         "dtype" | "grad_dtype" | "kv_dtype" => suggested(DataType::ALL),
         "weight_dtype" => {
             let plain = DataType::ALL.iter().map(|data_type| data_type.name());
-            suggested(plain.chain(model::FOUR_BIT_FORMATS.map(|format| format.0)))
+            suggested(plain.chain(inference::FOUR_BIT_FORMATS.map(|format| format.0)))
         }
         "op" => suggested(ReduceOp::ALL),
         _ => scalar(),

@@ -13,7 +13,7 @@ use ringwright_workloads::{
     Action, Call, CallSite, Group, GroupPlace, Members, ModelUse, Step, Workload,
 };
 
-use super::model;
+use super::{inference, training};
 use crate::document::{Fields, Node, Read, Value};
 use crate::keys;
 
@@ -58,6 +58,7 @@ struct Reader<'a> {
     groups_made: u32,
     /// The stream being captured.
     capturing: Option<usize>,
+    budget: Option<u64>,
     /// The passes of the loops around the present step; `None` within an `only`.
     passes: Option<u64>,
     /// What models do once, before the outermost step that has them.
@@ -90,20 +91,27 @@ fn expand(
     [set_up, steps]
 }
 
-/// One step of a job whose layout has been checked.
-pub fn workload_of(job: &Training, ranks: u32) -> Workload {
+/// One use of a model whose layout has been checked.
+pub fn workload_of(model: ModelUse, ranks: u32) -> Workload {
     let mut workload = Workload::empty(ranks);
-    let steps = expand(ModelUse::Training(job.clone()), &mut workload, &mut 0, 1).concat();
+    let steps = expand(model, &mut workload, &mut 0, 1).concat();
     Workload { steps, ..workload }
 }
 
-pub fn read(node: Option<&Node>, cluster: &Cluster, folder: &Path) -> Read<Workload> {
+/// `budget` is the most memory that a training job may take, if that is less than its GPU's.
+pub fn read(
+    node: Option<&Node>,
+    cluster: &Cluster,
+    folder: &Path,
+    budget: Option<u64>,
+) -> Read<Workload> {
     let ranks = cluster.ranks();
     let mut steps = Vec::new();
     let world = Group::world(ranks);
     let mut reader = Reader {
         cluster,
         folder,
+        budget,
         passes: Some(1),
         set_up: Vec::new(),
         workload: Workload::empty(ranks),
@@ -242,11 +250,14 @@ impl Reader<'_> {
             )));
         }
         let model = if kind == "training" {
-            let job = Training { steps, ..model::training(node, self.cluster, self.folder)? };
+            let job =
+                Training { steps, ..training::read(node, self.cluster, self.folder, self.budget)? };
             job.check(self.workload.ranks).map_err(|cause| node.error(cause))?;
             ModelUse::Training(job)
         } else {
-            ModelUse::Inference(model::inference(node, self.cluster, self.folder)?)
+            let server = inference::read(node, self.cluster, self.folder)?;
+            server.check().map_err(|cause| node.error(cause))?;
+            ModelUse::Inference(server)
         };
         let [set_up, steps] = expand(model, &mut self.workload, &mut self.groups_made, node.line);
         self.set_up.extend(set_up);

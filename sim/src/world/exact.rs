@@ -168,7 +168,8 @@ impl World {
         let usage = self.history.usage_of(executor.tag());
         usage.channel_time += channel_time;
         for &(link, _, carrying) in &loads {
-            let busy = &mut self.links_busy[link as usize];
+            // Flows keep these times only for snapshots.
+            let Some(busy) = self.links_busy.get_mut(link as usize) else { break };
             usage.add_step(link, carrying.into(), *busy);
             *busy += f64::from(carrying);
         }

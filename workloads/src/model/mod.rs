@@ -1,14 +1,33 @@
 //! Language models, and the steps with which they are trained and served.
 
 pub mod inference;
-mod memory;
-mod schedule;
+mod kernels;
+mod links;
 mod script;
 pub mod training;
 
 use std::ops::Range;
 
+pub use kernels::{AttentionKernel, Precision};
+pub use links::Links;
 pub use script::Script;
+
+/// Defines the values of a key, each with its spelling in files and reports.
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident, $what:literal {
+        $($(#[$value_doc:meta])* $value:ident = $word:literal,)+
+    }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+        #[derive(strum::Display, strum::EnumMessage, strum::VariantArray, strum::VariantNames)]
+        pub enum $name {
+            $($(#[$value_doc])* #[strum(to_string = $word)] #[serde(rename = $word)] $value,)+
+        }
+
+        ringwright_types::impl_names!($name, $what);
+    };
+}
+use words;
 
 /// The shape of a decoder. Biases are left out.
 #[derive(Clone, Debug, PartialEq)]
@@ -98,6 +117,8 @@ pub struct Quantisation {
     /// For each weight, with its share of the scales.
     pub bits: f64,
     pub only_experts: bool,
+    /// Matmuls can work on narrow floating-point numbers as they are, and on integers they cannot.
+    pub is_floating: bool,
 }
 
 impl Span {
@@ -110,6 +131,33 @@ impl Span {
             Self::Chunk(chunk) => chunk.min(sequence) / 2,
             _ => sequence / 2,
         }
+    }
+
+    /// How many of a sequence's tokens the KV cache must keep.
+    fn cached(self, sequence: u64) -> u64 {
+        match self {
+            Self::All => sequence,
+            Self::SlidingWindow(most) | Self::Chunk(most) => most.min(sequence),
+        }
+    }
+}
+
+impl Attention {
+    /// As the scores take them, which with latent attention is more than the cache has.
+    fn keys_and_values(&self) -> u64 {
+        self.keys + self.keys * self.values / self.queries
+    }
+}
+
+impl FeedForward {
+    fn expert_width(&self) -> u64 {
+        let for_each_unit = self.matrices * self.experts.input_width;
+        self.experts.parameters_each.checked_div(for_each_unit).unwrap_or(0)
+    }
+
+    /// Of the blocks that every token passes.
+    fn dense_width(&self) -> u64 {
+        self.active_width.saturating_sub(self.experts.chosen * self.expert_width())
     }
 }
 
@@ -166,6 +214,18 @@ impl Model {
     pub fn runs(&self, layers: Range<u64>) -> Vec<(Layer, u64)> {
         let layers = &self.layers[layers.start as usize..layers.end as usize];
         layers.chunk_by(Layer::eq).map(|run| (run[0], run.len() as u64)).collect()
+    }
+
+    /// Each different layer, and how many there are of it.
+    fn kinds_of_layers(&self) -> Vec<(&Layer, u64)> {
+        let mut kinds = Vec::<(&Layer, u64)>::new();
+        for layer in &self.layers {
+            match kinds.iter_mut().find(|kind| kind.0 == layer) {
+                Some(kind) => kind.1 += 1,
+                None => kinds.push((layer, 1)),
+            }
+        }
+        kinds
     }
 
     pub fn embedding(&self) -> u64 {

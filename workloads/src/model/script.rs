@@ -1,11 +1,13 @@
 //! Writes a model's steps into a workload.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringwright_types::Rank;
 use ringwright_types::operation::{Collective, DataType, ReduceOp};
 
-use crate::{Action, Call, CallSite, Group, Members, Step};
+use crate::{Action, Call, CallSite, Group, GroupPlace, Members, Step};
 
 pub struct Script<'a> {
     pub ranks: u32,
@@ -24,6 +26,7 @@ pub struct Script<'a> {
 pub fn repeat(times: u64, steps: Vec<Step>) -> Vec<Step> {
     match times {
         0 => Vec::new(),
+        _ if steps.is_empty() => steps,
         1 => steps,
         _ => vec![Step::Repeat { times, steps }],
     }
@@ -45,9 +48,42 @@ impl Script<'_> {
             size: Some(size as u32).filter(|&size| size > 1)?,
             stride: stride as u32,
         };
-        if size == u64::from(self.ranks) {
+        // A pipeline's links need communicators of their own.
+        if size == u64::from(self.ranks) && !name.starts_with("pp ") {
             return Some(Group::world(self.ranks));
         }
+        Some(self.add_group(name, members))
+    }
+
+    /// The same among some of the ranks.
+    pub fn group_within(
+        &mut self,
+        name: &str,
+        ranks: Range<Rank>,
+        size: u64,
+        stride: u64,
+    ) -> Option<Arc<Group>> {
+        if ranks.len() == self.ranks as usize || size == 1 {
+            return self.group(name, size, stride);
+        }
+        let [size, stride] = [size, stride].map(|number| number as usize);
+        let firsts = ranks.step_by(size * stride).flat_map(|first| (first..).take(stride));
+        let sets = firsts.map(|first| (first..).step_by(stride).take(size).collect());
+        Some(self.listed_group(name, sets.collect()))
+    }
+
+    pub fn listed_group(&mut self, name: &str, sets: Vec<Vec<Rank>>) -> Arc<Group> {
+        let mut places = vec![None; self.ranks as usize];
+        for (set, members) in (0..).zip(&sets) {
+            for (rank, &member) in (0..).zip(members) {
+                places[member as usize] =
+                    Some(GroupPlace { set, rank, ranks: members.len() as u32 });
+            }
+        }
+        self.add_group(name, Members::Listed(sets, places))
+    }
+
+    fn add_group(&mut self, name: &str, members: Members) -> Arc<Group> {
         // A name that is used again would leak the earlier model's group.
         let earlier = self.earlier_models;
         let suffix = if earlier > 0 { format!(" {}", earlier + 1) } else { String::new() };
@@ -59,7 +95,7 @@ impl Script<'_> {
             members,
         });
         self.set_up.push(Step::Group(group.clone()));
-        Some(group)
+        group
     }
 
     pub fn stream(&mut self, name: &str) -> usize {

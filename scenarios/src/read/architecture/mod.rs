@@ -1,7 +1,8 @@
-//! A model's shape, from a preset or a Hugging Face `config.json`.
+//! A model's shape, from a preset, a Hugging Face id or a `config.json`.
 
 mod blocks;
 mod config;
+mod hub;
 mod layers;
 pub mod quantisation;
 
@@ -25,12 +26,16 @@ pub fn presets() -> Vec<(String, Node)> {
     super::presets(include_str!("../../../data/models.yaml"))
 }
 
-/// A preset's name, the path of a config or of its folder, or a config's keys.
+/// A preset's name, the path of a config or of its folder, an id on the hub, or a config's keys.
 pub fn model(node: &Node, folder: &Path) -> Read<Model> {
     let config = match node.text().map(|name| (name, folder.join(name))) {
         Err(_) => node.clone(),
         Ok((_, path)) if path.is_dir() => {
             Node::parse_json(&Source::file(&path.join("config.json"))?)?
+        }
+        Ok((name, path)) if hub::is_id(name) && !path.parent().is_some_and(Path::exists) => {
+            let path = hub::config_of(name).map_err(|cause| node.error(printable(&cause)))?;
+            Node::parse_json(&Source::file(&path)?)?
         }
         Ok((name, path))
             if path.exists() || name.contains('/') || name.to_lowercase().ends_with(".json") =>

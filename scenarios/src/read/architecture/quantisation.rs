@@ -15,6 +15,17 @@ pub const INT4_BITS: f64 = 4.125;
 /// Four bits, and a 32-bit scale for every 64 weights.
 const BITSANDBYTES_BITS: f64 = 4.5;
 
+/// The part that describes the weights.
+fn scheme(config: &Node) -> Read<&Node> {
+    let groups = first(config, &["config_groups"]).map(Node::entries).transpose()?;
+    let scheme = groups.and_then(<[_]>::first).and_then(|(_, group)| first(group, &["weights"]));
+    Ok(scheme.unwrap_or(config))
+}
+
+fn is_float(scheme: &Node) -> bool {
+    first(scheme, &["type"]).is_some_and(|kind| kind.is("float"))
+}
+
 /// The bits of a scheme that states them, with the scale that a group of weights shares.
 fn grouped_bits(scheme: &Node) -> Read<Option<f64>> {
     let Some(bits) = first(scheme, &["bits", "num_bits", "w_bit"]) else { return Ok(None) };
@@ -22,15 +33,12 @@ fn grouped_bits(scheme: &Node) -> Read<Option<f64>> {
     // A size of -1 makes a whole row one group.
     let group = first(scheme, &["group_size", "q_group_size"]);
     let group = group.map(|size| size.number(-1, i32::MAX)).transpose()?.filter(|&size| size > 0);
-    let is_float = first(scheme, &["type"]).is_some_and(|kind| kind.is("float"));
-    let scale_bits = if is_float { 8.0 } else { 16.0 };
+    let scale_bits = if is_float(scheme) { 8.0 } else { 16.0 };
     Ok(Some(f64::from(bits) + group.map_or(0.0, |size| scale_bits / f64::from(size))))
 }
 
 fn bits(config: &Node, method: &str) -> Read<Option<f64>> {
-    let groups = first(config, &["config_groups"]).map(Node::entries).transpose()?;
-    let scheme = groups.and_then(<[_]>::first).and_then(|(_, group)| first(group, &["weights"]));
-    if let Some(bits) = grouped_bits(scheme.unwrap_or(config))? {
+    if let Some(bits) = grouped_bits(scheme(config)?)? {
         return Ok(Some(bits));
     }
     let is_four_bits = first(config, &["load_in_4bit"]).map(Node::truth).transpose()?;
@@ -68,5 +76,7 @@ pub fn read(
         ));
         return Ok(None);
     };
-    Ok(Some(Quantisation { bits, only_experts: has_experts && spares_attention(config) }))
+    let is_floating = method.to_lowercase().contains("fp") || is_float(scheme(config)?);
+    let only_experts = has_experts && spares_attention(config);
+    Ok(Some(Quantisation { bits, only_experts, is_floating }))
 }
