@@ -81,6 +81,8 @@ const WHOLE_PLANS: &[Body] = bodies![lifecycle::too_small_a_budget_is_refused];
 
 const SHARED_MEMORY: &[Body] = bodies![lifecycle::a_failed_probe_moves_every_rank_to_host_memory];
 
+const ONE_NODE: &[Body] = bodies![collectives::whole_vectors_on_few_channels];
+
 const REGISTRATION: &[Body] = bodies![
     registration::registered_buffers_go_direct_whoever_else_has_registered,
     registration::registrations_are_bounded_and_end_with_their_memory,
@@ -107,6 +109,12 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
         (
             WHOLE_PLANS,
             is_plain && ranks > 1 && target.hardware != Hardware::Real(Backend::LevelZero),
+        ),
+        (
+            ONE_NODE,
+            ranks > 1
+                && target.machines.is_none_or(|machines| machines == 1)
+                && !target.spans_nodes(),
         ),
         (REGISTRATION, target.name == "cuda_processes"),
         (SHARED_MEMORY, ranks > 1 && has_local_peers && target.transport.is_none()),
