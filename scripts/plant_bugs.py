@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Shows that `ringwright soak` catches bugs: plants each in a copy of the engine, and runs it."""
 
+from __future__ import annotations
+
 import json
 import shutil
 import subprocess

@@ -2,7 +2,7 @@
 
 use std::fs::Permissions;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use ringwright_nccl_embed::library_bytes;
@@ -16,16 +16,38 @@ pub struct Embedded {
 }
 
 pub static NCCL: Embedded =
-    Embedded { name: "libnccl.so.2", bytes: library_bytes!(ringwright_nccl) };
-pub static PROFILER: Embedded =
-    Embedded { name: "libringwright-profiler.so", bytes: library_bytes!(ringwright_profiler) };
+    Embedded { name: "libnccl.so.2", bytes: library_bytes!(ringwright_nccl, "libnccl.so.2") };
+pub static PROFILER: Embedded = Embedded {
+    name: "libringwright-profiler.so",
+    bytes: library_bytes!(ringwright_profiler, "libringwright-profiler.so"),
+};
+
+fn check_for_preloading(folder: &Path) -> std::io::Result<()> {
+    if folder.to_string_lossy().contains(|each: char| each.is_whitespace() || each == ':') {
+        return Err(std::io::Error::other("LD_PRELOAD takes no space or colon"));
+    }
+    Ok(())
+}
 
 impl Embedded {
+    /// The copy that a wheel has installed beside the command. One of another build does not count.
+    fn installed(&self) -> Option<PathBuf> {
+        let command = std::env::current_exe().ok()?;
+        let path = command.parent()?.parent()?.join("lib/ringwright").join(self.name);
+        (std::fs::read(&path).ok()? == self.bytes).then_some(path)
+    }
+
+    /// A link to an installed copy works even in a folder that is mounted noexec.
+    fn provide_in(&self, folder: &Path) -> std::io::Result<PathBuf> {
+        let Some(installed) = self.installed() else { return self.write_in(folder) };
+        check_for_preloading(folder)?;
+        let link = folder.join(self.name);
+        symlink(installed, &link).map(|()| link)
+    }
+
     /// A copy that is there is replaced, not overwritten, since running jobs may have it mapped.
     fn write_in(&self, folder: &Path) -> std::io::Result<PathBuf> {
-        if folder.to_string_lossy().contains(|each: char| each.is_whitespace() || each == ':') {
-            return Err(std::io::Error::other("LD_PRELOAD takes no space or colon"));
-        }
+        check_for_preloading(folder)?;
         if rustix::fs::statvfs(folder)
             .is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::NOEXEC))
         {
@@ -56,7 +78,7 @@ impl Embedded {
         let mut builder = tempfile::Builder::new();
         builder.prefix("ringwright-exec-").permissions(Permissions::from_mode(0o700));
         let folder = builder.tempdir_in(&parent).map_err(fail)?;
-        let library = self.write_in(folder.path()).map_err(fail)?;
+        let library = self.provide_in(folder.path()).map_err(fail)?;
         Ok((folder, library))
     }
 }

@@ -3,6 +3,7 @@
 mod children;
 mod commands;
 mod doctor;
+mod environment;
 mod library;
 mod metrics;
 mod output;

@@ -12,6 +12,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ringwright_text::BadInput;
 use serde::Serialize;
 
+/// The Python package names a file in this, so that one run gives it both the JSON and the text.
+const TEXT_FILE_VARIABLE: &str = "RINGWRIGHT_TEXT_FILE";
+
 pub fn text(value: &(impl Display + Serialize), json: bool) -> Result<String, BadInput> {
     let text = if json {
         serde_json::to_string_pretty(value).map(|json| json + "\n")
@@ -23,6 +26,9 @@ pub fn text(value: &(impl Display + Serialize), json: bool) -> Result<String, Ba
 
 /// A reader that has gone away, as `head` does, is no error.
 pub fn result(value: &(impl Display + Serialize), json: bool) -> Result<(), BadInput> {
+    if let Some(path) = std::env::var_os(TEXT_FILE_VARIABLE) {
+        file(Path::new(&path), value.to_string().as_bytes())?;
+    }
     match io::stdout().write_all(text(value, json)?.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(BadInput(format!("cannot write the result: {error}")))

@@ -80,8 +80,9 @@ pub fn folder_of(process: Option<u32>) -> Result<Option<PathBuf>, BadInput> {
     Ok(jobs.pop().map(|(_, path)| path))
 }
 
-fn temporary_folder() -> Result<TempDir, BadInput> {
-    let prefix = format!("{FOLDER_PREFIX}{}-", std::process::id());
+/// `top` finds it for as long as the process `owner` lives.
+pub fn temporary_folder(owner: u32) -> Result<TempDir, BadInput> {
+    let prefix = format!("{FOLDER_PREFIX}{owner}-");
     let folder = socket::folder()
         .and_then(|parent| tempfile::Builder::new().prefix(&prefix).tempdir_in(parent));
     folder.map_err(|error| {
@@ -197,7 +198,7 @@ impl Outputs {
         command.envs(self.emit_scenario.as_ref().map(|_| (trace::CALLS_VARIABLE, "1")));
         let needs_a_folder =
             self.dir.is_none() && (library == Library::Vendors || self.metrics.is_some());
-        let temporary = needs_a_folder.then(temporary_folder).transpose()?;
+        let temporary = needs_a_folder.then(|| temporary_folder(std::process::id())).transpose()?;
         let folder = self.dir.as_deref().or(temporary.as_ref().map(TempDir::path));
         let folder = folder.map(make_folder).transpose()?;
         command.envs(folder.as_ref().map(|folder| (publisher::FOLDER_VARIABLE, folder)));

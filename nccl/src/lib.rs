@@ -18,3 +18,7 @@ mod status;
 mod suspension;
 mod teardown;
 mod variables;
+
+/// By this symbol, the Python package tells this library from NCCL's own.
+#[unsafe(no_mangle)]
+extern "C" fn ringwright_stands_in() {}

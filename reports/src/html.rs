@@ -172,6 +172,8 @@ fn details(report: &Report) -> Markup {
 /// `sweeps` has a bandwidth sweep for each of `reports`, of which there is at least one.
 pub fn page(reports: &[Report], sweeps: &[Sweep]) -> String {
     let first = &reports[0];
+    // A composed step has no history of its own.
+    let is_composed = |report: &Report| report.training.as_ref().is_some_and(|job| job.composed);
     let mut headings = vec![""];
     headings.extend(reports.iter().map(|report| &*report.library));
     let body = html! {
@@ -182,7 +184,7 @@ pub fn page(reports: &[Report], sweeps: &[Sweep]) -> String {
                 p { b { (report.library) ":" } " " (remark) }
             }
         }
-        (memory_chart(reports))
+        @if !reports.iter().any(is_composed) { (memory_chart(reports)) }
         (bandwidth_chart(reports, sweeps))
         @for report in reports { (details(report)) }
     };

@@ -44,7 +44,7 @@ pub struct TrainingFigures {
     #[serde(skip_serializing_if = "Option::is_none")]
     cost_per_billion_tokens: Option<f64>,
     /// Whether each different call was simulated once, and the schedule replayed with those times.
-    composed: bool,
+    pub(crate) composed: bool,
 }
 
 /// A rank's step, as a mean over the places of the pipeline.

@@ -1,9 +1,11 @@
 use std::ffi::OsString;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use ringwright_text::BadInput;
 
+use crate::environment::{Environment, Variables};
 use crate::library;
 use crate::watched::{Library, Outputs, with_first};
 
@@ -19,12 +21,23 @@ const PATH_VARIABLES: [&str; 3] =
 pub struct Arguments {
     #[command(flatten)]
     outputs: Outputs,
+    #[command(flatten)]
+    environment: Environment,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present = "Environment", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
+fn variables(library: &Path) -> Variables {
+    let paths = PATH_VARIABLES.map(|variable| (variable, library.into()));
+    [("LD_PRELOAD", with_first("LD_PRELOAD", library))].into_iter().chain(paths).collect()
+}
+
 pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
+    if arguments.environment.is_wanted() {
+        let folder = arguments.outputs.dir.as_deref();
+        return arguments.environment.print(&library::NCCL, folder, false, variables);
+    }
     arguments.outputs.check(&arguments.command)?;
     let (folder, library) = library::NCCL.unpack()?;
     for name in OTHER_NAMES {
@@ -33,8 +46,7 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
     }
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]);
-    command.env("LD_PRELOAD", with_first("LD_PRELOAD", &library));
+    command.envs(variables(&library));
     command.env("LD_LIBRARY_PATH", with_first("LD_LIBRARY_PATH", folder.path()));
-    command.envs(PATH_VARIABLES.map(|variable| (variable, &library)));
     arguments.outputs.run(command, folder.path(), Library::Ringwright)
 }

@@ -101,6 +101,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         seed,
         check,
         records,
+        shows_every_call: arguments.trace.is_some(),
         runs_to_end: false,
         takes_snapshots: arguments.viewing.is_wanted(),
         progress: Some(progress.callback()),
@@ -131,6 +132,7 @@ pub fn main(arguments: &Arguments) -> Result<bool, BadInput> {
         fidelity: None,
         check: false,
         records: false,
+        shows_every_call: false,
         takes_snapshots: false,
         ..options
     };

@@ -6,8 +6,9 @@ use std::process::{Command, ExitCode};
 use ringwright_telemetry::publisher;
 use ringwright_text::BadInput;
 
-use crate::watched::{self, Library, Outputs, with_first};
-use crate::{library, output};
+use crate::environment::{Environment, Variables};
+use crate::library;
+use crate::watched::{Library, Outputs, with_first};
 
 const PLUGIN_VARIABLE: &str = "NCCL_PROFILER_PLUGIN";
 /// From 2.29.2 on, NCCL fuses broadcasts on a path that tells a plugin nothing.
@@ -22,19 +23,18 @@ const FUSION_VARIABLE: &str = "NCCL_ALLGATHERV_ENABLE";
 pub struct Arguments {
     #[command(flatten)]
     outputs: Outputs,
-    /// Put the plugin in DIR, and print the variables for a launcher such as Ray or Kubernetes
-    #[arg(long, requires = "dir", conflicts_with_all = ["command", "metrics", "report", "emit_scenario"])]
-    print_env: bool,
+    #[command(flatten)]
+    environment: Environment,
     /// Follow the calls in CUDA graphs too, which makes each of them some microseconds slower
     #[arg(long)]
     graphs: bool,
     /// The program and its arguments
-    #[arg(required_unless_present = "print_env", trailing_var_arg = true)]
+    #[arg(required_unless_present = "Environment", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
 /// What makes NCCL load the plugin. It is preloaded too, for its allocation hooks.
-fn variables(plugin: &Path, follows_graphs: bool) -> Vec<(&'static str, OsString)> {
+fn variables(plugin: &Path, follows_graphs: bool) -> Variables {
     let is_another = |name: &OsString| {
         !name.is_empty() && !name.as_bytes().ends_with(library::PROFILER.name.as_bytes())
     };
@@ -47,17 +47,11 @@ fn variables(plugin: &Path, follows_graphs: bool) -> Vec<(&'static str, OsString
     own.into_iter().chain(next).chain(unfused).chain(graphs).collect()
 }
 
-fn print_variables(folder: &Path, follows_graphs: bool) -> Result<ExitCode, BadInput> {
-    let folder = watched::make_folder(folder)?;
-    let mut all = variables(&library::PROFILER.install(&folder)?, follows_graphs);
-    all.push((publisher::FOLDER_VARIABLE, folder.into()));
-    let lines = all.iter().map(|(name, value)| format!("{name}={}\n", value.display()));
-    output::result(&String::from_iter(lines), false).map(|()| ExitCode::SUCCESS)
-}
-
 pub fn main(arguments: &Arguments) -> Result<ExitCode, BadInput> {
-    if let Some(folder) = arguments.outputs.dir.as_ref().filter(|_| arguments.print_env) {
-        return print_variables(folder, arguments.graphs);
+    if arguments.environment.is_wanted() {
+        let folder = arguments.outputs.dir.as_deref();
+        let variables = |plugin: &Path| variables(plugin, arguments.graphs);
+        return arguments.environment.print(&library::PROFILER, folder, true, variables);
     }
     arguments.outputs.check(&arguments.command)?;
     let (folder, plugin) = library::PROFILER.unpack()?;

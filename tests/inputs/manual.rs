@@ -14,7 +14,7 @@ use crate::{comparisons, dumps, logs, topologies};
 const NOT_RUN: [&str; 7] =
     ["--tui", " top", "/shared/", "cuda", "ringwright run", " doctor", "--pairs"];
 
-/// The contents of the blocks of code in this language.
+/// The contents of the reference's blocks of code in this language. `tests/python` runs the guide's.
 fn blocks(language: &str) -> Vec<String> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
@@ -23,7 +23,7 @@ fn blocks(language: &str) -> Vec<String> {
         fenced.filter_map(|block| Some(block.strip_prefix(language)?.into())).collect()
     };
     pages
-        .chain([root.join("README.md")])
+        .filter(|page| page.is_file())
         .flat_map(|page| of_page(std::fs::read_to_string(page).unwrap()))
         .collect()
 }
@@ -60,7 +60,7 @@ fn the_commands_run() {
         shell.args(["-c", &format!("{line} {}", if is_run { "" } else { "--help" })]);
         shell.current_dir(&folder).env("PATH", &path).env("RINGWRIGHT_SOCKET_IFNAME", "=lo");
         let finished = Finished::from(shell.output().unwrap());
-        // The log is not of the cluster that the README names.
+        // The log need not be of a healthy cluster.
         let may_judge = line.contains("compare") && finished.status == Some(1);
         assert!(finished.status == Some(0) || may_judge, "{line}: {finished:?}");
         count += u32::from(is_run);

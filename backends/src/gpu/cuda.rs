@@ -10,11 +10,11 @@ use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 use ringwright_types::{Address, Error, Result};
 
 use super::facts::DeviceFacts;
+use super::images;
 use super::status::{Status, with_result};
 
 /// CUDA 12.0, the oldest driver that accepts the embedded PTX.
 const OLDEST_DRIVER: c_int = 12_000;
-const PTX: &str = concat!(include_str!("../../kernels/kernels.ptx"), "\0");
 
 /// Like the shared macros of these names, for a function that HIP lacks.
 macro_rules! attempt {
@@ -82,7 +82,8 @@ pub(super) fn examine(device: CUdevice, name: &str) -> Result<DeviceFacts> {
     // From Hopper on, a GPU orders a NIC's writes before its own later reads of host memory. That
     // does not hold where the host is reached by another link than the NIC, as on Grace.
     let needs_flush = major < 9 || cfg!(target_arch = "aarch64");
-    Ok(DeviceFacts { image: PTX.as_bytes(), multiprocessors, can_publish: true, needs_flush })
+    let images = images::for_gpu(major, minor);
+    Ok(DeviceFacts { images, multiprocessors, can_publish: true, needs_flush })
 }
 
 pub fn bus_id(device: CUdevice) -> Result<[u8; 16]> {

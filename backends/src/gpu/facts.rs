@@ -1,8 +1,8 @@
 //! What opening a GPU needs to know of it. Each vendor's module finds it out.
 
 pub struct DeviceFacts {
-    /// The kernels, in a form that the driver loads.
-    pub image: &'static [u8],
+    /// The kernels in each form that the driver may load, the best first.
+    pub images: Vec<&'static [u8]>,
     /// The multiprocessors that waiting kernels may fill.
     pub multiprocessors: u32,
     /// Whether a kernel can make what it has written to ordinary memory visible to other GPUs.

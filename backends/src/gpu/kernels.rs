@@ -26,8 +26,11 @@ pub struct Kernels {
 
 impl Kernels {
     /// Loads every kernel now: a lazy load could block behind a kernel that waits for its caller.
-    pub fn load(driver: Driver, image: &'static [u8]) -> Result<Self> {
-        let module = fetch!(driver, cuModuleLoadData(image.as_ptr().cast()))?;
+    pub fn load(driver: Driver, images: &[&'static [u8]]) -> Result<Self> {
+        let load = |image: &[u8]| fetch!(driver, cuModuleLoadData(image.as_ptr().cast()));
+        let first = load(images[0]);
+        let module =
+            images[1..].iter().fold(first, |loaded, next| loaded.or_else(|_| load(next)))?;
         let kernel = |name: &CStr| {
             fetch!(driver, cuModuleGetFunction(module, name.as_ptr()))
                 .map(|raw| Kernel(driver, Shared(raw)))

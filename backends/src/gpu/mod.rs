@@ -10,6 +10,7 @@ mod facts;
 mod flatten;
 mod graphs;
 mod hip;
+mod images;
 mod kernels;
 mod launch;
 mod links;
@@ -118,7 +119,7 @@ impl Gpu {
         let facts = driver.examine(device, &name)?;
         let context = Context::retain(driver, device)?;
         let _entered = context.enter()?;
-        let kernels = Kernels::load(driver, facts.image)?;
+        let kernels = Kernels::load(driver, &facts.images)?;
         let queues = vendor.queues();
         let resident = kernels.plans.blocks_per_multiprocessor(crate::kernel_abi::THREADS)?
             * facts.multiprocessors;

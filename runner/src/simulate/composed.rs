@@ -46,8 +46,10 @@ fn calls_of(workload: &Workload, rank: Rank) -> Vec<u64> {
 pub fn is_worthwhile(scenario: &Scenario, options: &SimOptions) -> bool {
     let calls = calls_of(&scenario.workload, 0).iter().map(|&calls| calls as f64).sum::<f64>();
     let is_steady = scenario.faults.iter().all(|fault| matches!(fault, Fault::SlowLink { .. }));
-    let shows_every_call =
-        options.check || options.records || options.takes_snapshots || options.fidelity.is_some();
+    let shows_every_call = options.check
+        || options.shows_every_call
+        || options.takes_snapshots
+        || options.fidelity.is_some();
     is_steady && !shows_every_call && calls * f64::from(scenario.workload.ranks) > MOST_CALLS
 }
 

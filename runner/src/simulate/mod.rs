@@ -35,6 +35,8 @@ pub struct SimOptions {
     pub seed: u64,
     /// Keep the history that a trace or a page shows.
     pub records: bool,
+    /// Simulate every call of a training job, however many it has.
+    pub shows_every_call: bool,
     /// Take snapshots as it goes.
     pub takes_snapshots: bool,
     /// Go on after a failure until every rank has stopped, and look for leaks.

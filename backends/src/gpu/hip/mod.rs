@@ -136,7 +136,7 @@ impl Runtime {
             attribute(abi::hipDeviceAttributeWallClockRate).ok().filter(|&rate| rate > 0);
         let units = attribute(abi::hipDeviceAttributeMultiprocessorCount)? as u32;
         Ok(DeviceFacts {
-            image: compiler::kernels(self, &target, kilohertz.unwrap_or(USUAL_KILOHERTZ))?,
+            images: vec![compiler::kernels(self, &target, kilohertz.unwrap_or(USUAL_KILOHERTZ))?],
             // Small copies are kernels too, and must find room while other blocks wait.
             multiprocessors: units - units / 8,
             // Only these can write their L2 cache back from within a kernel.

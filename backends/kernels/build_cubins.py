@@ -1,0 +1,42 @@
+#!/usr/bin/env python3
+"""Assemble kernels.ptx into machine code for current GPUs, so that no driver has to compile it.
+
+Needs `pip install nvidia-cuda-nvcc-cu12` 12.8 or later, and no GPU. A build embeds the files if
+RINGWRIGHT_CUBINS names their folder.
+"""
+
+import argparse
+import importlib.metadata
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+PTX = Path(__file__).with_name("kernels.ptx")
+# Each serves its whole generation: Ampere and Ada, Hopper, and the two kinds of Blackwell.
+CAPABILITIES = [80, 90, 100, 120]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    source = folder / PTX.name
+    if source.exists() and source.read_bytes() == PTX.read_bytes():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    package = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    ptxas = str(package.locate_file("nvidia/cuda_nvcc/bin/ptxas"))
+
+    def assemble(capability: int) -> None:
+        cubin = folder / f"{capability}.cubin"
+        subprocess.run([ptxas, f"-arch=sm_{capability}", PTX, "-o", cubin], check=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(assemble, CAPABILITIES))
+    # With this copy, a build refuses machine code of other kernels.
+    shutil.copyfile(PTX, source)
+
+
+if __name__ == "__main__":
+    main()
