@@ -22,6 +22,14 @@ pub static PROFILER: Embedded = Embedded {
     bytes: library_bytes!(ringwright_profiler, "libringwright-profiler.so"),
 };
 
+/// Whether the folder holds only what `--print-env` has put there.
+pub fn is_alone_in(folder: &Path) -> bool {
+    let is_library = |entry: std::fs::DirEntry| {
+        [NCCL.name, PROFILER.name].iter().any(|name| entry.file_name() == *name)
+    };
+    folder.read_dir().is_ok_and(|entries| entries.flatten().all(is_library))
+}
+
 fn check_for_preloading(folder: &Path) -> std::io::Result<()> {
     if folder.to_string_lossy().contains(|each: char| each.is_whitespace() || each == ':') {
         return Err(std::io::Error::other("LD_PRELOAD takes no space or colon"));

@@ -29,6 +29,8 @@ struct Step {
   u32 distance;
 };
 
+INLINE bool has_block_failed() { return *(volatile u64*)&block_state.failure != 0; }
+
 INLINE void count_step(u32* counts, u32 step) { count_in_block(&counts[step % OPEN_STEPS]); }
 
 // Waits until `threads` have counted the step. It needs no deadline, since every chain of these
@@ -36,7 +38,7 @@ INLINE void count_step(u32* counts, u32 step) { count_in_block(&counts[step % OP
 INLINE bool await_step(const u32* counts, u32 threads, u32 step) {
   u32 wanted = (step / OPEN_STEPS + 1) * threads;
   while ((int)(load_in_block(&counts[step % OPEN_STEPS]) - wanted) < 0) {
-    if (*(volatile u64*)&block_state.failure != 0) {
+    if (has_block_failed()) {
       return false;
     }
     pause();
@@ -45,8 +47,8 @@ INLINE bool await_step(const u32* counts, u32 threads, u32 step) {
 }
 
 // Each op takes as many chunks as it has slots before the next op starts, so a signal travels while
-// another chunk moves. This is the plan's own order for chunks that fill all slots at once, and so
-// cannot deadlock either.
+// another chunk moves. Peers may run one chunk at a time. That cannot deadlock, because a flat plan
+// sends nothing after the first op that receives.
 template <class Resolver, class Visit>
 INLINE bool each_step(const Resolver& resolver, u32 iterations, Visit visit) {
   u32 first_op = resolver.first_op();
@@ -83,8 +85,13 @@ INLINE bool run_overlapped(const Resolver& resolver, u32 iterations) {
       u32 entry = step.number % OPEN_STEPS;
       bool is_free = step.number < OPEN_STEPS ||
                      await_step(step_counts.signalled, PEER_THREADS, step.number - OPEN_STEPS);
-      if (!is_free || !resolver.resolve(step.op, step.iteration, entry * MAX_FLAT_RANKS,
-                                        step_signals[entry][threadIdx.x])) {
+      if (is_free) {
+        resolver.resolve(step.op, step.iteration, entry * MAX_FLAT_RANKS,
+                         step_signals[entry][threadIdx.x]);
+      }
+      // Leaving on the wait's own result would let a compiler move the note of a failure behind the
+      // loop. In lockstep, the threads that stay in the loop would then never see it.
+      if (has_block_failed()) {
         return false;
       }
       // In place, an op writes what the previous one has read.

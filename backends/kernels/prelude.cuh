@@ -72,6 +72,10 @@ INLINE void store_pair(u64 at, u64 first, u64 second) {
 }
 // These two order a block's threads through a counter in shared memory.
 INLINE void count_in_block(u32* counter) {
+#ifdef __GFX9__
+  // A workgroup's release does not wait for stores here, and another wavefront's signal could pass.
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
   __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 INLINE u32 load_in_block(const u32* counter) {
@@ -80,7 +84,13 @@ INLINE u32 load_in_block(const u32* counter) {
 INLINE Vector load_vector(u64 at) { return *GLOBAL(const Vector, at); }
 INLINE void store_vector(u64 at, Vector value) { *GLOBAL(Vector, at) = value; }
 INLINE float widen_half(u32 code) { return __builtin_bit_cast(_Float16, (u16)code); }
-INLINE u32 narrow_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
+INLINE u32 narrow_half(float value) {
+#ifdef __AMDGCN__
+  // LLVM would fuse an earlier product with the conversion, which turns -0 into +0.
+  asm("" : "+v"(value));
+#endif
+  return __builtin_bit_cast(u16, (_Float16)value);
+}
 INLINE u64 nanoseconds() { return wall_clock64() * NANOSECONDS_PER_TICK; }
 INLINE void back_off() { __builtin_amdgcn_s_sleep(1); }
 INLINE void pause() { back_off(); }

@@ -16,6 +16,10 @@ pub struct Log {
     pub rows: Vec<Row>,
     /// Ranks and nodes, if it says.
     pub size: Option<(u32, u32)>,
+    /// The first rank's GPU, as the driver names it.
+    pub gpu: Option<String>,
+    /// Whether `ringwright bench` has printed it for its own library.
+    pub is_of_ringwright: bool,
     pub has_wrong_elements: bool,
     /// Whether a table lacks its end, or a row its figures.
     pub is_truncated: bool,
@@ -210,7 +214,10 @@ impl Reader {
         {
             let rank = found[1].parse().ok().filter(|&rank| (rank as usize) < MAX_RANKS);
             self.hosts.extend(rank.map(|rank| (rank, found[2].chars().take(255).collect())));
+            let gpu = || Some(line.rsplit_once(']')?.1.trim().chars().take(255).collect());
+            self.log.gpu = self.log.gpu.take().or_else(gpu);
         }
+        self.log.is_of_ringwright |= line.trim_end().ends_with("with ringwright");
         Ok(())
     }
 }

@@ -6,6 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
 
+use ringwright_telemetry::publisher;
+use ringwright_telemetry::snapshot::CallState;
+
 use crate::abi::event::{COLLECTIVE_API, GROUP, TRANSFER_API};
 use crate::abi::{
     self, Descriptor, EventFunctions, InitArguments, InitV4, InitV5, Pointer, Table, Version,
@@ -220,6 +223,10 @@ unsafe extern "C" fn finalize(context: Pointer) -> c_int {
     guarded(|| {
         let identity = communicators::destroy(Handle::from_pointer(context)?.communicator)?;
         allocations::close(identity.account);
+        let calls = communicators::get(identity.entry)?.calls.after(identity.after_call);
+        if calls.iter().any(|call| call.state != CallState::Finished) {
+            publisher::note_failure();
+        }
         Some(())
     });
     // SAFETY: the context is the other plugin's own.

@@ -1,6 +1,6 @@
 """Simulate a GPU cluster, find the rank at fault, and run collectives in NCCL's place."""
 
-from ._command import Error
+from ._command import Error, version
 from ._in_process import activate, watch
 from ._queries import compare, diagnose, plan, simulate, sweep
 from ._reports import Report, Rows
@@ -15,5 +15,6 @@ __all__ = [
     "plan",
     "simulate",
     "sweep",
+    "version",
     "watch",
 ]

@@ -13,7 +13,10 @@ from collections.abc import Mapping, Sequence
 
 # A failed workload is a result too, and has status 1.
 RESULT_STATUSES = (0, 1)
-PLACE = re.compile(r"(?!--)(?P<file>[^\n]+?):(?P<line>\d+): (?P<cause>.*)", re.DOTALL)
+# A sweep puts its values first.
+PLACE = re.compile(
+    r"(?:with .*?: )?(?P<file>[^-\s][^\n]*?):(?P<line>\d+): (?P<cause>.*)", re.DOTALL
+)
 
 
 class Error(Exception):
@@ -41,6 +44,17 @@ def executable() -> str:
     return found
 
 
+def key_at(indented_json: str, line: int) -> str:
+    """The keys that lead to a line, which means nothing to someone who has given a dict."""
+    keys: dict[int, str] = {}
+    for text in indented_json.splitlines()[:line]:
+        depth = len(text) - len(text.lstrip())
+        keys = {at: key for at, key in keys.items() if at < depth}
+        if found := re.match(r' *"(.*?)": ', text):
+            keys[depth] = found[1]
+    return f"in `{'.'.join(keys.values())}`" if keys else "in the scenario"
+
+
 def run(arguments: Sequence[str], text: str = "", variables: Mapping[str, str] = {}) -> str:
     """Returns what the command prints. `text` is its standard input. Ctrl-C ends it."""
     with subprocess.Popen(
@@ -59,6 +73,11 @@ def run(arguments: Sequence[str], text: str = "", variables: Mapping[str, str] =
             process.wait()
     if process.returncode not in RESULT_STATUSES:
         message = notes.split("error: ", 1)[-1].strip()
+        message = re.sub(r"standard input:(\d+)", lambda at: key_at(text, int(at[1])), message)
         raise Error(message or f"the command has ended with status {process.returncode}")
     sys.stderr.write(notes)
     return output
+
+
+def version() -> str:
+    return run(["--version"]).split()[-1]

@@ -36,6 +36,8 @@ def as_yaml(value: Any) -> str:
 
 
 def settings(values: Values | None) -> list[str]:
+    if not isinstance(values or {}, Mapping):
+        raise Error(f'`set` must be a dict such as {{"cluster.nodes": 4}}, and is {values!r}')
     return [f"--set={key}={as_yaml(value)}" for key, value in (values or {}).items()]
 
 
@@ -89,8 +91,9 @@ def sweep(
     records = []
     for point, run in zip(points, report["reports"]):
         swept = dict(zip(lists, point))
-        results = {key: value for key, value in run.items() if key not in ("point", *swept)}
-        records.append({**swept, **dict(flatten(results))})
+        results = dict(flatten({key: value for key, value in run.items() if key != "point"}))
+        # The swept keys come first, and keep their values even if a result has the same key.
+        records.append({**swept, **results, **swept, "warnings": "; ".join(run["warnings"])})
     return Rows(records, report)
 
 

@@ -4,12 +4,13 @@ use std::fmt;
 
 use ringwright_runner::{RunResult, seconds_without_waiting};
 use ringwright_scenarios::{Expectations, Scenario};
+use ringwright_types::operation::DataType;
 use ringwright_types::units::{Bytes, microseconds};
 use ringwright_workloads::CallSite;
-use ringwright_workloads::model::inference::{CallTimes, Inference, Load, Pool, Server};
+use ringwright_workloads::model::inference::{CallTimes, Inference, Load, Pool, Server, Weights};
 use serde::Serialize;
 
-use crate::Memory;
+use crate::{Failure, Memory};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct InferenceFigures {
@@ -177,6 +178,36 @@ impl InferenceFigures {
         }
         rows.into_iter().map(|(label, value)| (label.into(), value)).collect()
     }
+}
+
+/// Says what the weights take, and which changes would make room for them.
+pub fn explain_out_of_memory(server: &Inference, failure: &mut Failure) {
+    let pool = server.decode;
+    let bytes = server.weight_bytes(&pool);
+    failure.cause += &format!(". The weights take {} on each rank", Bytes(bytes));
+    let room = server.gpu.memory as f64 * server.utilisation;
+    let changes = [
+        (
+            "weight_dtype: fp8".into(),
+            Inference { weights: Weights::Plain(DataType::F8E4M3), ..server.clone() },
+        ),
+        (
+            format!("tp: {}", 2 * pool.tp),
+            Inference { decode: Pool { tp: 2 * pool.tp, ..pool }, ..server.clone() },
+        ),
+        (
+            format!("pp: {}", 2 * pool.pp),
+            Inference { decode: Pool { pp: 2 * pool.pp, ..pool }, ..server.clone() },
+        ),
+    ];
+    let cure = |(words, changed): (String, Inference)| {
+        changed.check().ok()?;
+        let less = changed.weight_bytes(&changed.decode);
+        let is_enough = less < bytes && (less as f64) < room;
+        is_enough.then(|| format!("With `{words}` the weights take {}.", Bytes(less)))
+    };
+    failure.remedies.splice(..0, changes.into_iter().filter_map(cure));
+    failure.remedies.push("With more GPUs, `ringwright plan` lists the layouts that fit.".into());
 }
 
 impl fmt::Display for InferenceFigures {

@@ -123,6 +123,9 @@ impl Report {
             {
                 failure.remedies.push("`ringwright plan` lists the layouts that fit.".into());
             }
+            if let [(ModelUse::Inference(server), _)] = &scenario.workload.models[..] {
+                inference::explain_out_of_memory(server, failure);
+            }
             if let Some(job) = scenario.workload.training() {
                 training::explain_out_of_memory(job, scenario.workload.ranks, failure);
             }

@@ -29,6 +29,9 @@ impl Display for Report {
             .map_or(String::new(), |fidelity| format!("; {} at {fidelity} fidelity", self.library));
         writeln!(f, "{}: {} rank{plural} on {}{model}", self.scenario, self.ranks, self.hardware)?;
         self.summary(f)?;
+        for breach in self.breaches.iter() {
+            writeln!(f, "Expectation breached: {breach}")?;
+        }
         for straggler in self.stragglers.iter().take(STRAGGLERS_SHOWN) {
             writeln!(f, "Straggler: {straggler}.")?;
         }
@@ -44,11 +47,8 @@ impl Display for Report {
         self.collectives(f)?;
         self.memory(f)?;
         self.communicators(f)?;
-        if !self.breaches.is_empty() || !self.warnings.is_empty() {
+        if !self.warnings.is_empty() {
             writeln!(f)?;
-        }
-        for breach in self.breaches.iter() {
-            writeln!(f, "Expectation breached: {breach}")?;
         }
         for warning in self.warnings.iter() {
             writeln!(f, "Warning: {warning}")?;
@@ -61,6 +61,12 @@ impl Report {
     fn summary(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let time = microseconds(self.time_us);
         let Some(failure) = &self.failure else {
+            if self.inference.is_some() {
+                return writeln!(
+                    f,
+                    "Fits. The KV cache takes most of what is listed as spare below."
+                );
+            }
             let checked =
                 if self.checked { " Every result was checked, and is right." } else { "" };
             let skipped = match self.skipped_passes {

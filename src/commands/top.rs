@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::sources::folder::{self, Folder};
 use crate::sources::sockets::Job;
 use crate::sources::{ras, recording};
-use crate::{metrics, output, viewing, watched};
+use crate::{library, metrics, output, viewing, watched};
 
 /// Snapshots of a job that waits, after which it has either moved on or been found stuck.
 const LOOKS: usize = 7;
@@ -118,6 +118,10 @@ fn open(Arguments { sources, ras, .. }: &Arguments) -> Result<Source, BadInput> 
                 ),
             ))
         }
+        [only] if library::is_alone_in(only) => Err(file_error(
+            only,
+            "no rank has written to it yet; each does from its first communicator on",
+        )),
         [first, ..] => {
             let job = ringwright_importers::last_snapshot(sources)?;
             Ok(Source::Ended(Box::new(Snapshot { title: first.display().to_string(), ..job })))

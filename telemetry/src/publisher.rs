@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, Once};
 use std::time::{Duration, Instant};
 
@@ -44,6 +45,13 @@ struct Publisher {
 
 static PUBLISHER: Mutex<Option<Publisher>> = Mutex::new(None);
 
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// A process that has given a call up keeps its diagnosis after its communicators have gone.
+pub fn note_failure() {
+    HAS_FAILED.store(true, Ordering::Relaxed);
+}
+
 /// The same for all processes that see each other's process ids.
 pub fn pid_namespace() -> &'static str {
     static NAME: LazyLock<String> = LazyLock::new(|| {
@@ -71,7 +79,8 @@ impl Publisher {
         let mut snapshot = (self.source)(matches!(self.end, Some((End::Exited, _))));
         if snapshot.ranks.is_empty() {
             snapshot = Snapshot { ledgers: Vec::new(), ..std::mem::take(&mut self.last) };
-            // Calls that were not stuck have finished since.
+            // Any other calls have finished since.
+            snapshot.diagnosis.take_if(|_| !HAS_FAILED.load(Ordering::Relaxed));
             let members = snapshot.groups.iter_mut().flat_map(|group| &mut group.members);
             for member in members.filter(|_| snapshot.diagnosis.is_none()) {
                 member.channels.clear();

@@ -216,8 +216,15 @@ pub fn whole_vectors_on_few_channels(fixture: &Fixture) {
             );
         }
     };
-    for transport in [Transport::Auto, Transport::Staged] {
-        let few = config(|config| (config.transport, config.max_channels) = (transport, Some(2)));
+    let ways = [
+        (Transport::Auto, Algorithm::TwoShot),
+        (Transport::Staged, Algorithm::TwoShot),
+        (Transport::Staged, Algorithm::OneShot),
+    ];
+    for (transport, algorithm) in ways {
+        let mut few = config(|config| config.max_channels = Some(2));
+        few.transport = transport;
+        few.algorithm = Some(algorithm);
         fixture.run(&few, body);
     }
 }

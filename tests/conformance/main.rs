@@ -99,6 +99,7 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
         && target.hardware != Hardware::HostDrivenHost;
     let has_local_peers = target.machines.is_none_or(|machines| machines < ranks)
         && target.pretended_nodes_of.is_none();
+    let is_one_node = target.machines.is_none_or(|count| count == 1) && !target.spans_nodes();
     let is_whole_suite = target.name != TWO_FULL_NODES;
     let sets = [
         (ANY_RANKS, true),
@@ -110,12 +111,7 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
             WHOLE_PLANS,
             is_plain && ranks > 1 && target.hardware != Hardware::Real(Backend::LevelZero),
         ),
-        (
-            ONE_NODE,
-            ranks > 1
-                && target.machines.is_none_or(|machines| machines == 1)
-                && !target.spans_nodes(),
-        ),
+        (ONE_NODE, ranks > 1 && is_one_node && target.transport.is_none()),
         (REGISTRATION, target.name == "cuda_processes"),
         (SHARED_MEMORY, ranks > 1 && has_local_peers && target.transport.is_none()),
     ];

@@ -79,6 +79,8 @@ class Queries(InFolder):
         )
         self.assertEqual(rows[2]["time_us"], alone["time_us"])
         self.assertEqual(rows[2]["memory.peak_bytes"], alone["memory"]["peak_bytes"])
+        levels = ringwright.sweep("llama-training", {"training.zero": ["fsdp"]})
+        self.assertEqual(levels[0]["training.zero"], "fsdp")
         with self.assertRaisesRegex(ringwright.Error, "a list of values for `library`"):
             ringwright.sweep(SCENARIO, {"library": "nccl"})
 
@@ -89,6 +91,8 @@ class Queries(InFolder):
         error = raised.exception
         self.assertEqual((error.file, error.line), (str(path), 2))
         self.assertEqual(error.cause, "unknown key `nodez`; did you mean `nodes`?")
+        with self.assertRaisesRegex(ringwright.Error, "^in `workload.all_reduce.size`: "):
+            ringwright.simulate({**SCENARIO, "workload": [{"all_reduce": {"size": "large"}}]})
 
     def test_a_failed_job_is_a_result_and_its_recording_has_the_diagnosis(self):
         steps = [{"only": {"ranks": [0, 1, 3], "steps": SCENARIO["workload"]}}]
@@ -104,6 +108,21 @@ class Queries(InFolder):
             flags = ["--scenario", path, "--sizes", "1M,1G", f"--set=cluster.link_rate={link_rate}"]
             log = self.file("log", command("bench", "all_reduce", *flags).stdout)
             self.assertEqual(ringwright.compare(log, SCENARIO)["healthy"], is_healthy)
+
+    def test_compare_takes_a_log_for_the_vendors_and_warns_of_another_gpu(self):
+        path = self.file("cluster.yaml", json.dumps(SCENARIO))
+        table = command("bench", "all_reduce", "--scenario", path, "--sizes", "1M,1G").stdout
+        rank = "#  Rank {0} Group 0 Pid 1 on node{1} device 0 [0x07] NVIDIA A100-SXM4-80GB\n"
+        log = self.file("log", "".join(rank.format(each, each // 8) for each in range(16)) + table)
+        verdict = ringwright.compare(log, {"cluster": SCENARIO["cluster"]})
+        self.assertTrue(verdict["library"].startswith("nccl"))
+        self.assertIn("the log is of a100", "".join(verdict["warnings"]))
+
+    def test_a_server_that_cannot_run_is_told_what_would_help(self):
+        plan = ringwright.plan("llama-serving", set={"expect.max_tpot": "1ms"})
+        self.assertIn("max_tpot is 1 ms, but", plan["nearest"])
+        report = ringwright.simulate("llama-serving", set={"inference.tp": 1})
+        self.assertIn("With `tp: 2` the weights take", "".join(report["failure"]["remedies"]))
 
     def test_a_plan_keeps_what_is_pinned(self):
         plan = ringwright.plan("llama-serving", pin="tp")

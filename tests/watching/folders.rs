@@ -79,6 +79,19 @@ fn odd_names_and_numbers_and_torn_files_stay_text() {
 }
 
 #[test]
+fn a_job_that_ends_right_after_a_long_wait_is_not_stuck() {
+    let folder = tempdir().unwrap();
+    let program =
+        [env!("CARGO_BIN_EXE_ringwright"), "run", "--backend", "host", "--processes", "2"];
+    let file = crate::common::scenario(
+        "{ cluster: { gpu: h100, gpus_per_node: 2 }, \
+         workload: [ only: { ranks: [1], steps: [compute: 3s] }, barrier ] }",
+    );
+    ringwright(&[&["exec", "--dir", path(&folder), "--"], &program[..], &[&file]].concat());
+    assert_eq!(json(&["top", path(&folder)], 0)["diagnosis"], Value::Null);
+}
+
+#[test]
 fn ringwrights_own_processes_write_to_a_folder_too() {
     let folder = tempdir().unwrap();
     let program =

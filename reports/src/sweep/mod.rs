@@ -63,7 +63,13 @@ impl Run {
 
     fn model_figures(&self) -> Option<String> {
         let training = self.report.training.as_ref().map(|figures| {
-            format!("{:.0} tokens/s, {:.0}% MFU", figures.tokens_per_second, 100.0 * figures.mfu)
+            let days = figures.days.map(|days| format!(", {days:.1} days")).unwrap_or_default();
+            let cost = figures.cost.map(|cost| format!(", cost {cost:.0}")).unwrap_or_default();
+            format!(
+                "{:.0} tokens/s, {:.0}% MFU{days}{cost}",
+                figures.tokens_per_second,
+                100.0 * figures.mfu
+            )
         });
         let inference = self.report.inference.as_ref();
         training.or(inference.map(|figures| {

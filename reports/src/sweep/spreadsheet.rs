@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{Run, Swept, number};
 
-const COLUMNS: [&str; 19] = [
+const COLUMNS: [&str; 21] = [
     "ranks",
     "outcome",
     "time_us",
@@ -25,6 +25,8 @@ const COLUMNS: [&str; 19] = [
     "ttft_us",
     "tpot_us",
     "output_tokens_per_second",
+    "days",
+    "cost",
 ];
 
 /// A spreadsheet would run text that starts like a formula.
@@ -57,6 +59,7 @@ fn row(run: &Run) -> impl Serialize {
         speeds.map(|speeds| speeds.ttft_us),
         speeds.map(|speeds| speeds.tpot_us),
         speeds.map(|speeds| speeds.output_tokens_per_second),
+        (training.and_then(|figures| figures.days), training.and_then(|figures| figures.cost)),
     )
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
-use ringwright_telemetry::publisher::EXTENSION;
+use ringwright_telemetry::publisher::{self, EXTENSION};
 use ringwright_telemetry::recording::Writer;
 use ringwright_telemetry::snapshot::Process;
 
@@ -42,6 +42,7 @@ fn dump(reason: impl FnOnce() -> String) {
 }
 
 pub fn on_failure(error: &Error) {
+    publisher::note_failure();
     dump(|| error.to_string());
 }
 

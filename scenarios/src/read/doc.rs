@@ -91,6 +91,10 @@ impl ScenarioDoc {
         Ok((scenario, model))
     }
 
+    pub fn names_a_library(&self) -> bool {
+        self.document.entries().is_ok_and(|all| all.iter().any(|(key, _)| key.is("library")))
+    }
+
     /// All but the workload and its faults, in a form that can be saved in any folder.
     pub fn hardware_yaml(&self) -> String {
         let mut document = self.document.clone();

@@ -105,8 +105,14 @@ pub fn read(node: &Node, cluster: &Cluster, folder: &Path, budget: Option<u64>) 
     let stage_layers =
         |node: &Node| node.list()?.iter().map(|layers| layers.number(0, MAX_WAYS)).collect();
     let gpu = weakest_gpu(cluster);
+    let mut model = model(fields.required("model")?, folder)?;
+    if data_type.bytes() == 1 {
+        model.warnings.push(format!(
+            "`dtype: {data_type}` stores all weights and activations so; training in fp8 is `precision: fp8`"
+        ));
+    }
     let job = Training {
-        model: model(fields.required("model")?, folder)?,
+        model,
         layout,
         stage_layers: fields.optional("stage_layers", stage_layers)?,
         framework,

@@ -11,7 +11,7 @@ use causes::Cause;
 use curve::{Curve, LARGE};
 use ringwright_importers::nccl_tests;
 use ringwright_scenarios::{Scenario, ScenarioDoc};
-use ringwright_sim::catalogue::Interconnect;
+use ringwright_sim::catalogue::{Catalogue, Gpu, Interconnect};
 use ringwright_text::table::right;
 use ringwright_text::{BadInput, SCHEMA, Table, file_error};
 use ringwright_types::operation::Collective;
@@ -64,6 +64,14 @@ struct Point {
     predicted_busbw_gbs: f64,
 }
 
+fn vendors_library(gpu: &Gpu) -> &'static str {
+    match &gpu.architecture {
+        name if name.starts_with("sm") => "nccl",
+        name if name.starts_with("gfx") => "rccl",
+        _ => "oneccl",
+    }
+}
+
 impl LogComparison {
     pub fn new(
         path: &Path,
@@ -74,6 +82,21 @@ impl LogComparison {
         let log = nccl_tests::read(path)?;
         let mut doc = ScenarioDoc::read(scenario, overrides)?.with(&["workload=[]".into()])?;
         let Scenario { cluster, mut warnings, .. } = doc.scenario()?;
+        let gpu = &cluster.node(0).gpu;
+        if !doc.names_a_library() && !log.is_of_ringwright {
+            let library = vendors_library(gpu);
+            doc = doc.with(&[format!("library={library}")])?;
+            warnings.push(format!(
+                "the scenario has no `library`, so the log is taken for {library}'s"
+            ));
+        }
+        let logged = log.gpu.as_ref().and_then(|name| Catalogue::built_in().gpu(name).ok());
+        if let Some(logged) = logged.filter(|logged| logged.architecture != gpu.architecture) {
+            warnings.push(format!(
+                "the log is of {} GPUs, and the scenario has {}",
+                logged.name, gpu.name
+            ));
+        }
         if let Some((ranks, nodes)) =
             log.size.filter(|&size| size != (cluster.ranks(), cluster.node_count()))
         {

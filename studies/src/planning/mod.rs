@@ -42,6 +42,9 @@ pub struct Search {
     pub layouts: Vec<Choice>,
     /// The least that a rank needs under any layout, without the library.
     least_bytes: u64,
+    /// How the layout with the fastest tokens misses the latency limits even with one client.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nearest: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -159,7 +162,10 @@ impl fmt::Display for Plan {
         for warning in self.warnings.iter() {
             writeln!(f, "Warning: {warning}")?;
         }
-        let Search { tried, simulated, layouts, least_bytes } = &self.search;
+        let Search { tried, simulated, layouts, least_bytes, nearest } = &self.search;
+        if let Some(nearest) = nearest {
+            return writeln!(f, "No layout keeps the limits of `expect`. {nearest}.");
+        }
         if layouts.is_empty() {
             return writeln!(
                 f,
@@ -176,7 +182,7 @@ impl fmt::Display for Plan {
         let fitting = layouts.len();
         write!(
             f,
-            "Of {tried} layouts, the {simulated} most promising were simulated, and {fitting} of those fit. The best:\n\n{table}"
+            "Of {tried} layouts, the {simulated} most promising were simulated, and {fitting} of those fit and keep `expect`. The best:\n\n{table}"
         )
     }
 }

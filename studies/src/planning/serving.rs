@@ -62,6 +62,19 @@ fn fullest(figures: &InferenceFigures, expect: &Expectations) -> Option<Inferenc
     best
 }
 
+/// By how much the layout with the fastest tokens misses the limits.
+fn nearest(
+    fitting: &[(InferenceFigures, u64)],
+    clients: u64,
+    expect: &Expectations,
+) -> Option<String> {
+    let loaded = fitting.iter().map(|(figures, _)| figures.with_concurrency(clients));
+    let timed = loaded.filter_map(|figures| Some((figures.speeds?.tpot_us, figures)));
+    let (_, fastest) = timed.min_by(|a, b| a.0.total_cmp(&b.0))?;
+    let breaches = fastest.breaches(expect).join("; ");
+    Some(format!("The fastest is {}. At a concurrency of {clients}, {breaches}", fastest.pool))
+}
+
 pub fn search(
     scenario: &Scenario,
     server: &Inference,
@@ -80,33 +93,35 @@ pub fn search(
     let least_bytes = least_bytes
         .ok_or_else(|| BadInput(format!("no layout is valid; in the last, {refusal}")))?;
     servers.retain(|server| weights(server) < server.gpu.memory);
-    let choice = |server: &Inference| {
+    let figures_of = |server: &Inference| {
         let workload = workload_of(ModelUse::Inference(server.clone()), scenario.cluster.ranks());
         let mut without_limits = scenario.with_workload(workload);
         without_limits.expect = Expectations { max_ttft: None, max_tpot: None, ..scenario.expect };
         let report = simulate(&without_limits, &SimOptions::default())?;
-        let figures = report.inference.as_ref().filter(|_| report.is_success());
-        let figures = figures.and_then(|figures| fullest(figures, &scenario.expect));
-        let is_wanted = |figures: &InferenceFigures| {
-            figures
-                .speeds
-                .is_some_and(|own| concurrency.is_none_or(|stated| stated <= own.concurrency))
-        };
-        Ok(figures.filter(is_wanted).map(|figures| Choice {
-            training: None,
-            inference: Some(figures),
-            headroom_bytes: report.memory.headroom_bytes,
-        }))
+        let figures = report.inference.clone().filter(|_| report.is_success());
+        Ok(figures.map(|figures| (figures, report.memory.headroom_bytes)))
     };
-    let choices = on_all_cores(&servers, progress, choice).into_iter();
-    let mut layouts =
-        choices.filter_map(Result::transpose).collect::<Result<Vec<_>, BadInput>>()?;
+    let fitting = on_all_cores(&servers, progress, figures_of).into_iter();
+    let fitting = fitting.filter_map(Result::transpose).collect::<Result<Vec<_>, BadInput>>()?;
+    let choice = |(figures, headroom_bytes): &(InferenceFigures, u64)| {
+        let figures = fullest(figures, &scenario.expect)?;
+        let served = figures.speeds?.concurrency;
+        let choice =
+            Choice { training: None, inference: Some(figures), headroom_bytes: *headroom_bytes };
+        concurrency.is_none_or(|stated| stated <= served).then_some(choice)
+    };
+    let mut layouts = Vec::from_iter(fitting.iter().filter_map(choice));
+    let nearest = if layouts.is_empty() {
+        nearest(&fitting, concurrency.unwrap_or(1), &scenario.expect)
+    } else {
+        None
+    };
     let rate = |choice: &Choice| {
         let speeds = choice.inference.as_ref().and_then(|figures| figures.speeds);
         speeds.map_or(0.0, |speeds| speeds.output_tokens_per_second)
     };
     layouts.sort_by(|a, b| rate(b).total_cmp(&rate(a)));
-    Ok(Search { tried, simulated: servers.len(), layouts, least_bytes })
+    Ok(Search { tried, simulated: servers.len(), layouts, least_bytes, nearest })
 }
 
 pub fn table(choices: &[Choice]) -> Table {

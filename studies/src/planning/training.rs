@@ -111,7 +111,8 @@ pub fn search(
     let jobs = best(jobs, MOST_ESTIMATED, &|done| progress(0.1 * done), roughly);
     let closely = |job: &Training| Some(estimate(job, ranks));
     let jobs = best(jobs, MOST_SIMULATED, &|done| progress(0.1 + 0.2 * done), closely);
-    let mut search = Search { tried, simulated: 0, layouts: Vec::new(), least_bytes };
+    let mut search =
+        Search { tried, simulated: 0, layouts: Vec::new(), least_bytes, nearest: None };
     for jobs in jobs.chunks(WANTED) {
         let reports = on_all_cores(jobs, &|done| progress(0.3 + 0.7 * done), |job| {
             let workload = workload_of(ModelUse::Training(job.clone()), ranks);

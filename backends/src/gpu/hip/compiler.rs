@@ -192,6 +192,10 @@ mod tests {
             {
                 assert!(listing.contains(mark), "{target} lacks {mark}");
             }
+            assert!(
+                !listing.contains("v_fma_mixlo") && !listing.contains("v_fma_mixhi"),
+                "{target}"
+            );
             assert!(!listing.contains("atomic_or") && !listing.contains("atomic_and"), "{target}");
         }
     }

@@ -45,7 +45,11 @@ pub fn model(node: &Node, folder: &Path) -> Read<Model> {
         Ok(_) => {
             let presets = presets();
             let named: Vec<_> = presets.iter().map(|(name, config)| (&**name, config)).collect();
-            node.with(|name| names::choose("model", &name.replace("3.1", "3"), &named).cloned())?
+            let with_hint =
+                |cause| format!("{cause} (A Hugging Face id or a config.json works too.)");
+            let choose =
+                |name: &str| names::choose("model", &name.replace("3.1", "3"), &named).cloned();
+            node.with(|name| choose(name).map_err(with_hint))?
         }
     };
     config.entries()?;
