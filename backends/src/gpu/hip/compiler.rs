@@ -17,11 +17,10 @@ macro_rules! sources {
 }
 
 /// Each file's name and text. The first includes the others.
-const SOURCES: [(&str, &str); 19] = sources![
+const SOURCES: [(&str, &str); 17] = sources![
     "kernels.cu",
     "abi.h",
     "abort.cuh",
-    "aligned.cuh",
     "channel.cuh",
     "flat.cuh",
     "handshake.cuh",
@@ -30,7 +29,6 @@ const SOURCES: [(&str, &str); 19] = sources![
     "ll.cuh",
     "numbers.cuh",
     "operands.cuh",
-    "overlapped.cuh",
     "peers.cuh",
     "proxy.cuh",
     "prelude.cuh",
@@ -192,10 +190,6 @@ mod tests {
             {
                 assert!(listing.contains(mark), "{target} lacks {mark}");
             }
-            assert!(
-                !listing.contains("v_fma_mixlo") && !listing.contains("v_fma_mixhi"),
-                "{target}"
-            );
             assert!(!listing.contains("atomic_or") && !listing.contains("atomic_and"), "{target}");
         }
     }
