@@ -36,7 +36,7 @@ fn everything_that_is_listed_simulates() {
             .map(|item| item["name"].as_str().unwrap().to_owned())
             .collect::<Vec<_>>()
     };
-    assert_eq!([names("gpus").len(), names("presets").len(), names("networks").len()], [45, 12, 8]);
+    assert_eq!([names("gpus").len(), names("presets").len(), names("networks").len()], [45, 13, 8]);
     let gpus = names("gpus").into_iter().map(|gpu| format!("gpu: {gpu}, gpus_per_node: 4"));
     let presets = names("presets").into_iter().map(|preset| format!("preset: {preset}"));
     let networks = names("networks")

@@ -98,7 +98,9 @@ fn a_plan_finds_the_most_throughput_within_the_latency_limits() {
     assert_eq!(report["inference"]["tpot_us"], layouts[0]["tpot_us"]);
 
     let strict = ["--set", "expect.max_tpot=1ms"];
-    assert!(ringwright(&[&["plan", &server][..], &strict].concat()).stdout.contains("None of"));
+    assert!(
+        ringwright(&[&["plan", &server][..], &strict].concat()).stdout.contains("No layout keeps")
+    );
     let report = json(&[&["sim", &server][..], &strict].concat(), 1);
     assert!(report["breaches"][0].as_str().unwrap().starts_with("max_tpot is 1 ms"));
 }
