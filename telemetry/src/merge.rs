@@ -62,7 +62,7 @@ impl Merger {
         let on_device = entries.iter().filter(|entry| !entry.on_host);
         known.context_bytes =
             on_device.fold(known.context_bytes, |left, entry| left.saturating_sub(entry.bytes));
-        let ledger = &mut ledgers[known.ledger];
+        let mut ledger = ledgers[known.ledger].clone();
         let is_communicator = |entry: &MemoryEntry| entry.holder == Holder::Communicator;
         let numbers =
             ledger.iter().filter(|entry| is_communicator(entry)).map(|entry| entry.number);
@@ -73,6 +73,8 @@ impl Merger {
             }
             ledger.push(entry);
         }
+        known.ledger = ledgers.len();
+        ledgers.push(ledger);
         number as u32
     }
 

@@ -114,7 +114,9 @@ def check_healthy(job, _):
 
 def check_leak(job, _):
     time.sleep(1.5)
-    entries = [each for ledger in job.top()["ledgers"] for each in ledger if not each["on_host"]]
+    top = job.top()
+    ledgers = [top["ledgers"][device["ledger"]] for device in top["devices"]]
+    entries = [each for ledger in ledgers for each in ledger if not each["on_host"]]
     lines = JOB.read_text().splitlines()
     leaked = {each["origin"] for each in entries if each["is_leaked"]}
     assert len(leaked) == 1, leaked

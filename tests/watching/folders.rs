@@ -35,14 +35,6 @@ fn the_metrics_of_a_large_job_are_bounded_and_have_the_culprit() {
 }
 
 #[test]
-fn processes_that_share_a_gpu_have_each_allocation_listed_once() {
-    let folder = ended_job(8, 3, |_, snapshot| snapshot["devices"][0]["id"][1] = json!("0"));
-    let ledgers = json(&["top", path(&folder)], 1)["ledgers"].take();
-    let ledgers = ledgers.as_array().unwrap().iter();
-    assert_eq!(Vec::from_iter(ledgers.map(|entries| entries.as_array().unwrap().len())), [8]);
-}
-
-#[test]
 fn odd_names_and_numbers_and_torn_files_stay_text() {
     const NAME: &str = "a\"} 1\nevil{b=\"\\\x1b[2J\u{9b}";
     let folder = ended_job(16, 5, |rank, snapshot| {

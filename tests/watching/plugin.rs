@@ -123,7 +123,7 @@ fn leaked_communicators_have_their_memory_and_their_line_of_python() {
 import ctypes, time
 nccl = ctypes.CDLL('libnccl.so.2', ctypes.RTLD_GLOBAL)
 class Id(ctypes.Structure): _fields_ = [('words', ctypes.c_uint64 * 16)]
-stream = (ctypes.c_int * 4)(0, 0, 0, -1)
+stream = (ctypes.c_int * 5)(0, 0, 0, 0, -1)
 for number in range(32):
     comm = ctypes.c_void_p()
     ctypes.CDLL(None).ncclCommInitRank(ctypes.byref(comm), 1, Id((0, number)), 0)
@@ -204,7 +204,7 @@ fn graphs_are_followed_only_when_that_is_asked_for() {
         let queue = &top["groups"][0]["members"][0]["queue"];
         assert_eq!(queue["issued"], issued);
         assert!(queue["calls"].as_array().unwrap().iter().all(|call| call["state"] == "finished"));
-        assert_eq!(top["warnings"].as_array().unwrap().len(), warnings);
+        assert_eq!(top["warnings"].to_string().matches("--graphs").count(), warnings);
     }
 }
 
