@@ -23,7 +23,7 @@ pub static PROFILER: Embedded = Embedded {
 };
 
 /// Whether the folder holds only what `--print-env` has put there.
-pub fn is_alone_in(folder: &Path) -> bool {
+pub fn is_only_libraries(folder: &Path) -> bool {
     let is_library = |entry: std::fs::DirEntry| {
         [NCCL.name, PROFILER.name].iter().any(|name| entry.file_name() == *name)
     };

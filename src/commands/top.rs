@@ -118,7 +118,7 @@ fn open(Arguments { sources, ras, .. }: &Arguments) -> Result<Source, BadInput> 
                 ),
             ))
         }
-        [only] if library::is_alone_in(only) => Err(file_error(
+        [only] if library::is_only_libraries(only) => Err(file_error(
             only,
             "no rank has written to it yet; each does from its first communicator on",
         )),

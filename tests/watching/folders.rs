@@ -70,31 +70,29 @@ fn odd_names_and_numbers_and_torn_files_stay_text() {
     assert_eq!(metrics.lines().find(|line| !series.is_match(line)), None);
 }
 
-#[test]
-fn a_job_that_ends_right_after_a_long_wait_is_not_stuck() {
+/// What `top` shows after two processes have run these steps under `exec`.
+fn after_own_processes(steps: &str) -> Value {
     let folder = tempdir().unwrap();
     let program =
         [env!("CARGO_BIN_EXE_ringwright"), "run", "--backend", "host", "--processes", "2"];
-    let file = crate::common::scenario(
-        "{ cluster: { gpu: h100, gpus_per_node: 2 }, \
-         workload: [ only: { ranks: [1], steps: [compute: 3s] }, barrier ] }",
-    );
-    ringwright(&[&["exec", "--dir", path(&folder), "--"], &program[..], &[&file]].concat());
-    assert_eq!(json(&["top", path(&folder)], 0)["diagnosis"], Value::Null);
+    let file = crate::common::scenario(&format!(
+        "{{ cluster: {{ gpu: h100, gpus_per_node: 2 }}, workload: [ {steps} ] }}"
+    ));
+    let finished =
+        ringwright(&[&["exec", "--dir", path(&folder), "--"], &program[..], &[&file]].concat());
+    assert_eq!(finished.status, Some(0), "{finished:?}");
+    json(&["top", path(&folder)], 0)
+}
+
+#[test]
+fn a_job_that_ends_right_after_a_long_wait_is_not_stuck() {
+    let top = after_own_processes("only: { ranks: [1], steps: [compute: 3s] }, barrier");
+    assert_eq!(top["diagnosis"], Value::Null);
 }
 
 #[test]
 fn ringwrights_own_processes_write_to_a_folder_too() {
-    let folder = tempdir().unwrap();
-    let program =
-        [env!("CARGO_BIN_EXE_ringwright"), "run", "--backend", "host", "--processes", "2"];
-    let file = crate::common::scenario(
-        "{ cluster: { gpu: h100, gpus_per_node: 2 }, workload: [ barrier, compute: 1200ms, barrier ] }",
-    );
-    let finished =
-        ringwright(&[&["exec", "--dir", path(&folder), "--"], &program[..], &[&file]].concat());
-    assert_eq!(finished.status, Some(0), "{finished:?}");
-    let top = json(&["top", path(&folder)], 0);
+    let top = after_own_processes("barrier, compute: 1200ms, barrier");
     assert_eq!(
         json!([top["library"], top["ranks"][1]["state"], top["groups"][0]["ranks"]]),
         json!(["ringwright", "finished", 2])

@@ -259,3 +259,13 @@ impl Model {
         blocks.max_by_key(|block| block.active_width).unwrap_or_default()
     }
 }
+
+/// Each entry has a divisor's name and value, and then those of what it must divide.
+fn check_divisions(divisions: &[(&str, u64, &str, u64)]) -> Result<(), String> {
+    for &(name, divisor, what, whole) in divisions {
+        if !whole.is_multiple_of(divisor) {
+            return Err(format!("{name} is {divisor}, which does not divide {what}, {whole}"));
+        }
+    }
+    Ok(())
+}

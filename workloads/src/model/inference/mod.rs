@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use self::pass::{Batch, Link};
 use super::script::{compute, repeat};
-use super::{Layer, Links, Model, Quantisation, Script, words};
+use super::{Layer, Links, Model, Quantisation, Script, check_divisions, words};
 use crate::{Group, Step};
 
 words! {
@@ -105,15 +105,11 @@ impl Pool {
             ("ep", ep, "the model's experts", model.experts()),
             ("ep", ep, "tp", tp),
         ];
-        match divisions.into_iter().find(|each| !each.3.is_multiple_of(each.1)) {
-            Some((name, divisor, what, whole)) => {
-                Err(format!("{name} is {divisor}, which does not divide {what}, {whole}"))
-            }
-            None if pp > model.depth() => {
-                Err(format!("pp is {pp}, and the model has {} layers", model.depth()))
-            }
-            None => Ok(()),
+        check_divisions(&divisions)?;
+        if pp > model.depth() {
+            return Err(format!("pp is {pp}, and the model has {} layers", model.depth()));
         }
+        Ok(())
     }
 
     /// Among how many ranks all but the experts is divided.

@@ -92,6 +92,11 @@ impl Layout {
         self.pp * self.vp
     }
 
+    /// Whether each rank has one stage, and runs one forward and one backward pass in turn.
+    pub fn has_plain_schedule(&self) -> bool {
+        self.vp == 1 && self.schedule == Schedule::OneForwardOneBackward
+    }
+
     /// The stages that a rank at this place of the pipeline holds.
     pub fn stages_of(&self, place: u64) -> Vec<u64> {
         match self.schedule {

@@ -19,7 +19,7 @@ use ringwright_sim::catalogue::Gpu;
 use ringwright_types::operation::DataType;
 use ringwright_types::units::MAX_BYTES;
 
-use super::{AttentionKernel, Layer, Links, Model, Precision};
+use super::{AttentionKernel, Layer, Links, Model, Precision, check_divisions};
 
 /// The most passes of all stages together, in a schedule that lists them one by one.
 const MOST_PASSES: u64 = 1 << 22;
@@ -80,11 +80,7 @@ impl Training {
             ("dp × micro_batch", dp * micro_batch, "global_batch", self.global_batch),
             ("tp × cp", if splits_heads { tp * cp } else { 1 }, "the attention heads", model.heads),
         ];
-        if let Some((name, divisor, what, whole)) =
-            divisions.into_iter().find(|each| !each.3.is_multiple_of(each.1))
-        {
-            return Err(format!("{name} is {divisor}, which does not divide {what}, {whole}"));
-        }
+        check_divisions(&divisions)?;
         self.check_pipeline()?;
         if self.precision.speedup(&self.gpu) == 0.0 {
             return Err(format!(
@@ -107,7 +103,7 @@ impl Training {
         let depth = self.model.depth();
         let stages = self.layout.stages();
         let micro_batches = self.micro_batches();
-        let is_plain = vp == 1 && schedule == Schedule::OneForwardOneBackward;
+        let is_plain = self.layout.has_plain_schedule();
         let is_dual = schedule == Schedule::DualPipe;
         let listed = self.stage_layers.as_deref();
         let cause = if pp > depth {

@@ -36,7 +36,7 @@ impl Training {
 impl Writer<'_, '_> {
     fn step(&mut self, place: u64) -> Vec<Step> {
         let layout = self.job.layout;
-        let is_plain = layout.vp == 1 && layout.schedule == Schedule::OneForwardOneBackward;
+        let is_plain = layout.has_plain_schedule();
         let first_stages = if layout.schedule == Schedule::DualPipe { 2 } else { 1 };
         let mut steps = self.prefetch(&layout.stages_of(place)[..first_stages]);
         if layout.vp == 1 {
