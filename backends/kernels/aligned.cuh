@@ -4,6 +4,7 @@
 // threads takes a piece at a time, and loads all of it before it stores any.
 #pragma once
 #include "reduce_copy.cuh"
+#include "wait.cuh"
 
 constexpr int VECTORS_IN_FLIGHT = 16;
 constexpr u32 MOST_ALIGNED_SOURCES = 8;
@@ -24,7 +25,16 @@ struct AlignedOp {
 struct Rotation {
   u32 next_piece;
   u32 groups;
+  // Whether a group instead claims each further piece from the comm buffer's counter. The groups
+  // are then those of all channels, and the op is one run.
+  bool claims;
 };
+
+// There is one claim for each piece that is moved, so the last returns the counter to 0.
+INLINE u32 claim_piece(u32 pieces) {
+  bool is_first_thread = reread_thread_index() % GROUP == 0;
+  return is_first_thread ? count_round(block_state.comm.buffer + COMM_FINISHED_COUNT, pieces) : 0;
+}
 
 // Whether `move_aligned` can reduce like this. Only a power of two has an exact reciprocal.
 INLINE bool is_plain_sum(const Reduction& reduction) {
@@ -73,7 +83,9 @@ OUTLINED u32 move_pieces(const AlignedOp op, const Runs runs, u64 longest, Rotat
 #pragma unroll 1
   for (u64 run = 0; run < longest; run += runs.stride, piece -= pieces) {
 #pragma unroll 1
-    for (; piece < pieces; piece += rotation.groups) {
+    for (u32 base = 0; piece < pieces;
+         piece = (rotation.claims ? from_first_thread(base) : base) + rotation.groups) {
+      base = rotation.claims ? claim_piece(pieces) : piece;
       // Neighbouring groups serve different copies, so that all links are busy at once.
       u32 row = SOURCES == 1 ? piece / op.copies : piece;
       u32 first = op.first + (SOURCES == 1 ? piece - row * op.copies : 0);

@@ -9,12 +9,20 @@ import argparse
 import importlib.metadata
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
 # Each serves its whole generation: Ampere and Ada, Hopper, and the two kinds of Blackwell.
 CAPABILITIES = {"kernels": [80, 90, 100, 120], "multicast": [90, 100]}
+
+
+def for_capability(ptx: str, capability: int) -> str:
+    """The PTX has as comments the instructions that older GPUs lack. `images.rs` does the same."""
+    if capability < 90:
+        return ptx
+    return ptx.replace(".target sm_75", ".target sm_90", 1).replace("// sm_90: ", "")
 
 
 def assemble_module(module: str, folder: Path) -> None:
@@ -28,7 +36,10 @@ def assemble_module(module: str, folder: Path) -> None:
 
     def assemble(capability: int) -> None:
         cubin = folder / f"{capability}.cubin"
-        subprocess.run([ptxas, f"-arch=sm_{capability}", ptx, "-o", cubin], check=True)
+        with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+            file.write(for_capability(ptx.read_text(), capability))
+            file.flush()
+            subprocess.run([ptxas, f"-arch=sm_{capability}", file.name, "-o", cubin], check=True)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(assemble, CAPABILITIES[module]))

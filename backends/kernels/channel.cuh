@@ -10,7 +10,8 @@
 // The running channel's scratch buffer.
 __shared__ u64 own_scratch;
 
-enum Outcome { PROCEEDS, FALLS_BACK, FAILED_BEFORE_HANDSHAKE, FAILED };
+// How far a channel has come. The last two are failures.
+enum Outcome { UNOPENED, PROCEEDS, FALLS_BACK, ENDED, FAILED_BEFORE_HANDSHAKE, FAILED };
 
 INLINE bool is_failure(Outcome outcome) { return outcome >= FAILED_BEFORE_HANDSHAKE; }
 
@@ -101,21 +102,28 @@ INLINE void start_channel(const DevComm& comm, const Work& work, const Plan& pla
   }
 }
 
-INLINE void end_channel(const DevComm& comm, const Work& work, const Plan& plan, u32 number,
-                        Outcome outcome) {
+INLINE void release_channel(const DevComm& comm, const Work& work, const Plan& plan, u32 number,
+                            Outcome outcome) {
   release_scratch(comm, own_scratch);
-  if (outcome != PROCEEDS) {
-    return;
+  if (outcome == PROCEEDS && !plan.is_direct && work.is_collective && own_scratch == comm.scratch) {
+    mark_finished(comm, number, work.channels);
   }
+}
+
+// Shows observers that the channel has done its work.
+INLINE void record_channel(const DevComm& comm, const Work& work, const Plan& plan, u32 number) {
   if (comm.buffer != 0) {
     close_record(__fdividef(plan.end, work.channels));
   }
   if (number == 0 && !plan.is_direct && !work.is_eager) {
-    atomicAdd((u64*)(comm.buffer + COMM_STAGED_BYTES) + work.call_kind, plan.end);
+    add_to_word(comm.buffer + COMM_STAGED_BYTES + 8 * work.call_kind, plan.end);
   }
-  if (!plan.is_direct && work.is_collective && own_scratch == comm.scratch) {
-    mark_finished(comm, number, work.channels);
-  }
+}
+
+// If any rank has started direct and any cannot, all restart through scratch. The kinds are those
+// of two ranks' handshakes.
+INLINE bool must_restart(bool is_direct, u64 own_kind, u64 peer_kind) {
+  return is_direct ? !(own_kind & peer_kind & PEER_ACCESSIBLE) : peer_kind & PEER_ACCESSIBLE;
 }
 
 // Looks for a failure after the block has marked the operation as open. `abort_channel` relies on
@@ -177,20 +185,18 @@ INLINE Outcome open_channel(Resolver& resolver) {
 
   u64 kind = is_direct ? work.signature[0] : work.signature[0] & SIGNATURE_MASK;
   resolver.each_peer([&](const Peer& peer) { resolver.send_handshake(peer, kind); });
-  // If any rank started zero-copy and any cannot, all restart through scratch.
-  bool must_restart = is_direct && !(kind & PEER_ACCESSIBLE);
+  bool restarts = must_restart(is_direct, kind, kind);
   resolver.each_peer([&](const Peer& peer) {
     const Handshake handshake = receive_handshake<true>(comm, resolver.incoming_handshake(peer),
                                                         peer.rank, peer.sequence, work.signature);
     has_failed |= handshake.kind == 0;
-    bool is_peer_staged = !(handshake.kind & PEER_ACCESSIBLE);
-    must_restart |= is_direct == is_peer_staged;
+    restarts |= must_restart(is_direct, kind, handshake.kind);
     resolver.keep_addresses(peer, handshake);
   });
   if (__syncthreads_or(has_failed)) {
     return FAILED;
   }
-  return work.has_fallback && __syncthreads_or(must_restart) ? FALLS_BACK : PROCEEDS;
+  return work.has_fallback && __syncthreads_or(restarts) ? FALLS_BACK : PROCEEDS;
 }
 
 // Passes the exit barrier, or ends after a failure, and releases the scratch. Returns false on
@@ -228,19 +234,24 @@ INLINE bool close_channel(Resolver& resolver, Outcome outcome) {
     return false;
   }
   if (is_control_thread()) {
-    end_channel(comm, work, resolver.plan(), resolver.number, outcome);
+    release_channel(comm, work, resolver.plan(), resolver.number, outcome);
+  }
+  if (is_control_thread() && outcome == PROCEEDS) {
+    record_channel(comm, work, resolver.plan(), resolver.number);
   }
   return !is_failure(outcome);
 }
 
-// Runs every `stride`th channel of a work, from `first` on. Returns false on failure.
+// Runs every `stride`th channel of a work, from `first` on. The caller may have opened that one
+// itself, with this outcome. Returns false on failure.
 template <class Resolver>
-INLINE bool run_channels(const DevComm& comm, const Work& work, u32 first, u32 stride) {
+INLINE bool run_channels(const DevComm& comm, const Work& work, u32 first, u32 stride,
+                         Outcome opened = UNOPENED) {
   bool is_fallback = work.starts_with_fallback;
 #pragma unroll 1
-  for (u32 number = first; number < work.channels;) {
+  for (u32 number = first; number < work.channels; opened = UNOPENED) {
     Resolver resolver = {comm, work, number, is_fallback};
-    Outcome outcome = resolver.open();
+    Outcome outcome = opened == UNOPENED ? resolver.open() : opened;
     if (outcome == PROCEEDS) {
       if (is_control_thread()) {
         start_channel(comm, work, resolver.plan(), number);

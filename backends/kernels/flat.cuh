@@ -12,6 +12,9 @@ struct PeerSlot {
 };
 __shared__ PeerSlot peer_slots[MAX_FLAT_RANKS];
 
+// An offset within a run has 32 bits.
+constexpr u64 MOST_SHARED_BYTES = 1ull << 31;
+
 struct FlatResolver {
   const DevComm& comm;
   const Work& work;
@@ -138,8 +141,40 @@ struct FlatResolver {
     return can;
   }
 
+  // Whether all channels can take the pieces of a direct op as they become free. Multiprocessors
+  // differ in speed, and with equal shares the slowest would set the time.
+  INLINE bool can_share_op() const {
+    bool can = plan().is_direct && end_op() == 1 && plan().chunks > work.channels &&
+               plan().shard_end < MOST_SHARED_BYTES && can_overlap();
+#pragma unroll 1
+    for (u32 peer = 0; can && peer < comm.ranks; peer++) {
+      const u64* addresses = peer_slots[peer].addresses;
+      can = peer == comm.rank || (addresses[0] | addresses[1]) % sizeof(Vector) == 0;
+    }
+    return can;
+  }
+
+  // Any channel's handshake shows that a peer's buffers are ready, and the peer's launch ends only
+  // after the exit barriers of all.
+  INLINE void share_op() const {
+    const FlatResolver from_start = {comm, work, 0, false};
+    if (has_peer_slot()) {
+      from_start.served_operand(0, 1).resolve(chunks(), 0, 0, step_signals[0][threadIdx.x]);
+    }
+    __syncthreads();
+    constexpr u32 GROUPS = THREADS / GROUP;
+    const Rotation rotation = {number * GROUPS + threadIdx.x / GROUP, work.channels * GROUPS, true};
+    const AlignedOp op = aligned_op(work.reduction, flat().headers[0], 0);
+    move_aligned(work.reduction.data_type, op, ONE_RUN, plan().shard_end, rotation);
+    __syncthreads();
+  }
+
   // Returns false on failure.
   INLINE bool run_ops() const {
+    if (can_share_op()) {
+      share_op();
+      return true;
+    }
     u32 iterations = this->iterations();
     if (iterations > 1 && can_overlap()) {
       return run_overlapped(*this, iterations);
@@ -168,12 +203,13 @@ struct FlatResolver {
   }
 };
 
-INLINE void run_flat(const PlanArgs& args) {
+// The block's first channel has been opened with this outcome, or not at all.
+INLINE void run_flat(const PlanArgs& args, Outcome opened) {
 #pragma unroll 1
-  for (u32 first = 0;; first += (sizeof(Work) + sizeof(FlatPlans)) / 8) {
+  for (u32 first = 0;; first += (sizeof(Work) + sizeof(FlatPlans)) / 8, opened = UNOPENED) {
     const Work& work = *(const Work*)(args.words + first);
-    if (!run_channels<FlatResolver>(args.comm, work, blockIdx.x, gridDim.x) || !work.is_followed ||
-        !pass_grid_barrier(args.comm)) {
+    if (!run_channels<FlatResolver>(args.comm, work, blockIdx.x, gridDim.x, opened) ||
+        !work.is_followed || !pass_grid_barrier(args.comm)) {
       return;
     }
   }

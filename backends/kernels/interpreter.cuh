@@ -245,6 +245,7 @@ INLINE void interpret(const PlanArgs& args) {
   if (is_control_thread()) {
     op_header.own_input = NONE;
   }
+  await_previous_kernel();
   __syncthreads();
   if (threadIdx.x == THREADS / 2 && plan_args.comm.net_buffer != 0) {
     own_host_pool = *(const u64*)(plan_args.comm.buffer + COMM_HOST_POOL);

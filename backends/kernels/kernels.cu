@@ -1,6 +1,6 @@
 // The entry points. `build_ptx.py` compiles this file into the embedded `kernels.ptx`, and the
 // HIP backend compiles it at run time.
-#include "flat.cuh"
+#include "first_channel.cuh"
 #include "interpreter.cuh"
 #include "ll.cuh"
 #include "signals.cuh"
@@ -11,27 +11,33 @@
 // One kernel serves both kinds of plan, since each kernel has its own copy of the reductions.
 KERNEL __launch_bounds__(THREADS, 1) run_plans(BY_VALUE PlanArgs args) {
   if (IN_PLACE(args).comm.interpreted_words == 0) {
-    run_flat(IN_PLACE(args));
+    if (Outcome outcome = run_first_channel(IN_PLACE(args)); outcome != ENDED) {
+      run_flat(IN_PLACE(args), outcome);
+    }
   } else {
     interpret(IN_PLACE(args));
   }
 }
 
 KERNEL __launch_bounds__(MAX_LL_RANKS* LL_ROW_THREADS, 1) run_ll(BY_VALUE LlArgs args) {
+  await_previous_kernel();
   run_ll_channels<false, 1>(IN_PLACE(args));
 }
 
 KERNEL __launch_bounds__(MAX_LL_RANKS* LL_ROW_THREADS, 1) run_wide_ll(BY_VALUE LlArgs args) {
+  await_previous_kernel();
   run_ll_channels<false, WIDE_LL_WORDS>(IN_PLACE(args));
 }
 
 // A kernel of its own keeps the network's branches out of the shortest path within a node.
 KERNEL __launch_bounds__(MAX_LL_RANKS* LL_ROW_THREADS, 1)
     run_ll_with_network(BY_VALUE LlArgs args) {
+  await_previous_kernel();
   run_ll_channels<true, 1>(IN_PLACE(args));
 }
 
 KERNEL __launch_bounds__(MAX_LL_RANKS* LL_ROW_THREADS, 1) run_ll_group(BY_VALUE LlGroupArgs args) {
+  await_previous_kernel();
   run_ll_members(IN_PLACE(args));
 }
 

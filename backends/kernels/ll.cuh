@@ -67,17 +67,38 @@ INLINE u64 reduce_column(const u64* column, u32 row_words, u32 ranks, const Redu
   return word;
 }
 
-INLINE u64 reduced_word(const LlArgs& args, const u64* column, u32 row_words) {
-  u64 word;
-#define REDUCE_COLUMN(F) word = reduce_column<F>(column, row_words, args.comm.ranks, args.reduction)
-  // The switch's jump table is a cache miss, which the commonest types are spared.
-  if (args.reduction.data_type == F32) {
-    REDUCE_COLUMN(Native<float>);
-  } else if (args.reduction.data_type == BF16) {
-    REDUCE_COLUMN(Bfloat16);
-  } else {
-    FOR_TYPE(args.reduction.data_type, REDUCE_COLUMN);
+template <class F>
+INLINE u64 sum_column(const u64* column, u32 row_words, u32 ranks, f64 divisor) {
+  u64 words[MAX_LL_RANKS] = {};
+#pragma unroll
+  for (u32 rank = 0; rank < MAX_LL_RANKS; rank++) {
+    if (rank < ranks) {
+      words[rank] = column[rank * row_words];
+    }
   }
+  Totals<F, 1> totals = {};
+#pragma unroll
+  for (u32 rank = 0; rank < MAX_LL_RANKS; rank++) {
+    if (rank == 0 || rank < ranks) {
+      totals.accumulate(&words[rank], SUM, rank == 0);
+    }
+  }
+  totals.finish(words, divisor);
+  return words[0];
+}
+
+INLINE u64 reduced_word(const LlArgs& args, const u64* column, u32 row_words) {
+  const Reduction& reduction = args.reduction;
+  // The switch's jump table is a cache miss, which the commonest reductions are spared.
+  if (reduction.op == SUM && reduction.data_type == F32) {
+    return sum_column<Native<float>>(column, row_words, args.comm.ranks, reduction.divisor);
+  }
+  if (reduction.op == SUM && reduction.data_type == BF16) {
+    return sum_column<Bfloat16>(column, row_words, args.comm.ranks, reduction.divisor);
+  }
+  u64 word;
+#define REDUCE_COLUMN(F) word = reduce_column<F>(column, row_words, args.comm.ranks, reduction)
+  FOR_TYPE(reduction.data_type, REDUCE_COLUMN);
 #undef REDUCE_COLUMN
   return word;
 }
@@ -141,7 +162,7 @@ INLINE bool receive_words(u64 buffer, u32 peer, u32 bytes, u64* words) {
 
 // Returns false on failure.
 template <bool HAS_NETWORK, int WORDS>
-INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
+INLINE bool run_ll_channel(const LlArgs& args, u32 number, bool is_last) {
   __shared__ u64 received[MAX_LL_RANKS * LL_ROW_THREADS * WORDS];
   u32 row_words = WORDS == 1 ? LL_ROW_THREADS : WORDS * blockDim.x;
   const DevComm& comm = args.comm;
@@ -156,8 +177,10 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   bool receives = has_word && row.receive_offset != NONE;
   bool does_handshake = is_own_row && threadIdx.x < comm.ranks && peer != comm.rank;
 
+  // These loads come first, so that they overlap with all that is worked out before the barrier.
+  u64 sequence_address = channel.sequence_address(peer);
+  u64 sequence_word = load_relaxed(sequence_address);
   u64 earlier_failure = load_relaxed(comm.buffer + COMM_FAILURE);
-  u64 sequence = channel.sequence(peer);
   u64 words[WORDS] = {};
   if (sends) {
     each_word<WORDS>(length, [&](int i, u32 offset, u32 bytes) {
@@ -170,7 +193,22 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
     reset_block_state(comm);
     select_record(channel, args.signature);
   }
+  u64 peer_buffer = args.peers[peer].comm_buffer;
+  bool is_remote = HAS_NETWORK && peer_buffer == 0;
+  u64 outbox = ll_buffer<true>(args, number, peer, comm.rank, LL_OUTBOX);
+  // These are the first of two places, which are used alternately.
+  u64 outgoing = peer_buffer + ll_buffer<false>(args, number, comm.rank, peer, 0);
+  u64 incoming = is_remote ? comm.net_buffer + ll_buffer<true>(args, number, peer, comm.rank, 0)
+                           : comm.buffer + ll_buffer<false>(args, number, peer, comm.rank, 0);
+  if (is_own_row) {
+    outgoing = channel.peer_pad(peer_buffer);
+    incoming = is_remote ? channel.net_pad(peer) : channel.own_pad(peer);
+  }
+  outgoing = computed_here(outgoing);
+  incoming = computed_here(incoming);
+  u64 output = computed_here(args.output + row.receive_offset + offset_of_channel);
   __syncthreads();
+  u64 sequence = computed_here(sequence_word) / 2 + 1;
   if (args.reduction.scaling != UNSCALED) {
     each_word<WORDS>(length, [&](int i, u32, u32) {
       words[i] = scaled_word(words[i], args.reduction.data_type, scale_of(args.reduction));
@@ -178,15 +216,12 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   }
 
   bool has_failed = earlier_failure != 0;
-  u64 peer_buffer = args.peers[peer].comm_buffer;
-  bool is_remote = HAS_NETWORK && peer_buffer == 0;
   u32 index = (u32)sequence % 2;
-  u64 outbox = ll_buffer<true>(args, number, peer, comm.rank, LL_OUTBOX);
+  u32 buffer_offset = index * (u32)args.buffer_words * LlPacket::BYTES;
   if (has_failed) {
     note_failure(earlier_failure);
   } else if (!is_own_row && sends) {
-    u64 buffer = is_remote ? comm.net_buffer + outbox
-                           : peer_buffer + ll_buffer<false>(args, number, comm.rank, peer, index);
+    u64 buffer = is_remote ? comm.net_buffer + outbox : outgoing + buffer_offset;
     each_word<WORDS>(length, [&](int i, u32, u32) {
       LlPacket::write(buffer + column_of(i) * LlPacket::BYTES, words[i]);
     });
@@ -208,20 +243,16 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
     push_signal(channel, peer, sequence, put);
   }
   if (!has_failed && !is_own_row && receives) {
-    u64 buffer = is_remote ? comm.net_buffer + ll_buffer<true>(args, number, peer, comm.rank, index)
-                           : comm.buffer + ll_buffer<false>(args, number, peer, comm.rank, index);
-    has_failed = !receive_words<WORDS>(buffer, peer, length, words);
+    has_failed = !receive_words<WORDS>(incoming + buffer_offset, peer, length, words);
   } else if (!has_failed && does_handshake) {
     const u64* signature = args.signature;
     if (is_remote) {
       push_handshake(channel, peer, sequence, signature[0], signature[1], 0);
     } else {
-      u64 outgoing = handshake_in(channel.peer_pad(peer_buffer), sequence);
-      store_handshake(outgoing, sequence, signature[0], signature[1], 0, 0);
+      store_handshake(handshake_in(outgoing, sequence), sequence, signature[0], signature[1], 0, 0);
     }
-    u64 incoming =
-        handshake_in(is_remote ? channel.net_pad(peer) : channel.own_pad(peer), sequence);
-    has_failed = receive_handshake<false>(comm, incoming, peer, sequence, signature).kind == 0;
+    u64 at = handshake_in(incoming, sequence);
+    has_failed = receive_handshake<false>(comm, at, peer, sequence, signature).kind == 0;
     if (is_remote && !has_failed && args.peers[peer].send_offset != NONE && length != 0) {
       has_failed = !wait_for_put(channel, peer, sequence, 1);
     }
@@ -231,10 +262,13 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   });
   has_failed = __syncthreads_or(has_failed);
   if (does_handshake) {
-    channel.commit_sequence(peer, sequence);
+    store_relaxed(sequence_address, 2 * sequence);
   }
   if (has_failed) {
     return false;
+  }
+  if (is_last && number + gridDim.x >= args.channels) {
+    let_next_kernel_start();
   }
   if (keeps_record) {
     close_record(args.chunk_bytes);
@@ -245,17 +279,17 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   }
   each_word<WORDS>(length, [&](int i, u32 offset, u32 bytes) {
     u64 word = args.reduces ? reduced_word(args, received + column_of(i), row_words) : words[i];
-    store_word(args.output + row.receive_offset + offset_of_channel + offset, bytes, word);
+    store_word(output + offset, bytes, word);
   });
   return true;
 }
 
-// Returns false on failure.
+// `is_last` says that the launch has no collective after this one. Returns false on failure.
 template <bool HAS_NETWORK, int WORDS>
-INLINE bool run_ll_channels(const LlArgs& args) {
+INLINE bool run_ll_channels(const LlArgs& args, bool is_last = true) {
 #pragma unroll 1
   for (u32 channel = blockIdx.x; channel < args.channels; channel += gridDim.x) {
-    if (run_ll_channel<HAS_NETWORK, WORDS>(args, channel)) {
+    if (run_ll_channel<HAS_NETWORK, WORDS>(args, channel, is_last)) {
       continue;
     }
     if (threadIdx.x == 0 && threadIdx.y == 0) {
@@ -270,7 +304,7 @@ INLINE void run_ll_members(const LlGroupArgs& args) {
 #pragma unroll 1
   for (u32 member = 0; member < args.count; member++) {
     if ((member > 0 && !pass_grid_barrier(args.members[0].comm)) ||
-        !run_ll_channels<false, WIDE_LL_WORDS>(args.members[member])) {
+        !run_ll_channels<false, WIDE_LL_WORDS>(args.members[member], member + 1 == args.count)) {
       return;
     }
   }

@@ -43,8 +43,13 @@ INLINE u64 change_bits(u64* word, u64 kept, u64 set) {
     old = seen;
   }
 }
-#define atomicOr(word, bits) change_bits(word, ~0ull, bits)
-#define atomicAnd(word, bits) change_bits(word, bits, 0)
+INLINE u64 set_bits(u64 at, u64 bits) { return change_bits((u64*)at, ~0ull, bits); }
+INLINE void clear_bits(u64 at, u64 bits) { change_bits((u64*)at, ~bits, 0); }
+INLINE void add_to_word(u64 at, u64 amount) { atomicAdd((u64*)at, amount); }
+// Returns the count, and raises it modulo `period`.
+INLINE u32 count_round(u64 at, u32 period) { return atomicInc((u32*)at, period - 1); }
+// Gives each 32 threads the value of their first.
+INLINE u32 from_first_thread(u32 value) { return __shfl(value, 0, 32); }
 
 INLINE u64 load_relaxed(u64 at) {
   return __hip_atomic_load(GLOBAL(u64, at), __ATOMIC_RELAXED, SYSTEM);
@@ -98,7 +103,11 @@ INLINE u64 nanoseconds() { return wall_clock64() * NANOSECONDS_PER_TICK; }
 INLINE void back_off() { __builtin_amdgcn_s_sleep(1); }
 INLINE void pause() { back_off(); }
 INLINE u32 reread_thread_index() { return threadIdx.x; }
+INLINE u32 reread_block_index() { return blockIdx.x; }
 INLINE void keep_earlier_loads() {}
+INLINE u64 computed_here(u64 value) { return value; }
+INLINE void await_previous_kernel() {}
+INLINE void let_next_kernel_start() {}
 
 #else
 
@@ -123,6 +132,29 @@ INLINE void store_relaxed(u64 at, u64 word) {
 INLINE void store_release(u64 at, u64 word) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(word) : "memory");
 }
+// CUDA's own atomics would wait for an answer that nothing uses, to learn the pointer's kind.
+INLINE u64 set_bits(u64 at, u64 bits) {
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(at), "l"(bits)
+               : "memory");
+  return old;
+}
+INLINE void clear_bits(u64 at, u64 bits) {
+  asm volatile("red.relaxed.gpu.global.and.b64 [%0], %1;" ::"l"(at), "l"(~bits) : "memory");
+}
+INLINE void add_to_word(u64 at, u64 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(amount) : "memory");
+}
+INLINE u32 count_round(u64 at, u32 period) {
+  u32 count;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(count)
+               : "l"(at), "r"(period - 1));
+  return count;
+}
+INLINE u32 from_first_thread(u32 value) { return __shfl_sync(~0u, value, 0); }
 INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 // A full fence also keeps earlier stores before later loads.
@@ -192,10 +224,25 @@ INLINE void back_off() { __nanosleep(200); }
 INLINE void pause() { __nanosleep(20); }
 // The assembler would save registers by putting some loads off until others have returned.
 INLINE void keep_earlier_loads() { __syncwarp(__activemask()); }
+// The compiler would put a computation off until its use, which may be after a wait.
+INLINE u64 computed_here(u64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+// A kernel may start before the stream's previous one has ended. No thread may touch global memory
+// or end before this wait. The host makes instructions of these comments for GPUs that have them.
+INLINE void await_previous_kernel() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+// The next kernel's blocks may then take multiprocessors, so all peers' must be running already.
+INLINE void let_next_kernel_start() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
 // The compiler cannot keep what is derived from this in a register, and so never spills it.
 INLINE u32 reread_thread_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+INLINE u32 reread_block_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
 }
 

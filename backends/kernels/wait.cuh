@@ -63,7 +63,7 @@ INLINE void record_iterations(u64 done, u64 total) {
 INLINE void close_record(u64 moved_bytes) {
   store_relaxed(block_state.record, 0);
   // An empty operation must show as progress too.
-  atomicAdd((u64*)(block_state.record + RECORD_MOVED), moved_bytes + (moved_bytes == 0));
+  add_to_word(block_state.record + RECORD_MOVED, moved_bytes + (moved_bytes == 0));
 }
 
 // A failure that a remote rank has passed on, or 0. It is a read over PCIe.

@@ -238,6 +238,16 @@ API cuLaunchKernel(Kernel* kernel, unsigned count, unsigned, unsigned, unsigned 
   });
 }
 
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Stream* stream;
+};
+// Its attributes only allow a kernel to start early.
+API cuLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, char** parameters, void* extra) {
+  return cuLaunchKernel(kernel, config->grid[0], 1, 1, config->block[0], config->block[1], 1, 0,
+                        config->stream, parameters, extra);
+}
+
 API cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = CAPACITY, OK; }
 API cuMemAlloc_v2(void** address, size_t bytes) { return allocate(address, bytes, DEVICE); }
 API cuMemHostAlloc(void** address, size_t bytes, unsigned) {

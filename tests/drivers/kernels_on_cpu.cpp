@@ -24,6 +24,8 @@ struct Block {
   void* scheduler;
   unsigned running, polls;
   bool votes, vote_result;
+  // For each 32 threads, how often they have come to a shuffle, and its last two values.
+  unsigned arrivals[32], shuffled[32][2];
 };
 
 thread_local Block* block;
@@ -45,6 +47,26 @@ void poll() {
 bool __syncthreads_or(bool vote) {
   block->votes |= vote, block->fibers[block->running].waits = true;
   return give_way(), block->vote_result;
+}
+
+unsigned __shfl(unsigned value, unsigned lane, unsigned width) {
+  unsigned group = block->running / width;
+  unsigned round = block->arrivals[group]++ / width;
+  if (block->running % width == lane) {
+    block->shuffled[group][round % 2] = value;
+  }
+  while (block->arrivals[group] / width == round) {
+    give_way();
+  }
+  return block->shuffled[group][round % 2];
+}
+
+unsigned atomicInc(unsigned* count, unsigned last) {
+  unsigned old = __atomic_load_n(count, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(count, &old, old >= last ? 0 : old + 1, false,
+                                      __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+  return old;
 }
 
 unsigned long long wall_clock64() {

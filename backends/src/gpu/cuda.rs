@@ -15,6 +15,8 @@ use super::status::{Status, with_result};
 
 /// CUDA 12.0, the oldest driver that accepts the embedded PTX.
 const OLDEST_DRIVER: c_int = 12_000;
+/// From CUDA 12.3 on, a graph can hold a programmatic dependent launch.
+const DEPENDENT_LAUNCH_DRIVER: c_int = 12_030;
 
 /// Like the shared macros of these names, for a function that HIP lacks.
 macro_rules! attempt {
@@ -91,7 +93,15 @@ pub(super) fn examine(device: CUdevice, name: &str) -> Result<DeviceFacts> {
     // does not hold where the host is reached by another link than the NIC, as on Grace.
     let needs_flush = major < 9 || cfg!(target_arch = "aarch64");
     let images = images::for_gpu(major, minor);
-    Ok(DeviceFacts { images, multiprocessors, can_publish: true, needs_flush })
+    let has_dependent_launch = major >= images::DEPENDENT_LAUNCH_MAJOR
+        && fetch!(cuDriverGetVersion())? >= DEPENDENT_LAUNCH_DRIVER;
+    Ok(DeviceFacts {
+        images,
+        multiprocessors,
+        can_publish: true,
+        needs_flush,
+        has_dependent_launch,
+    })
 }
 
 pub fn bus_id(device: CUdevice) -> Result<[u8; 16]> {

@@ -9,4 +9,6 @@ pub struct DeviceFacts {
     pub can_publish: bool,
     /// As `Rdma::needs_flush`.
     pub needs_flush: bool,
+    /// Whether a kernel can start before the stream's previous one has ended, in graphs too.
+    pub has_dependent_launch: bool,
 }

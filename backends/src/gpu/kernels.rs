@@ -6,10 +6,17 @@ use std::ptr;
 use cudarc::driver::sys;
 use ringwright_types::Result;
 
+use super::cuda;
 use super::driver::{Driver, Shared, call, fetch};
+use super::facts::DeviceFacts;
 
 #[derive(Clone, Copy)]
-pub struct Kernel(Driver, Shared<sys::CUfunc_st>);
+pub struct Kernel {
+    driver: Driver,
+    function: Shared<sys::CUfunc_st>,
+    /// Whether it may start before the stream's previous kernel has ended, and waits for that itself.
+    starts_early: bool,
+}
 
 pub struct Kernels {
     pub module: Shared<sys::CUmod_st>,
@@ -36,16 +43,18 @@ pub fn load_module(driver: Driver, images: &[&'static [u8]]) -> Result<sys::CUmo
 
 impl Kernels {
     /// Loads every kernel now: a lazy load could block behind a kernel that waits for its caller.
-    pub fn load(driver: Driver, images: &[&'static [u8]]) -> Result<Self> {
-        let module = load_module(driver, images)?;
+    pub fn load(driver: Driver, facts: &DeviceFacts) -> Result<Self> {
+        let module = load_module(driver, &facts.images)?;
         let kernel = |name: &CStr| Kernel::find(driver, module, name);
+        let starts_early = facts.has_dependent_launch;
+        let early = |name: &CStr| kernel(name).map(|found| Kernel { starts_early, ..found });
         Ok(Self {
             module: Shared(module),
-            plans: kernel(c"run_plans")?,
-            ll: kernel(c"run_ll")?,
-            wide_ll: kernel(c"run_wide_ll")?,
-            ll_with_network: kernel(c"run_ll_with_network")?,
-            ll_group: kernel(c"run_ll_group")?,
+            plans: early(c"run_plans")?,
+            ll: early(c"run_ll")?,
+            wide_ll: early(c"run_wide_ll")?,
+            ll_with_network: early(c"run_ll_with_network")?,
+            ll_group: early(c"run_ll_group")?,
             await_sender: kernel(c"await_sender")?,
             await_signals: kernel(c"await_signals")?,
             post_signal: kernel(c"post_signal")?,
@@ -60,17 +69,16 @@ impl Kernels {
 
 impl Kernel {
     pub fn find(driver: Driver, module: sys::CUmodule, name: &CStr) -> Result<Self> {
-        fetch!(driver, cuModuleGetFunction(module, name.as_ptr()))
-            .map(|raw| Self(driver, Shared(raw)))
+        let function = Shared(fetch!(driver, cuModuleGetFunction(module, name.as_ptr()))?);
+        Ok(Self { driver, function, starts_early: false })
     }
 
     pub fn blocks_per_multiprocessor(self, threads: u32) -> Result<u32> {
-        Ok(
-            fetch!(
-                self.0,
-                cuOccupancyMaxActiveBlocksPerMultiprocessor(self.1.0, threads as i32, 0)
-            )? as u32,
-        )
+        let Self { driver, function: Shared(function), .. } = self;
+        let threads = threads as i32;
+        let blocks =
+            fetch!(driver, cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, 0))?;
+        Ok(blocks as u32)
     }
 
     /// Its parameters are the values behind `arguments`.
@@ -84,9 +92,35 @@ impl Kernel {
             arguments.map(|argument| ptr::from_ref(argument).cast_mut().cast::<c_void>());
         let parameters = pointers.as_mut_ptr();
         let extra = ptr::null_mut();
-        call!(
-            self.0,
-            cuLaunchKernel(self.1.0, blocks, 1, 1, columns, rows, 1, 0, stream, parameters, extra)
-        )
+        let function = self.function.0;
+        if !self.starts_early {
+            return call!(
+                self.driver,
+                cuLaunchKernel(
+                    function, blocks, 1, 1, columns, rows, 1, 0, stream, parameters, extra
+                )
+            );
+        }
+        let mut attribute = dependent_launch();
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: columns,
+            blockDimY: rows,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream,
+            attrs: &raw mut attribute,
+            numAttrs: 1,
+        };
+        cuda::call!(cuLaunchKernelEx(&raw const config, function, parameters, extra))
     }
+}
+
+fn dependent_launch() -> sys::CUlaunchAttribute {
+    let mut value = sys::CUlaunchAttributeValue { pad: [0; _] };
+    value.programmaticStreamSerializationAllowed = 1;
+    let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    sys::CUlaunchAttribute { id, pad: [0; _], value }
 }

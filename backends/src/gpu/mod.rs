@@ -127,7 +127,7 @@ impl Gpu {
         let facts = driver.examine(device, &name)?;
         let context = Context::retain(driver, device)?;
         let _entered = context.enter()?;
-        let kernels = Kernels::load(driver, &facts.images)?;
+        let kernels = Kernels::load(driver, &facts)?;
         let queues = vendor.queues();
         let resident = kernels.plans.blocks_per_multiprocessor(crate::kernel_abi::THREADS)?
             * facts.multiprocessors;

@@ -24,6 +24,10 @@ const LARGE_CHUNK: u64 = 4 * PASS;
 const LEAST_PULLED_BYTES: u64 = 16 * KIB;
 /// What a warp copies at a time when steps overlap.
 const PIECE: u64 = 8 * KIB;
+/// More blocks than this on one GPU are bound by its memory, and their scratch outgrows its cache.
+const MANY_BLOCKS: u32 = 64;
+/// They are fastest if a long message uses only this much of each scratch buffer. Measured on an H200.
+const CACHED_SCRATCH: u64 = 160 * KIB;
 /// The direct path needs no chunks, but a bound on them lets a channel's neighbours alternate.
 const DIRECT_CHUNK: u64 = MIB;
 
@@ -156,7 +160,7 @@ impl PlanRequest<'_> {
             Protocol::Ll => self.resources.ll_bytes,
             Protocol::Direct => DIRECT_CHUNK,
             Protocol::Staged => {
-                let room = self.resources.scratch_bytes / self.scratch_chunks(slots);
+                let room = self.usable_scratch(slots) / self.scratch_chunks(slots);
                 let is_sent = self.resources.network.is_some();
                 if self.resources.overlaps_steps && room > PIECE {
                     // A warp takes as long for a small rest as for a whole piece.
@@ -167,6 +171,19 @@ impl PlanRequest<'_> {
                     room - room % PASS
                 }
             }
+        }
+    }
+
+    fn usable_scratch(&self, slots: SlotCounts) -> u64 {
+        let Resources { channels, scratch_bytes, overlaps_steps, .. } = self.resources;
+        let sharing = self.topology.ranks_per_device;
+        let is_bound_by_memory = overlaps_steps && sharing > 1 && sharing * channels > MANY_BLOCKS;
+        let share = self.sharding(self.ranks()).shard_bytes() / u64::from(channels);
+        let is_long = slots.pipeline_depth == MAX_PIPELINE_DEPTH && share > CACHED_SCRATCH / 2;
+        if is_bound_by_memory && is_long {
+            scratch_bytes.min(CACHED_SCRATCH)
+        } else {
+            scratch_bytes
         }
     }
 

@@ -1,5 +1,7 @@
 //! Ringwright's choice of an algorithm and a protocol for one call.
 
+use ringwright_types::operation::Collective;
+
 use super::query::PlanQuery;
 use crate::algorithms::point_to_point::Role;
 use crate::algorithms::{Algorithm, PlanRequest, nvls};
@@ -81,6 +83,8 @@ pub fn choose_algorithm(query: &PlanQuery) -> Algorithm {
     }
     let cheapest = cheapest(query);
     let is_flat = matches!(cheapest, Algorithm::OneShot | Algorithm::TwoShot);
+    let shares_one_gpu =
+        layout.resources.overlaps_steps && topology.ranks_per_device == topology.ranks;
     if !is_flat || !applies(Algorithm::TwoShot) {
         cheapest
     } else if Algorithm::OneShot.supports(
@@ -96,6 +100,9 @@ pub fn choose_algorithm(query: &PlanQuery) -> Algorithm {
         Algorithm::TwoShot
     } else if comm_topology.time_sliced && topology.ranks == 2 {
         // On a time-sliced GPU each round trip is a context switch.
+        Algorithm::OneShot
+    } else if operation.collective == Collective::Broadcast && shares_one_gpu {
+        // Two-shot only spares the root's link, and these ranks have none.
         Algorithm::OneShot
     } else {
         cheapest

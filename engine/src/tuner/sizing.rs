@@ -28,6 +28,11 @@ const MIN_SCRATCH: u64 = POOL_UNIT / 16;
 const MAX_COMM_BUFFER: u64 = 2 * MIB;
 /// Inboxes give way so that the comm buffer of a node's few ranks fits in this.
 const SMALL_COMM_BUFFER: u64 = MIB;
+/// With this few channels, each must be busy all the time, and its peers' signals take microseconds.
+const BUSY_CHANNELS: u32 = 8;
+/// Those get as much scratch as such a comm buffer has room for. It divides into whole pieces for the
+/// slots of 4 and of 8 ranks.
+const DEEP_SCRATCH: u64 = 672 * KIB;
 /// The eager sends of all local peers, one from each, take about this much.
 const EAGER_BYTES_OF_ALL: u64 = 32 * KIB;
 /// The bytes a second that a channel moves through a network, with its waits.
@@ -178,6 +183,9 @@ fn scratch_bytes(comm_topology: &CommTopology, channels: u32, has_network: bool)
     let units = DEFAULT_POOL_UNITS / u64::from(channels * ranks_per_pool);
     let has_ll_kernels =
         topology.ranks <= MAX_LL_RANKS && !comm_topology.time_sliced && !has_network;
+    if has_ll_kernels && topology.ranks > 2 && channels <= BUSY_CHANNELS {
+        return DEEP_SCRATCH;
+    }
     let most_units = if has_ll_kernels { 2 } else { 8 };
     POOL_UNIT << units.clamp(1, most_units).ilog2()
 }

@@ -17,12 +17,13 @@ macro_rules! sources {
 }
 
 /// Each file's name and text. The first includes the others.
-const SOURCES: [(&str, &str); 22] = sources![
+const SOURCES: [(&str, &str); 24] = sources![
     "kernels.cu",
     "abi.h",
     "abort.cuh",
     "aligned.cuh",
     "channel.cuh",
+    "first_channel.cuh",
     "flat.cuh",
     "flat_operand.cuh",
     "grid_barrier.cuh",
@@ -31,6 +32,7 @@ const SOURCES: [(&str, &str); 22] = sources![
     "interpreter.cuh",
     "ll.cuh",
     "numbers.cuh",
+    "one_chunk.cuh",
     "operands.cuh",
     "overlapped.cuh",
     "peers.cuh",

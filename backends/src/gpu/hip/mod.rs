@@ -136,6 +136,7 @@ impl Runtime {
             attribute(abi::hipDeviceAttributeWallClockRate).ok().filter(|&rate| rate > 0);
         let units = attribute(abi::hipDeviceAttributeMultiprocessorCount)? as u32;
         Ok(DeviceFacts {
+            has_dependent_launch: false,
             images: vec![compiler::kernels(self, &target, kilohertz.unwrap_or(USUAL_KILOHERTZ))?],
             // Small copies are kernels too, and must find room while other blocks wait.
             multiprocessors: units - units / 8,
