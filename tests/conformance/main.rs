@@ -86,7 +86,10 @@ const WHOLE_PLANS: &[Body] = bodies![lifecycle::too_small_a_budget_is_refused];
 
 const SHARED_MEMORY: &[Body] = bodies![lifecycle::a_failed_probe_moves_every_rank_to_host_memory];
 
-const ONE_NODE: &[Body] = bodies![collectives::whole_vectors_on_few_channels];
+const ONE_NODE: &[Body] = bodies![
+    collectives::whole_vectors_on_few_channels,
+    streams::each_call_reads_what_the_one_before_has_written
+];
 
 const REGISTRATION: &[Body] = bodies![
     registration::registered_buffers_go_direct_whoever_else_has_registered,

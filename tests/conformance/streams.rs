@@ -54,6 +54,48 @@ pub fn a_first_collective_inside_a_capture(fixture: &Fixture) {
     }
 }
 
+/// A kernel may start before the previous one has ended, and a long direct call shares a counter
+/// with the next. The lengths take the LL, one-chunk and long paths.
+pub fn each_call_reads_what_the_one_before_has_written(fixture: &Fixture) {
+    const LONGEST: usize = 400_000;
+    const LENGTHS: [usize; 8] = [LONGEST, LONGEST, 256, 2048, 32_000, 32_000, LONGEST, 256];
+    let expected = |seed| {
+        let mut buffers = [vec![0.0; LONGEST], sum::<f32>(seed, fixture.ranks, LONGEST)];
+        for (step, len) in LENGTHS.into_iter().enumerate().skip(1) {
+            for at in 0..len {
+                let column = vec![buffers[step % 2][at]; fixture.ranks as usize];
+                buffers[1 - step % 2][at] = f32::fold(Op::Sum, &column, &[]);
+            }
+        }
+        buffers
+    };
+    let expected = [0, 1].map(expected);
+    for transport in [Transport::Auto, Transport::Staged] {
+        let mut settings = fixture.in_rank_order(|config| config.transport = transport);
+        settings.max_channels = Some(4);
+        fixture.run(&settings, |member| {
+            let Member { rank, ref device, ref stream, ref communicator, .. } = member;
+            let buffers = [(); 2].map(|()| device.zeros::<f32>(LONGEST).unwrap());
+            let enqueue_all = || {
+                for (step, len) in LENGTHS.into_iter().enumerate() {
+                    let input = buffers[step % 2].slice(0..len)?;
+                    let output = buffers[1 - step % 2].slice(0..len)?;
+                    communicator.enqueue(stream, Call::all_reduce(input, output, Op::Sum))?;
+                }
+                Ok(())
+            };
+            member.settle();
+            let graph = stream.capture(enqueue_all).unwrap();
+            for (seed, expected) in (0..).zip(&expected) {
+                buffers[0].write(&random(seed, rank, LONGEST)).unwrap();
+                member.settle();
+                if seed == 0 { enqueue_all() } else { graph.replay(stream) }.unwrap();
+                assert!(buffers.each_ref().map(|buffer| buffer.to_vec().unwrap()) == *expected);
+            }
+        });
+    }
+}
+
 /// The pool has fewer scratch buffers than one communicator has channels. Half of the ranks start with the
 /// graph and half with the plain call, so neither communicator can wait for the other's scratch buffers.
 pub fn two_communicators_contend_for_the_pool(fixture: &Fixture) {
