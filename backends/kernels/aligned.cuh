@@ -30,7 +30,8 @@ struct Rotation {
   bool claims;
 };
 
-// There is one claim for each piece that is moved, so the last returns the counter to 0.
+// The group's first thread gets the number of earlier claims, and the next piece is `groups` after
+// that. There is one claim for each piece that is moved, so the last returns the counter to 0.
 INLINE u32 claim_piece(u32 pieces) {
   bool is_first_thread = reread_thread_index() % GROUP == 0;
   return is_first_thread ? count_round(block_state.comm.buffer + COMM_FINISHED_COUNT, pieces) : 0;

@@ -235,7 +235,6 @@ struct FirstChannel {
       }
       return work.has_fallback && __syncthreads_or(outcome == FALLS_BACK) ? FALLS_BACK : PROCEEDS;
     }
-    let_next_kernel_start();
     if (!run_ops() || (has(HAS_EXIT_BARRIER) && !pass_exit_barrier())) {
       return FAILED;
     }

@@ -162,7 +162,7 @@ INLINE bool receive_words(u64 buffer, u32 peer, u32 bytes, u64* words) {
 
 // Returns false on failure.
 template <bool HAS_NETWORK, int WORDS>
-INLINE bool run_ll_channel(const LlArgs& args, u32 number, bool is_last) {
+INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   __shared__ u64 received[MAX_LL_RANKS * LL_ROW_THREADS * WORDS];
   u32 row_words = WORDS == 1 ? LL_ROW_THREADS : WORDS * blockDim.x;
   const DevComm& comm = args.comm;
@@ -267,9 +267,6 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number, bool is_last) {
   if (has_failed) {
     return false;
   }
-  if (is_last && number + gridDim.x >= args.channels) {
-    let_next_kernel_start();
-  }
   if (keeps_record) {
     close_record(args.chunk_bytes);
   }
@@ -284,12 +281,12 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number, bool is_last) {
   return true;
 }
 
-// `is_last` says that the launch has no collective after this one. Returns false on failure.
+// Returns false on failure.
 template <bool HAS_NETWORK, int WORDS>
-INLINE bool run_ll_channels(const LlArgs& args, bool is_last = true) {
+INLINE bool run_ll_channels(const LlArgs& args) {
 #pragma unroll 1
   for (u32 channel = blockIdx.x; channel < args.channels; channel += gridDim.x) {
-    if (run_ll_channel<HAS_NETWORK, WORDS>(args, channel, is_last)) {
+    if (run_ll_channel<HAS_NETWORK, WORDS>(args, channel)) {
       continue;
     }
     if (threadIdx.x == 0 && threadIdx.y == 0) {
@@ -304,7 +301,7 @@ INLINE void run_ll_members(const LlGroupArgs& args) {
 #pragma unroll 1
   for (u32 member = 0; member < args.count; member++) {
     if ((member > 0 && !pass_grid_barrier(args.members[0].comm)) ||
-        !run_ll_channels<false, WIDE_LL_WORDS>(args.members[member], member + 1 == args.count)) {
+        !run_ll_channels<false, WIDE_LL_WORDS>(args.members[member])) {
       return;
     }
   }

@@ -107,7 +107,6 @@ INLINE u32 reread_block_index() { return blockIdx.x; }
 INLINE void keep_earlier_loads() {}
 INLINE u64 computed_here(u64 value) { return value; }
 INLINE void await_previous_kernel() {}
-INLINE void let_next_kernel_start() {}
 
 #else
 
@@ -132,7 +131,7 @@ INLINE void store_relaxed(u64 at, u64 word) {
 INLINE void store_release(u64 at, u64 word) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(word) : "memory");
 }
-// CUDA's own atomics would wait for an answer that nothing uses, to learn the pointer's kind.
+// CUDA's own atomics take a generic address, and wait for the memory's answer even if it is unused.
 INLINE u64 set_bits(u64 at, u64 bits) {
   u64 old;
   asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], %2;"
@@ -229,11 +228,14 @@ INLINE u64 computed_here(u64 value) {
   asm volatile("" : "+l"(value));
   return value;
 }
-// A kernel may start before the stream's previous one has ended. No thread may touch global memory
-// or end before this wait. The host makes instructions of these comments for GPUs that have them.
+// A kernel may start before the stream's previous one has ended. Before this wait it must neither
+// end nor touch memory that kernels write. The host makes an instruction of the comment for GPUs
+// that have it. Peers read this GPU's memory through its L2 cache, so they too see the previous
+// kernel's writes after the wait.
+//
+// No kernel here lets the next one start early. That would save another 0.3 µs, but a program's
+// kernel that reads before its own wait would then miss the result.
 INLINE void await_previous_kernel() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
-// The next kernel's blocks may then take multiprocessors, so all peers' must be running already.
-INLINE void let_next_kernel_start() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
 // The compiler cannot keep what is derived from this in a register, and so never spills it.
 INLINE u32 reread_thread_index() {
   u32 index;

@@ -90,6 +90,8 @@ pub struct Config {
     pub mnnvl: bool,
     /// When NVLink's switches sum. The lowest choice of any rank holds for all.
     pub nvls: Nvls,
+    /// Whether a kernel may be launched while the stream's previous one ends, if all ranks allow it.
+    pub early_launch: bool,
 }
 
 impl Default for Config {
@@ -103,6 +105,7 @@ impl Default for Config {
             max_channels: None,
             mnnvl: true,
             nvls: Nvls::Off,
+            early_launch: true,
         }
     }
 }
@@ -118,6 +121,7 @@ impl Config {
         "RINGWRIGHT_MAX_CHANNELS",
         "RINGWRIGHT_MNNVL",
         "RINGWRIGHT_NVLS",
+        "RINGWRIGHT_EARLY_LAUNCH",
     ];
 
     /// Applies one variable, such as `RINGWRIGHT_TIMEOUT=90s`.
@@ -135,6 +139,7 @@ impl Config {
             "RINGWRIGHT_MAX_CHANNELS" => self.max_channels = Some(parse_channels(value)?),
             "RINGWRIGHT_MNNVL" => self.mnnvl = parse_switch(value)?,
             "RINGWRIGHT_NVLS" => self.nvls = value.parse()?,
+            "RINGWRIGHT_EARLY_LAUNCH" => self.early_launch = parse_switch(value)?,
             _ => return Err(names::unknown("variable", variable, Self::VARIABLES.iter().copied())),
         }
         Ok(())
@@ -191,6 +196,8 @@ pub struct CommOptions {
     /// Whether GPUs of different machines may use NVLink.
     pub mnnvl: bool,
     pub nvls: Nvls,
+    /// Whether a kernel may be launched while the stream's previous one ends.
+    pub early_launch: bool,
 }
 
 impl Default for CommOptions {
@@ -201,6 +208,7 @@ impl Default for CommOptions {
             is_time_sliced: true,
             registers_graphs: true,
             prefers_copy_engines: false,
+            early_launch: true,
             mnnvl: true,
             nvls: Nvls::Off,
         }
@@ -217,11 +225,17 @@ impl CommOptions {
             prefers_copy_engines: self.prefers_copy_engines && other.prefers_copy_engines,
             mnnvl: self.mnnvl && other.mnnvl,
             nvls: self.nvls.min(other.nvls),
+            early_launch: self.early_launch && other.early_launch,
         }
     }
 
     /// The options together with the device's settings of the same names.
     pub fn under(self, config: &Config) -> Self {
-        Self { mnnvl: self.mnnvl && config.mnnvl, nvls: self.nvls.max(config.nvls), ..self }
+        Self {
+            mnnvl: self.mnnvl && config.mnnvl,
+            nvls: self.nvls.max(config.nvls),
+            early_launch: self.early_launch && config.early_launch,
+            ..self
+        }
     }
 }

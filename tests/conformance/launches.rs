@@ -2,6 +2,9 @@
 
 use ringwright_runtime::raw::{Call, Collective, DataType};
 
+use ringwright_types::operation::Collective as Kind;
+
+use crate::collectives::Case;
 use crate::driver;
 use crate::fixture::{Fixture, config};
 use crate::raw_rank::{RawRank, value};
@@ -90,4 +93,23 @@ pub fn grouped_receives_start_with_whichever_sender_comes(fixture: &Fixture) {
         });
         assert!(expected.zip(buffer.to_vec().unwrap()).all(|(expected, found)| expected == found));
     });
+}
+
+/// The stand-in is recent enough for early launches only where it has multicast.
+pub fn early_launches_can_be_turned_off(fixture: &Fixture) {
+    let count = || driver::counter("test_driver_early_launches");
+    for early_launch in [true, false] {
+        fixture.run(&config(|config| config.early_launch = early_launch), |member| {
+            member.threads.wait();
+            let before = count();
+            member.threads.wait();
+            for len in [100, 100_000] {
+                Case::<f32>::new(Kind::AllGather, len, 1).run(&member);
+            }
+            member.threads.wait();
+            let launches = count().zip(before).map(|(after, before)| after - before);
+            let expected = if early_launch { 2 * u64::from(member.ranks) } else { 0 };
+            assert!(launches.is_none_or(|launches| launches == expected), "{launches:?} launches");
+        });
+    }
 }

@@ -125,6 +125,7 @@ const MULTICAST: &[Body] = bodies![
     nvlink::the_switch_sums_only_what_it_is_asked_to,
     nvlink::failures_end_a_sum_in_the_switch,
     nvlink::a_tight_budget_leaves_the_sums_to_the_gpus,
+    launches::early_launches_can_be_turned_off,
 ];
 const MULTICAST_FAULTS: &[Body] = bodies![nvlink::a_failed_multicast_leaves_the_sums_to_the_gpus];
 const WITHOUT_MULTICAST: &[Body] = bodies![nvlink::nvls_that_cannot_be_had_draws_a_warning];

@@ -62,10 +62,10 @@ pub fn each_call_reads_what_the_one_before_has_written(fixture: &Fixture) {
     let expected = |seed| {
         let mut buffers = [vec![0.0; LONGEST], sum::<f32>(seed, fixture.ranks, LONGEST)];
         for (step, len) in LENGTHS.into_iter().enumerate().skip(1) {
-            for at in 0..len {
-                let column = vec![buffers[step % 2][at]; fixture.ranks as usize];
-                buffers[1 - step % 2][at] = f32::fold(Op::Sum, &column, &[]);
-            }
+            let sum_of_copies =
+                |&value| f32::fold(Op::Sum, &vec![value; fixture.ranks as usize], &[]);
+            let sums: Vec<_> = buffers[step % 2][..len].iter().map(sum_of_copies).collect();
+            buffers[1 - step % 2][..len].copy_from_slice(&sums);
         }
         buffers
     };

@@ -242,8 +242,11 @@ struct LaunchConfig {
   unsigned grid[3], block[3], shared_bytes;
   Stream* stream;
 };
+static std::atomic<size_t> early_launches;
+API test_driver_early_launches(size_t* count) { return *count = early_launches, OK; }
 // Its attributes only allow a kernel to start early.
 API cuLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, char** parameters, void* extra) {
+  early_launches++;
   return cuLaunchKernel(kernel, config->grid[0], 1, 1, config->block[0], config->block[1], 1, 0,
                         config->stream, parameters, extra);
 }

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 
 use cudarc::driver::sys;
+use ringwright_engine::protocol::DevComm;
 use ringwright_types::Result;
 
 use super::cuda;
@@ -71,6 +72,11 @@ impl Kernel {
     pub fn find(driver: Driver, module: sys::CUmodule, name: &CStr) -> Result<Self> {
         let function = Shared(fetch!(driver, cuModuleGetFunction(module, name.as_ptr()))?);
         Ok(Self { driver, function, starts_early: false })
+    }
+
+    /// The same kernel, launched as the communicator allows.
+    pub fn for_comm(self, comm: &DevComm) -> Self {
+        Self { starts_early: self.starts_early && comm.comm_topology.options.early_launch, ..self }
     }
 
     pub fn blocks_per_multiprocessor(self, threads: u32) -> Result<u32> {

@@ -12,6 +12,7 @@ use ringwright_types::Result;
 
 use super::arguments::{self, Form};
 use super::driver::Driver;
+use super::kernels::Kernel;
 use super::{Gpu, cuda, throttle};
 use crate::host_driven::{self, Submission};
 use crate::kernel_abi::{
@@ -46,7 +47,12 @@ impl Gpu {
                     Form::Flat => {
                         let mut args = PlanArgs::zeroed();
                         let blocks = arguments::flat_args(together, max_blocks, &mut args);
-                        self.launch_plans(stream, &args, blocks)?;
+                        self.launch_plans(
+                            self.kernels.plans.for_comm(comm),
+                            stream,
+                            &args,
+                            blocks,
+                        )?;
                     }
                     Form::Interpreted => {
                         self.launch_interpreter(stream, &together[0], max_blocks)?
@@ -82,7 +88,7 @@ impl Gpu {
                 _ => &kernels.ll_with_network,
             };
             return self.enqueue(stream, 1, |stream| {
-                kernel.launch(grid_of(batch, &args), stream, [&args])
+                kernel.for_comm(batch.dev_comm).launch(grid_of(batch, &args), stream, [&args])
             });
         }
         let mut args = LlGroupArgs { count: batches.len() as u64, ..Zeroable::zeroed() };
@@ -93,7 +99,7 @@ impl Gpu {
             grid = (grid.0.max(blocks), grid.1.max(row), rows);
         }
         self.enqueue(stream, throttle::LARGE_LAUNCH, |stream| {
-            kernels.ll_group.launch(grid, stream, [&args])
+            kernels.ll_group.for_comm(batches[0].dev_comm).launch(grid, stream, [&args])
         })
     }
 
@@ -121,17 +127,18 @@ impl Gpu {
                 self.kernels.await_sender.launch(grid, stream, [&awaited])
             })?;
         }
-        self.launch_plans(stream, &args, blocks)
+        self.launch_plans(self.kernels.plans.for_comm(batch.dev_comm), stream, &args, blocks)
     }
 
     pub(super) fn launch_plans(
         &self,
+        kernel: Kernel,
         stream: StreamId,
         args: &PlanArgs,
         blocks: u32,
     ) -> Result<()> {
         self.enqueue(stream, throttle::LARGE_LAUNCH, |stream| {
-            self.kernels.plans.launch((blocks, THREADS, 1), stream, [args])
+            kernel.launch((blocks, THREADS, 1), stream, [args])
         })
     }
 

@@ -101,7 +101,7 @@ impl Gpu {
         let work = abi::Work { blocks: 1, ..Zeroable::zeroed() };
         let args = arguments::packed_args(Zeroable::zeroed(), &[work], vec![0])?;
         for _ in 0..times {
-            self.launch_plans(stream, &args, 1)?;
+            self.launch_plans(self.kernels.plans, stream, &args, 1)?;
         }
         Ok(())
     }

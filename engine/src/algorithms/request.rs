@@ -26,7 +26,7 @@ const LEAST_PULLED_BYTES: u64 = 16 * KIB;
 const PIECE: u64 = 8 * KIB;
 /// More blocks than this on one GPU are bound by its memory, and their scratch outgrows its cache.
 const MANY_BLOCKS: u32 = 64;
-/// They are fastest if a long message uses only this much of each scratch buffer. Measured on an H200.
+/// What a long message uses of each scratch buffer beyond [`MANY_BLOCKS`]. Measured on an H200.
 const CACHED_SCRATCH: u64 = 160 * KIB;
 /// The direct path needs no chunks, but a bound on them lets a channel's neighbours alternate.
 const DIRECT_CHUNK: u64 = MIB;

@@ -19,8 +19,8 @@ use crate::algorithms::Resources;
 pub const FAILURE: u64 = 0;
 /// It is set while a channel uses the comm buffer's own scratch.
 pub const SCRATCH_LOCK: u64 = 8;
-/// How many channels of the running operation have finished. A direct operation on a GPU counts its
-/// pieces here instead. Between operations it is 0.
+/// Counts a staged operation's finished channels, or on a GPU a direct one's claimed pieces. An
+/// operation that succeeds leaves it at 0.
 pub const FINISHED_COUNT: u64 = 16;
 /// It is set while a send uses the send slots of that scratch, which no receive touches.
 pub const SEND_SLOTS_LOCK: u64 = 24;

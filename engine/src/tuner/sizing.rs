@@ -30,8 +30,8 @@ const MAX_COMM_BUFFER: u64 = 2 * MIB;
 const SMALL_COMM_BUFFER: u64 = MIB;
 /// With this few channels, each must be busy all the time, and its peers' signals take microseconds.
 const BUSY_CHANNELS: u32 = 8;
-/// Those get as much scratch as such a comm buffer has room for. It divides into whole pieces for the
-/// slots of 4 and of 8 ranks.
+/// The scratch of up to [`BUSY_CHANNELS`], for which the inboxes give way. It divides into whole
+/// pieces for the slots of 4 and of 8 ranks.
 const DEEP_SCRATCH: u64 = 672 * KIB;
 /// The eager sends of all local peers, one from each, take about this much.
 const EAGER_BYTES_OF_ALL: u64 = 32 * KIB;
@@ -52,10 +52,10 @@ pub fn layout(comm_topology: &CommTopology, request: LayoutRequest) -> Option<Co
     let LayoutRequest { retries, memory_kind, network } = request;
     let ranks = comm_topology.topology.ranks;
     let channels = channels(comm_topology, network.is_some());
-    let scratch_bytes = scratch_bytes(comm_topology, channels, network.is_some());
+    let scratch_bytes = scratch_bytes(comm_topology, channels, request);
     // Send slots take as much again.
     let min_scratch = if network.is_some() { 2 * MIN_SCRATCH } else { MIN_SCRATCH };
-    if retries > 0 && scratch_bytes >> (retries - 1) <= min_scratch {
+    if retries > 0 && scratch_bytes >> retries < min_scratch {
         return None;
     }
     let channels = (channels >> retries).max(2);
@@ -176,14 +176,15 @@ fn channels(comm_topology: &CommTopology, has_network: bool) -> u32 {
 }
 
 /// The size at which the default pool has a scratch buffer for each channel that shares it.
-fn scratch_bytes(comm_topology: &CommTopology, channels: u32, has_network: bool) -> u64 {
+fn scratch_bytes(comm_topology: &CommTopology, channels: u32, request: LayoutRequest) -> u64 {
     let topology = &comm_topology.topology;
     // Time-sliced ranks are processes, and each process has a pool.
     let ranks_per_pool = if comm_topology.time_sliced { 1 } else { topology.ranks_per_device };
     let units = DEFAULT_POOL_UNITS / u64::from(channels * ranks_per_pool);
     let has_ll_kernels =
-        topology.ranks <= MAX_LL_RANKS && !comm_topology.time_sliced && !has_network;
-    if has_ll_kernels && topology.ranks > 2 && channels <= BUSY_CHANNELS {
+        topology.ranks <= MAX_LL_RANKS && !comm_topology.time_sliced && request.network.is_none();
+    let is_busy = topology.ranks > 2 && channels <= BUSY_CHANNELS;
+    if is_busy && overlaps_steps(comm_topology, request) {
         return DEEP_SCRATCH;
     }
     let most_units = if has_ll_kernels { 2 } else { 8 };

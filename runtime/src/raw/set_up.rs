@@ -40,6 +40,7 @@ impl Default for Options {
             prefers_copy_engines,
             mnnvl,
             nvls,
+            ..
         } = CommOptions::default();
         Self {
             name: None,
@@ -74,6 +75,7 @@ impl Options {
             prefers_copy_engines,
             mnnvl,
             nvls,
+            ..CommOptions::default()
         }
     }
 }
