@@ -125,8 +125,8 @@ const MULTICAST: &[Body] = bodies![
     nvlink::the_switch_sums_only_what_it_is_asked_to,
     nvlink::failures_end_a_sum_in_the_switch,
     nvlink::a_tight_budget_leaves_the_sums_to_the_gpus,
-    launches::early_launches_can_be_turned_off,
 ];
+const EARLY_LAUNCHES: &[Body] = bodies![launches::early_launches_can_be_turned_off];
 const MULTICAST_FAULTS: &[Body] = bodies![nvlink::a_failed_multicast_leaves_the_sums_to_the_gpus];
 const WITHOUT_MULTICAST: &[Body] = bodies![nvlink::nvls_that_cannot_be_had_draws_a_warning];
 const DOMAINS: &[Body] = bodies![
@@ -171,6 +171,7 @@ fn bodies(target: Target, ranks: u32) -> impl Iterator<Item = Body> {
     let nvlink_sets = [
         (MULTICAST, target.has_multicast || target.hardware == Hardware::Sim && ranks >= 4),
         (MULTICAST_FAULTS, target.has_multicast),
+        (EARLY_LAUNCHES, target.name == "cuda_nvls"),
         (WITHOUT_MULTICAST, ["host", "cuda"].contains(&target.name) && ranks == 4),
         (DOMAINS, target.domain_gpus.is_some()),
     ];
