@@ -106,19 +106,12 @@ struct FirstChannel {
     if (serves_a_rank()) {
       prepare_rank();
       await_previous_kernel();
-      u64 sequence_word = load_relaxed(sequence_address);
-      if (served_op() < ops()) {
-        prepare_operand();
-      }
-      sequence = computed_here(sequence_word) / 2 + 1;
+      sequence = load_relaxed(sequence_address) / 2 + 1;
     } else if (is_control_thread()) {
-      load_own_pool(comm);
       await_previous_kernel();
       return claim_from_pool();
     } else if (threadIdx.x == STATE_THREAD) {
       prepare_state();
-    } else if (group() - FIRST_OP_GROUP < ops() && lane() < MAX_FLAT_RANKS) {
-      prepare_op(group() - FIRST_OP_GROUP);
     }
     return true;
   }
@@ -143,7 +136,8 @@ struct FirstChannel {
     return operand.storage >= REDUCE_SLOT ? scratch : buffer;
   }
 
-  // Returns this thread's view of the outcome.
+  // The operands are prepared while the handshakes travel. Returns this thread's view of the
+  // outcome.
   INLINE Outcome shake_hands() {
     if (is_control_thread()) {
       bool has_failed = sees_failure_once_open(comm);
@@ -151,6 +145,9 @@ struct FirstChannel {
       return has_failed ? FAILED : PROCEEDS;
     }
     if (!serves_a_rank()) {
+      if (group() - FIRST_OP_GROUP < ops() && lane() < MAX_FLAT_RANKS) {
+        prepare_op(group() - FIRST_OP_GROUP);
+      }
       return PROCEEDS;
     }
     bool is_direct = plan().is_direct;
@@ -159,6 +156,9 @@ struct FirstChannel {
       const u64* addresses = flat().peers[group()].remote_addrs;
       store_handshake(handshake_in(peer_pad, sequence), sequence, kind, work.signature[1],
                       is_direct ? addresses[0] : own_scratch, addresses[1]);
+    }
+    if (served_op() < ops()) {
+      prepare_operand();
     }
     u64 start = computed_here(own_start());
     Outcome outcome = PROCEEDS;
@@ -220,6 +220,10 @@ struct FirstChannel {
 
   // Returns `ENDED`, or the outcome with which `run_flat` goes on.
   INLINE Outcome run() {
+    // The claim is the longest chain of loads, so it starts first.
+    if (is_control_thread()) {
+      load_own_pool(comm);
+    }
     bool can_open = number < work.channels && prepare();
     await_previous_kernel();
     if (can_open && is_leader()) {
@@ -238,6 +242,7 @@ struct FirstChannel {
     if (!run_ops() || (has(HAS_EXIT_BARRIER) && !pass_exit_barrier())) {
       return FAILED;
     }
+    let_next_kernel_start();
     if (is_leader()) {
       store_relaxed(sequence_address, 2 * sequence);
     } else if (is_control_thread()) {

@@ -177,7 +177,7 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   bool receives = has_word && row.receive_offset != NONE;
   bool does_handshake = is_own_row && threadIdx.x < comm.ranks && peer != comm.rank;
 
-  // These loads come first, so that they overlap with all that is worked out before the barrier.
+  // These loads come first, so that they overlap with all that is worked out before the sends.
   u64 sequence_address = channel.sequence_address(peer);
   u64 sequence_word = load_relaxed(sequence_address);
   u64 earlier_failure = load_relaxed(comm.buffer + COMM_FAILURE);
@@ -196,18 +196,10 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   u64 peer_buffer = args.peers[peer].comm_buffer;
   bool is_remote = HAS_NETWORK && peer_buffer == 0;
   u64 outbox = ll_buffer<true>(args, number, peer, comm.rank, LL_OUTBOX);
-  // These are the first of two places, which are used alternately.
-  u64 outgoing = peer_buffer + ll_buffer<false>(args, number, comm.rank, peer, 0);
-  u64 incoming = is_remote ? comm.net_buffer + ll_buffer<true>(args, number, peer, comm.rank, 0)
-                           : comm.buffer + ll_buffer<false>(args, number, peer, comm.rank, 0);
-  if (is_own_row) {
-    outgoing = channel.peer_pad(peer_buffer);
-    incoming = is_remote ? channel.net_pad(peer) : channel.own_pad(peer);
-  }
-  outgoing = computed_here(outgoing);
-  incoming = computed_here(incoming);
-  u64 output = computed_here(args.output + row.receive_offset + offset_of_channel);
-  __syncthreads();
+  // It is the first of two places, which are used alternately.
+  u64 outgoing =
+      computed_here(is_own_row ? channel.peer_pad(peer_buffer)
+                               : peer_buffer + ll_buffer<false>(args, number, comm.rank, peer, 0));
   u64 sequence = computed_here(sequence_word) / 2 + 1;
   if (args.reduction.scaling != UNSCALED) {
     each_word<WORDS>(length, [&](int i, u32, u32) {
@@ -218,19 +210,27 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   bool has_failed = earlier_failure != 0;
   u32 index = (u32)sequence % 2;
   u32 buffer_offset = index * (u32)args.buffer_words * LlPacket::BYTES;
-  if (has_failed) {
-    note_failure(earlier_failure);
-  } else if (!is_own_row && sends) {
+  const u64* signature = args.signature;
+  if (!has_failed && !is_own_row && sends) {
     u64 buffer = is_remote ? comm.net_buffer + outbox : outgoing + buffer_offset;
     each_word<WORDS>(length, [&](int i, u32, u32) {
       LlPacket::write(buffer + column_of(i) * LlPacket::BYTES, words[i]);
     });
+  } else if (!has_failed && does_handshake && !is_remote) {
+    store_handshake(handshake_in(outgoing, sequence), sequence, signature[0], signature[1], 0, 0);
+  }
+  u64 output = computed_here(args.output + row.receive_offset + offset_of_channel);
+  // A wait needs the block's state, and a put needs all of its row's packets.
+  if (HAS_NETWORK) {
+    has_failed = __syncthreads_or(has_failed);
+  } else {
+    __syncthreads();
+  }
+  if (earlier_failure != 0) {
+    note_failure(earlier_failure);
   }
   // A row's first thread has the proxy send all of the row's packets.
   bool puts = is_remote && !is_own_row && sends && threadIdx.x == 0;
-  if (HAS_NETWORK) {
-    has_failed = __syncthreads_or(has_failed);
-  }
   if (u64 failure = HAS_NETWORK && keeps_record ? remote_failure(comm) : 0) {
     note_failure(failure);
     has_failed = true;
@@ -243,15 +243,14 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
     push_signal(channel, peer, sequence, put);
   }
   if (!has_failed && !is_own_row && receives) {
-    has_failed = !receive_words<WORDS>(incoming + buffer_offset, peer, length, words);
+    u64 buffer = is_remote ? comm.net_buffer + ll_buffer<true>(args, number, peer, comm.rank, index)
+                           : comm.buffer + ll_buffer<false>(args, number, peer, comm.rank, index);
+    has_failed = !receive_words<WORDS>(buffer, peer, length, words);
   } else if (!has_failed && does_handshake) {
-    const u64* signature = args.signature;
     if (is_remote) {
       push_handshake(channel, peer, sequence, signature[0], signature[1], 0);
-    } else {
-      store_handshake(handshake_in(outgoing, sequence), sequence, signature[0], signature[1], 0, 0);
     }
-    u64 at = handshake_in(incoming, sequence);
+    u64 at = handshake_in(is_remote ? channel.net_pad(peer) : channel.own_pad(peer), sequence);
     has_failed = receive_handshake<false>(comm, at, peer, sequence, signature).kind == 0;
     if (is_remote && !has_failed && args.peers[peer].send_offset != NONE && length != 0) {
       has_failed = !wait_for_put(channel, peer, sequence, 1);

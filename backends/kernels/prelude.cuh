@@ -107,6 +107,7 @@ INLINE u32 reread_block_index() { return blockIdx.x; }
 INLINE void keep_earlier_loads() {}
 INLINE u64 computed_here(u64 value) { return value; }
 INLINE void await_previous_kernel() {}
+INLINE void let_next_kernel_start() {}
 
 #else
 
@@ -232,10 +233,10 @@ INLINE u64 computed_here(u64 value) {
 // end nor touch memory that kernels write. The host makes an instruction of the comment for GPUs
 // that have it. Peers read this GPU's memory through its L2 cache, so they too see the previous
 // kernel's writes after the wait.
-//
-// No kernel here lets the next one start early. That would save another 0.3 µs, but a program's
-// kernel that reads before its own wait would then miss the result.
 INLINE void await_previous_kernel() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+// Call this only after the block's last wait and its last store of a result. Any earlier, the next
+// kernel could take a peer's multiprocessors, or miss the result if it reads before its own wait.
+INLINE void let_next_kernel_start() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
 // The compiler cannot keep what is derived from this in a register, and so never spills it.
 INLINE u32 reread_thread_index() {
   u32 index;
