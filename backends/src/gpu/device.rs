@@ -247,8 +247,12 @@ impl Ipc for Gpu {
         unsafe { self.free(address) }
     }
 
+    unsafe fn start_closing(&self, address: Address) {
+        self.blocks.lock().release(address);
+    }
+
     fn finish_closing(&self) -> bool {
-        self.flush_if_idle();
+        self.flush_unless_replay_is_near();
         !self.blocks.lock().has_released()
     }
 

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use cudarc::driver::sys;
 use parking_lot::Mutex;
@@ -140,10 +141,14 @@ impl LaunchOrder {
 
     /// `launch` enqueues on `stream`.
     pub fn run(&self, stream: StreamId, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        // The GPU looks idle until the end is recorded, and freeing would then wait for the launch.
-        let _no_free = self.gpu.no_free.read();
         let _entered = self.gpu.context.enter_to_enqueue()?;
         let stream = raw(stream);
+        // A program that captures all the time leaves no other moment for this.
+        if self.gpu.blocks.lock().has_released() && self.gpu.driver.is_capturing(stream) {
+            self.gpu.flush_if_idle();
+        }
+        // The GPU looks idle until the end is recorded, and freeing would then wait for the launch.
+        let _no_free = self.gpu.no_free.read();
         let mut latest = self.latest.lock();
         let driver = self.gpu.driver;
         let previous = latest.stream.take();
@@ -170,6 +175,7 @@ impl LaunchOrder {
             }
         };
         let launched = launch();
+        *self.gpu.last_capture.lock() = Some(Instant::now());
         if let Driver::Cuda = driver {
             self.record_in_graph(stream, capture)?;
         }

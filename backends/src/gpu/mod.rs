@@ -33,7 +33,7 @@ use std::collections::HashMap;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use context::Context;
 use cudarc::driver::sys;
@@ -54,6 +54,9 @@ use crate::location::location_of;
 
 /// How long an allocation that does not fit waits for a chance to free released memory.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
+
+/// A program often replays a graph within this time of its last captured call.
+const REPLAY_AFTER_CAPTURE: Duration = Duration::from_millis(100);
 
 const BOUNCE_WORDS: usize = 4096;
 
@@ -96,6 +99,8 @@ pub struct Gpu {
     throttles: RwLock<HashMap<StreamId, Arc<Mutex<LaunchThrottle>>>>,
     /// The ends of what has been put on a program's own streams.
     external_ends: Mutex<Vec<Event>>,
+    /// When a call was last captured on a program's own stream.
+    last_capture: Mutex<Option<Instant>>,
     graphs: Graphs,
     groups: multicast::Groups,
     blocks: Mutex<Blocks>,
@@ -171,6 +176,7 @@ impl Gpu {
             stream_count: AtomicU32::new(0),
             throttles: RwLock::default(),
             external_ends: Mutex::default(),
+            last_capture: Mutex::default(),
             graphs: Graphs::default(),
             groups: multicast::Groups::default(),
             blocks: Mutex::default(),
@@ -204,11 +210,23 @@ impl Gpu {
 
     /// Frees released memory if that cannot block: nothing is running, and nothing can start.
     fn flush_if_idle(&self) {
+        self.flush_if_idle_and(|| true);
+    }
+
+    /// The same, unless the program may be about to replay a new graph, which no lock here keeps it
+    /// from. Closing a mapping would then wait for that graph, the graph for a peer that is still
+    /// capturing, and the peer for this process to map its next buffer.
+    fn flush_unless_replay_is_near(&self) {
+        let is_long_ago = |captured: Instant| captured.elapsed() >= REPLAY_AFTER_CAPTURE;
+        self.flush_if_idle_and(|| self.last_capture.lock().is_none_or(is_long_ago));
+    }
+
+    fn flush_if_idle_and(&self, is_allowed: impl FnOnce() -> bool) {
         if !self.blocks.lock().has_released() {
             return;
         }
         self.with_activity(|activity| {
-            if activity == StreamActivity::Idle {
+            if activity == StreamActivity::Idle && is_allowed() {
                 self.blocks.lock().flush(self.driver);
             }
         });

@@ -64,7 +64,16 @@ pub trait Ipc: Send + Sync {
     /// Nothing may use the mapping any more.
     unsafe fn close_import(&self, address: Address);
 
-    /// Carries out the closing of imports that had to wait for an idle device, if it now is. Returns
+    /// The same for a thread that must not wait. The device may leave it to [`Self::finish_closing`].
+    ///
+    /// # Safety
+    /// As for [`Self::close_import`].
+    unsafe fn start_closing(&self, address: Address) {
+        // SAFETY: as the caller promises.
+        unsafe { self.close_import(address) }
+    }
+
+    /// Carries out the closing of imports that has been put off, if that would not wait now. Returns
     /// whether none is left.
     fn finish_closing(&self) -> bool {
         true

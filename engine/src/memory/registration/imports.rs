@@ -54,6 +54,7 @@ impl Imports {
         for (_, import) in stale.collect::<Vec<_>>() {
             self.close(import);
         }
+        self.finish_closing();
         for ((peer, entry), id) in listed {
             if !self.imports.contains_key(&(peer, entry)) {
                 let mapping = self.import(peer, entry, id);
@@ -93,7 +94,7 @@ impl Imports {
         let Some(Mapping { address, ledger_number }) = import.mapping else { return };
         // SAFETY: the owner's calls on the memory have finished, and so have this rank's accesses,
         // which end before the owner's exit barrier does.
-        unsafe { self.tables.ipc().close_import(address) };
+        unsafe { self.tables.ipc().start_closing(address) };
         self.tables.0.own.memory.unlist_mapping(ledger_number);
         self.is_closing = true;
     }
