@@ -16,6 +16,9 @@ use crate::{Time, library};
 /// A step of host-driven execution is a submission and its completion. Level Zero's has not been
 /// measured, so this is the backend's own estimate.
 const HOST_DRIVEN_STEP: Time = 20e-6;
+/// How much more than its GPU's `channel_rate` a block moves if no barrier stops it. Measured on an
+/// H200.
+const OVERLAPPED_GAIN: f64 = 1.25;
 /// What a proxy takes for each command, at each end.
 const COMMAND_TIME: Time = 0.05e-6;
 /// The bytes a second at which each proxy copies an inline put.
@@ -63,10 +66,13 @@ impl Wire {
         let is_ll = execution_plan.plan.protocol == Protocol::Ll
             && execution_plan.pad_set == PadSet::Collective;
         let is_flat = execution_plan.is_flat(&comm.layout);
+        let plan = &execution_plan.plan;
+        let has_one_chunk_a_channel = plan.iterations(0) <= 1;
         let (launch, step) = match (is_ll, is_flat) {
             _ if comm.layout.work_queue.is_some() => (HOST_DRIVEN_STEP, HOST_DRIVEN_STEP),
-            (true, _) => (0.4e-6, 0.5e-6),
-            (_, true) => (2.2e-6, 1.6e-6),
+            (true, _) => (0.9e-6, 0.1e-6),
+            (_, true) if has_one_chunk_a_channel => (2.0e-6, 0.8e-6),
+            (_, true) => (4.0e-6, 1.6e-6),
             _ => (5.5e-6, STEP_TIME),
         };
         Self {
@@ -243,8 +249,9 @@ impl Pricing<'_> {
             payload += bytes;
             longest = longest.max(bytes);
         }
+        let gain = if wire.overlaps_steps { OVERLAPPED_GAIN } else { 1.0 };
         let channel = wire.channel_rate.map_or_else(
-            || handled / network.node_type(own).gpu.channel_rate,
+            || handled / (gain * network.node_type(own).gpu.channel_rate),
             |rate| payload / rate,
         );
         // A NIC starts on a chunk only when all of it is there.
