@@ -334,6 +334,8 @@ impl State {
     /// Asks these processes to say when all that they have been sent has taken effect. Returns what
     /// [`Self::is_drained`] needs.
     pub fn drain(&mut self, processes: &[ProcessId]) -> Vec<(u64, u64)> {
+        // A kernel can end before the proxy has seen its last commands.
+        self.take_commands();
         let mut asked = Vec::new();
         for (target, link) in
             self.outgoing.iter_mut().filter(|(target, _)| processes.contains(&target.0))
