@@ -84,7 +84,7 @@ OUTLINED bool abort_channel(u32 own_row, u32 peer_row, const PeerSets peers,
   __syncthreads();
   peers.each(comm, [&](u32 peer) {
     pass_failure(comm, peer, block_state.failure);
-    store_release(channel.sequence_address(peer), 2 * channel.sequence(peer));
+    store_release(channel.sequence_address(peer), closed_word(channel.sequence(peer)));
     full_fence_system();
   });
   // Without this rank's handshake, no peer can be using its memory.

@@ -106,7 +106,7 @@ struct FirstChannel {
     if (serves_a_rank()) {
       prepare_rank();
       await_previous_kernel();
-      sequence = load_relaxed(sequence_address) / 2 + 1;
+      sequence = current_sequence(load_relaxed(sequence_address));
     } else if (is_control_thread()) {
       await_previous_kernel();
       return claim_from_pool();
@@ -227,7 +227,7 @@ struct FirstChannel {
     bool can_open = number < work.channels && prepare();
     await_previous_kernel();
     if (can_open && is_leader()) {
-      store_relaxed(sequence_address, 2 * sequence - 1);
+      store_relaxed(sequence_address, opened_word(sequence));
     }
     if (__syncthreads_or(!can_open)) {
       return UNOPENED;
@@ -244,7 +244,7 @@ struct FirstChannel {
     }
     let_next_kernel_start();
     if (is_leader()) {
-      store_relaxed(sequence_address, 2 * sequence);
+      store_relaxed(sequence_address, closed_word(sequence));
     } else if (is_control_thread()) {
       release_channel(comm, work, plan(), number, PROCEEDS);
     } else if (threadIdx.x == STATE_THREAD) {

@@ -200,7 +200,7 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   u64 outgoing =
       computed_here(is_own_row ? channel.peer_pad(peer_buffer)
                                : peer_buffer + ll_buffer<false>(args, number, comm.rank, peer, 0));
-  u64 sequence = computed_here(sequence_word) / 2 + 1;
+  u64 sequence = current_sequence(computed_here(sequence_word));
   if (args.reduction.scaling != UNSCALED) {
     each_word<WORDS>(length, [&](int i, u32, u32) {
       words[i] = scaled_word(words[i], args.reduction.data_type, scale_of(args.reduction));
@@ -261,7 +261,7 @@ INLINE bool run_ll_channel(const LlArgs& args, u32 number) {
   });
   has_failed = __syncthreads_or(has_failed);
   if (does_handshake) {
-    store_relaxed(sequence_address, 2 * sequence);
+    store_relaxed(sequence_address, closed_word(sequence));
   }
   if (has_failed) {
     return false;

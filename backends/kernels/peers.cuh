@@ -54,6 +54,12 @@ struct Peer {
   INLINE bool is_remote() const { return comm_buffer == 0; }
 };
 
+// A sequence word says which operation a rank has opened or closed with a peer. These follow the
+// engine's `protocol::layout`.
+INLINE u64 opened_word(u64 sequence) { return 2 * sequence - 1; }
+INLINE u64 closed_word(u64 sequence) { return 2 * sequence; }
+INLINE u64 current_sequence(u64 sequence_word) { return sequence_word / 2 + 1; }
+
 // One channel's signal pads. The pads form a table, with a row for each channel and a column for
 // each peer. A send and its receive are in different rows.
 struct Channel {
@@ -93,14 +99,16 @@ struct Channel {
   }
 
   // The number of the operation in progress with `peer`.
-  INLINE u64 sequence(u32 peer) const { return load_relaxed(sequence_address(peer)) / 2 + 1; }
+  INLINE u64 sequence(u32 peer) const {
+    return current_sequence(load_relaxed(sequence_address(peer)));
+  }
 
   INLINE void open_sequence(u32 peer, u64 sequence) const {
-    store_relaxed(sequence_address(peer), 2 * sequence - 1);
+    store_relaxed(sequence_address(peer), opened_word(sequence));
   }
 
   INLINE void commit_sequence(u32 peer, u64 sequence) const {
-    store_relaxed(sequence_address(peer), 2 * sequence);
+    store_relaxed(sequence_address(peer), closed_word(sequence));
   }
 };
 
