@@ -143,16 +143,17 @@ impl LaunchOrder {
     pub fn run(&self, stream: StreamId, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         let _entered = self.gpu.context.enter_to_enqueue()?;
         let stream = raw(stream);
+        let driver = self.gpu.driver;
+        let current_capture = capture_of(driver, stream)?;
         // A program that captures all the time leaves no other moment for this.
-        if self.gpu.blocks.lock().has_released() && self.gpu.driver.is_capturing(stream) {
+        if current_capture.is_some() {
             self.gpu.flush_if_idle();
         }
         // The GPU looks idle until the end is recorded, and freeing would then wait for the launch.
         let _no_free = self.gpu.no_free.read();
         let mut latest = self.latest.lock();
-        let driver = self.gpu.driver;
         let previous = latest.stream.take();
-        let Some((id, ..)) = capture_of(driver, stream)? else {
+        let Some((id, ..)) = current_capture else {
             // A wait takes the driver's lock even when it is needless. A handle can be reused, an id not.
             let own = match driver {
                 Driver::Cuda if !self.is_in_graphs() => Some(cuda::stream_id(stream)?),
